@@ -1,0 +1,58 @@
+"""Batched multi-agent environments for TorchRL, with exact partial resets."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from marl_envs import transforms
+    from marl_envs.adapters.vmas.env import from_vmas
+    from marl_envs.authoring.env import MultiAgentEnv
+    from marl_envs.authoring.group import Group
+    from marl_envs.batching.envs import ParallelEnv, SerialEnv
+    from marl_envs.core.errors import CallOrderError, ContractError, InputError, WorkerError
+    from marl_envs.registry import list_envs, make, register
+    from marl_envs.transforms.env import TransformedEnv
+
+__all__ = [
+    "CallOrderError",
+    "ContractError",
+    "Group",
+    "InputError",
+    "MultiAgentEnv",
+    "ParallelEnv",
+    "SerialEnv",
+    "TransformedEnv",
+    "WorkerError",
+    "from_vmas",
+    "list_envs",
+    "make",
+    "register",
+    "transforms",
+]
+
+# Names load on first use: torch takes seconds to import, and `marl-envs --help` doesn't need it.
+_MODULES = {
+    "adapters.vmas.env": ["from_vmas"],
+    "authoring.env": ["MultiAgentEnv"],
+    "authoring.group": ["Group"],
+    "batching.envs": ["ParallelEnv", "SerialEnv"],
+    "core.errors": ["CallOrderError", "ContractError", "InputError", "WorkerError"],
+    "registry": ["list_envs", "make", "register"],
+    "transforms.env": ["TransformedEnv"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("transforms", "testing"):
+        return import_module(f"{__name__}.{name}")
+    for module, names in _MODULES.items():
+        if name in names:
+            globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""VMAS. Nothing here imports torch or VMAS until an env is made."""

@@ -1,0 +1,42 @@
+"""The scenarios that VMAS ships, read from its files: importing it takes seconds."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+from marl_envs.core.errors import InputError, suggest
+
+# The scenarios whose full reset treats every row alike and on its own, and leaves all of a row's
+# state in tensors that start with the batch dimension. tests/test_vmas_resets.py shows it for each.
+# The others draw one value for the whole batch, or keep state elsewhere.
+RESET_IN_BATCHES = frozenset(
+    """
+    balance buzz_wire circle_trajectory diff_drive discovery dispersion dropout drone flocking goal
+    joint_passage_size kinematic_bicycle line_trajectory multi_give_way navigation pollock
+    reverse_transport simple simple_crypto simple_spread simple_tag simple_world_comm transport
+    vel_control waterfall wheel
+    """.split()  # noqa: SIM905
+)
+
+SIMULATOR_OPTIONS = ("continuous_actions", "multidiscrete_actions", "clamp_actions", "group_map")
+
+
+@cache
+def scenario_files() -> dict[str, Path]:
+    package = find_spec("vmas")
+    if package is None or package.origin is None:
+        return {}
+    files = (Path(package.origin).parent / "scenarios").rglob("[!_]*.py")
+    return {file.stem: file.resolve() for file in sorted(files, key=lambda file: file.stem)}
+
+
+def check_options(scenario: str, names: list[str]) -> None:
+    """VMAS only warns of an option that it doesn't know."""
+    source = scenario_files()[scenario].read_text(encoding="utf-8")
+    known = [*SIMULATOR_OPTIONS, *re.findall(r"""kwargs\.(?:pop|get)\(\s*["'](\w+)""", source)]
+    for name in names:
+        if name not in known:
+            raise InputError(f"vmas/{scenario} has no option {name!r}. {suggest(name, known)}")

@@ -1,0 +1,170 @@
+"""`from_vmas`."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from marl_envs.adapters.vmas.agents import Agents
+from marl_envs.adapters.vmas.catalogue import check_options
+from marl_envs.adapters.vmas.resets import resetter_for
+from marl_envs.adapters.vmas.streams import PrivateStream
+from marl_envs.core.engine import NO_ARGS, Engine, ResetArgs, with_frozen_rows
+from marl_envs.core.env import Env, default_device
+from marl_envs.core.errors import InputError
+from marl_envs.core.keys import ROOT, Frame
+from marl_envs.core.layout import zeros
+from marl_envs.core.masks import Masks, complete_flags
+from marl_envs.core.row_state import SavedRows, find_arrays
+from marl_envs.core.seeding import Seeding, checked_seed, digest
+
+
+def from_vmas(env: Any, *, group_map: Any = None, seed: int | None = None) -> Env:
+    """The result of `vmas.make_env`, with batch size `(env.num_envs,)`.
+
+    Args:
+        env: the simulator. Step and reset it only through the env returned.
+        group_map: group names with their agents' names. By default as TorchRL groups them.
+        seed: by default it follows from the simulator's present state, and so from its own seed.
+    """
+    if not isinstance(env, _import_vmas().simulator.environment.Environment):
+        raise InputError(
+            f"from_vmas takes what vmas.make_env(...) returns with no wrapper; got "
+            f"{type(env).__name__}. For a scenario's name, use make('vmas/NAME')."
+        )
+    if env.grad_enabled:
+        raise InputError("marl_envs passes no gradients through a step; set grad_enabled=False.")
+    return VmasEnv(env, group_map, _seed_from_state(env) if seed is None else checked_seed(seed))
+
+
+def make_vmas(
+    scenario: str,
+    num_envs: int,
+    seed: int | None = None,
+    max_steps: int | None = None,
+    device: Any = None,
+    **options: Any,
+) -> Env:
+    check_options(scenario, list(options))
+    vmas, seed, device = _import_vmas(), checked_seed(seed), default_device(device)
+    group_map = options.pop("group_map", None)
+    kind = vmas.simulator.environment.Environment
+    simulator = kind.__new__(kind)
+    try:
+        with PrivateStream(digest(seed, "build"), device):
+            _unswapped(kind.__init__)(
+                simulator, _load(scenario), num_envs, device, max_steps, **options
+            )
+    except AssertionError as error:
+        raise InputError(f"vmas/{scenario} refuses the options {options}: {error}") from error
+    return VmasEnv(simulator, group_map, seed)
+
+
+class VmasEnv(Env):
+    """A VMAS simulator under our rules. It is `env.simulator`."""
+
+    def __init__(self, simulator: Any, group_map: Any, seed: int) -> None:
+        engine = _VmasEngine(simulator, group_map, seed)
+        super().__init__(batch_size=engine.layout.batch_size, device=engine.layout.device)
+        self.simulator, self.scenario, self.world = simulator, simulator.scenario, simulator.world
+        self._attach(engine)
+
+
+class _VmasEngine(Engine):
+    def __init__(self, simulator: Any, group_map: Any, seed: int) -> None:
+        self._simulator, self._seed = simulator, seed
+        with PrivateStream(0, simulator.world.device):  # Some observations are noisy.
+            self._agents = Agents(simulator, group_map)
+        self.layout = layout = self._agents.layout
+        self.current = {}
+        self._resetter = resetter_for(simulator.scenario, self._agents)
+        self._root = layout.tree.levels[ROOT]
+        self._running = zeros(layout.flags)
+        self._running.update({x.alive: ~self._running[x.done] for x in layout.tree.below})
+        self.seed(Seeding(None))
+
+    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
+        mask = ~self._running[self._root.done] if masks is None else masks.given.get(ROOT)
+        rows = None if mask is None else mask.squeeze(-1).nonzero().squeeze(-1)
+        if mask is None or rows is None or not len(rows):
+            return self.current
+        with self._resets, torch.no_grad():
+            fresh = {**self._running, **self._resetter.reset(mask, rows)}
+        self._simulator.steps[rows] = 0
+        if masks is not None:
+            fresh = {key: masks.blend(key, x, self.current[key]) for key, x in fresh.items()}
+        self.current = fresh
+        return fresh
+
+    def step(self, inputs: Frame, active: Tensor | None) -> Frame:
+        simulator, layout = self._simulator, self.layout
+        if active is not None and not active.any():
+            return {**self.current, **layout.no_rewards}
+        saved = None if active is None else SavedRows(simulator, layout.batch_size)
+        with self._steps, _plain_results(simulator):
+            observations, rewards, terminated, truncated, infos = _unswapped(type(simulator).step)(
+                simulator, self._agents.actions(inputs)
+            )
+        flags = complete_flags(
+            None, *(x.reshape(-1, 1).bool() for x in (terminated, truncated)), false=terminated
+        )
+        frame = {
+            **self._running,
+            **self._agents.observations(observations, infos),
+            **self._agents.rewards(rewards),
+            **dict(zip(self._root.flags, flags, strict=True)),
+        }
+        if saved is not None and active is not None:
+            saved.restore_except(active)
+            frame = with_frozen_rows(layout, frame, self.current, active)
+        self.current = frame
+        return frame
+
+    def seed(self, seeding: Seeding) -> None:
+        self._seed = self._seed if seeding.seed is None else seeding.seed
+        # Two streams, so that a reset of some rows leaves the noise in the others as it was.
+        self._steps, self._resets = (
+            PrivateStream(digest(self._seed, seeding.first_row, use), self.layout.device)
+            for use in ("steps", "resets")
+        )
+        self._resetter.forget()
+
+
+def _import_vmas() -> Any:
+    with contextlib.redirect_stderr(io.StringIO()):  # `gym` prints a notice about its own end.
+        import vmas
+    return vmas
+
+
+def _load(scenario: str) -> Any:
+    # Not `vmas.scenarios`, which the package rebinds to a list of names.
+    from vmas.scenarios import load
+
+    return load(f"{scenario}.py").Scenario()
+
+
+def _unswapped(method: Any) -> Any:
+    """A method without VMAS's switch to the one random state that all its envs share."""
+    return inspect.unwrap(method)
+
+
+@contextlib.contextmanager
+def _plain_results(simulator: Any) -> Iterator[None]:
+    """Have `step` give lists, and the time limit apart from the scenario's own end."""
+    own = simulator.dict_spaces, simulator.terminated_truncated
+    simulator.dict_spaces, simulator.terminated_truncated = False, True
+    try:
+        yield
+    finally:
+        simulator.dict_spaces, simulator.terminated_truncated = own
+
+
+def _seed_from_state(simulator: Any) -> int:
+    state = find_arrays(simulator.world, torch.Size([simulator.num_envs]))
+    return digest([array[:64].tolist() for _, array in state]) % 2**31

@@ -1,0 +1,101 @@
+"""Two ways to reset some rows of a VMAS world. Each returns a frame that is right in those rows."""
+
+from __future__ import annotations
+
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from marl_envs.adapters.vmas.agents import Agents, sense
+from marl_envs.adapters.vmas.catalogue import RESET_IN_BATCHES, scenario_files
+from marl_envs.core.keys import Frame
+from marl_envs.core.row_state import SavedRows, find_arrays, locate, replace_array
+
+
+def resetter_for(scenario: Any, agents: Agents) -> RowByRow | FromSpare:
+    """The fast way only for a scenario that is known to allow it, and that nobody has altered."""
+    kind = type(scenario)
+    code = getattr(vars(kind).get("make_world"), "__code__", None)
+    file = Path(code.co_filename).resolve() if code else Path()
+    known = file.stem in RESET_IN_BATCHES and scenario_files().get(file.stem) == file
+    altered = any(callable(getattr(kind, name, None)) for name in vars(scenario).keys() - {"reward"})
+    return (FromSpare if known and not altered else RowByRow)(scenario, agents)
+
+
+class RowByRow:
+    """VMAS's own way, with what it does to the other rows undone."""
+
+    def __init__(self, scenario: Any, agents: Agents) -> None:
+        self._scenario, self._agents = scenario, agents
+
+    def reset(self, mask: Tensor, rows: Tensor) -> Frame:
+        scenario = self._scenario
+        if len(rows) == len(mask):
+            scenario.env_reset_world_at(None)
+            return self._agents.observations(*sense(scenario))
+        # Joints are placed again in every row, and some scenarios draw a mass, which all rows share.
+        saved = SavedRows(scenario, mask.shape[:1])
+        masses = [(entity, entity.mass) for entity in scenario.world.entities]
+        for row in rows.tolist():
+            scenario.env_reset_world_at(row)
+        for entity, mass in masses:
+            entity.mass = mass
+        frame = self._agents.observations(*sense(scenario))
+        saved.restore_except(mask)
+        return frame
+
+    def forget(self) -> None:
+        """Nothing is drawn ahead."""
+
+
+class FromSpare:
+    """Takes starts from a copy of the scenario, which is reset whole when they are used up."""
+
+    def __init__(self, scenario: Any, agents: Agents) -> None:
+        self._scenario, self._agents = scenario, agents
+        self._spare = deepcopy(scenario)
+        self._size = agents.layout.batch_size
+        self._settings = _settings(scenario)
+        self.forget()
+
+    def reset(self, mask: Tensor, rows: Tensor) -> Frame:
+        settings = _settings(self._scenario)
+        if settings != self._settings:  # A curriculum, say: the starts in stock are out of date.
+            self._settings = settings
+            vars(self._spare).update(deepcopy(settings))
+            self.forget()
+        if self._used + len(rows) > len(mask):
+            self._spare.env_reset_world_at(None)
+            self._first = self._agents.observations(*sense(self._spare))
+            self._state = list(find_arrays(self._spare, self._size))
+            self._used = 0
+        taken = slice(self._used, self._used + len(rows))
+        self._used = taken.stop
+        for path, fresh in self._state:
+            found = locate(self._scenario, path, fresh)
+            if found is None or not isinstance(fresh, Tensor):
+                continue
+            own = found[0][found[1]]
+            # A constant table may be as long as the batch by chance; it is the same in both.
+            if not torch.equal(own, fresh):
+                replace_array(*found, own.index_copy(0, rows, fresh[taken].to(own.dtype)))
+        return {
+            key: torch.empty_like(value).index_copy_(0, rows, value[taken])
+            for key, value in self._first.items()
+        }
+
+    def forget(self) -> None:
+        """Drop the starts that were drawn ahead."""
+        self._used: int = self._size[0]
+
+
+def _settings(scenario: Any) -> dict[str, Any]:
+    def plain(value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return all(map(plain, value))
+        return isinstance(value, int | float | str)
+
+    return {name: deepcopy(value) for name, value in vars(scenario).items() if plain(value)}

@@ -1,0 +1,142 @@
+"""`MultiAgentEnv`: an env written in tensor operations over the batch."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from marl_envs.authoring.group import Group, layout_of, read_groups
+from marl_envs.authoring.lives import LivesEngine
+from marl_envs.core.env import Env, default_device
+from marl_envs.core.errors import InputError
+from marl_envs.core.keys import nested_key, show, whole_number
+from marl_envs.core.seeding import RowRandom
+
+_HOOK_FOR = {"_step": "on_step", "_reset": "on_reset"}
+_PROVIDED = frozenset({"alive", "steps", "options", "random"})
+
+
+class MultiAgentEnv(Env):
+    """Subclass this, declare the groups, and write `on_reset`, `on_step` and `observe`.
+
+    Below, `B` is the batch size and `n` a group's size.
+
+    Args:
+        groups: each group's name and `Group`. A tuple of names nests a group.
+        batch_size: the number of rows, or a shape; `()` for a single one.
+        state: the spec of one row's global state, which `observe` then gives as "state".
+        max_steps: a time limit, reported as a truncation.
+        ends_when: "all" or "any" agents are done, or all of the group named. The default is "all",
+            unless `on_step` returns a root "terminated" of its own.
+        options: the names of reset options, each with one row's default value.
+        seed: for `self.random`. Without one, each env is different.
+        device: where the env's tensors live.
+    """
+
+    _lives: LivesEngine
+
+    def __init__(
+        self,
+        groups: Mapping[Any, Group],
+        batch_size: int | Sequence[int] = (),
+        *,
+        state: Any = None,
+        max_steps: int | None = None,
+        ends_when: Any = None,
+        options: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+        device: Any = None,
+    ) -> None:
+        sizes = batch_size if isinstance(batch_size, Sequence) else (batch_size,)
+        size = torch.Size(whole_number("batch_size", n, 1) for n in sizes)
+        device = default_device(device)
+        super().__init__(batch_size=size, device=device)
+        paths = read_groups(groups)
+        layout = layout_of(paths, state, size, device)
+        if type(self).on_spawn is MultiAgentEnv.on_spawn:
+            for path in (path for path, group in paths.items() if group.respawn):
+                raise InputError(
+                    f"{show(path)} has respawn=True, so {type(self).__name__} needs an "
+                    "on_spawn(group, mask) method that starts those agents' new lives."
+                )
+            layout = replace(layout, whole_rows_only=frozenset(paths))
+        limit = None if max_steps is None else whole_number("max_steps", max_steps, 1)
+        defaults = {name: _option(name, x).to(device) for name, x in (options or {}).items()}
+        vars(self)["_lives"] = LivesEngine(self, paths, layout, limit, ends_when, defaults, seed)
+        self._attach(self._lives)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name, hook in _HOOK_FOR.items():
+            if name in vars(cls):
+                raise TypeError(f"{cls.__name__}.{name} would be skipped. Write {hook} instead.")
+
+    @abstractmethod
+    def on_reset(self, mask: Tensor) -> Mapping[Any, Any] | None:
+        """Start a new episode in the rows of the `(*B,)` mask, and change no other row.
+
+        May return `{group: {"alive": (*B, n)}}` for agents that are absent at first, and
+        `{"terminated": (*B,)}` for starts that are already solved, which are drawn again.
+        """
+
+    @abstractmethod
+    def on_step(self, actions: dict[Any, Any]) -> Mapping[Any, Any]:
+        """Advance every row, given each group's `(*B, n, ...)` action.
+
+        Returns `{group: {"reward": (*B, n)}}`. A group may add "terminated", "truncated" and
+        "spawn", each `(*B, n)`; the root may add "terminated" and "truncated", each `(*B,)`.
+        """
+
+    @abstractmethod
+    def observe(self) -> Mapping[Any, Any]:
+        """Return `{group: (*B, n, ...)}` for every row, and change nothing.
+
+        A group with more to give has a dict: "observation", "info", "acting", "action_mask".
+        """
+
+    def on_spawn(self, group: Any, mask: Tensor) -> None:
+        """Start a new life for the agents in the `(*B, n)` mask, and change no other agent."""
+
+    @property
+    def alive(self) -> dict[Any, Tensor]:
+        """Each group's living agents, `(*B, n)`."""
+        levels, status = self._lives.layout.tree.below, self._lives.status
+        return {nested_key(x.path): status[x.alive].squeeze(-1).clone() for x in levels}
+
+    @property
+    def steps(self) -> Tensor:
+        """Each row's steps in this episode, `(*B,)`. In `on_step` it includes the present one."""
+        return self._lives.clock.steps.squeeze(-1).clone()
+
+    @property
+    def options(self) -> dict[str, Tensor]:
+        """The reset options of each row's episode, `(*B, ...)`."""
+        return {name: value.clone() for name, value in self._lives.options.items()}
+
+    @property
+    def random(self) -> RowRandom:
+        """Random numbers, `(*B, ...)`, from each row's own stream."""
+        return RowRandom(self._lives.clock)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Rebinding state is an author's commonest statement, and nn.Module makes it slow.
+        if type(value) is Tensor and type(self.__dict__.get(name)) is Tensor:
+            self.__dict__[name] = value
+        elif name in _PROVIDED:
+            raise AttributeError(f"MultiAgentEnv keeps self.{name} for you; use another name.")
+        else:
+            super().__setattr__(name, value)
+
+
+def _option(name: str, default: Any) -> Tensor:
+    try:
+        value = torch.as_tensor(default).clone()
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"The reset option {name!r} needs numbers; got {default!r}.") from None
+    return value.float() if isinstance(default, np.ndarray) and value.is_floating_point() else value

@@ -1,0 +1,262 @@
+"""The engine behind authored envs: it keeps episodes and lives, and calls the author's hooks."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torchrl.data import TensorSpec
+
+from marl_envs.authoring.group import Group
+from marl_envs.authoring.results import HookReader
+from marl_envs.core.actions import ActionRule, counted_actions
+from marl_envs.core.edge import Edge
+from marl_envs.core.engine import NO_ARGS, Engine, ResetArgs, redraw_finished, with_frozen_rows
+from marl_envs.core.errors import ContractError, InputError, suggest
+from marl_envs.core.keys import ACTION, REWARD, ROOT, Frame, Key, as_key, nested_key, show
+from marl_envs.core.layout import Layout, zeros
+from marl_envs.core.masks import Level, Masks, align, complete_flags, derived_ending, may_be_set
+from marl_envs.core.row_state import SavedRows
+from marl_envs.core.seeding import RowClock, Seeding
+
+SPAWN = "spawn"
+
+
+class Hooks(Protocol):
+    def on_reset(self, mask: Tensor) -> Any: ...
+    def on_step(self, actions: dict[Any, Any]) -> Any: ...
+    def on_spawn(self, group: Any, mask: Tensor) -> None: ...
+    def observe(self) -> Any: ...
+
+
+class LivesEngine(Engine):
+    def __init__(
+        self,
+        hooks: Hooks,
+        groups: dict[Key, Group],
+        layout: Layout,
+        max_steps: int | None,
+        ends_when: Any,
+        options: dict[str, Tensor],
+        seed: int | None,
+    ) -> None:
+        forms = {name: (value.shape, value.dtype) for name, value in options.items()}
+        self.layout = layout = replace(layout, options=forms)
+        self.current = {}
+        self.clock = RowClock(layout.batch_size, layout.device, seed)
+        self.options = {
+            name: value.expand((*layout.batch_size, *value.shape))
+            for name, value in options.items()
+        }
+        self._next_options = self.options
+        self._hooks, self._groups, self._max_steps = hooks, groups, max_steps
+        self._root, self._levels = layout.tree.levels[ROOT], layout.tree.below
+        self._ends_when = ends_when
+        self._deciders = self._deciding_groups(ends_when)
+        self._idle = {k: ActionRule(k, spec, False).idle for k, spec in layout.actions.items()}
+        self._control_keys: set[Key] | None = None
+
+        # The keys that the engine writes itself, as they are at the start of an episode.
+        own = [*layout.flags, *(x.alive for x in self._levels)]
+        own += [x.spawning for x in self._levels if x.spawns]
+        self._false = {x.path: layout.flags[x.done].zero() for x in layout.tree.levels.values()}
+        self._start = {key: self._false[key[:-1]] for key in own}
+        self._start.update({x.alive: ~self._false[x.path] for x in self._levels})
+        self.status = self._start  # up to date while a hook runs
+        self._seen = {key: x for key, x in layout.observations.items() if key not in own}
+        self._readers = self._hook_readers()
+
+    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
+        if masks is None:
+            self.current = zeros(self._seen)
+            masks = Masks(self.layout.tree, {ROOT: ~self._false[ROOT]})
+        frame = self._draw(masks)
+        if self._may_start_done:
+            frame = redraw_finished(self.layout, self._draw, frame, masks)
+        return frame
+
+    def step(self, inputs: Frame, active: Tensor | None) -> Frame:
+        layout, before, clock = self.layout, self.current, self.clock
+        if active is not None and not may_be_set(active):
+            return {**before, **layout.no_rewards}
+        saved = None if active is None else SavedRows(self._hooks, layout.batch_size, _is_ours)
+        clock.steps = clock.steps + (1 if active is None else active)
+        clock.enter("step")
+        result = self._readers["on_step"].read(self._hooks.on_step(self._actions(inputs, active)))
+        self._check_step_result(result)
+        frame: Frame = {}
+        for level in self._levels:
+            self._advance_group(level, result, frame)
+        self._advance_root(result, frame)
+        self.status = frame
+        frame.update({key: value.clone() for key, value in self._observe().items()})
+        if saved is not None and active is not None:
+            saved.restore_except(active)
+            frame = with_frozen_rows(layout, frame, before, active)
+        self.current = self.status = frame
+        return frame
+
+    def seed(self, seeding: Seeding) -> None:
+        self.clock.reseed(seeding)
+
+    def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
+        self._next_options = {**self._next_options, **_where(rows, values, self._next_options)}
+
+    def _actions(self, inputs: Frame, active: Tensor | None) -> dict[Any, Any]:
+        """Each group's action as the author declared it: a tensor, a dict or a list."""
+        actions: dict[Any, Any] = {}
+        for key, idle in self._idle.items():
+            counts = counted_actions(self.layout, key, self.current, active)
+            level = self.layout.tree.owner(key)
+            assert counts is not None and level is not None
+            names = [nested_key(level.path), *key[len(level.path) :]]
+            names.remove(ACTION)
+            holder = actions
+            for name, inner in zip(names, names[1:], strict=False):  # noqa: RUF007
+                if isinstance(name, int):
+                    holder = holder[name]
+                else:
+                    many = isinstance(inner, int) and range(self._groups[level.path].n)
+                    holder = holder.setdefault(name, [{} for _ in many] if many else {})
+            holder[names[-1]] = torch.where(counts, inputs[key], idle)
+        return actions
+
+    def _advance_group(self, level: Level, result: Frame, frame: Frame) -> None:
+        before, false, path = self.current, self._false[level.path], level.path
+        alive, reward = before[level.alive], (*path, REWARD)
+        frame[reward] = torch.where(alive, result[reward], self.layout.no_rewards[reward])
+        done, terminated, truncated = level.flags
+        for key in terminated, truncated:
+            frame[key] = torch.where(alive, result[key], before[key]) if key in result else before[key]
+        cut = None if frame[truncated] is false else frame[truncated]
+        frame[done], _, _ = complete_flags(None, frame[terminated], cut, false)
+        frame[level.alive] = alive if frame[done] is false else alive > frame[done]
+        if level.spawns:
+            respawn, asked = self._groups[path].respawn, result.get((*path, SPAWN))
+            if asked is None:
+                frame[level.spawning] = frame[done] if respawn else before[level.spawning]
+            else:
+                taken = frame[level.alive] if respawn else frame[level.alive] | frame[done]
+                frame[level.spawning] = before[level.spawning] | (asked > taken)
+
+    def _advance_root(self, result: Frame, frame: Frame) -> None:
+        done, terminated, truncated = self._root.flags
+        ended, cut = result.get(terminated), result.get(truncated)
+        ended, cut = (None if x is None else x.clone() for x in (ended, cut))
+        if ended is None or self._ends_when is not None:
+            may_truncate = any(frame[x.flags[2]] is not self._false[x.path] for x in self._deciders)
+            derived = derived_ending(self._deciders, frame, self._ends_when == "any", may_truncate)
+            ended, cut = _either(ended, derived[0]), _either(cut, derived[1])
+        if self._max_steps is not None:
+            cut = _either(cut, self.clock.steps >= self._max_steps)
+        frame[done], frame[terminated], frame[truncated] = complete_flags(
+            None, ended, cut, self._false[ROOT]
+        )
+
+    def _draw(self, masks: Masks) -> Frame:
+        start, old, clock = self._start, self.status, self.clock
+        self._may_start_done = False
+        rows = masks.given.get(ROOT)
+        if rows is not None:
+            clock.start_episodes(rows)
+            if self.options is not self._next_options:
+                self.options = _where(rows, self._next_options, self.options)
+            clock.enter("reset")
+            result = self._hooks.on_reset(rows.squeeze(-1).clone())
+            if result is not None:
+                start = self._declared_start(self._readers["on_reset"].read(result), masks)
+        status = {}
+        blended: dict[int, Tensor] = {}  # flags are often the very same tensor
+        for key, fresh in start.items():
+            if id(old[key]) not in blended or fresh is not self._false[key[:-1]]:
+                status[key] = masks.blend(key, fresh, old[key])
+                if fresh is self._false[key[:-1]]:
+                    blended[id(old[key])] = status[key]
+            else:
+                status[key] = blended[id(old[key])]
+        self.status = status
+        for level in self._levels:
+            agents = masks.alone(level.path) if level.path in masks.given else None
+            if agents is not None and may_be_set(agents):
+                clock.spawns = clock.spawns + agents.any(-2)
+                clock.enter(f"spawn {level.path}")
+                self._hooks.on_spawn(nested_key(level.path), agents.squeeze(-1).clone())
+        frame = dict(status)
+        for key, fresh in self._observe().items():
+            # What belongs to the whole row, like "state", shows a new life too.
+            shared = self.layout.tree.owner(key) is self._root
+            mask = align(masks.rows(), fresh.shape) if shared else masks.over(key, fresh.shape)
+            old_value = self.current[key]
+            frame[key] = old_value if mask is None else torch.where(mask, fresh, old_value)
+        self.current = self.status = frame
+        return frame
+
+    def _declared_start(self, result: Frame, masks: Masks) -> Frame:
+        """The start of an episode as `on_reset` described it. A spawning agent is always alive."""
+        start, (done, terminated, _) = dict(self._start), self._root.flags
+        for level in self._levels:
+            if level.alive in result:
+                rows = align(masks.given[ROOT], level.shape)
+                start[level.alive] = result[level.alive] | ~rows
+        if terminated in result:
+            start[done] = start[terminated] = result[terminated]
+            self._may_start_done = True
+        return start
+
+    def _observe(self) -> Frame:
+        self.clock.enter("observe")
+        frame = self._readers["observe"].read(self._hooks.observe())
+        if len(frame) != len(self._seen):
+            self._readers["observe"].require(frame, self._seen)
+        return frame
+
+    def _check_step_result(self, result: Frame) -> None:
+        self._readers["on_step"].require(result, self.layout.rewards)
+        # Whether these keys are there decides a rule, so they can't come and go.
+        keys = {key for key in result if key[-1] == SPAWN or key == self._root.flags[1]}
+        if self._control_keys is None:
+            self._control_keys = keys
+        for key in keys ^ self._control_keys:
+            raise ContractError(f"on_step must return {show(key)} on every step or on none.")
+
+    def _hook_readers(self) -> dict[str, HookReader]:
+        layout, flags = self.layout, self.layout.flags
+        endings = {key: flags[key] for x in layout.tree.levels.values() for key in x.flags[1:]}
+        spawns = {(*x.path, SPAWN): flags[x.done] for x in self._levels if x.spawns}
+        start = {x.alive: flags[x.done] for x in self._levels}
+        start[self._root.flags[1]] = flags[self._root.done]
+        specs = {
+            "on_reset": start,
+            "on_step": {**layout.rewards, **endings, **spawns},
+            "observe": self._seen,
+        }
+        name = type(self._hooks).__name__
+        return {
+            hook: HookReader(
+                f"{name}.{hook}", own, set(self._groups) if hook == "observe" else set(), layout.device
+            )
+            for hook, own in specs.items()
+        }
+
+    def _deciding_groups(self, ends_when: Any) -> list[Level]:
+        if ends_when in (None, "all", "any"):
+            return self._levels
+        if as_key(ends_when) not in self._groups:
+            choices = ["all", "any", *(str(nested_key(path)) for path in self._groups)]
+            raise InputError(f"Unknown ends_when {ends_when!r}. {suggest(ends_when, choices)}")
+        return [self.layout.tree.levels[as_key(ends_when)]]
+
+
+def _either(one: Tensor | None, other: Tensor | None) -> Tensor | None:
+    return one if other is None else other if one is None else one | other
+
+
+def _where(rows: Tensor, new: dict[str, Tensor], old: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: torch.where(align(rows, x.shape), x, old[name]) for name, x in new.items()}
+
+
+def _is_ours(value: Any) -> bool:
+    """What the search for an author's state must not enter."""
+    return isinstance(value, Edge | Engine | RowClock | TensorSpec)

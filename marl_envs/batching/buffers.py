@@ -1,0 +1,109 @@
+"""The shared memory of a batch. It has no name, so it goes when its last user does."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+import tempfile
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torchrl.data import NonTensor
+
+from marl_envs.core import internals
+from marl_envs.core.keys import STEP, Frame, Key
+from marl_envs.core.layout import Layout, Specs
+
+_CACHE_LINE = 64
+
+
+class Place(NamedTuple):
+    offset: int
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+class Plan(NamedTuple):
+    """Where each tensor lies. In `present`, a byte says which optional inputs a step has."""
+
+    actions: dict[Key, Place]
+    optional: dict[Key, Place]
+    after: dict[Key, Place]
+    first: dict[Key, Place]
+    present: int
+    size: int
+
+
+def plan_for(layout: Layout) -> Plan:
+    end = 0
+
+    def place(specs: Specs) -> dict[Key, Place]:
+        nonlocal end
+        places = {}
+        for key, spec in specs.items():
+            if not isinstance(spec, NonTensor):
+                places[key] = Place(end, spec.shape, spec.dtype)
+                size = spec.shape.numel() * spec.dtype.itemsize
+                end += math.ceil(size / _CACHE_LINE) * _CACHE_LINE
+        return places
+
+    optional = {**layout.optional_inputs, (STEP,): layout.step_mask_spec}
+    regions = [place(x) for x in (layout.actions, optional, layout.outputs, layout.observed)]
+    return Plan(*regions, present=end, size=end + len(optional))  # type: ignore[call-arg, misc]
+
+
+def allocate(size: int) -> int:
+    """A file descriptor for `size` bytes. On Linux they don't count against /dev/shm."""
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("marl_envs")
+    else:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, size)
+    return descriptor
+
+
+class Region:
+    """Some tensors in shared memory."""
+
+    def __init__(self, memory: Tensor, places: dict[Key, Place], shard: int | None) -> None:
+        self.views: Frame = {}
+        for key, (offset, shape, dtype) in places.items():
+            view = memory[offset : offset + shape.numel() * dtype.itemsize].view(dtype).view(shape)
+            self.views[key] = view if shard is None else view[shard]
+        self._targets = list(self.views.values())
+
+    def write(self, frame: Frame) -> None:
+        internals.copy_all(self._targets, [frame[key] for key in self.views])
+
+    def read(self) -> Frame:
+        return dict(zip(self.views, internals.clone_all(self._targets), strict=True))
+
+
+class Buffers:
+    """The whole batch's tensors, or one shard's rows of them."""
+
+    def __init__(self, descriptor: int, plan: Plan, shard: int | None = None) -> None:
+        self._map = mmap.mmap(descriptor, plan.size)
+        memory = torch.frombuffer(self._map, dtype=torch.uint8)
+        self.actions = Region(memory, plan.actions, shard)
+        self.after = Region(memory, plan.after, shard)
+        self.first = Region(memory, plan.first, shard)  # always each shard's current frame
+        self._optional = Region(memory, plan.optional, shard).views
+        self._present = plan.present
+
+    def write_inputs(self, inputs: Frame) -> None:
+        self.actions.write(inputs)
+        for at, (key, view) in enumerate(self._optional.items(), self._present):
+            self._map[at] = key in inputs
+            if key in inputs:
+                view.copy_(inputs[key])
+
+    def read_inputs(self) -> Frame:
+        inputs = self.actions.read()
+        for at, (key, view) in enumerate(self._optional.items(), self._present):
+            if self._map[at]:
+                inputs[key] = view.clone()
+        return inputs

@@ -1,0 +1,69 @@
+"""The socket between a batch and one worker: single bytes for steps, pickles for the rest."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import socket
+import struct
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor
+
+# To a worker.
+STEP, STEP_AND_RESET, CLOSE = b"s", b"r", b"c"
+# From a worker.
+STEPPED, STEPPED_AND_RESET = b"S", b"R"
+# Either way: a pickled message follows.
+MESSAGE = b"m"
+
+_LENGTH = struct.Struct("!Q")
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # Much faster than torch's own format, and a slice doesn't take its whole storage along.
+        if type(value) is Tensor and value.is_cpu and not value.requires_grad:
+            try:
+                return _tensor, (value.numpy().copy(),)
+            except (TypeError, RuntimeError):
+                pass
+        return super().reducer_override(value)
+
+
+def _tensor(array: Any) -> Tensor:
+    return torch.from_numpy(array)
+
+
+def dumps(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(value)
+    return buffer.getvalue()
+
+
+def framed(value: Any) -> bytes:
+    """`value`, ready to send."""
+    data = dumps(value)
+    return MESSAGE + _LENGTH.pack(len(data)) + data
+
+
+def read_message(channel: socket.socket) -> bytes:
+    """The pickle that follows a `MESSAGE` byte."""
+    (length,) = _LENGTH.unpack(_read(channel, _LENGTH.size))
+    return _read(channel, length)
+
+
+def loads(data: bytes) -> Any:
+    return pickle.loads(data)
+
+
+def _read(channel: socket.socket, length: int) -> bytes:
+    parts = []
+    while length:
+        parts.append(channel.recv(min(length, 2**20)))
+        if not parts[-1]:
+            raise EOFError
+        length -= len(parts[-1])
+    return b"".join(parts)

@@ -1,0 +1,64 @@
+"""One env of a batch, as the batch talks to it. The same code runs in a worker or in-process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+from marl_envs.core.engine import Outcome, ResetArgs
+from marl_envs.core.env import require_env
+from marl_envs.core.keys import Frame, Key
+from marl_envs.core.link import engine_of
+from marl_envs.core.masks import Masks
+from marl_envs.core.seeding import Seeding
+
+
+class Recipe(NamedTuple):
+    factory: Callable[..., EnvBase] | EnvBase
+    kwargs: dict[str, Any]
+
+
+class Shard:
+    def __init__(self, recipe: Recipe) -> None:
+        factory, kwargs = recipe
+        made = factory if isinstance(factory, EnvBase) else factory(**kwargs)
+        self.env = require_env(made, "What create_env_fn returns")
+        self.engine = engine_of(self.env)
+
+    def reset(self, given: dict[Key, Tensor] | None, args: ResetArgs) -> Frame:
+        masks = None if given is None else Masks(self.engine.layout.tree, self._here(given))
+        return self.engine.reset(masks, ResetArgs(self._here(args.data), args.kwargs))
+
+    def step(self, inputs: Frame, active: Tensor | None, then_reset: bool) -> Outcome:
+        inputs = self._here(inputs)
+        if active is not None:
+            active = active.to(self.engine.layout.device)
+        if then_reset:
+            return self.engine.step_and_reset(inputs, active)
+        after = self.engine.step(inputs, active)
+        return Outcome(after, after, None)
+
+    def seed(self, seeding: Seeding) -> None:
+        self.engine.seed(seeding)
+
+    def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
+        self.engine.set_options(self._here(values), rows.to(self.engine.layout.device))
+
+    def attribute(self, path: tuple[str, ...]) -> Any:
+        return reduce(getattr, path, self.env)
+
+    def invoke(self, path: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call the attribute at `path`; for plain data, just return it."""
+        target = self.attribute(path)
+        return target(*args, **kwargs) if callable(target) or args or kwargs else target
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def _here(self, values: dict[Any, Tensor]) -> dict[Any, Tensor]:
+        device = self.engine.layout.device
+        return {key: x if x.device in (device, None) else x.to(device) for key, x in values.items()}

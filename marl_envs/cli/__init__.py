@@ -1,0 +1,1 @@
+"""The `marl-envs` command."""

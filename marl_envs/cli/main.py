@@ -1,0 +1,106 @@
+"""Reads the command line. Nothing slow is imported until a command needs it."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from marl_envs.core.errors import ContractError, InputError, WorkerError, suggest
+from marl_envs.registry import list_envs, require_id
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See '{self.prog} --help'.")
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        try:
+            value = float(text.replace(",", "")) if "e" in text.lower() else int(text.replace(",", ""))
+        except ValueError:
+            value = least - 1
+        if not (least <= value < 2**63 and value == int(value)):
+            raise argparse.ArgumentTypeError(f"needs a whole number, {least} or more; got {text!r}")
+        return int(value)
+
+    return number
+
+
+def _parsers() -> tuple[_Parser, dict[str, tuple[_Parser, list[str]]]]:
+    """The parser, and each command's own with its option names."""
+    parser = _Parser(prog="marl-envs", description="Batched multi-agent environments for TorchRL.")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
+    commands: dict[str, tuple[_Parser, list[str]]] = {}
+
+    def command(name: str, summary: str) -> Callable[..., None]:
+        own = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        commands[name] = own, ["--help"]
+
+        def add(option: str, text: str, least: int | None = None, **settings: Any) -> None:
+            if least is not None:
+                settings.update(type=_at_least(least), metavar="N")
+            if settings.get("default") is not None:
+                text += " (default: %(default)s)"
+            own.add_argument(option, help=text, **settings)
+            commands[name][1].append(option)
+
+        return add
+
+    command("list", "List the env ids.")
+    add = command("run", "Collect experience with a random policy, and print a summary.")
+    add("id", "an id from 'marl-envs list'", metavar="ID")
+    add("--envs", "rows in all, shared by the workers (default: 32, or a multiple of the workers)", 1)
+    add("--workers", "worker processes; 0 runs in this one", 0, default=0)
+    add("--frames", "steps of single rows, rounded up to a whole step of all", 1, default=10_000)
+    add("--max-steps", "truncate episodes at this length", 1)
+    add("--seed", "seed the env and the policy", 0)
+    add("--json", "print the summary as JSON", action="store_true")
+    return parser, commands
+
+
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    parser, commands = _parsers()
+    if not words:
+        parser.print_help()
+        parser.exit()
+    if words[0] not in (*commands, "-h", "--help"):
+        hint = suggest(words[0], [*commands, "--help"], cutoff=0)
+        raise InputError(f"Unknown command {words[0]!r}. {hint}")
+    options = commands[words[0]][1] if words[0] in commands else ["--help"]
+    for word in words[1:]:
+        name = word.partition("=")[0]
+        if name.startswith("-") and name not in (*options, "-h") and not name[1:2].isdigit():
+            known = [option for option in options if option.startswith("-")]
+            raise InputError(f"Unknown option {name!r}. {suggest(name, known, cutoff=0)}")
+    return parser.parse_args(words)
+
+
+def _dispatch(args: argparse.Namespace) -> None:
+    if args.command == "list":
+        print("\n".join(list_envs()))
+        return
+    require_id(args.id)
+    from marl_envs.cli.run import run
+
+    run(args)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        _dispatch(_parse(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+    except InputError as error:
+        print(f"marl-envs: {error}", file=sys.stderr)
+        return 2
+    except (ContractError, WorkerError) as error:
+        print(f"marl-envs: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # As in `marl-envs list | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0

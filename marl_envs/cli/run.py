@@ -1,0 +1,87 @@
+"""`marl-envs run`: random experience through transforms and TorchRL's `Collector`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import time
+from typing import Any
+
+import torch
+from torchrl.collectors import Collector
+from tqdm import tqdm
+
+from marl_envs.core.keys import as_key
+from marl_envs.registry import make
+from marl_envs.transforms import InitTracker, RewardSum, StepCounter
+from marl_envs.transforms.env import TransformedEnv
+
+_DEFAULT_ENVS = 32
+_MOST_FRAMES_A_BATCH = 16_384
+
+
+def run(args: argparse.Namespace) -> None:
+    workers = max(args.workers, 1)
+    rows = args.envs or math.ceil(_DEFAULT_ENVS / workers) * workers
+    if args.seed is not None:
+        torch.manual_seed(args.seed)
+    base = make(args.id, rows, args.workers, seed=args.seed, max_steps=args.max_steps)
+    with TransformedEnv(base, [InitTracker(), StepCounter(), RewardSum(per="episode")]) as env:
+        summary = {"id": args.id, "envs": rows, "workers": args.workers}
+        summary.update(_collect(env, math.ceil(args.frames / rows), quiet=args.json))
+    print(json.dumps(summary) if args.json else _report(summary))
+
+
+def _collect(env: TransformedEnv, steps: int, quiet: bool) -> dict[str, Any]:
+    rows = env.batch_size.numel()
+    # The collector runs whole batches only, so their length must divide the steps.
+    longest = max(1, min(25, _MOST_FRAMES_A_BATCH // rows))
+    length = max(n for n in range(1, longest + 1) if steps % n == 0)
+    collector = Collector(
+        env, env.rand_action, frames_per_batch=length * rows, total_frames=steps * rows
+    )
+    frames = episodes = episode_steps = 0
+    returns = dict.fromkeys(env.group_map, 0.0)
+    start = time.perf_counter()
+    with tqdm(total=steps * rows, unit=" frames", disable=None if quiet else False) as progress:
+        for batch in collector:
+            after = batch["next"]
+            ended = after["done"].squeeze(-1)
+            frames += batch.numel()
+            episodes += int(ended.sum())
+            episode_steps += int(after["step_count"][ended].sum())
+            for group in returns:
+                totals = after[(*as_key(group), "episode_reward")][ended]
+                returns[group] += float(totals.double().flatten(1).mean(1).sum())
+            progress.update(batch.numel())
+    seconds = time.perf_counter() - start
+    collector.shutdown()
+    return {
+        "frames": frames,
+        "episodes": episodes,
+        "seconds": seconds,
+        "frames_per_second": frames / seconds,
+        "mean_length": episode_steps / episodes if episodes else None,
+        "mean_return": {
+            "/".join(map(str, as_key(group))): total / episodes if episodes else None
+            for group, total in returns.items()
+        },
+    }
+
+
+def _report(summary: dict[str, Any]) -> str:
+    where = f"on {summary['workers']} workers" if summary["workers"] else "in this process"
+    lines = {
+        "frames": f"{summary['frames']:,} in {summary['seconds']:.1f} s",
+        "frames per second": f"{summary['frames_per_second']:,.0f}",
+        "episodes": f"{summary['episodes']:,}",
+    }
+    if summary["episodes"]:
+        lines["mean length"] = f"{summary['mean_length']:.1f}"
+        lines.update({f"mean return, {k}": f"{x:.3f}" for k, x in summary["mean_return"].items()})
+    else:
+        lines["episodes"] += " (none ended: set --max-steps, or raise --frames)"
+    width = max(map(len, lines))
+    table = [f"  {name:<{width}}  {value}" for name, value in lines.items()]
+    return "\n".join([f"{summary['id']}: {summary['envs']} envs {where}", *table])

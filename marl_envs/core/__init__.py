@@ -1,0 +1,1 @@
+"""The rules, and the one step path that every env shares."""

@@ -1,0 +1,186 @@
+"""Checks a step's actions, before any row moves."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchrl.data import (
+    Binary,
+    Bounded,
+    Categorical,
+    MultiCategorical,
+    MultiOneHot,
+    NonTensor,
+    OneHot,
+    Stacked,
+    TensorSpec,
+)
+
+from marl_envs.core import internals
+from marl_envs.core.conform import conform
+from marl_envs.core.errors import InputError
+from marl_envs.core.keys import ACTING, Frame, Key, show
+from marl_envs.core.layout import Layout
+from marl_envs.core.masks import align
+
+
+class ActionRule:
+    """The values that one action may take."""
+
+    def __init__(self, key: Key, spec: TensorSpec, bounded: bool) -> None:
+        self.key, self.shape, self.dtype = key, spec.shape, spec.dtype
+        low, high, self.one_hot = _limits(spec, bounded)
+        self.low, self.high = _scalar_if_uniform(low, high)
+        self.whole = self.dtype.is_floating_point and not _is_continuous(spec)
+        self.range_is_all = not (self.one_hot or self.whole or self.dtype == torch.bool)
+        self.bounded = bounded
+        # What the env is given in place of an action that doesn't count.
+        soft_low, soft_high, _ = _limits(spec, bounded=True)
+        self.idle = torch.zeros_like(low).maximum(soft_low).minimum(soft_high)
+        for start, _ in self.one_hot:
+            self.idle[..., start] = 1
+
+    def faults(self, action: Tensor) -> Tensor:
+        bad = ~((action >= self.low) & (action <= self.high))
+        if self.whole:
+            bad |= action != action.round()
+        for start, stop in self.one_hot:
+            bad[..., start:stop] |= action[..., start:stop].sum(-1, keepdim=True) != 1
+        return bad
+
+    def refusal(self, action: Tensor, bad: Tensor) -> InputError:
+        at = tuple(bad.nonzero()[0].tolist())
+        low, high = (x[at].item() if isinstance(x, Tensor) else x for x in (self.low, self.high))
+        got: Any = action[at].item()
+        if self.one_hot:
+            expected, got = "one-hot", action[at[:-1]].tolist()
+        elif self.whole or not self.dtype.is_floating_point:
+            expected = f"a whole number from {int(low)} to {int(high)}"
+        else:
+            expected = f"from {low:g} to {high:g}" if self.bounded else "finite"
+        hint = " Squash the policy's output, or let the simulator clamp it." * (
+            self.bounded and self.dtype.is_floating_point and got == got
+        )
+        return InputError(f"{show(self.key)} must be {expected}; got {got} at index {at}.{hint}")
+
+
+class ActionChecker:
+    """Turns a caller's input into private, valid copies of what the env reads."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self.rules = {
+            key: ActionRule(key, spec, key in layout.bounded)
+            for key, spec in layout.actions.items()
+            if not isinstance(spec, NonTensor)
+        }
+
+    def read(self, given: Frame, current: Frame, active: Tensor | None) -> Frame:
+        layout = self._layout
+        inputs = self._other_inputs(given) if layout.foreign or layout.states else {}
+        doubtful = []
+        for key in layout.actions:
+            if key not in given:
+                raise self._missing(key, given)
+            rule = self.rules.get(key)
+            if rule is None:
+                inputs[key] = given[key]
+                continue
+            action = conform(given[key], key, rule.shape, rule.dtype, layout.device, InputError)
+            if rule.range_is_all and action.is_cpu:
+                # The common case in two operations; NaN equals nothing, so it fails too.
+                inputs[key] = action.clamp(rule.low, rule.high)
+                if torch.equal(inputs[key], action):
+                    continue
+            bad = rule.faults(action)
+            counts = counted_actions(layout, key, current, active)
+            if counts is None:
+                inputs[key] = action.clone()
+            else:
+                whole = bad.any(-1, keepdim=True) if rule.one_hot else bad
+                inputs[key], bad = torch.where(whole, rule.idle, action), bad & counts
+            doubtful.append((rule, action, bad))
+        # One question to the device, however many actions there are.
+        if doubtful and torch.stack([bad.any() for _, _, bad in doubtful]).any():
+            raise next(rule.refusal(action, bad) for rule, action, bad in doubtful if bad.any())
+        return inputs
+
+    def _other_inputs(self, given: Frame) -> Frame:
+        layout = self._layout
+        inputs = dict(given) if layout.foreign else {}
+        for key, spec in layout.optional_inputs.items():
+            if isinstance(given.get(key), Tensor):
+                form = spec.shape, spec.dtype, layout.device
+                inputs[key] = conform(given[key], key, *form, InputError).clone()
+        return inputs
+
+    def _missing(self, key: Key, given: Frame) -> InputError:
+        spec = self._layout.actions[key]
+        others = [show(other) for other in given if other not in self._layout.observed]
+        return InputError(
+            f"The step's input has no {show(key)}: expected shape {tuple(spec.shape)} of "
+            f"{spec.dtype}; besides observations it has {', '.join(others) or 'nothing'}. "
+            "Have the policy write it, or call env.rand_action(td)."
+        )
+
+
+def counted_actions(
+    layout: Layout, key: Key, current: Frame, active: Tensor | None = None
+) -> Tensor | None:
+    """Where the action at `key` has an effect: its row steps, and its agent is alive and acting."""
+    shape, level = layout.actions[key].shape, layout.tree.owner(key)
+    counts = None if active is None else align(active, shape)
+    if level is not None:
+        present = current.get(level.alive) if level.has_alive else None
+        for mask in present, current.get((*level.path, ACTING)):
+            if mask is not None and mask.dtype == torch.bool:
+                mask = layout.tree.fit(mask, key, shape)
+                counts = mask if counts is None else counts & mask
+    return counts
+
+
+def _is_continuous(spec: TensorSpec) -> bool:
+    if isinstance(spec, Stacked):
+        return _is_continuous(internals.stacked_specs(spec)[0])
+    return not isinstance(spec, Categorical | OneHot)
+
+
+def _limits(spec: TensorSpec, bounded: bool) -> tuple[Tensor, Tensor, list[tuple[int, int]]]:
+    """The lowest and highest value of each element, and the spans that are one-hot."""
+    if isinstance(spec, Stacked):
+        lows, highs, spans = zip(
+            *(_limits(part, bounded) for part in internals.stacked_specs(spec)), strict=True
+        )
+        return torch.stack(lows, spec.dim), torch.stack(highs, spec.dim), spans[0]
+    floating = spec.dtype.is_floating_point
+    sizes: list[int] = []
+    low: Any = 0
+    high: Any = 1
+    if isinstance(spec, OneHot):
+        sizes = [int(n) for n in spec.nvec] if isinstance(spec, MultiOneHot) else [spec.shape[-1]]
+    elif isinstance(spec, MultiCategorical):
+        high = spec.nvec - 1
+    elif isinstance(spec, Binary) or spec.dtype == torch.bool:
+        pass
+    elif isinstance(spec, Categorical) and spec.space.n > 0:
+        high = spec.space.n - 1
+    elif isinstance(spec, Bounded) and (bounded or not floating):
+        low, high = spec.space.low, spec.space.high
+    else:
+        info = torch.finfo(spec.dtype) if floating else torch.iinfo(spec.dtype)
+        low, high = info.min, info.max
+    low, high = (
+        torch.as_tensor(x, dtype=spec.dtype).to(spec.device).expand(spec.shape) for x in (low, high)
+    )
+    return low, high, [(sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes))]
+
+
+def _scalar_if_uniform(low: Tensor, high: Tensor) -> tuple[Any, Any]:
+    """Plain numbers where they say the same, since clamping to those is faster."""
+    if low.is_cpu and low.numel():
+        first_low, first_high = low.flatten()[0].item(), high.flatten()[0].item()
+        if (low == first_low).all() and (high == first_high).all():
+            return first_low, first_high
+    return low, high

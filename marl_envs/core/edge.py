@@ -1,0 +1,159 @@
+"""Where TensorDicts meet an engine: checks on the way in, copies on the way out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from marl_envs.core.actions import ActionChecker
+from marl_envs.core.engine import Engine, ResetArgs
+from marl_envs.core.errors import CallOrderError, InputError
+from marl_envs.core.internals import set_unchecked
+from marl_envs.core.keys import NEXT, RESET, Frame
+from marl_envs.core.masks import Masks, automatic_masks, passed_down, spawn_masks
+from marl_envs.core.packing import Packer
+from marl_envs.core.requests import read_mask, read_options, take_reset_masks, take_step_mask
+
+Result = TypeVar("Result")
+
+
+class Edge:
+    """The TensorDict side of one env."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.layout = layout = engine.layout
+        self.packer = Packer(layout)
+        self.closed = False
+        self._actions = ActionChecker(layout)
+        self._observed = tuple(layout.observed)
+        self._spawns = any(level.spawns for level in layout.tree.below)
+        # What an input doesn't hand on to the next input.
+        self._spent = {*layout.outputs, *((*path, RESET) for path in layout.nodes)}
+
+    def tensordict(self, data: Any) -> TensorDictBase:
+        """`data`, or a TensorDict made from a plain dict."""
+        size = self.layout.batch_size
+        if not isinstance(data, TensorDictBase):
+            if not isinstance(data, Mapping):
+                raise InputError(f"The input must be a TensorDict; got {type(data).__name__}.")
+            return TensorDict(dict(data))
+        if data.batch_size != size[: data.ndim]:
+            raise InputError(
+                f"The input must have the env's batch size {tuple(size)}; got "
+                f"{tuple(data.batch_size)}, with the keys {list(data.keys(True, True))}."
+            )
+        return data
+
+    def step(self, data: TensorDictBase) -> TensorDictBase:
+        """What goes under "next"."""
+        given, inputs, active = self._read_step(data)
+        due = self.engine.current
+        after = self._run(self.engine.step, inputs, active)
+        # A caller that never resets agents gets their new lives one step late.
+        late = spawn_masks(self.layout.tree, due, after, active) if self._spawns else None
+        if late is not None:
+            first = self._run(self.engine.reset, late)
+            after = {**after, **{key: first[key] for key in self._observed}}
+        return self._after(after, given)
+
+    def step_and_reset(self, data: TensorDictBase) -> TensorDictBase:
+        """Add "next" to `data`, and return the next input."""
+        given, inputs, active = self._read_step(data)
+        after, first, _ = self._run(self.engine.step_and_reset, inputs, active)
+        set_unchecked(data, NEXT, self._after(after, given))
+        # Only a frozen row can still be done.
+        return self._following(first, given, may_be_done=active is not None)
+
+    def reset(self, data: TensorDictBase | None, keep: bool, **kwargs: Any) -> TensorDictBase:
+        """With `keep`, the result also has the input's other keys."""
+        layout, engine = self.layout, self.engine
+        self.require_open()
+        given = {} if data is None else self.packer.unpack(data)
+        masked, masks = take_reset_masks(layout, given)
+        options = read_options(layout, kwargs.pop("options", None) or {}) if layout.options else {}
+        if kwargs and not layout.foreign:
+            raise InputError(f"reset() of this env takes no {', '.join(map(repr, kwargs))}.")
+        if masked and not engine.current:
+            if masks is None or not masks.covers_everything():
+                raise CallOrderError(_NOT_RESET.format("reset only some rows"))
+            masked, masks = False, None
+        if masked and masks is None:
+            return self._following(engine.current, given if keep else {})
+        if options:
+            self._set_options(options, masks and masks.rows())
+        args = ResetArgs(given if layout.foreign else {}, kwargs)
+        return self._following(self._run(engine.reset, masks, args), given if keep else {})
+
+    def maybe_reset(self, data: TensorDictBase) -> TensorDictBase:
+        """Reset what the flags in `data` call for."""
+        given = self.packer.unpack(data)
+        current = self._require_started("reset only some rows")
+        flags = {key: given.get(key, current[key]) for key in self.layout.tree.triggers.values()}
+        masks = automatic_masks(self.layout.tree, flags)
+        return data if masks is None else self.apply_masks(masks, given)
+
+    def apply_masks(self, masks: Masks, given: Frame) -> TensorDictBase:
+        return self._following(self._run(self.engine.reset, masks), given)
+
+    def set_options(self, options: Any, mask: Any) -> None:
+        layout = self.layout
+        self.require_open()
+        values = read_options(layout, options)
+        if mask is not None:
+            mask = read_mask(mask, ("mask",), layout.tree.row_shape, layout.device)
+        if values:
+            self._set_options(values, mask)
+
+    def require_open(self) -> None:
+        if self.closed:
+            raise CallOrderError("The env is closed. Make a new one.")
+
+    def _set_options(self, values: dict[str, Tensor], rows: Tensor | None) -> None:
+        if rows is None:
+            rows = next(iter(values.values())).new_ones(self.layout.tree.row_shape).bool()
+        self.engine.set_options(values, rows)
+
+    def _require_started(self, action: str) -> Frame:
+        if self.closed or not self.engine.current:
+            self.require_open()
+            raise CallOrderError(_NOT_RESET.format(action))
+        return self.engine.current
+
+    def _read_step(self, data: TensorDictBase) -> tuple[Frame, Frame, Tensor | None]:
+        current = self._require_started("step")
+        given = self.packer.unpack(data)
+        active = take_step_mask(self.layout, given)
+        return given, self._actions.read(given, current, active), active
+
+    def _run(self, call: Callable[..., Result], *args: Any) -> Result:
+        try:
+            return call(*args)
+        except InputError:
+            raise
+        except BaseException:
+            # Some rows or layers may have moved and others not.
+            self.engine.current = {}
+            raise
+
+    def _after(self, frame: Frame, given: Frame) -> TensorDictBase:
+        fresh = passed_down(self.layout.tree, frame)
+        out = {key: fresh[key] if key in fresh else value.clone() for key, value in frame.items()}
+        for key, value in given.items():
+            if key[0] == NEXT:  # left there by a recurrent policy
+                out.setdefault(key[1:], value)
+        return self.packer.pack(out)
+
+    def _following(self, frame: Frame, given: Frame, may_be_done: bool = True) -> TensorDictBase:
+        spent = self._spent
+        out = {key: value for key, value in given.items() if key not in spent and key[0] != NEXT}
+        fresh = passed_down(self.layout.tree, frame) if may_be_done else {}
+        for key in self._observed:
+            out[key] = fresh[key] if key in fresh else frame[key].clone()
+        return self.packer.pack(out)
+
+
+_NOT_RESET = "Can't {}: the env has not been reset, or its last call failed. Call env.reset()."

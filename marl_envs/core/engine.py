@@ -1,0 +1,95 @@
+"""The protocol that every layer speaks: masked reset and masked step, over frames."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from marl_envs.core.errors import ContractError
+from marl_envs.core.keys import Frame
+from marl_envs.core.layout import Layout
+from marl_envs.core.masks import Masks, align, automatic_masks, finished_starts, pick
+from marl_envs.core.seeding import Seeding
+
+MOST_DRAWS = 100
+
+
+@dataclass(frozen=True)
+class ResetArgs:
+    """What a caller's own `reset` passes on to TorchRL code, besides masks."""
+
+    data: Frame = field(default_factory=dict)
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+NO_ARGS = ResetArgs()
+
+
+class Outcome(NamedTuple):
+    """A step, and the reset that followed it."""
+
+    after: Frame  # with rewards and the true last observations
+    first: Frame  # the next input; `after` itself if nothing was reset
+    masks: Masks | None
+
+
+class Engine(ABC):
+    """One layer of an env. Its inputs have been checked against `layout`.
+
+    `masks=None` resets everything. `active` is `(*B, 1)`, or None when every row steps.
+    """
+
+    layout: Layout
+    current: Frame  # the latest frame; empty until the first reset, and after a failure
+
+    @abstractmethod
+    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
+        """Observations and flags of every row, reset or not."""
+
+    @abstractmethod
+    def step(self, inputs: Frame, active: Tensor | None) -> Frame:
+        """Observations, flags and rewards."""
+
+    def step_and_reset(self, inputs: Frame, active: Tensor | None) -> Outcome:
+        after = self.step(inputs, active)
+        masks = automatic_masks(self.layout.tree, after, active)
+        return Outcome(after, after if masks is None else self.reset(masks), masks)
+
+    @abstractmethod
+    def seed(self, seeding: Seeding) -> None: ...
+
+    def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
+        """Only called with names from `layout.options`."""
+        raise NotImplementedError
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the layer holds."""
+
+
+def with_frozen_rows(layout: Layout, after: Frame, before: Frame, active: Tensor) -> Frame:
+    """`after`, in which the rows that did not step show `before` and earn nothing."""
+    before = {**before, **layout.no_rewards}
+    return {
+        key: pick(align(active, value.shape), value, before[key]) if key in before else value
+        for key, value in after.items()
+    }
+
+
+def redraw_finished(
+    layout: Layout, draw: Callable[[Masks], Frame], frame: Frame, masks: Masks | None
+) -> Frame:
+    """Reset again wherever an episode that `masks` started is over before its first step."""
+    for _ in range(MOST_DRAWS):
+        masks = finished_starts(layout.tree, frame, masks)
+        if masks is None:
+            return frame
+        frame = draw(masks)
+    row = int(masks.rows().flatten().nonzero()[0]) if masks else 0
+    raise ContractError(
+        f"Row {row} was already done at the start of {MOST_DRAWS} episodes in a row. "
+        "Check that the env's reset clears what its done flags depend on."
+    )

@@ -1,0 +1,161 @@
+"""The base of all our envs: TorchRL's interface over an engine."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
+
+from marl_envs.core import internals, rollout, sampling, specs, wrapped
+from marl_envs.core.edge import Edge
+from marl_envs.core.engine import Engine
+from marl_envs.core.errors import InputError
+from marl_envs.core.keys import NEXT
+from marl_envs.core.layout import zeros
+from marl_envs.core.seeding import Seeding, checked_seed, digest
+
+
+class Env(internals.EnvHooks):
+    """A `torchrl.envs.EnvBase` that keeps the rules. Subclasses supply the engine."""
+
+    _edge: Edge
+
+    def _attach(self, engine: Engine) -> None:
+        layout = engine.layout
+        vars(self)["_edge"] = Edge(engine)
+        internals.install_specs(self, specs.input_spec(layout), specs.output_spec(layout))
+        self.is_closed = False
+
+    @property
+    def group_map(self) -> dict[str, list[str]]:
+        """Each group's name, with the names of its agents."""
+        return {group: list(names) for group, names in self._edge.layout.group_map.items()}
+
+    def reset(
+        self, tensordict: TensorDictBase | None = None, *, set_state: bool = False, **kwargs: Any
+    ) -> TensorDictBase:
+        """Reset what the `_reset` masks in `tensordict` select, or everything if it has none."""
+        edge = self._edge
+        kwargs.pop("select_reset_only", None)
+        if set_state:
+            kwargs["set_state"] = True
+        data = None if tensordict is None else edge.tensordict(tensordict)
+        wrapped.check_collector(self, edge.layout)
+        return edge.reset(data, keep=True, **kwargs)
+
+    def step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Take one step, and add its result to `tensordict` under "next"."""
+        edge = self._edge
+        data = edge.tensordict(tensordict)
+        internals.set_unchecked(data, NEXT, edge.step(data))
+        return data
+
+    def step_and_maybe_reset(
+        self, tensordict: TensorDictBase
+    ) -> tuple[TensorDictBase, TensorDictBase]:
+        """The transition, with true last observations, and the next input, with first ones."""
+        edge = self._edge
+        data = edge.tensordict(tensordict)
+        return data, edge.step_and_reset(data)
+
+    def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Reset the rows that `tensordict` shows as done, and spawn the agents that are due."""
+        return self._edge.maybe_reset(self._edge.tensordict(tensordict))
+
+    def set_reset_options(self, options: Mapping[str, Any], mask: Any = None) -> None:
+        """Set options for the rows in `mask`, or for all, from their next reset on."""
+        self._edge.set_options(options, mask)
+
+    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
+        """Seed every row. Returns a seed for a further env, as TorchRL's collectors expect."""
+        self._edge.require_open()
+        number = checked_seed(seed)
+        self._edge.engine.seed(Seeding(number, static=static_seed))
+        if seed is None or static_seed:
+            return seed
+        return digest(number, "next env") % 2**31
+
+    def rollout(self, *args: Any, set_truncated: bool = False, **kwargs: Any) -> TensorDictBase:
+        """TorchRL's `rollout`. With `break_when_all_done`, finished rows wait; see "mask"."""
+        data = super().rollout(*args, **kwargs)
+        if set_truncated:
+            rollout.truncate_last_step(self._edge, data)
+        return data
+
+    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        """Add random actions to `tensordict`, legal ones where there is an "action_mask"."""
+        edge = self._edge
+        data = None if tensordict is None else edge.tensordict(tensordict)
+        actions = sampling.random_actions(edge, self.full_action_spec, data)
+        return actions if data is None else data.update(actions)
+
+    def fake_tensordict(self) -> TensorDictBase:
+        layout = self._edge.layout
+        ahead = {(NEXT, *key): value for key, value in zeros(layout.outputs).items()}
+        now = zeros({**layout.states, **layout.actions, **layout.observed})
+        return self._edge.packer.pack({**now, **ahead})
+
+    def add_truncated_keys(self) -> Self:
+        return self  # They are always there.
+
+    def to(self, device: Any) -> Self:
+        if internals.full_device(device) != self.device:
+            raise InputError(
+                f"{type(self).__name__} was built on {self.device} and can't move to {device}. "
+                "Pass device= when you make it; for a collector, set policy_device= instead."
+            )
+        return self
+
+    def close(self, *, raise_if_closed: bool = False) -> None:
+        """Release workers and simulators. Closing again does nothing."""
+        edge = vars(self).get("_edge")
+        if edge is not None and not edge.closed:
+            edge.closed = True
+            edge.engine.close()
+        self.is_closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        groups = {group: len(names) for group, names in self.group_map.items()}
+        return f"{type(self).__name__}(batch_size={tuple(self.batch_size)}, groups={groups})"
+
+    # TorchRL's own wrappers call these in place of the public methods.
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        wrapped.check_wrapper(self, self._edge.layout, sys._getframe(1))
+        return self._edge.step(tensordict)
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        wrapped.check_collector(self, self._edge.layout)
+        return self._edge.reset(tensordict, keep=False, **kwargs)
+
+    def _set_seed(self, seed: int | None) -> None:
+        self.set_seed(seed)
+
+    def _after_outer_step(
+        self, transition: TensorDictBase, following: TensorDictBase
+    ) -> tuple[TensorDictBase, TensorDictBase]:
+        wrapped.pass_endings_down(self._edge.layout, transition[NEXT])
+        return transition, following
+
+    def _rollout_until_done(self, **kwargs: Any) -> list[TensorDictBase]:
+        return rollout.until_done(self, self._edge, **kwargs)
+
+
+def require_env(env: object, source: str) -> EnvBase:
+    if not isinstance(env, EnvBase):
+        raise InputError(f"{source} must be a torchrl.envs.EnvBase; got {type(env).__name__}.")
+    return env
+
+
+def default_device(device: Any) -> torch.device:
+    return internals.full_device("cpu" if device is None else device)

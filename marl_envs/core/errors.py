@@ -1,0 +1,35 @@
+"""The errors that users can catch, and help with wording them."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A call was refused because of its arguments. The env has not changed."""
+
+
+class CallOrderError(RuntimeError):
+    """The env can't take this call now: it has not been reset, or it is closed."""
+
+
+class ContractError(RuntimeError):
+    """An env or a transform broke its own specs or one of the rules."""
+
+
+class WorkerError(RuntimeError):
+    """A worker raised or died. `worker` is its index in the batch."""
+
+    def __init__(self, message: str, worker: int | None = None) -> None:
+        super().__init__(message)
+        self.worker = worker
+
+
+def suggest(word: object, choices: Iterable[str], cutoff: float = 0.5) -> str:
+    """A sentence that names the choice nearest to `word`, or all of them if none is near."""
+    choices = list(choices)
+    nearest = difflib.get_close_matches(str(word), choices, n=1, cutoff=cutoff)
+    if nearest:
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(choices)}." if choices else "There are none."

@@ -1,0 +1,172 @@
+"""Every use of a private name of torch, TorchRL or tensordict.
+
+`tests/test_internals.py` pins what is assumed here, and `pyproject.toml` holds the versions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.base import _is_leaf_nontensor
+from torch import Tensor
+from torchrl._utils import _make_ordinal_device
+from torchrl.data import Composite, TensorSpec
+from torchrl.envs import EnvBase, Transform
+
+_new_unsafe = TensorDict._new_unsafe
+
+
+def unchecked_tensordict(
+    source: dict[str, Any], batch_size: torch.Size, device: torch.device | None
+) -> TensorDictBase:
+    return _new_unsafe(source, batch_size, device, nested=False)
+
+
+def entries(data: TensorDictBase) -> Iterable[tuple[str, Any]]:
+    items: Iterable[tuple[str, Any]] = (
+        data._tensordict.items() if type(data) is TensorDict else data.items(is_leaf=_is_leaf_nontensor)
+    )
+    return items
+
+
+def set_unchecked(data: TensorDictBase, name: str, value: TensorDictBase) -> None:
+    """`data.set`, without its checks where they can't matter."""
+    plain = type(data) is TensorDict and not data._is_locked and data._td_dim_names is None
+    if plain and data._device in (None, value.device):
+        data._tensordict[name] = value
+    else:
+        data.set(name, value)
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def clone_all(tensors: list[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_clone(tensors) if tensors else ()
+
+
+def call_as_plain_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        return func(*args, **kwargs)
+
+
+def full_device(device: Any) -> torch.device:
+    """A device as TorchRL compares them: "cuda" is "cuda:0"."""
+    full: torch.device = _make_ordinal_device(torch.device(device))
+    return full
+
+
+def stacked_specs(spec: TensorSpec) -> Sequence[TensorSpec]:
+    specs: Sequence[TensorSpec] = spec._specs
+    return specs
+
+
+def overrides(instance: object, base: type, *names: str) -> bool:
+    """Whether a subclass or the instance itself has replaced one of `base`'s methods."""
+    return any(
+        getattr(getattr(instance, name), "__func__", None) is not getattr(base, name)
+        for name in names
+    )
+
+
+# Envs. `step` and `reset` only add bookkeeping that the core does itself, so they are called only
+# where an env has its own.
+
+
+def call_step(env: EnvBase, data: TensorDictBase) -> TensorDictBase:
+    return env.step(data)["next"] if overrides(env, EnvBase, "step") else env._step(data)
+
+
+def call_reset(env: EnvBase, data: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+    if overrides(env, EnvBase, "reset"):
+        return env.reset(data, **kwargs)
+    set_state = env._resolve_set_state(kwargs.pop("set_state", False), False)
+    if set_state is not None:
+        kwargs["set_state"] = set_state
+    return env._reset(data, **kwargs)
+
+
+def resets_by_itself(env: EnvBase) -> bool:
+    """Whether `step_and_maybe_reset` does more than a step and a reset would."""
+    return bool(vars(env).get("_torchrl_native_autoreset")) or overrides(
+        env, EnvBase, "step_and_maybe_reset", "_step_and_maybe_reset"
+    )
+
+
+def install_specs(env: EnvBase, input_spec: Composite, output_spec: Composite) -> None:
+    vars(env).update(_input_spec=input_spec, _output_spec=output_spec, _device=output_spec.device)
+    EnvBase.empty_cache(env)
+    env.set_spec_lock_(env.is_spec_locked)
+
+
+def installed_spec(env: EnvBase, side: str) -> Composite | None:
+    return vars(env).get(f"_{side}_spec")
+
+
+class EnvHooks(EnvBase):
+    """TorchRL's private hooks of an env, under names of our own."""
+
+    def _post_step_mdp_hooks(
+        self, tensordict: TensorDictBase, tensordict_: TensorDictBase
+    ) -> tuple[TensorDictBase, TensorDictBase]:
+        return self._after_outer_step(tensordict, tensordict_)
+
+    def _rollout_stop_early(self, **kwargs: Any) -> list[TensorDictBase]:
+        return self._rollout_until_done(**kwargs)
+
+    def _after_outer_step(
+        self, transition: TensorDictBase, following: TensorDictBase
+    ) -> tuple[TensorDictBase, TensorDictBase]:
+        """Called by TorchRL's `TransformedEnv` once its transforms have seen a step."""
+        raise NotImplementedError
+
+    def _rollout_until_done(self, **kwargs: Any) -> list[TensorDictBase]:
+        raise NotImplementedError
+
+
+# Transforms.
+
+
+def transform_step(
+    transform: Transform, data: TensorDictBase, after: TensorDictBase
+) -> TensorDictBase:
+    return transform._step(data, after)
+
+
+def transform_before_reset(transform: Transform, data: TensorDictBase | None) -> TensorDictBase:
+    return transform._reset_env_preprocess(data)
+
+
+def transform_reset(
+    transform: Transform, data: TensorDictBase, first: TensorDictBase
+) -> TensorDictBase:
+    return transform._reset(data, first)
+
+
+def transform_of(env: EnvBase) -> Transform:
+    """`env.transform`, which is slow to look up."""
+    return env._modules["_transform"]
+
+
+def parts_of(compose: Transform) -> Iterable[Transform]:
+    parts: Iterable[Transform] = compose._modules["transforms"]._modules.values()
+    return parts
+
+
+def edits_transitions(transform: Transform) -> bool:
+    return overrides(transform, Transform, "_post_step_mdp_hooks")
+
+
+def step_code(transform: Transform) -> dict[str, Any]:
+    """The methods through which a transform can affect a step or what a reset is given."""
+    names = "_step", "_call", "_inv_call", "_reset_env_preprocess", "_apply_transform"
+    return {
+        name.lstrip("_"): getattr(transform, name)
+        for name in names
+        if overrides(transform, Transform, name)
+    }

@@ -1,0 +1,144 @@
+"""An env's keys and shapes, worked out once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torchrl.data import Categorical, TensorSpec
+
+from marl_envs.core.errors import InputError
+from marl_envs.core.keys import ALIVE, DONE, FLAGS, NEXT, Frame, Key, show
+from marl_envs.core.masks import DoneTree, Level
+
+Specs = dict[Key, TensorSpec]
+
+
+def flag_spec(shape: Sequence[int], device: torch.device) -> TensorSpec:
+    return Categorical(2, shape=torch.Size(shape), dtype=torch.bool, device=device)
+
+
+def flag_specs(path: Key, shape: Sequence[int], device: torch.device) -> Specs:
+    return {(*path, name): flag_spec(shape, device) for name in FLAGS}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Flat specs, each with the batch dimensions, and what the env can do."""
+
+    batch_size: torch.Size
+    device: torch.device
+    nodes: dict[Key, torch.Size]  # the batch size of each nested TensorDict, the root included
+    observations: Specs
+    flags: Specs  # all three, at every level
+    rewards: Specs
+    actions: Specs
+    states: Specs = field(default_factory=dict)  # optional inputs: TorchRL's `state_spec`
+    agent_dims: dict[Key, int] = field(default_factory=dict)  # groups of unlike agents
+    group_map: dict[str, list[str]] = field(default_factory=dict)
+    options: dict[str, tuple[torch.Size, torch.dtype]] = field(default_factory=dict)  # per row
+    whole_rows_only: frozenset[Key] = frozenset()  # levels that can't be reset alone
+    spawning: frozenset[Key] = frozenset()  # levels that start lives within an episode
+    bounded: frozenset[Key] = frozenset()  # continuous actions that must keep to their bounds
+    foreign: bool = False  # TorchRL code below may read any key of a step's input
+    births_in_step: bool = False  # agents may come alive with no reset
+
+    @cached_property
+    def tree(self) -> DoneTree:
+        shapes = {key[:-1]: spec.shape for key, spec in self.flags.items() if key[-1] == DONE}
+        levels = []
+        for path, shape in shapes.items():
+            above = (path[:end] for end in range(len(path) - 1, -1, -1))
+            parent = next((p for p in above if p in shapes), None)
+            alive = self.observations.get((*path, ALIVE))
+            has_alive = alive is not None and (alive.shape, alive.dtype) == (shape, torch.bool)
+            resettable = path not in self.whole_rows_only
+            levels.append(Level(path, shape, parent, has_alive, resettable, path in self.spawning))
+        return DoneTree(levels, self.batch_size, self.agent_dims)
+
+    @cached_property
+    def observed(self) -> Specs:
+        """What a reset returns."""
+        return {**self.observations, **self.flags}
+
+    @cached_property
+    def outputs(self) -> Specs:
+        """What a step returns."""
+        return {**self.observed, **self.rewards}
+
+    @cached_property
+    def optional_inputs(self) -> Specs:
+        """State, and the next state that a recurrent policy leaves under "next"."""
+        ahead = {(NEXT, *k): spec for k, spec in self.states.items() if k in self.observations}
+        return {**self.states, **ahead}
+
+    @cached_property
+    def step_mask_spec(self) -> TensorSpec:
+        return flag_spec(self.tree.row_shape, self.device)
+
+    @cached_property
+    def no_rewards(self) -> Frame:
+        return zeros(self.rewards)
+
+    def stacked(self, layouts: Sequence[Layout], device: torch.device) -> Layout:
+        """The layout of a batch of `layouts`, which must agree with this one."""
+        for index, other in enumerate(layouts):
+            self._require_same(other, index)
+        count = len(layouts)
+
+        def stack(role: str) -> Specs:
+            return {
+                key: _stack([getattr(layout, role)[key] for layout in layouts]).to(device)
+                for key in getattr(self, role)
+            }
+
+        return replace(
+            self,
+            batch_size=torch.Size((count, *self.batch_size)),
+            device=device,
+            nodes={path: torch.Size((count, *size)) for path, size in self.nodes.items()},
+            observations=stack("observations"),
+            flags=stack("flags"),
+            rewards=stack("rewards"),
+            actions=stack("actions"),
+            states=stack("states"),
+            agent_dims={path: dim + 1 for path, dim in self.agent_dims.items()},
+            whole_rows_only=frozenset().union(*(x.whole_rows_only for x in layouts)),
+            bounded=frozenset().union(*(x.bounded for x in layouts)),
+            foreign=any(x.foreign for x in layouts),
+            births_in_step=any(x.births_in_step for x in layouts),
+        )
+
+    def _require_same(self, other: Layout, index: int) -> None:
+        mine, theirs = self._outline, other._outline
+        for name in {**mine, **theirs}:
+            if mine.get(name) != theirs.get(name):
+                raise InputError(
+                    f"The envs of a batch must agree on {name}: env 0 has "
+                    f"{mine.get(name, 'none')}, env {index} has {theirs.get(name, 'none')}. "
+                    "Pad them to one form, or batch them apart."
+                )
+
+    @cached_property
+    def _outline(self) -> dict[str, str]:
+        specs = {**self.states, **self.actions, **self.outputs}
+        return {
+            "the batch size": str(tuple(self.batch_size)),
+            **{show(key): f"shape {tuple(x.shape)} of {x.dtype}" for key, x in specs.items()},
+            **{f"the reset option {name!r}": str(form) for name, form in self.options.items()},
+            "the groups that spawn": str(sorted(map(show, self.spawning))),
+        }
+
+
+def zeros(specs: Specs) -> dict[Key, Tensor]:
+    return {key: spec.zero() for key, spec in specs.items()}
+
+
+def _stack(specs: list[TensorSpec]) -> TensorSpec:
+    first = specs[0]
+    if all(spec == first for spec in specs[1:]):
+        return first.expand(len(specs), *first.shape)
+    return torch.stack(specs)

@@ -1,0 +1,68 @@
+"""How a wrapper drives the env inside it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+from marl_envs.core.engine import NO_ARGS, Engine, Outcome, ResetArgs
+from marl_envs.core.env import Env
+from marl_envs.core.foreign import ForeignEngine
+from marl_envs.core.keys import Frame
+from marl_envs.core.masks import Masks
+from marl_envs.core.seeding import Seeding
+
+# Taken now, so that a method which is replaced on the class later counts as overridden too.
+_STOCK = {name: vars(Env)[name] for name in ("step", "reset", "step_and_maybe_reset")}
+
+
+def engine_of(env: EnvBase) -> Engine:
+    return _Link(env) if isinstance(env, Env) else ForeignEngine(env)
+
+
+class _Link(Engine):
+    """Calls one of our envs. Frames skip the TensorDict unless the public method is overridden."""
+
+    def __init__(self, env: Env) -> None:
+        self.env = env
+        self.layout = env._edge.layout
+        self.current = {}
+
+    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
+        self.current = self._engine_for("reset").reset(masks, args)
+        return self.current
+
+    def step(self, inputs: Frame, active: Tensor | None) -> Frame:
+        self.current = self._engine_for("step").step(inputs, active)
+        return self.current
+
+    def step_and_reset(self, inputs: Frame, active: Tensor | None) -> Outcome:
+        outcome = self._engine_for("step_and_maybe_reset").step_and_reset(inputs, active)
+        self.current = outcome.first
+        return outcome
+
+    def seed(self, seeding: Seeding) -> None:
+        self.env._edge.engine.seed(seeding)
+
+    def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
+        self.env._edge.engine.set_options(values, rows)
+
+    def close(self) -> None:
+        self.env.close()
+
+    @cached_property
+    def _public(self) -> ForeignEngine:
+        return ForeignEngine(self.env, self.layout)
+
+    def _engine_for(self, method: str) -> Engine:
+        edge = self.env._edge
+        edge.require_open()
+        bound: Callable[..., Any] = getattr(self.env, method)
+        if getattr(bound, "__func__", None) is _STOCK[method]:
+            return edge.engine
+        self._public.current = self.current
+        return self._public

@@ -1,0 +1,338 @@
+"""The reset rule: how done flags and `_reset` masks decide what ends and what restarts.
+
+No other module decides this. Everything here is pure: tensors in, new tensors out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, reduce
+from operator import or_
+
+import torch
+from torch import Tensor
+
+from marl_envs.core.keys import (
+    ALIVE,
+    DONE,
+    SPAWNING,
+    TERMINATED,
+    TRUNCATED,
+    Frame,
+    Key,
+    is_under,
+)
+
+
+@dataclass(frozen=True)
+class Level:
+    """A place in the data that has done flags: the root, a team, a group."""
+
+    path: Key
+    shape: torch.Size
+    parent: Key | None  # the nearest level above
+    has_alive: bool = False
+    resettable: bool = True  # can be reset without the level above
+    spawns: bool = False  # asks for new lives through its "spawning" flag
+
+    @cached_property
+    def flags(self) -> tuple[Key, Key, Key]:
+        return (*self.path, DONE), (*self.path, TERMINATED), (*self.path, TRUNCATED)
+
+    @cached_property
+    def done(self) -> Key:
+        return (*self.path, DONE)
+
+    @cached_property
+    def alive(self) -> Key:
+        return (*self.path, ALIVE)
+
+    @cached_property
+    def spawning(self) -> Key:
+        return (*self.path, SPAWNING)
+
+
+class DoneTree:
+    """The levels of one env, parents first."""
+
+    def __init__(
+        self, levels: Iterable[Level], batch_size: torch.Size, agent_dims: dict[Key, int]
+    ) -> None:
+        self.levels = {level.path: level for level in sorted(levels, key=lambda x: len(x.path))}
+        self.row_shape = torch.Size((*batch_size, 1))
+        # Only the top levels end episodes. With a root done, that is the root alone.
+        self.tops = [level for level in self.levels.values() if level.parent is None]
+        self.below = [level for level in self.levels.values() if level.parent is not None]
+        self.triggers = {top.path: top.done for top in self.tops}
+        self.triggers.update({level.path: level.spawning for level in self.below if level.spawns})
+        self._agent_dims = agent_dims
+        self._owners: dict[Key, Level | None] = {}
+
+    def owner(self, key: Key) -> Level | None:
+        """The nearest level at or above `key`."""
+        if key not in self._owners:
+            above = (key[:end] for end in range(len(key), -1, -1))
+            self._owners[key] = next((self.levels[p] for p in above if p in self.levels), None)
+        return self._owners[key]
+
+    def top(self, key: Key) -> Level | None:
+        """The level whose episodes `key` belongs to."""
+        return next((top for top in self.tops if is_under(key, top.path)), None)
+
+    def fit(self, mask: Tensor, key: Key, shape: torch.Size) -> Tensor:
+        """`mask`, made to broadcast over the tensor at `key`, which may be a single agent's."""
+        if self._agent_dims:
+            for at, part in enumerate(key):
+                if isinstance(part, int) and mask.ndim > self._agent_dims[key[:at]] + 1:
+                    mask = mask.select(self._agent_dims[key[:at]], part)
+        return align(mask, shape)
+
+
+class Masks:
+    """What one reset covers. `given` has a mask for some levels; each goes down the tree."""
+
+    __slots__ = ("_covering", "given", "tree")
+
+    def __init__(self, tree: DoneTree, given: dict[Key, Tensor]) -> None:
+        self.tree = tree
+        self.given = given
+        self._covering: dict[Key, Tensor | None] = {}
+
+    def covering(self, path: Key) -> Tensor | None:
+        """A level's own mask joined with those above it; None if there is none."""
+        own = self.given.get(path)
+        parent = self.tree.levels[path].parent
+        above = None if parent is None else self.covering(parent)
+        if own is None or above is None:
+            return above if own is None else own
+        return own | align(above, own.shape)
+
+    def resolved(self) -> dict[Key, Tensor]:
+        """Every level's mask, in the shape of its flags."""
+        nothing = torch.zeros_like(self.rows())
+        masks = {path: self.covering(path) for path in self.tree.levels}
+        return {
+            path: expand(nothing if mask is None else mask, self.tree.levels[path].shape)
+            for path, mask in masks.items()
+        }
+
+    def rows(self) -> Tensor:
+        """The rows in which anything is reset, as `(*B, 1)`."""
+        return reduce(or_, (align(mask, self.tree.row_shape) for mask in self.given.values()))
+
+    def over(self, key: Key, shape: torch.Size) -> Tensor | None:
+        """Where the value at `key` starts afresh, ready to broadcast over `shape`."""
+        level = self.tree.owner(key)
+        if level is None:
+            return align(self.rows(), shape)
+        if level.path not in self._covering:
+            self._covering[level.path] = self.covering(level.path)
+        mask = self._covering[level.path]
+        return None if mask is None else self.tree.fit(mask, key, shape)
+
+    def blend(self, key: Key, fresh: Tensor, old: Tensor) -> Tensor:
+        """`fresh` where the value at `key` is reset, and `old`, bit for bit, elsewhere."""
+        mask = None if fresh is old else self.over(key, old.shape)
+        return old if mask is None else pick(mask, fresh, old)
+
+    def alone(self, path: Key) -> Tensor:
+        """The part of a level's own mask that no level above covers."""
+        own, parent = self.given[path], self.tree.levels[path].parent
+        above = None if parent is None else self.covering(parent)
+        return own if above is None else own > align(above, own.shape)
+
+    def covers_everything(self) -> bool:
+        return all(
+            top.path in self.given and bool(self.given[top.path].all()) for top in self.tree.tops
+        )
+
+    def without(self, other: Masks | None) -> Masks | None:
+        """What is left to do once `other` has been reset."""
+        if other is None:
+            return self
+        left = {}
+        for path, mask in self.given.items():
+            served = other.covering(path)
+            left[path] = mask if served is None else mask > align(served, mask.shape)
+        return masks_of(self.tree, left)
+
+    def joined(self, other: Masks | None) -> Masks:
+        given = dict(self.given)
+        for path, mask in (other.given if other else {}).items():
+            given[path] = given[path] | mask if path in given else mask
+        return Masks(self.tree, given)
+
+
+def may_be_set(mask: Tensor) -> bool:
+    """False if `mask` is known to be all false. Off the CPU, looking would cost a sync."""
+    return not mask.is_cpu or bool(mask.any())
+
+
+def masks_of(tree: DoneTree, given: dict[Key, Tensor]) -> Masks | None:
+    """None where there is nothing to reset."""
+    given = {path: mask for path, mask in given.items() if may_be_set(mask)}
+    return Masks(tree, given) if given else None
+
+
+def requested_masks(tree: DoneTree, requests: dict[Key, Tensor]) -> Masks | None:
+    """Resolve a caller's masks. One at a place with no flags passes to the levels under it."""
+    given: dict[Key, Tensor] = {}
+    for path, mask in requests.items():
+        for level in tree.levels.values():
+            if is_under(level.path, path) and (
+                level.parent is None or not is_under(level.parent, path)
+            ):
+                full = expand(mask, level.shape)
+                given[level.path] = given[level.path] | full if level.path in given else full
+    return masks_of(tree, given)
+
+
+def automatic_masks(tree: DoneTree, frame: Frame, active: Tensor | None = None) -> Masks | None:
+    """What a step's flags reset: ended episodes, and agents due to spawn. No frozen row."""
+    given = {path: frame[key] for path, key in tree.triggers.items()}
+    if active is not None:
+        given = {path: mask & align(active, mask.shape) for path, mask in given.items()}
+    return masks_of(tree, given)
+
+
+def spawn_masks(
+    tree: DoneTree, due: Frame, frame: Frame, active: Tensor | None = None
+) -> Masks | None:
+    """The agents that were `due` to spawn, in rows whose episode goes on in `frame`."""
+    running = ~ended_rows(tree, frame)
+    if active is not None:
+        running = running & active
+    return masks_of(
+        tree,
+        {
+            level.path: due[level.spawning] & align(running, level.shape)
+            for level in tree.below
+            if level.spawns
+        },
+    )
+
+
+def birth_masks(tree: DoneTree, before: Frame, after: Frame) -> Masks | None:
+    """The agents that came alive within a step, as they may in an env that is not ours."""
+    levels = [level for level in tree.below if level.has_alive]
+    return masks_of(tree, {x.path: after[x.alive] > before[x.alive] for x in levels})
+
+
+def finished_starts(tree: DoneTree, frame: Frame, masks: Masks | None) -> Masks | None:
+    """The episodes that `masks` has just started and that are over already."""
+    given = {}
+    for top in tree.tops:
+        done = frame[top.done]
+        started = done if masks is None else masks.covering(top.path)
+        if started is not None and bool((done & started).any()):
+            given[top.path] = done & started
+    return Masks(tree, given) if given else None
+
+
+def still_ended(masks: Masks, frame: Frame) -> bool:
+    """Whether `frame` shows every episode that `masks` has reset as done. Unchecked off the CPU."""
+    ended = [(masks.given[x.path], frame[x.done]) for x in masks.tree.tops if x.path in masks.given]
+    return not any(mask.is_cpu and (mask > done).any() for mask, done in ended)
+
+
+def ended_rows(tree: DoneTree, frame: Frame) -> Tensor:
+    """The rows that would call `_reset`, as `(*B, 1)`."""
+    return reduce(or_, (align(frame[top.done], tree.row_shape) for top in tree.tops))
+
+
+def complete_flags(
+    done: Tensor | None, terminated: Tensor | None, truncated: Tensor | None, false: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """All three flags from those that an env gave. No ending is lost."""
+    if terminated is None:
+        terminated = false if done is None else done if truncated is None else done > truncated
+    elif done is not None:
+        unexplained = done > terminated
+        truncated = unexplained if truncated is None else truncated | unexplained
+    if truncated is None:
+        return terminated, terminated, false
+    return terminated | truncated, terminated, truncated
+
+
+def keep_cancelled(level: Level, before: Frame, after: Frame) -> None:
+    """A transform that clears `done` cancels the ending, whatever it left in the other flags."""
+    if level.done in before and level.done in after:
+        cancelled = before[level.done] > after[level.done]
+        after.update({key: after[key] > cancelled for key in level.flags[1:] if key in after})
+
+
+def derived_ending(
+    groups: Sequence[Level], frame: Frame, any_agent: bool, may_truncate: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The root's `terminated` and `truncated`, from the flags of the groups that decide."""
+    if any_agent:
+        ended = reduce(or_, (frame[group.done].any(-2) for group in groups))
+    else:
+        # An agent about to join for the first time keeps the episode going.
+        present = (
+            frame[x.alive] | (frame[x.spawning] > frame[x.done]) if x.spawns else frame[x.alive]
+            for x in groups
+        )
+        ended = ~reduce(or_, (agents.any(-2) for agents in present))
+    if not may_truncate:
+        return ended, None
+    cut = reduce(or_, ((frame[x.done] > frame[x.flags[1]]).any(-2) for x in groups))
+    return ended > cut, ended & cut
+
+
+def passed_down(tree: DoneTree, frame: Frame) -> Frame:
+    """New flags for the lower levels: whoever still runs gets those of the level above.
+
+    Frames carry each level's own flags, and this is applied last. So an ending that a transform
+    adds or cancels reaches the agents just as the env's own do.
+    """
+    new: Frame = {}
+    for level in tree.below:
+        assert level.parent is not None
+        done, terminated, truncated = level.flags
+        _, above_terminated, above_truncated = tree.levels[level.parent].flags
+        above = new if above_terminated in new else frame
+        running = frame[level.alive] if level.has_alive else ~frame[done]
+        for own, parent in (terminated, above_terminated), (truncated, above_truncated):
+            new[own] = torch.where(running, align(above[parent], level.shape), frame[own])
+        new[done] = new[terminated] | new[truncated]
+        if level.has_alive:
+            new[level.alive] = running > new[done]
+        if level.spawns:
+            over = align(above[tree.levels[level.parent].done], level.shape)
+            new[level.spawning] = frame[level.spawning] > over
+    return new
+
+
+def pick(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    """`torch.where` that also takes non-tensor data."""
+    if isinstance(other, Tensor):
+        return torch.where(mask, chosen, other)
+    if mask.all() or not mask.any():
+        return chosen if mask.all() else other
+    parts = zip(mask.expand(other.shape), chosen.unbind(0), other.unbind(0), strict=True)
+    return torch.stack([pick(*part) for part in parts])
+
+
+def align(mask: Tensor, shape: torch.Size) -> Tensor:
+    """`mask` matched to `shape` from the left. Dimensions that `shape` lacks are ORed away."""
+    reduce_from, target = _alignment(mask.shape, shape)
+    if reduce_from is not None:
+        mask = mask.flatten(reduce_from).any(-1)
+    return mask if target is None else mask.view(*target) if target else mask.view(())
+
+
+def expand(mask: Tensor, shape: torch.Size) -> Tensor:
+    return mask if mask.shape == shape else align(mask, shape).expand(shape)
+
+
+@lru_cache(maxsize=4096)
+def _alignment(have: torch.Size, want: torch.Size) -> tuple[int | None, tuple[int, ...] | None]:
+    shared = 0
+    while shared < min(len(have), len(want)) and have[shared] == want[shared]:
+        shared += 1
+    target = (*have[:shared], *(1,) * (len(want) - shared))
+    if any(size != 1 for size in have[shared:]):
+        return shared, target
+    return None, None if target == tuple(have) else target

@@ -1,0 +1,78 @@
+"""Reads what TorchRL code returned: checked against the specs, copied, with complete flags."""
+
+from __future__ import annotations
+
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from marl_envs.core.conform import conform
+from marl_envs.core.errors import ContractError
+from marl_envs.core.keys import NEXT, RESET, STEP, Frame, Key, show
+from marl_envs.core.layout import Layout, zeros
+from marl_envs.core.masks import Masks, complete_flags, keep_cancelled
+from marl_envs.core.packing import Packer
+
+
+class OutputReader:
+    def __init__(self, layout: Layout, source: str) -> None:
+        self.packer = Packer(layout)
+        self._layout = layout
+        self._source = f"In what {source} returned, "
+        self._blank = zeros({**layout.states, **layout.flags})
+        self._forms = {key: (spec.shape, spec.dtype) for key, spec in layout.outputs.items()}
+
+    def after_step(
+        self, data: TensorDictBase, given: Frame, untransformed: Frame | None = None
+    ) -> Frame:
+        """A step's result. State that it leaves out comes from the step's input, `given`."""
+        frame = self._read(data, untransformed)
+        for key in self._layout.outputs:
+            if key not in frame:
+                source = (NEXT, *key) if (NEXT, *key) in given else key
+                if source not in given or (source == key and key not in self._layout.states):
+                    raise self._missing(key)
+                frame[key] = given[source]
+        return frame
+
+    def after_reset(
+        self, data: TensorDictBase, masks: Masks | None, old: Frame, given: Frame | None = None
+    ) -> Frame:
+        """A reset's result within `masks`, and `old` outside them, whatever the code put there."""
+        fresh, frame = self._read(data, None), {}
+        for key, spec in self._layout.observed.items():
+            if masks is not None and masks.over(key, spec.shape) is None:
+                frame[key] = old[key]
+                continue
+            if key not in fresh:
+                if key not in self._layout.states:
+                    raise self._missing(key)
+                fresh[key] = (given or {}).get(key, self._blank[key]).clone()
+            frame[key] = fresh[key] if masks is None else masks.blend(key, fresh[key], old[key])
+        return frame
+
+    def _read(self, data: TensorDictBase, untransformed: Frame | None) -> Frame:
+        if not isinstance(data, TensorDictBase):
+            raise ContractError(f"{self._source}expected a TensorDict; got {type(data).__name__}.")
+        layout, device = self._layout, self._layout.device
+        frame = {}
+        for key, value in self.packer.unpack(data).items():
+            if key in self._forms and isinstance(value, Tensor):
+                value = conform(value, key, *self._forms[key], device, ContractError, self._source)
+            elif key[0] == NEXT or key[-1] in (RESET, STEP) or key in layout.actions:
+                continue
+            frame[key] = value.clone()
+        for level in layout.tree.levels.values():
+            if untransformed is not None:
+                keep_cancelled(level, untransformed, frame)
+            done, terminated, truncated = level.flags
+            frame[done], frame[terminated], frame[truncated] = complete_flags(
+                frame.get(done), frame.get(terminated), frame.get(truncated), self._blank[done]
+            )
+            if level.has_alive and level.alive in frame:
+                frame[level.alive] = frame[level.alive] > frame[done]
+        return frame
+
+    def _missing(self, key: Key) -> ContractError:
+        return ContractError(
+            f"{self._source}{show(key)} is missing. Return it, or drop it from the specs."
+        )

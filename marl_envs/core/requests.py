@@ -1,0 +1,107 @@
+"""Checks a caller's masks and reset options, before any row moves."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from marl_envs.core.conform import conform
+from marl_envs.core.errors import InputError, suggest
+from marl_envs.core.keys import NEXT, RESET, STEP, Frame, Key, is_under, show
+from marl_envs.core.layout import Layout
+from marl_envs.core.masks import Masks, may_be_set, requested_masks
+
+
+def read_mask(value: Any, key: Key, shape: torch.Size, device: torch.device) -> Tensor:
+    """A private copy of a boolean mask. Numbers are refused: they could be row indices."""
+    if isinstance(value, np.ndarray | np.generic | list | tuple | bool):
+        value = torch.as_tensor(np.array(value))
+    if not isinstance(value, Tensor) or value.dtype != torch.bool:
+        got = value.dtype if isinstance(value, Tensor) else type(value).__name__
+        raise InputError(f"{show(key)} must be a torch.bool mask of shape {tuple(shape)}; got {got}.")
+    mask = conform(value, key, shape, torch.bool, device, InputError)
+    return mask.clone(memory_format=torch.contiguous_format)
+
+
+def take_step_mask(layout: Layout, given: Frame) -> Tensor | None:
+    """Remove `_step` from `given`, and return the rows that step: None for all of them."""
+    if (STEP,) not in given:
+        return None
+    active = read_mask(given.pop((STEP,)), (STEP,), layout.tree.row_shape, layout.device)
+    return active if may_be_set(~active) else None
+
+
+def take_reset_masks(layout: Layout, given: Frame) -> tuple[bool, Masks | None]:
+    """Remove the `_reset` masks from `given`. Returns whether there were any, and their sum."""
+    tree = layout.tree
+    requests = {}
+    for key in _leaf_keys(given):
+        path = key[:-1]
+        if key[-1] != RESET or key[0] == NEXT:
+            continue
+        if key not in given or not any(is_under(level, path) for level in tree.levels):
+            known = [show((*level, RESET)) for level in tree.levels]
+            raise InputError(
+                f"{show(key)} is no mask of this env, which takes {', '.join(known)}. "
+                "Nothing was reset."
+            )
+        shape = tree.levels[path].shape if path in tree.levels else (*layout.nodes[path], 1)
+        requests[path] = read_mask(given.pop(key), key, torch.Size(shape), layout.device)
+    if not requests:
+        _refuse_misspelt_mask(layout, given)
+        return False, None
+    masks = requested_masks(tree, requests)
+    for path in masks.given if masks else ():
+        if masks and not tree.levels[path].resettable and masks.alone(path).any():
+            raise InputError(
+                f"{show((*path, RESET))} selects agents in rows that are not reset, but this env "
+                "resets whole rows only. Use the root '_reset' mask, or give a MultiAgentEnv an "
+                "on_spawn method."
+            )
+    return True, masks
+
+
+def _leaf_keys(given: Frame) -> list[Key]:
+    """The keys of `given`, also within nested TensorDicts that no spec mentions."""
+    keys: list[Key] = []
+    for key, value in given.items():
+        inner = list(value.keys(True, True)) if isinstance(value, TensorDictBase) else []
+        keys += [(*key, *((x,) if isinstance(x, str) else x)) for x in inner] or [key]
+    return keys
+
+
+def _refuse_misspelt_mask(layout: Layout, given: Frame) -> None:
+    keys = _leaf_keys(given)
+    for key in keys:
+        if key in layout.outputs or key in layout.states or key in layout.actions or key[0] == NEXT:
+            continue
+        name = str(key[-1]).lower()
+        boolean = getattr(given.get(key), "dtype", None) == torch.bool
+        similar = "reset" in name or difflib.SequenceMatcher(None, name, RESET).ratio() > 0.7
+        if (similar and boolean) or (len(keys) == 1 and (similar or boolean)):
+            raise InputError(
+                f"reset() got {show(key)} and no mask; the mask is named '_reset'. Nothing was "
+                "reset. To reset everything, call reset() with no input."
+            )
+
+
+def read_options(layout: Layout, options: Any) -> dict[str, Tensor]:
+    """Each option as one value per row. A single row's value goes to every row."""
+    if not isinstance(options, Mapping):
+        raise InputError(f"Reset options are a dict by name; got {type(options).__name__}.")
+    values = {}
+    for name, value in options.items():
+        if name not in layout.options:
+            raise InputError(f"Unknown reset option {name!r}. {suggest(name, layout.options)}")
+        one_row, dtype = layout.options[name]
+        every_row = torch.Size((*layout.batch_size, *one_row))
+        shape = one_row if len(np.shape(value)) == len(one_row) else every_row
+        value = conform(value, (name,), shape, dtype, layout.device, InputError, "Reset option ")
+        values[name] = value.expand(every_row).clone()
+    return values

@@ -1,0 +1,66 @@
+"""Random actions that respect action masks."""
+
+from __future__ import annotations
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data import Categorical, Composite, MultiCategorical, MultiOneHot, OneHot, TensorSpec
+
+from marl_envs.core.edge import Edge
+from marl_envs.core.keys import ACTION, ACTION_MASK, Key
+
+
+def mask_key(action: Key) -> Key:
+    """Where the mask of an action, or of a part of one, would be."""
+    return tuple(ACTION_MASK if part == ACTION else part for part in action)
+
+
+def mask_shape(spec: TensorSpec) -> torch.Size | None:
+    """The shape of a discrete action's mask: the choices of each part, side by side."""
+    if isinstance(spec, OneHot):
+        return torch.Size(spec.shape)
+    if isinstance(spec, MultiCategorical):
+        return torch.Size((*spec.shape[:-1], sum(_choices(spec))))
+    if type(spec) is Categorical:
+        single = spec.shape[-1:] == (1,)
+        return torch.Size((*(spec.shape[:-1] if single else spec.shape), spec.space.n))
+    return None
+
+
+def random_actions(edge: Edge, spec: Composite, data: TensorDictBase | None) -> TensorDictBase:
+    """Masks come from `data` if it has them, and else from the env's current observations."""
+    layout, actions = edge.layout, spec.rand()
+    masked = [
+        key
+        for key, action in layout.actions.items()
+        if mask_key(key) in layout.observations and mask_shape(action) is not None
+    ]
+    if not masked:
+        return actions
+    known = {**edge.engine.current, **({} if data is None else edge.packer.unpack(data))}
+    frame = edge.packer.unpack(actions)
+    for key in masked:
+        if mask_key(key) in known:
+            frame[key] = _legal_action(layout.actions[key], known[mask_key(key)].bool())
+    return edge.packer.pack(frame)
+
+
+def _legal_action(spec: TensorSpec, mask: Tensor) -> Tensor:
+    # The best of random scores, not a draw from probabilities: an all-false mask then gives 0.
+    scores = (torch.rand(mask.shape, device=mask.device) + 1) * mask
+    sizes = _choices(spec)
+    picks = [part.argmax(-1) for part in scores.split(sizes, -1)]
+    if isinstance(spec, OneHot):
+        action = torch.cat(list(map(torch.nn.functional.one_hot, picks, sizes)), -1)
+    else:
+        action = torch.stack(picks, -1)
+    return action.reshape(spec.shape).to(spec.dtype)
+
+
+def _choices(spec: TensorSpec) -> list[int]:
+    if isinstance(spec, MultiOneHot):
+        return [int(n) for n in spec.nvec]
+    if isinstance(spec, MultiCategorical):
+        return [int(n) for n in spec.nvec.reshape(-1, spec.shape[-1])[0]]
+    return [int(spec.space.n)]

@@ -1,0 +1,143 @@
+"""Seeds and per-row random streams.
+
+A draw is a hash of the seed, the row's flat index, its episode and step, and the draw's place in
+the hook that made it. No generator advances, so no row can disturb another.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from marl_envs.core.errors import InputError
+from marl_envs.core.keys import whole_number
+
+
+def digest(*parts: object) -> int:
+    """A signed 64-bit hash that is the same in every process."""
+    data = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(data, "little", signed=True)
+
+
+def checked_seed(seed: Any) -> int:
+    """`seed` as an int; for None, one from the operating system."""
+    if isinstance(seed, Tensor) and seed.numel() == 1:
+        seed = seed.item()
+    return secrets.randbits(31) if seed is None else whole_number("seed", seed, 0)
+
+
+@dataclass(frozen=True)
+class Seeding:
+    """What an env is told about its place in a seeded batch."""
+
+    seed: int | None  # None keeps the env's own seed, and only places its rows
+    first_row: int = 0
+    static: bool = False  # every env of a batch gets the same streams
+
+    def of_child(self, index: int, rows: int) -> Seeding:
+        return self if self.static else replace(self, first_row=self.first_row + index * rows)
+
+
+def simulator_seed(seed: int, first_row: int) -> int:
+    """A seed for a simulator that takes one number. It is `seed` for the first row.
+
+    It fits 31 bits, which every library accepts, and the later rows' seeds all differ.
+    """
+    return seed if first_row == 0 else (digest(seed) + first_row * 0x2545F491) % 2**31
+
+
+_ROW, _EPISODE, _STEP, _SPAWN, _ELEMENT = (
+    digest(name) | 1 for name in ("row", "episode", "step", "spawn", "element")
+)
+
+
+def _mix(bits: Tensor) -> Tensor:
+    """The SplitMix64 finaliser. Torch shifts in sign bits, hence the masks."""
+    bits = (bits ^ ((bits >> 30) & (2**34 - 1))) * (0xBF58476D1CE4E5B9 - 2**64)
+    bits = (bits ^ ((bits >> 27) & (2**37 - 1))) * (0x94D049BB133111EB - 2**64)
+    return bits ^ ((bits >> 31) & (2**33 - 1))
+
+
+class RowClock:
+    """Where each row is in its stream. All tensors are `(*B, 1)`."""
+
+    def __init__(self, batch_size: torch.Size, device: torch.device, seed: int | None) -> None:
+        self.batch_size = batch_size
+        self._zero = torch.zeros((*batch_size, 1), dtype=torch.int64, device=device)
+        self.steps = self.spawns = self._zero
+        self._hook = ""
+        self._draws: dict[str, int] = {}
+        self._seed = checked_seed(seed)
+        self.reseed(Seeding(None))
+
+    def reseed(self, seeding: Seeding) -> None:
+        self._seed = self._seed if seeding.seed is None else seeding.seed
+        rows = torch.arange(self.batch_size.numel(), device=self._zero.device) + seeding.first_row
+        self._keys = _mix(rows.view_as(self._zero) * _ROW + digest(self._seed))
+        self.episodes = self._zero
+
+    def start_episodes(self, rows: Tensor) -> None:
+        self.episodes = self.episodes + rows
+        self.steps = torch.where(rows, self._zero, self.steps)
+        if self.spawns is not self._zero:
+            self.spawns = torch.where(rows, self._zero, self.spawns)
+
+    def enter(self, hook: str) -> None:
+        """Count draws from the start of `hook`, which other rows may or may not have caused."""
+        self._hook = hook
+        self._draws.clear()
+
+    def bits(self, stream: str, shape: Sequence[int]) -> Tensor:
+        """64 random bits for each element of `(*B, *shape)`."""
+        draw = self._draws[stream] = self._draws.get(stream, 0) + 1
+        place = self._keys + self.episodes * _EPISODE + self.steps * _STEP
+        if self._hook.startswith("spawn"):
+            place = place + self.spawns * _SPAWN
+        elements = torch.arange(math.prod(shape), device=place.device) * _ELEMENT
+        bits = _mix(place + (elements + digest(self._hook, stream, draw)))
+        return bits.view((*self.batch_size, *shape))
+
+
+class RowRandom:
+    """Random numbers of shape `(*batch_size, *shape)`, each row from its own stream."""
+
+    def __init__(self, clock: RowClock, name: str = "") -> None:
+        self._clock = clock
+        self._name = name
+
+    def stream(self, name: str) -> RowRandom:
+        """A separate stream, for draws whose number depends on the data, as in a retry loop."""
+        return RowRandom(self._clock, f"{self._name}/{name}")
+
+    def uniform(
+        self, low: float | Tensor = 0.0, high: float | Tensor = 1.0, shape: int | Sequence[int] = ()
+    ) -> Tensor:
+        """Floats from `low` up to `high`."""
+        unit = (self._bits(shape) & (2**24 - 1)).to(torch.float32) * 2.0**-24
+        return unit * (high - low) + low
+
+    def normal(
+        self, mean: float | Tensor = 0.0, std: float | Tensor = 1.0, shape: int | Sequence[int] = ()
+    ) -> Tensor:
+        """Normally distributed floats."""
+        # Odd multiples of 2**-24: exact in float32, and strictly between -1 and 1.
+        centred = ((self._bits(shape) & (2**24 - 1)) * 2 - (2**24 - 1)).to(torch.float32)
+        return torch.erfinv(centred * 2.0**-24) * (math.sqrt(2) * std) + mean
+
+    def integers(
+        self, low: int | Tensor, high: int | Tensor, shape: int | Sequence[int] = ()
+    ) -> Tensor:
+        """Whole numbers from `low` up to, but without, `high`."""
+        if isinstance(low, int) and isinstance(high, int) and high <= low:
+            raise InputError(f"integers() needs low < high; got low={low}, high={high}.")
+        return (self._bits(shape) & (2**63 - 1)) % (high - low) + low
+
+    def _bits(self, shape: int | Sequence[int]) -> Tensor:
+        return self._clock.bits(self._name, (shape,) if isinstance(shape, int) else shape)

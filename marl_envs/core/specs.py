@@ -1,0 +1,192 @@
+"""Conversion between a `Layout` and TorchRL's nested specs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torchrl.data import Composite, StackedComposite, TensorSpec
+
+from marl_envs.core import internals
+from marl_envs.core.errors import InputError
+from marl_envs.core.keys import FLAGS, ROOT, Key, is_under, nested_key, show
+from marl_envs.core.layout import Layout, Specs, flag_specs
+
+
+class SpecReader:
+    """Flattens nested specs, and gathers the nested TensorDicts that they imply."""
+
+    def __init__(self, batch_size: torch.Size) -> None:
+        self.nodes: dict[Key, torch.Size] = {ROOT: batch_size}
+        self.agent_dims: dict[Key, int] = {}
+
+    def read(self, spec: TensorSpec | None, path: Key = ROOT) -> Specs:
+        if spec is None:
+            return {}
+        if isinstance(spec, StackedComposite):
+            return self.read_agents(internals.stacked_specs(spec), spec.dim, path)
+        if not isinstance(spec, Composite):
+            if -1 in spec.shape:
+                raise InputError(
+                    f"{show(path)} has the changing shape {tuple(spec.shape)}, which a batch "
+                    "can't hold. Pad it to a fixed shape."
+                )
+            return {path: spec}
+        self._add_node(path, spec.shape)
+        leaves: Specs = {}
+        for name, child in spec.items():
+            leaves.update(self.read(child, (*path, name)))
+        return leaves
+
+    def read_agents(self, agents: Sequence[Composite], dim: int, path: Key) -> Specs:
+        """One group from its agents' specs. What all of them share stays one dense tensor."""
+        if dim < len(self.nodes[ROOT]):
+            raise InputError(
+                f"The specs of {show(path) if path else 'the env'} differ from row to row. "
+                "Pad the rows to one form, or batch them apart."
+            )
+
+        def with_agents(shape: Sequence[int]) -> torch.Size:
+            return torch.Size((*shape[:dim], len(agents), *shape[dim:]))
+
+        self._add_node(path, with_agents(agents[0].shape))
+        readers = [SpecReader(agent.shape) for agent in agents]
+        own = [reader.read(agent) for reader, agent in zip(readers, agents, strict=True)]
+        shared = {k: spec for k, spec in own[0].items() if all(x.get(k) == spec for x in own)}
+        leaves: Specs = {}
+        for key, spec in shared.items():
+            leaves[(*path, *key)] = spec.unsqueeze(dim).expand(with_agents(spec.shape))
+            for end in range(1, len(key)):
+                self._add_node((*path, *key[:end]), with_agents(readers[0].nodes[key[:end]]))
+        for index, specs in enumerate(own):
+            leaves.update({(*path, index, *k): x for k, x in specs.items() if k not in shared})
+        if any(len(specs) > len(shared) for specs in own):
+            self.agent_dims[path] = dim
+            for index, reader in enumerate(readers):
+                for node, size in reader.nodes.items():
+                    self._add_node((*path, index, *node), size)
+                self.agent_dims.update(
+                    {(*path, index, *node): at for node, at in reader.agent_dims.items()}
+                )
+        return leaves
+
+    def _add_node(self, path: Key, size: torch.Size) -> None:
+        # Hand-written specs often give a group its agent dimension in only some of the specs.
+        if path and (path not in self.nodes or len(size) > len(self.nodes[path])):
+            self.nodes[path] = max(size, self.nodes.get(path[:-1], size), key=len)
+
+
+def read_layout(
+    input_spec: Composite, output_spec: Composite, batch_size: torch.Size, device: Any
+) -> Layout:
+    """The layout of a TorchRL env with these specs."""
+    reader = SpecReader(batch_size)
+    observations = reader.read(output_spec["full_observation_spec"])
+    rewards = reader.read(output_spec["full_reward_spec"])
+    signals = reader.read(output_spec["full_done_spec"])
+    actions = reader.read(input_spec["full_action_spec"])
+    states = reader.read(input_spec["full_state_spec"])
+    every = {**observations, **rewards, **signals, **actions, **states}
+    device = torch.device(device or next((x.device for x in every.values() if x.device), "cpu"))
+
+    shapes = {key[:-1]: spec.shape for key, spec in signals.items() if key[-1] in FLAGS}
+    # Our own envs declare agents' flags beside the observations.
+    for path in reader.nodes:
+        found = [observations.get((*path, name)) for name in FLAGS]
+        if all(spec is not None and spec.dtype == torch.bool for spec in found):
+            shapes[path] = observations[(*path, FLAGS[0])].shape
+    if not shapes:
+        raise InputError("The env declares no 'done', 'terminated' or 'truncated' flag.")
+    flags: Specs = {}
+    for path, shape in shapes.items():
+        flags.update(flag_specs(path, shape, device))
+
+    nodes = reader.nodes
+    for key, spec in every.items():
+        for end in range(1, len(key)):
+            while spec.shape[: len(nodes[key[:end]])] != nodes[key[:end]]:
+                nodes[key[:end]] = nodes[key[:end]][:-1]
+
+    def on_device(specs: Specs) -> Specs:
+        return {key: spec.to(device) for key, spec in specs.items() if key not in flags}
+
+    return Layout(
+        batch_size=batch_size,
+        device=device,
+        nodes=nodes,
+        # State that the env hands to itself travels with the observations.
+        observations=on_device(
+            {**{k: x for k, x in states.items() if k not in rewards}, **observations, **signals}
+        ),
+        flags=flags,
+        rewards=on_device(rewards),
+        actions=on_device(actions),
+        states=on_device(states),
+        agent_dims=reader.agent_dims,
+        foreign=True,
+    )
+
+
+def output_spec(layout: Layout) -> Composite:
+    """TorchRL starts a new trajectory at any done key, so only the top levels' flags are such."""
+    endings = {key: layout.flags[key] for top in layout.tree.tops for key in top.flags}
+    observed = {key: spec for key, spec in layout.observed.items() if key not in endings}
+    return Composite(
+        full_observation_spec=nest(layout, observed),
+        full_done_spec=nest(layout, endings),
+        full_reward_spec=nest(layout, layout.rewards),
+        shape=layout.batch_size,
+        device=layout.device,
+    )
+
+
+def input_spec(layout: Layout) -> Composite:
+    return Composite(
+        full_action_spec=nest(layout, layout.actions),
+        full_state_spec=nest(layout, layout.states),
+        shape=layout.batch_size,
+        device=layout.device,
+    )
+
+
+def nest(layout: Layout, specs: Specs, path: Key = ROOT) -> TensorSpec:
+    """Flat specs as one nested spec."""
+    if path in specs:
+        return specs[path].clone()
+    under = {key: spec for key, spec in specs.items() if is_under(key, path)}
+    names = dict.fromkeys(key[len(path)] for key in under)
+    dense = Composite(
+        {name: nest(layout, under, (*path, name)) for name in names if isinstance(name, str)},
+        shape=layout.nodes[path],
+        device=layout.device,
+    )
+    if not any(isinstance(name, int) for name in names):
+        return dense
+    dim = layout.agent_dims[path]
+    agents = [agent.clone() for agent in dense.unbind(dim)]
+    for index, agent in enumerate(agents):
+        agent.update(nest(layout, under, (*path, index)))
+    return StackedComposite(*agents, dim=dim)
+
+
+def groups_of(layout: Layout) -> list[Key]:
+    """The places that hold agents: those with actions of their own, beside flags or a dimension."""
+    groups: dict[Key, None] = {}
+    for key in layout.actions:
+        paths = [key[:end] for end in range(1, len(key))]
+        flagged = [path for path in paths if path in layout.tree.levels]
+        batched = [path for path in paths if len(layout.nodes[path]) > len(layout.batch_size)]
+        if flagged or batched:
+            groups[flagged[-1] if flagged else batched[0]] = None
+    return list(groups)
+
+
+def default_group_map(layout: Layout) -> dict[Any, list[str]]:
+    rank = len(layout.batch_size)
+    return {
+        nested_key(path): [f"{path[-1]}_{i}" for i in range(layout.nodes[path][rank:].numel())]
+        if len(layout.nodes[path]) > rank
+        else [str(path[-1])]
+        for path in groups_of(layout)
+    }

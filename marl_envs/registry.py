@@ -1,0 +1,163 @@
+"""Envs by id. Listing and looking up ids doesn't import torch."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from marl_envs.adapters.vmas import catalogue
+from marl_envs.core.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from marl_envs.core.env import Env
+
+_SIZE_PARAMETERS = ("num_envs", "batch_size")
+
+
+@dataclass(frozen=True)
+class _Entry:
+    factory: Callable[..., Any]
+    check_options: Callable[[list[str]], None] | None = None
+
+
+def _vmas(
+    scenario: str, num_envs: int, seed: Any = None, max_steps: Any = None, device: Any = None, **options: Any
+) -> Any:
+    from marl_envs.adapters.vmas.env import make_vmas
+
+    return make_vmas(scenario, num_envs, seed, max_steps, device, **options)
+
+
+_ENTRIES = {
+    f"vmas/{name}": _Entry(partial(_vmas, name), partial(catalogue.check_options, name))
+    for name in catalogue.scenario_files()
+}
+
+
+def register(id: str, factory: Callable[..., Any]) -> None:
+    """Give `make` an id of the form `family/name`.
+
+    `factory` returns a TorchRL env, and gets `make`'s options. If it has a parameter `num_envs` or
+    `batch_size`, it makes that many rows at once; otherwise it is called once for each row.
+    """
+    if not isinstance(id, str) or not re.fullmatch(r"[^/\s]+/\S+", id):
+        raise InputError(f"An id has the form 'family/name'; got {id!r}.")
+    if id in _ENTRIES:
+        raise InputError(f"The id {id!r} is taken. Choose another.")
+    if not callable(factory) or hasattr(factory, "batch_size") and not isinstance(factory, type):
+        raise InputError(f"The factory of {id!r} must be a function or a class that makes an env.")
+    _ENTRIES[id] = _Entry(factory)
+
+
+def list_envs() -> list[str]:
+    """The ids that `make` knows."""
+    return sorted(_ENTRIES)
+
+
+def require_id(id: str) -> None:
+    if id not in _ENTRIES:
+        by_name = [known for known in _ENTRIES if known.partition("/")[2] == id]
+        hint = suggest(by_name[0] if by_name else id, _ENTRIES, cutoff=0)
+        raise InputError(f"Unknown env {id!r}. {hint}")
+
+
+def make(
+    id: str,
+    num_envs: int = 1,
+    num_workers: int = 0,
+    seed: int | None = None,
+    max_steps: int | None = None,
+    device: Any = None,
+    backend: str = "process",
+    **options: Any,
+) -> Env:
+    """Make `num_envs` rows in all: `(num_envs,)` in this process, or `(num_workers, rows each)`.
+
+    Args:
+        id: one of `list_envs()`.
+        num_envs: the total number of rows.
+        num_workers: the number of worker processes to spread them over.
+        seed: seeds every row.
+        max_steps: a time limit, reported as a truncation.
+        device: where the env runs.
+        backend: "process", for workers on this machine.
+        options: the env's own, such as a VMAS scenario's `n_agents`.
+    """
+    require_id(id)
+    from marl_envs.batching.envs import ParallelEnv
+    from marl_envs.core.keys import whole_number
+
+    entry = _ENTRIES[id]
+    if backend != "process":
+        raise InputError(f"Unknown backend {backend!r}. {suggest(backend, ['process'])}")
+    total, workers = whole_number("num_envs", num_envs, 1), whole_number("num_workers", num_workers, 0)
+    if workers and total % workers:
+        nearest = max(1, round(total / workers)) * workers
+        raise InputError(
+            f"{total} envs can't be shared equally by {workers} workers. The number of envs is "
+            f"the total; try {nearest}."
+        )
+    seed = None if seed is None else whole_number("seed", seed, 0)
+    limit = None if max_steps is None else whole_number("max_steps", max_steps, 1)
+    (entry.check_options or partial(_check_options, id, entry.factory))(list(options))
+    build = partial(_build, entry.factory, total // max(workers, 1), seed, limit, device, options)
+    env: Env = ParallelEnv(workers, build) if workers else build()
+    if seed is not None:
+        env.set_seed(seed)
+    return env
+
+
+def _parameters(factory: Callable[..., Any]) -> tuple[list[str], bool]:
+    """The factory's named parameters, and whether it takes others too."""
+    target = factory.__init__ if isinstance(factory, type) else factory  # type: ignore[misc]
+    found = list(inspect.signature(target).parameters.values())[isinstance(factory, type) :]
+    named = [x.name for x in found if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)]
+    return named, any(x.kind is x.VAR_KEYWORD for x in found)
+
+
+def _check_options(id: str, factory: Callable[..., Any], names: list[str]) -> None:
+    known, takes_any = _parameters(factory)
+    for name in names:
+        if name in _SIZE_PARAMETERS:
+            raise InputError(f"Give the number of rows as num_envs, not {name}.")
+        if name not in known and not takes_any:
+            raise InputError(f"{id} has no option {name!r}. {suggest(name, known)}")
+
+
+def _build(
+    factory: Callable[..., Any],
+    rows: int,
+    seed: int | None,
+    max_steps: int | None,
+    device: Any,
+    options: dict[str, Any],
+) -> Env:
+    """One process's share of the rows."""
+    from marl_envs.authoring.env import MultiAgentEnv
+    from marl_envs.batching.envs import SerialEnv
+    from marl_envs.core.env import Env, require_env
+    from marl_envs.transforms.env import TransformedEnv
+    from marl_envs.transforms.time_limit import time_limit
+
+    named, takes_any = _parameters(factory)
+    if takes_any and isinstance(factory, type) and issubclass(factory, MultiAgentEnv):
+        named = [*named, "batch_size", "device"]  # It passes them on to its base class.
+    settings = {"seed": seed, "max_steps": max_steps, "device": device}
+    kwargs = {name: x for name, x in settings.items() if name in named and x is not None}
+    size = next((name for name in _SIZE_PARAMETERS if name in named), None)
+    if size is None:
+        env = SerialEnv(rows, factory, {**kwargs, **options})
+    else:
+        kwargs[size] = rows if size == "num_envs" else (rows,)
+        env = require_env(factory(**kwargs, **options), "What the factory returns")
+    if env.batch_size[:1] != (rows,):
+        raise InputError(f"The factory was asked for {rows} rows, but made {tuple(env.batch_size)}.")
+    if device is not None and "device" not in kwargs:
+        env = env.to(device)
+    if max_steps is not None and "max_steps" not in kwargs:
+        return TransformedEnv(env, time_limit(max_steps))
+    return env if isinstance(env, Env) else TransformedEnv(env)

@@ -1,0 +1,229 @@
+"""The base of our transforms.
+
+A transform only says what each of its values is at the start and after a step. The `Tracker`
+applies the masks, so no transform can disturb an untouched row or a frozen one.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+import torchrl.envs
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data import Composite, TensorSpec
+
+from marl_envs.core import specs
+from marl_envs.core.engine import Engine, ResetArgs, with_frozen_rows
+from marl_envs.core.errors import InputError
+from marl_envs.core.keys import Frame, Key, show
+from marl_envs.core.layout import Layout
+from marl_envs.core.masks import Masks, birth_masks, passed_down
+from marl_envs.core.outputs import OutputReader
+from marl_envs.core.packing import Packer
+from marl_envs.core.requests import take_reset_masks, take_step_mask
+from marl_envs.transforms.stage import Move, Stage
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One value that a transform writes. If its name starts with "_", only the transform sees it."""
+
+    key: Key
+    spec: TensorSpec
+    source: Key = ()  # what it is made from; `key` itself if it replaces that
+    restarts_with: Key | None = None  # a level, if not the nearest one
+    is_input: bool = False  # the policy may give its next value
+
+    @cached_property
+    def zero(self) -> Tensor:
+        zero: Tensor = self.spec.zero()
+        return zero
+
+    @cached_property
+    def one(self) -> Tensor:
+        return torch.ones_like(self.zero)
+
+
+class Transform(torchrl.envs.Transform):
+    """Subclasses work on frames, and return new tensors."""
+
+    def _slots(self, layout: Layout) -> list[Slot]:
+        raise NotImplementedError
+
+    def _first(self, tracker: Tracker, frame: Frame, masks: Masks | None) -> Frame:
+        """The values at the start of an episode or a life, for every row."""
+        return tracker.zeros
+
+    def _next(self, tracker: Tracker, frame: Frame, move: Move) -> Frame:
+        """The values after a step. The previous ones are in `tracker.last`."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+    # TorchRL's interface. It serves in TorchRL's own TransformedEnv, and in the `parent` through
+    # which a later TorchRL transform looks at the env below it.
+
+    def transform_output_spec(self, output_spec: Composite) -> Composite:
+        tracker = Tracker(self, self._parent_layout(output_spec))
+        output_spec = output_spec.clone()
+        below, layout = tracker.below, tracker.layout
+        for side, role in ("observation", layout.observations), ("done", layout.flags):
+            written = {key: role[key] for key in tracker.shown if key in role}
+            name = f"full_{side}_spec"
+            if written and below.agent_dims and side == "observation":
+                output_spec[name] = specs.output_spec(layout)[name]
+            elif written:
+                output_spec[name].update(specs.nest(layout, written))
+        return output_spec
+
+    def transform_input_spec(self, input_spec: Composite) -> Composite:
+        tracker = Tracker(self, self._parent_layout(self.parent.output_spec))
+        inputs = {slot.key: slot.spec for slot in tracker.slots if slot.is_input}
+        if inputs:
+            input_spec = input_spec.clone()
+            input_spec["full_state_spec"].update(specs.nest(tracker.layout, inputs))
+        return input_spec
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        tracker = self._tracker_in_container()
+        given = tracker.packer.unpack(tensordict)
+        after = tracker.reader.after_step(next_tensordict, given)
+        move = Move(given, tracker.before, take_step_mask(tracker.below, given))
+        tracker.before = after
+        return tracker.write(tracker.stepped(after, move), next_tensordict)
+
+    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        tracker = self._tracker_in_container()
+        masked, masks = take_reset_masks(tracker.below, tracker.packer.unpack(tensordict))
+        if masked and masks is None:
+            return tracker.write(tracker.last, tensordict_reset)
+        masks = masks if tracker.before else None
+        tracker.before = tracker.reader.after_reset(tensordict_reset, masks, tracker.before)
+        return tracker.write(tracker.restarted(tracker.before, masks), tensordict_reset)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        raise InputError(f"{type(self).__name__} follows an env's steps; put it in a TransformedEnv.")
+
+    def _parent_layout(self, output_spec: Composite) -> Layout:
+        parent = self.parent
+        return specs.read_layout(parent.input_spec, output_spec, parent.batch_size, parent.device)
+
+    def _tracker_in_container(self) -> Tracker:
+        """The copies of this transform in a `parent` share its tracker, as they share the env."""
+        tracker: Tracker | None = vars(self).get("_tracker")
+        if tracker is None or tracker.base_env is not self.container.base_env:
+            tracker = self._bind(self._parent_layout(self.parent.output_spec))
+        return tracker
+
+    def _bind(self, layout: Layout) -> Tracker:
+        tracker = vars(self)["_tracker"] = Tracker(self, layout, self.container.base_env)
+        return tracker
+
+
+class Tracker:
+    """One transform's values for one env."""
+
+    def __init__(self, transform: Transform, below: Layout, base_env: Any = None) -> None:
+        self.transform, self.below, self.base_env = transform, below, base_env
+        self.slots = transform._slots(below)
+        self.shown = [slot.key for slot in self.slots if not str(slot.key[-1]).startswith("_")]
+        self.layout = self._layout()
+        self.last: Frame = {}
+        self.before: Frame = {}  # the latest frame from below
+        self._all_shown = len(self.shown) == len(self.slots)
+        self._restarts = {
+            slot.key: slot.key if slot.restarts_with is None else slot.restarts_with
+            for slot in self.slots
+            if slot.key not in below.rewards
+        }
+
+    @cached_property
+    def zeros(self) -> Frame:
+        return {slot.key: slot.zero for slot in self.slots}
+
+    @cached_property
+    def ones(self) -> Frame:
+        return {slot.key: slot.one for slot in self.slots}
+
+    @cached_property
+    def packer(self) -> Packer:
+        return Packer(self.layout)
+
+    @cached_property
+    def reader(self) -> OutputReader:
+        return OutputReader(self.below, "the env")
+
+    def stepped(self, after: Frame, move: Move) -> Frame:
+        values = self.transform._next(self, after, move)
+        if move.active is not None:
+            values = with_frozen_rows(self.layout, values, self.last, move.active)
+        self.last = values
+        if self.below.births_in_step:
+            born = birth_masks(self.below.tree, move.before, after)
+            if born is not None:
+                self.restarted(after, born)
+                self.last = {**values, **self.last}
+        return self._over(after)
+
+    def restarted(self, first: Frame, masks: Masks | None) -> Frame:
+        fresh, last = self.transform._first(self, first, masks), self.last
+        if masks is None:
+            self.last = {key: fresh[key] for key in self._restarts}
+        else:
+            self.last = {k: masks.blend(by, fresh[k], last[k]) for k, by in self._restarts.items()}
+        return self._over(first)
+
+    def write(self, frame: Frame, data: TensorDictBase) -> TensorDictBase:
+        """Put this transform's values into a TensorDict of TorchRL's."""
+        values = {key: frame[key] for key in self.shown if key in frame}
+        if any(key in self.layout.flags for key in values):
+            lower = passed_down(self.layout.tree, frame)
+            present = self.packer.unpack(data)
+            values.update({key: value for key, value in lower.items() if key in present})
+        return data.update(self.packer.pack({key: x.clone() for key, x in values.items()}))
+
+    def _over(self, frame: Frame) -> Frame:
+        last = self.last
+        if self._all_shown:
+            return {**frame, **last}
+        return {**frame, **{key: last[key] for key in self.shown if key in last}}
+
+    def _layout(self) -> Layout:
+        below = self.below
+        observations, states, nodes = dict(below.observations), dict(below.states), dict(below.nodes)
+        for slot in self.slots:
+            taken = slot.key in observations or slot.key in below.outputs or slot.key in below.actions
+            if taken and slot.source != slot.key:
+                raise InputError(
+                    f"{type(self.transform).__name__} would overwrite {show(slot.key)}, which the "
+                    "env or an earlier transform writes. Drop one, or choose another key."
+                )
+            for end in range(1, len(slot.key)):
+                nodes.setdefault(slot.key[:end], nodes[slot.key[: end - 1]])
+            if slot.key in self.shown and slot.key not in below.flags | below.rewards:
+                observations[slot.key] = slot.spec
+                if slot.is_input:
+                    states[slot.key] = slot.spec
+        return replace(below, observations=observations, states=states, nodes=nodes)
+
+
+class OwnStage(Stage):
+    """One of our transforms as a layer."""
+
+    def __init__(self, below: Engine, transform: Transform) -> None:
+        self._tracker = tracker = transform._bind(below.layout)
+        super().__init__(below, tracker.layout)
+        self.may_end = any(key in below.layout.flags for key in tracker.shown)
+
+    def stepped(self, after: Frame, move: Move) -> Frame:
+        self._tracker.before = after
+        return self._tracker.stepped(after, move)
+
+    def restarted(self, first: Frame, masks: Masks | None, args: ResetArgs) -> Frame:
+        self._tracker.before = first
+        return self._tracker.restarted(first, masks)

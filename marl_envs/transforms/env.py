@@ -1,0 +1,145 @@
+"""`TransformedEnv`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any, Self
+
+import torchrl.envs
+from tensordict import TensorDictBase
+from torchrl.data import Composite
+from torchrl.envs import Compose, EnvBase
+
+from marl_envs.core import internals, specs
+from marl_envs.core.edge import Edge
+from marl_envs.core.engine import Engine
+from marl_envs.core.env import Env, require_env
+from marl_envs.core.errors import CallOrderError, ContractError, InputError
+from marl_envs.core.foreign import close_env
+from marl_envs.core.link import engine_of
+from marl_envs.transforms.base import OwnStage, Transform
+from marl_envs.transforms.torchrl_stage import TorchRLStage
+
+
+class TransformedEnv(Env, torchrl.envs.TransformedEnv):
+    """An env seen through transforms, ours or TorchRL's. Wrapping changes no reset.
+
+    Args:
+        env: any `EnvBase`. It may also be passed as `base_env`.
+        transform: one transform, a list of them, or a `Compose`.
+        device: moves `env` there first.
+    """
+
+    def __init__(
+        self,
+        env: EnvBase | None = None,
+        transform: Any = None,
+        cache_specs: bool = True,
+        *,
+        base_env: EnvBase | None = None,
+        device: Any = None,
+        auto_unwrap: bool | None = None,
+    ) -> None:
+        if (env is None) == (base_env is None):
+            raise InputError("TransformedEnv takes one env: first, or as env= or base_env=.")
+        inner = require_env(env if base_env is None else base_env, "TransformedEnv's env")
+        if isinstance(transform, list | tuple):
+            transform = Compose(*map(_checked, transform))
+        elif transform is not None:
+            transform = _checked(transform)
+        super().__init__(inner, transform, device=device, auto_unwrap=False)
+        vars(self).update(_built=None, _parts=(), _closed=False)
+
+    @property
+    def _edge(self) -> Edge:  # type: ignore[override]
+        """Built on first use, since a transform may need the env below to set itself up."""
+        state = self.__dict__
+        parts = tuple(_flattened(internals.transform_of(self)))
+        if state["_built"] is None or parts != state["_parts"]:
+            try:
+                state["_built"], state["_parts"] = Edge(self._engine(parts)), parts
+            except AttributeError as error:  # It would be taken for a missing attribute.
+                raise ContractError(f"A transform failed to set up: {error}") from error
+            layout = state["_built"].layout
+            internals.install_specs(self, specs.input_spec(layout), specs.output_spec(layout))
+        edge: Edge = state["_built"]
+        return edge
+
+    def _engine(self, parts: tuple[torchrl.envs.Transform, ...]) -> Engine:
+        if self._closed:
+            raise CallOrderError("The env is closed. Make a new one.")
+        self.transform.empty_cache()
+        engine = engine_of(self.base_env)
+        for ours, run in groupby(parts, lambda part: isinstance(part, Transform)):
+            if ours:
+                for part in run:
+                    engine = OwnStage(engine, part)
+            else:
+                engine = TorchRLStage(engine, list(run))
+        return engine
+
+    @property
+    def input_spec(self) -> Composite:
+        return self._edge and internals.installed_spec(self, "input")
+
+    @property
+    def output_spec(self) -> Composite:
+        return self._edge and internals.installed_spec(self, "output")
+
+    @property
+    def device(self) -> Any:
+        return super().device or internals.full_device("cpu")
+
+    def empty_cache(self) -> None:
+        vars(self)["_built"] = None
+        super().empty_cache()
+
+    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
+        following: int | None = self.base_env.set_seed(seed, static_seed=static_seed)
+        return following
+
+    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        base = self.base_env
+        if not isinstance(base, Env) and internals.overrides(base, EnvBase, "rand_action"):
+            return torchrl.envs.TransformedEnv.rand_action(self, tensordict)
+        return super().rand_action(tensordict)
+
+    def to(self, device: Any) -> Self:
+        if internals.full_device(device) != self.device:
+            self.base_env = self.base_env.to(device)
+            self.transform.to(device)
+            self.empty_cache()
+        return self
+
+    def close(self, *, raise_if_closed: bool = False) -> None:
+        if not self._closed:
+            vars(self)["_closed"] = True
+            if self._built is not None:
+                self._built.closed = True
+            close_env(self.base_env)
+            self.transform.close()
+            self.is_closed = True
+
+    def __repr__(self) -> str:
+        parts = ", ".join(map(repr, _flattened(self.transform)))
+        return f"TransformedEnv({self.base_env!r}, [{parts}])"
+
+
+def _checked(transform: Any) -> Any:
+    if isinstance(transform, type):
+        raise InputError(f"Pass a transform, not its class: {transform.__name__}().")
+    if not callable(transform):
+        raise InputError(f"Expected a transform; got {type(transform).__name__}.")
+    return transform
+
+
+def _flattened(transform: torchrl.envs.Transform) -> Iterator[torchrl.envs.Transform]:
+    if type(transform) is not Compose:
+        yield transform
+        return
+    for part in internals.parts_of(transform):
+        if type(part) is Compose:
+            yield from _flattened(part)
+        else:
+            yield part

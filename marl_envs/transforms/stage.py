@@ -1,0 +1,87 @@
+"""What every layer of a `TransformedEnv` shares: forwarding a step together with its reset."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import NamedTuple
+
+from torch import Tensor
+
+from marl_envs.core.engine import NO_ARGS, Engine, Outcome, ResetArgs
+from marl_envs.core.keys import Frame
+from marl_envs.core.layout import Layout
+from marl_envs.core.masks import Masks, automatic_masks
+from marl_envs.core.seeding import Seeding
+
+
+class Move(NamedTuple):
+    """The step that a transform is looking at."""
+
+    inputs: Frame  # as the env below took them
+    before: Frame  # what the env below showed before the step
+    active: Tensor | None
+
+
+class Stage(Engine):
+    """An engine that transforms the one `below` it."""
+
+    forwards = True  # False if the stage must see a step before anything is reset
+    may_end = False  # whether it can end an episode
+
+    def __init__(self, below: Engine, layout: Layout) -> None:
+        self.below = below
+        self.layout = layout
+        self.current = {}
+
+    @abstractmethod
+    def stepped(self, after: Frame, move: Move) -> Frame:
+        """Transform the result of a step."""
+
+    @abstractmethod
+    def restarted(self, first: Frame, masks: Masks | None, args: ResetArgs) -> Frame:
+        """Transform the result of a reset."""
+
+    def inputs_below(self, inputs: Frame, active: Tensor | None) -> tuple[Frame, Tensor | None]:
+        return inputs, active
+
+    def reset_below(self, masks: Masks | None, args: ResetArgs) -> Frame:
+        return self.below.reset(masks, args)
+
+    def masks_from_below(self, masks: Masks | None, after: Frame) -> Masks | None:
+        return masks
+
+    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
+        self.current = self.restarted(self.reset_below(masks, args), masks, args)
+        return self.current
+
+    def step(self, inputs: Frame, active: Tensor | None) -> Frame:
+        inputs, stepping = self.inputs_below(inputs, active)
+        move = Move(inputs, self.below.current, active)
+        self.current = self.stepped(self.below.step(inputs, stepping), move)
+        return self.current
+
+    def step_and_reset(self, inputs: Frame, active: Tensor | None) -> Outcome:
+        if not self.forwards:
+            return super().step_and_reset(inputs, active)
+        inputs, stepping = self.inputs_below(inputs, active)
+        move = Move(inputs, self.below.current, active)
+        after, first, masks = self.below.step_and_reset(inputs, stepping)
+        self.current = after = self.stepped(after, move)
+        masks = self.masks_from_below(masks, after)
+        if self.may_end:
+            wanted = automatic_masks(self.layout.tree, after, active)
+            extra = wanted and wanted.without(masks)
+            if extra is not None:
+                first, masks = self.reset_below(extra, NO_ARGS), extra.joined(masks)
+        if masks is not None:
+            self.current = self.restarted(first, masks, NO_ARGS)
+        return Outcome(after, self.current, masks)
+
+    def seed(self, seeding: Seeding) -> None:
+        self.below.seed(seeding)
+
+    def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
+        self.below.set_options(values, rows)
+
+    def close(self) -> None:
+        self.below.close()

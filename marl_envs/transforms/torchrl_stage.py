@@ -1,0 +1,160 @@
+"""TorchRL's transforms as a layer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.envs import Transform, VecNorm, VecNormV2
+
+from marl_envs.core import internals, specs
+from marl_envs.core.actions import ActionChecker
+from marl_envs.core.engine import Engine, ResetArgs, with_frozen_rows
+from marl_envs.core.errors import ContractError, InputError
+from marl_envs.core.keys import NEXT, RESET, STEP, Frame, nested_key, show
+from marl_envs.core.layout import Layout
+from marl_envs.core.masks import Masks, masks_of, passed_down, still_ended
+from marl_envs.core.outputs import OutputReader
+from marl_envs.core.packing import Packer, copied
+from marl_envs.core.requests import take_step_mask
+from marl_envs.core.row_state import SavedRows
+from marl_envs.transforms.forwarding import can_forward
+from marl_envs.transforms.stage import Move, Stage
+
+
+class TorchRLStage(Stage):
+    """A run of TorchRL's transforms. They work on copies, since many write in place."""
+
+    may_end = True
+
+    def __init__(self, below: Engine, transforms: Sequence[Transform]) -> None:
+        self._transforms = list(transforms)
+        self._names = ", ".join(type(transform).__name__ for transform in transforms)
+        super().__init__(below, self._transformed(below.layout))
+        self.forwards = all(can_forward(transform) for transform in transforms)
+        self._reader = OutputReader(self.layout, self._names)
+        self._inner = Packer(below.layout)
+        self._actions = ActionChecker(below.layout)
+        # Running statistics are not per row, whatever their shape.
+        self._per_row = [t for t in transforms if not isinstance(t, VecNorm | VecNormV2)]
+        self._input: TensorDictBase = None
+        self._reset_input: TensorDictBase = None
+
+    def inputs_below(self, inputs: Frame, active: Tensor | None) -> tuple[Frame, Tensor | None]:
+        observed = {key: self.current[key] for key in self.layout.observed}
+        data = self._reader.packer.pack(copied({**observed, **inputs}))
+        for transform in reversed(self._transforms):
+            data = transform.inv(data)
+        self._input, below = data, self.below
+        given = self._inner.unpack(data)
+        stepping = take_step_mask(below.layout, given)
+        if active is not None:
+            active = active.to(below.layout.device)
+            stepping = active if stepping is None else stepping & active
+        return self._actions.read(given, below.current, stepping), stepping
+
+    def stepped(self, after: Frame, move: Move) -> Frame:
+        given, self._input = self._input, None
+        layout, inputs = self.layout, self._inner.unpack(given)
+        lower = passed_down(self.below.layout.tree, after)
+        shown = {**after, **lower}
+        # A recurrent policy leaves its new state under "next", where primers look for it.
+        ahead = {key[1:]: value for key, value in inputs.items() if key[0] == NEXT}
+        data = self._inner.pack(copied({**ahead, **shown}))
+        buffers = [list(t.buffers()) for t in self._per_row] if move.active is not None else None
+        saved = None if buffers is None else SavedRows(buffers, layout.batch_size)
+        given.pop(STEP, None)
+        for transform in self._transforms:
+            data = internals.transform_step(transform, given, data)
+        flags = {key: shown[key].to(layout.device) for key in self.below.layout.flags}
+        frame = self._reader.after_step(data, inputs, flags)
+        # Take out again what only came from the level above, which may have changed.
+        for key in lower.keys() & layout.observed.keys():
+            own, seen = after[key].to(layout.device), lower[key].to(layout.device)
+            frame[key] = torch.where(frame[key] == seen, own, frame[key])
+        if saved is not None and move.active is not None:
+            saved.restore_except(move.active)
+            frame = with_frozen_rows(layout, frame, self.current, move.active)
+        return frame
+
+    def reset_below(self, masks: Masks | None, args: ResetArgs) -> Frame:
+        if not self.forwards:
+            data = self._reset_data(masks, args)
+            for transform in reversed(self._transforms):
+                data = internals.transform_before_reset(transform, data)
+            self._reset_input = data
+            given = {k: x for k, x in self._inner.unpack(data).items() if k[-1] != RESET}
+            args = ResetArgs(given if self.below.layout.foreign else {}, args.kwargs)
+        inner = masks and _translated(masks, self.below.layout)
+        if masks is not None and inner is None:
+            return self.below.current
+        return self.below.reset(inner, args)
+
+    def masks_from_below(self, masks: Masks | None, after: Frame) -> Masks | None:
+        masks = masks and _translated(masks, self.layout)
+        if masks is not None and not still_ended(masks, after):
+            raise ContractError(
+                f"One of {self._names} cancelled an ending after the env had been reset. "
+                "Set `forwardable = False` on that transform."
+            )
+        return masks
+
+    def restarted(self, first: Frame, masks: Masks | None, args: ResetArgs) -> Frame:
+        given = self._reset_data(masks, args) if self.forwards else self._reset_input
+        self._reset_input = None
+        data = self._inner.pack(copied({key: first[key] for key in self.below.layout.observed}))
+        for transform in self._transforms:
+            data = internals.transform_reset(transform, given, data)
+        return self._reader.after_reset(data, masks, self.current, args.data)
+
+    def _reset_data(self, masks: Masks | None, args: ResetArgs) -> TensorDictBase:
+        """What TorchRL would hand its transforms: state and masks."""
+        known = args.data if masks is None else {**self.current, **args.data}
+        given = {key: known[key] for key in self.layout.states if key in known}
+        if masks is not None:
+            given.update({(*path, RESET): x.contiguous() for path, x in masks.resolved().items()})
+        return self._reader.packer.pack(copied(given))
+
+    def _transformed(self, below: Layout) -> Layout:
+        inputs, outputs, device = specs.input_spec(below), specs.output_spec(below), below.device
+        for transform in self._transforms:
+            resized = transform.transform_env_batch_size(below.batch_size) != below.batch_size
+            if resized or internals.edits_transitions(transform):
+                raise InputError(
+                    f"{type(transform).__name__} reshapes the batch or the transition, which "
+                    "marl_envs.TransformedEnv can't follow. Put it in a "
+                    "torchrl.envs.TransformedEnv around this env."
+                )
+            outputs = transform.transform_output_spec(outputs)
+            inputs = transform.transform_input_spec(inputs)
+            device = transform.transform_env_device(device)
+        layout = specs.read_layout(inputs, outputs, below.batch_size, device)
+        needed = [key for top in below.tree.tops for key in top.flags[:1]]
+        needed += [k for x in below.tree.below if x.spawns for k in (x.done, x.alive, x.spawning)]
+        for key in needed:
+            if key not in layout.observed:
+                raise InputError(f"{self._names} must keep {show(key)}: resets depend on it.")
+        added = layout.tree.levels.keys() - below.tree.levels.keys()
+        groups = {nested_key(path) for path in layout.nodes if path}
+        return replace(
+            layout,
+            group_map=specs.default_group_map(layout)
+            if below.group_map.keys() - groups
+            else below.group_map,
+            options=below.options,
+            whole_rows_only=below.whole_rows_only | added,
+            spawning=below.spawning,
+            # Checked here too where the action passes unchanged, so that no worker has to refuse.
+            bounded=frozenset(k for k in below.bounded if layout.actions.get(k) == below.actions[k]),
+            births_in_step=below.births_in_step,
+        )
+
+
+def _translated(masks: Masks, layout: Layout) -> Masks | None:
+    known = layout.tree.levels
+    return masks_of(
+        layout.tree, {path: x.to(layout.device) for path, x in masks.given.items() if path in known}
+    )
