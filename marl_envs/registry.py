@@ -5,11 +5,11 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from marl_envs.adapters.vmas import catalogue
+from marl_envs.adapters import catalogue as adapters
+from marl_envs.core.entries import Entry
 from marl_envs.core.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -18,24 +18,9 @@ if TYPE_CHECKING:
 _SIZE_PARAMETERS = ("num_envs", "batch_size")
 
 
-@dataclass(frozen=True)
-class _Entry:
-    factory: Callable[..., Any]
-    check_options: Callable[[list[str]], None] | None = None
-
-
-def _vmas(
-    scenario: str, num_envs: int, seed: Any = None, max_steps: Any = None, device: Any = None, **options: Any
-) -> Any:
-    from marl_envs.adapters.vmas.env import make_vmas
-
-    return make_vmas(scenario, num_envs, seed, max_steps, device, **options)
-
-
-_ENTRIES = {
-    f"vmas/{name}": _Entry(partial(_vmas, name), partial(catalogue.check_options, name))
-    for name in catalogue.scenario_files()
-}
+# Modules with `ids()` and `entry(id)`. A family may have entries that it doesn't list.
+_CATALOGUES: list[Any] = [adapters]
+_REGISTERED: dict[str, Entry] = {}
 
 
 def register(id: str, factory: Callable[..., Any]) -> None:
@@ -46,23 +31,30 @@ def register(id: str, factory: Callable[..., Any]) -> None:
     """
     if not isinstance(id, str) or not re.fullmatch(r"[^/\s]+/\S+", id):
         raise InputError(f"An id has the form 'family/name'; got {id!r}.")
-    if id in _ENTRIES:
+    if id in list_envs():
         raise InputError(f"The id {id!r} is taken. Choose another.")
-    if not callable(factory) or hasattr(factory, "batch_size") and not isinstance(factory, type):
+    if not callable(factory) or (hasattr(factory, "batch_size") and not isinstance(factory, type)):
         raise InputError(f"The factory of {id!r} must be a function or a class that makes an env.")
-    _ENTRIES[id] = _Entry(factory)
+    _REGISTERED[id] = Entry(factory)
 
 
 def list_envs() -> list[str]:
     """The ids that `make` knows."""
-    return sorted(_ENTRIES)
+    return sorted({*_REGISTERED, *(id for catalogue in _CATALOGUES for id in catalogue.ids())})
 
 
-def require_id(id: str) -> None:
-    if id not in _ENTRIES:
-        by_name = [known for known in _ENTRIES if known.partition("/")[2] == id]
-        hint = suggest(by_name[0] if by_name else id, _ENTRIES, cutoff=0)
+def require_id(id: str) -> Entry:
+    entry = _find(id) if isinstance(id, str) else None
+    if entry is None:
+        by_name = [known for known in list_envs() if known.partition("/")[2] == id]
+        hint = suggest(by_name[0] if by_name else id, list_envs(), cutoff=0)
         raise InputError(f"Unknown env {id!r}. {hint}")
+    return entry
+
+
+def _find(id: str) -> Entry | None:
+    found = (catalogue.entry(id) for catalogue in _CATALOGUES)
+    return _REGISTERED.get(id) or next(filter(None, found), None)
 
 
 def make(
@@ -87,14 +79,17 @@ def make(
         backend: "process", for workers on this machine.
         options: the env's own, such as a VMAS scenario's `n_agents`.
     """
-    require_id(id)
+    entry = require_id(id)
     from marl_envs.batching.envs import ParallelEnv
     from marl_envs.core.keys import whole_number
 
-    entry = _ENTRIES[id]
+    factory = entry.load()
     if backend != "process":
         raise InputError(f"Unknown backend {backend!r}. {suggest(backend, ['process'])}")
-    total, workers = whole_number("num_envs", num_envs, 1), whole_number("num_workers", num_workers, 0)
+    total, workers = (
+        whole_number("num_envs", num_envs, 1),
+        whole_number("num_workers", num_workers, 0),
+    )
     if workers and total % workers:
         nearest = max(1, round(total / workers)) * workers
         raise InputError(
@@ -103,8 +98,8 @@ def make(
         )
     seed = None if seed is None else whole_number("seed", seed, 0)
     limit = None if max_steps is None else whole_number("max_steps", max_steps, 1)
-    (entry.check_options or partial(_check_options, id, entry.factory))(list(options))
-    build = partial(_build, entry.factory, total // max(workers, 1), seed, limit, device, options)
+    (entry.check_options or partial(_check_options, id, factory))(list(options))
+    build = partial(_build, factory, total // max(workers, 1), seed, limit, device, options)
     env: Env = ParallelEnv(workers, build) if workers else build()
     if seed is not None:
         env.set_seed(seed)
@@ -155,7 +150,9 @@ def _build(
         kwargs[size] = rows if size == "num_envs" else (rows,)
         env = require_env(factory(**kwargs, **options), "What the factory returns")
     if env.batch_size[:1] != (rows,):
-        raise InputError(f"The factory was asked for {rows} rows, but made {tuple(env.batch_size)}.")
+        raise InputError(
+            f"The factory was asked for {rows} rows, but made {tuple(env.batch_size)}."
+        )
     if device is not None and "device" not in kwargs:
         env = env.to(device)
     if max_steps is not None and "max_steps" not in kwargs:

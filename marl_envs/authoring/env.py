@@ -68,7 +68,7 @@ class MultiAgentEnv(Env):
             layout = replace(layout, whole_rows_only=frozenset(paths))
         limit = None if max_steps is None else whole_number("max_steps", max_steps, 1)
         defaults = {name: _option(name, x).to(device) for name, x in (options or {}).items()}
-        vars(self)["_lives"] = LivesEngine(self, paths, layout, limit, ends_when, defaults, seed)
+        self.__dict__["_lives"] = LivesEngine(self, paths, layout, limit, ends_when, defaults, seed)
         self._attach(self._lives)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

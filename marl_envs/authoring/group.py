@@ -82,7 +82,9 @@ def layout_of(
         if not isinstance(spec, list | tuple):
             return declare(spec, (*path, name), size)
         if len(spec) != size[-1]:
-            raise InputError(f"{show((*path, name))} lists {len(spec)} specs for {size[-1]} agents.")
+            raise InputError(
+                f"{show((*path, name))} lists {len(spec)} specs for {size[-1]} agents."
+            )
         reader.agent_dims[path] = len(batch_size)
         reader.nodes.update({(*path, index): batch_size for index in range(len(spec))})
         specs = [declare(own, (*path, i, name), batch_size) for i, own in enumerate(spec)]
@@ -148,5 +150,7 @@ def _masked_actions(group: Group, path: Key, actions: Specs) -> list[Key]:
     names = [str(key[-1]) for key in discrete]
     for part in parts:
         if part not in names:
-            raise InputError(f"{show(path)} has no discrete action {part!r}. {suggest(part, names)}")
+            raise InputError(
+                f"{show(path)} has no discrete action {part!r}. {suggest(part, names)}"
+            )
     return [key for key in discrete if key[-1] in parts]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, Protocol
 
 import torch
@@ -55,8 +56,8 @@ class LivesEngine(Engine):
         self._root, self._levels = layout.tree.levels[ROOT], layout.tree.below
         self._ends_when = ends_when
         self._deciders = self._deciding_groups(ends_when)
-        self._idle = {k: ActionRule(k, spec, False).idle for k, spec in layout.actions.items()}
-        self._control_keys: set[Key] | None = None
+        self._action_routes = [self._action_route(*item) for item in layout.actions.items()]
+        self._result_keys: set[Key] = set()
 
         # The keys that the engine writes itself, as they are at the start of an episode.
         own = [*layout.flags, *(x.alive for x in self._levels)]
@@ -82,16 +83,18 @@ class LivesEngine(Engine):
         if active is not None and not may_be_set(active):
             return {**before, **layout.no_rewards}
         saved = None if active is None else SavedRows(self._hooks, layout.batch_size, _is_ours)
-        clock.steps = clock.steps + (1 if active is None else active)
+        clock.steps = clock.steps + (clock.one if active is None else active)
         clock.enter("step")
         result = self._readers["on_step"].read(self._hooks.on_step(self._actions(inputs, active)))
-        self._check_step_result(result)
+        if result.keys() != self._result_keys or not result:
+            self._check_step_result(result)
         frame: Frame = {}
         for level in self._levels:
             self._advance_group(level, result, frame)
         self._advance_root(result, frame)
         self.status = frame
-        frame.update({key: value.clone() for key, value in self._observe().items()})
+        for key, value in self._observe().items():
+            frame[key] = value.clone()
         if saved is not None and active is not None:
             saved.restore_except(active)
             frame = with_frozen_rows(layout, frame, before, active)
@@ -107,29 +110,50 @@ class LivesEngine(Engine):
     def _actions(self, inputs: Frame, active: Tensor | None) -> dict[Any, Any]:
         """Each group's action as the author declared it: a tensor, a dict or a list."""
         actions: dict[Any, Any] = {}
-        for key, idle in self._idle.items():
-            counts = counted_actions(self.layout, key, self.current, active)
-            level = self.layout.tree.owner(key)
-            assert counts is not None and level is not None
-            names = [nested_key(level.path), *key[len(level.path) :]]
-            names.remove(ACTION)
+        for key, level, way, name, idle in self._action_routes:
+            action, group = inputs[key], self._groups[level.path]
+            if active is None and not group.takes_turns and self._nobody_left(level):
+                action = action.clone()
+            else:
+                counts = counted_actions(self.layout, key, self.current, active)
+                assert counts is not None
+                action = torch.where(counts, action, idle)
             holder = actions
-            for name, inner in zip(names, names[1:], strict=False):  # noqa: RUF007
-                if isinstance(name, int):
-                    holder = holder[name]
+            for part, is_list in way:
+                if isinstance(part, int):
+                    holder = holder[part]
                 else:
-                    many = isinstance(inner, int) and range(self._groups[level.path].n)
-                    holder = holder.setdefault(name, [{} for _ in many] if many else {})
-            holder[names[-1]] = torch.where(counts, inputs[key], idle)
+                    holder = holder.setdefault(
+                        part, [{} for _ in range(group.n)] if is_list else {}
+                    )
+            holder[name] = action
         return actions
+
+    def _action_route(self, key: Key, spec: TensorSpec) -> tuple[Key, Level, Any, Any, Tensor]:
+        level = self.layout.tree.owner(key)
+        assert level is not None
+        rest = list(key[len(level.path) :])
+        rest.remove(ACTION)
+        names = [nested_key(level.path), *rest]
+        way = [(name, isinstance(inner, int)) for name, inner in pairwise(names)]
+        return key, level, way, names[-1], ActionRule(key, spec, self.layout.device, False).idle
+
+    def _nobody_left(self, level: Level) -> bool:
+        """True, without a look at the values, for a group that has never reported an ending."""
+        return self.current[level.alive] is self._start[level.alive]
 
     def _advance_group(self, level: Level, result: Frame, frame: Frame) -> None:
         before, false, path = self.current, self._false[level.path], level.path
         alive, reward = before[level.alive], (*path, REWARD)
-        frame[reward] = torch.where(alive, result[reward], self.layout.no_rewards[reward])
+        if self._nobody_left(level):
+            frame[reward] = result[reward].clone()
+        else:
+            frame[reward] = torch.where(alive, result[reward], self.layout.no_rewards[reward])
         done, terminated, truncated = level.flags
         for key in terminated, truncated:
-            frame[key] = torch.where(alive, result[key], before[key]) if key in result else before[key]
+            frame[key] = (
+                torch.where(alive, result[key], before[key]) if key in result else before[key]
+            )
         cut = None if frame[truncated] is false else frame[truncated]
         frame[done], _, _ = complete_flags(None, frame[terminated], cut, false)
         frame[level.alive] = alive if frame[done] is false else alive > frame[done]
@@ -144,7 +168,8 @@ class LivesEngine(Engine):
     def _advance_root(self, result: Frame, frame: Frame) -> None:
         done, terminated, truncated = self._root.flags
         ended, cut = result.get(terminated), result.get(truncated)
-        ended, cut = (None if x is None else x.clone() for x in (ended, cut))
+        ended = None if ended is None else ended.clone()
+        cut = None if cut is None else cut.clone()
         if ended is None or self._ends_when is not None:
             may_truncate = any(frame[x.flags[2]] is not self._false[x.path] for x in self._deciders)
             derived = derived_ending(self._deciders, frame, self._ends_when == "any", may_truncate)
@@ -168,14 +193,14 @@ class LivesEngine(Engine):
             if result is not None:
                 start = self._declared_start(self._readers["on_reset"].read(result), masks)
         status = {}
-        blended: dict[int, Tensor] = {}  # flags are often the very same tensor
+        blended: dict[tuple[int, int], Tensor] = {}  # flags are often the very same tensor
         for key, fresh in start.items():
-            if id(old[key]) not in blended or fresh is not self._false[key[:-1]]:
-                status[key] = masks.blend(key, fresh, old[key])
-                if fresh is self._false[key[:-1]]:
-                    blended[id(old[key])] = status[key]
+            if fresh is old[key]:
+                status[key] = fresh
+            elif (pair := (id(fresh), id(old[key]))) in blended:
+                status[key] = blended[pair]
             else:
-                status[key] = blended[id(old[key])]
+                status[key] = blended[pair] = masks.blend(key, fresh, old[key])
         self.status = status
         for level in self._levels:
             agents = masks.alone(level.path) if level.path in masks.given else None
@@ -215,11 +240,10 @@ class LivesEngine(Engine):
     def _check_step_result(self, result: Frame) -> None:
         self._readers["on_step"].require(result, self.layout.rewards)
         # Whether these keys are there decides a rule, so they can't come and go.
-        keys = {key for key in result if key[-1] == SPAWN or key == self._root.flags[1]}
-        if self._control_keys is None:
-            self._control_keys = keys
-        for key in keys ^ self._control_keys:
-            raise ContractError(f"on_step must return {show(key)} on every step or on none.")
+        for key in result.keys() ^ self._result_keys if self._result_keys else ():
+            if key[-1] == SPAWN or key == self._root.flags[1]:
+                raise ContractError(f"on_step must return {show(key)} on every step or on none.")
+        self._result_keys = set(result)
 
     def _hook_readers(self) -> dict[str, HookReader]:
         layout, flags = self.layout, self.layout.flags
@@ -235,7 +259,10 @@ class LivesEngine(Engine):
         name = type(self._hooks).__name__
         return {
             hook: HookReader(
-                f"{name}.{hook}", own, set(self._groups) if hook == "observe" else set(), layout.device
+                f"{name}.{hook}",
+                own,
+                set(self._groups) if hook == "observe" else set(),
+                layout.device,
             )
             for hook, own in specs.items()
         }

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marl_envs.core.conform import conform
+from marl_envs.core.conform import Form, conform, form_of
 from marl_envs.core.errors import ContractError, suggest
-from marl_envs.core.keys import DONE, OBSERVATION, Frame, Key, as_key, nested_key, show
+from marl_envs.core.keys import DONE, OBSERVATION, Frame, Key, nested_key, show
 from marl_envs.core.layout import Specs
+
+
+@dataclass(slots=True)
+class _Entry:
+    key: Key
+    form: Form | None = None
+    parts: dict[Any, _Entry] = field(default_factory=dict)
 
 
 class HookReader:
@@ -20,49 +28,64 @@ class HookReader:
 
     def __init__(self, hook: str, specs: Specs, groups: set[Key], device: torch.device) -> None:
         self._source = f"In what {hook} returned, "
-        self._forms = {key: (spec.shape, spec.dtype, device) for key, spec in specs.items()}
+        self._root = _Entry(())
+        self._known = list(specs)
+        for key, spec in specs.items():
+            # An author gives unlike agents as `{"observation": [one, other]}`.
+            at = next((at for at, part in enumerate(key) if isinstance(part, int)), None)
+            names = key if at is None else (*key[:at], key[at + 1], key[at], *key[at + 2 :])
+            entry = self._root
+            for name in names:
+                entry = entry.parts.setdefault(name, _Entry((*entry.key, name)))
+            entry.key, entry.form = key, form_of(spec, device)
         self._groups = groups
-        self._unlike = {
-            (*key[:at], key[at + 1]): at
-            for key in specs
-            for at, part in enumerate(key)
-            if isinstance(part, int)
-        }
 
     def read(self, result: Any) -> Frame:
-        if not isinstance(result, dict | Mapping | TensorDictBase):
+        if type(result) is not dict and not isinstance(result, Mapping | TensorDictBase):
             raise ContractError(f"{self._source}expected a dict; got {type(result).__name__}.")
         frame: Frame = {}
-        self._collect(result, (), frame)
+        self._collect(result.items(), self._root, frame)
         return frame
 
-    def require(self, frame: Frame, required: Any) -> None:
+    def require(self, frame: Frame, required: Iterable[Key]) -> None:
         for key in required:
             if key not in frame:
                 raise ContractError(f"{self._source}{show(key)} is missing.")
 
-    def _collect(self, value: Any, key: Key, frame: Frame) -> None:
-        form = self._forms.get(key)
-        if form is not None:
-            if isinstance(value, bool | int | float):
-                value = torch.full(form[0], value, device=form[2])
-            frame[key] = conform(value, key, *form, ContractError, self._source)
-        elif key in self._unlike and isinstance(value, list | tuple):
-            at = self._unlike[key]
-            for index, own in enumerate(value):
-                self._collect(own, (*key[:at], index, *key[at:]), frame)
-        elif not isinstance(value, Tensor) and isinstance(value, dict | Mapping | TensorDictBase):
-            for name, part in value.items():
-                self._collect(part, (*key, name) if type(name) is str else key + as_key(name), frame)
-        elif key in self._groups:
-            self._collect(value, (*key, OBSERVATION), frame)
-        else:
-            raise ContractError(f"{self._source}{self._problem(key)}")
+    def _collect(self, items: Iterable[tuple[Any, Any]], parent: _Entry, frame: Frame) -> None:
+        for name, value in items:
+            entry = parent.parts.get(name) or self._nested(parent, name)
+            if type(value) is Tensor and entry.key in self._groups:
+                entry = entry.parts[OBSERVATION]
+            if entry.form is not None:
+                if type(value) is not Tensor and isinstance(value, bool | int | float):
+                    value = torch.full(entry.form[0], value, device=entry.form[2])
+                frame[entry.key] = conform(
+                    value, entry.key, entry.form, ContractError, self._source
+                )
+            elif type(value) is dict or isinstance(value, Mapping | TensorDictBase):
+                self._collect(value.items(), entry, frame)
+            elif entry.key in self._groups:
+                self._collect([(OBSERVATION, value)], entry, frame)
+            elif 0 in entry.parts and isinstance(value, list | tuple):
+                self._collect(enumerate(value), entry, frame)
+            else:
+                kind = "a list by agent" if 0 in entry.parts else f"a dict of {list(entry.parts)}"
+                raise ContractError(
+                    f"{self._source}{show(entry.key)} must be {kind}; got {type(value).__name__}."
+                )
+
+    def _nested(self, parent: _Entry, name: Any) -> _Entry:
+        """The entry for a tuple of names."""
+        entry = parent
+        for part in name if isinstance(name, tuple) else (name,):
+            if part not in entry.parts:
+                raise ContractError(f"{self._source}{self._problem((*entry.key, part))}")
+            entry = entry.parts[part]
+        return entry
 
     def _problem(self, key: Key) -> str:
-        if key in self._unlike:
-            return f"{show(key)} must be a list, with one entry for each agent."
         if key[-1] == DONE:
             return f"{show(key)} is ambiguous. Return 'terminated' or 'truncated'."
-        known = dict.fromkeys(str(nested_key(known)) for known in self._forms)
+        known = dict.fromkeys(str(nested_key(known)) for known in self._known)
         return f"{show(key)} is not declared. {suggest(nested_key(key), known, cutoff=0.85)}"

@@ -50,8 +50,10 @@ def plan_for(layout: Layout) -> Plan:
         return places
 
     optional = {**layout.optional_inputs, (STEP,): layout.step_mask_spec}
-    regions = [place(x) for x in (layout.actions, optional, layout.outputs, layout.observed)]
-    return Plan(*regions, present=end, size=end + len(optional))  # type: ignore[call-arg, misc]
+    actions, extra, after, first = map(
+        place, (layout.actions, optional, layout.outputs, layout.observed)
+    )
+    return Plan(actions, extra, after, first, present=end, size=end + len(optional))
 
 
 def allocate(size: int) -> int:
@@ -73,10 +75,15 @@ class Region:
         for key, (offset, shape, dtype) in places.items():
             view = memory[offset : offset + shape.numel() * dtype.itemsize].view(dtype).view(shape)
             self.views[key] = view if shard is None else view[shard]
-        self._targets = list(self.views.values())
+        self._targets = tuple(self.views.values())
+        self._written: Frame = {}
 
     def write(self, frame: Frame) -> None:
-        internals.copy_all(self._targets, [frame[key] for key in self.views])
+        """For a region's only writer. A frame's tensors never change, so repeats are skipped."""
+        written, self._written = self._written, frame
+        for key, view in self.views.items():
+            if frame[key] is not written.get(key):
+                view.copy_(frame[key])
 
     def read(self) -> Frame:
         return dict(zip(self.views, internals.clone_all(self._targets), strict=True))
@@ -88,22 +95,24 @@ class Buffers:
     def __init__(self, descriptor: int, plan: Plan, shard: int | None = None) -> None:
         self._map = mmap.mmap(descriptor, plan.size)
         memory = torch.frombuffer(self._map, dtype=torch.uint8)
-        self.actions = Region(memory, plan.actions, shard)
+        self._actions = Region(memory, plan.actions, shard).views
         self.after = Region(memory, plan.after, shard)
         self.first = Region(memory, plan.first, shard)  # always each shard's current frame
         self._optional = Region(memory, plan.optional, shard).views
         self._present = plan.present
 
     def write_inputs(self, inputs: Frame) -> None:
-        self.actions.write(inputs)
+        for key, view in self._actions.items():
+            view.copy_(inputs[key])
         for at, (key, view) in enumerate(self._optional.items(), self._present):
             self._map[at] = key in inputs
             if key in inputs:
                 view.copy_(inputs[key])
 
     def read_inputs(self) -> Frame:
-        inputs = self.actions.read()
+        """Views, which the next step overwrites."""
+        inputs = dict(self._actions)
         for at, (key, view) in enumerate(self._optional.items(), self._present):
             if self._map[at]:
-                inputs[key] = view.clone()
+                inputs[key] = view
         return inputs

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import io
+import os
 import pickle
+import select
 import socket
 import struct
+import time
 from typing import Any
 
 import cloudpickle
@@ -20,6 +23,31 @@ STEPPED, STEPPED_AND_RESET = b"S", b"R"
 MESSAGE = b"m"
 
 _LENGTH = struct.Struct("!Q")
+
+
+_EAGER_SECONDS = 0.0007
+
+
+class Listener:
+    """Waits for commands. While they come in quick succession, it doesn't sleep between them.
+
+    Waking a sleeping process costs as much as a small env's step. Under a slow policy the commands
+    are far apart, and then the worker leaves the CPU to it.
+    """
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._poll = select.poll()
+        self._poll.register(connection, select.POLLIN)
+        self._eager = False
+
+    def next_byte(self) -> bytes:
+        deadline = time.perf_counter() + _EAGER_SECONDS
+        while self._eager and not self._poll.poll(0) and time.perf_counter() < deadline:
+            os.sched_yield()
+        byte = self._connection.recv(1)
+        self._eager = time.perf_counter() < deadline
+        return byte
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -31,7 +31,9 @@ class BatchEngine(Engine):
         kwargs = dict(args.kwargs)
         own_kwargs = kwargs.pop("list_of_kwargs", None) or [{}] * self._count
         if len(own_kwargs) != self._count:
-            raise InputError(f"list_of_kwargs has {len(own_kwargs)} entries for {self._count} envs.")
+            raise InputError(
+                f"list_of_kwargs has {len(own_kwargs)} entries for {self._count} envs."
+            )
         calls: Calls = {}
         parts = {} if masks is None else {p: self._by_shard(x) for p, x in masks.given.items()}
         for index in range(self._count):

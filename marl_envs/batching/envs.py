@@ -9,13 +9,12 @@ from copy import deepcopy
 from functools import partial
 from typing import Any, Self
 
-from torch import Tensor
 from torchrl.envs import EnvBase
 
 from marl_envs.batching.attributes import look_up
 from marl_envs.batching.engine import BatchEngine
 from marl_envs.batching.processes import ProcessTransport
-from marl_envs.batching.recipes import PackedRecipe
+from marl_envs.batching.recipes import PackedRecipe, is_shared
 from marl_envs.batching.shard import Recipe
 from marl_envs.batching.transport import LocalTransport, Transport
 from marl_envs.core import internals
@@ -48,8 +47,12 @@ class BatchEnv(Env):
         n = torchrl_options.pop("num_workers", None) if n is None else n
         for name in torchrl_options.keys() - _IGNORED:
             known = [*_IGNORED, "create_env_fn", "create_env_kwargs", "device", "mp_start_method"]
-            raise InputError(f"{type(self).__name__} has no option {name!r}. {suggest(name, known)}")
-        recipes = _recipes(whole_number("The number of envs", n, 1), create_env_fn, create_env_kwargs)
+            raise InputError(
+                f"{type(self).__name__} has no option {name!r}. {suggest(name, known)}"
+            )
+        recipes = _recipes(
+            whole_number("The number of envs", n, 1), create_env_fn, create_env_kwargs
+        )
         transport = self._connect(recipes)
         try:
             engine = BatchEngine(transport, device and internals.full_device(device))
@@ -140,7 +143,7 @@ class ParallelEnv(BatchEnv):
         shutdown_timeout: float = 5.0,
         **torchrl_options: Any,
     ) -> None:
-        vars(self)["_settings"] = {
+        self.__dict__["_settings"] = {
             "mp_start_method": mp_start_method,
             "num_sub_threads": whole_number("num_sub_threads", num_sub_threads, 1),
             "shutdown_timeout": float(shutdown_timeout),
@@ -169,7 +172,7 @@ def _own_copy(kwargs: dict[str, Any]) -> dict[str, Any]:
     """Envs must not share a list or a tensor by accident, but a lock or a queue is meant to be."""
 
     def copy(value: Any) -> Any:
-        if isinstance(value, Tensor) and value.is_cpu and value.is_shared():
+        if is_shared(value):
             return value
         try:
             return deepcopy(value)
@@ -190,5 +193,7 @@ def _recipes(count: int, factories: Any, kwargs: Any) -> list[Recipe]:
             raise InputError(f"{name} must be one for all envs, or a list of {count}; got {got}.")
     for factory, own in zip(factories, kwargs, strict=True):
         if not callable(factory) or (isinstance(factory, EnvBase) and own):
-            raise InputError(f"create_env_fn must be a function that makes an env; got {factory!r}.")
+            raise InputError(
+                f"create_env_fn must be a function that makes an env; got {factory!r}."
+            )
     return [Recipe(factory, dict(own)) for factory, own in zip(factories, kwargs, strict=True)]

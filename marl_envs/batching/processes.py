@@ -7,7 +7,7 @@ import os
 import select
 import signal
 import socket
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from multiprocessing.util import Finalize
 from typing import Any
 
@@ -89,7 +89,6 @@ class ProcessTransport(Transport):
         buffers = self._buffers
         if len(rows) < len(self._handles) or any(mask is not None for mask in rows.values()):
             inputs = {**inputs, (STEP,): self._step_mask(rows)}
-            self._hold(index for index in range(len(self._handles)) if index not in rows)
         buffers.write_inputs(inputs)
         loose_after = self._loose_current
         if self._has_loose:
@@ -101,9 +100,15 @@ class ProcessTransport(Transport):
                 was_reset |= shard_reset
         else:
             command = channel.STEP_AND_RESET if then_reset else channel.STEP
-            was_reset = channel.STEPPED_AND_RESET in self._exchange(dict.fromkeys(rows, command)).values()
+            was_reset = (
+                channel.STEPPED_AND_RESET in self._exchange(dict.fromkeys(rows, command)).values()
+            )
         first = self._read(buffers.first, self._loose_current) if was_reset else None
-        return self._read(buffers.after, loose_after), first
+        after = self._read(buffers.after, loose_after)
+        for index in range(len(self._handles)) if len(rows) < len(self._handles) else ():
+            if index not in rows:
+                self._hold(after, index)
+        return after, first
 
     def close(self) -> None:
         if os.getpid() == self._owner:
@@ -121,12 +126,11 @@ class ProcessTransport(Transport):
                 mask[index] = own
         return mask
 
-    def _hold(self, waiting: Iterable[int]) -> None:
-        """Fill in the results of workers that are not woken."""
+    def _hold(self, after: Frame, index: int) -> None:
+        """Fill in the results of a worker that was not woken."""
         current = self._buffers.first.views
-        for index in waiting:
-            for key, view in self._buffers.after.views.items():
-                view[index] = current[key][index] if key in current else 0
+        for key in self._buffers.after.views:
+            after[key][index] = current[key][index] if key in current else 0
 
     def _read(self, region: Region, loose: list[Frame]) -> Frame:
         frame = region.read()

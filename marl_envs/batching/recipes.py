@@ -25,6 +25,13 @@ _INHERITED = (
 )
 
 
+def is_shared(value: Any) -> bool:
+    """Whether `value` is meant to be the same object in every env, and not a copy."""
+    if isinstance(value, Tensor):
+        return value.is_cpu and value.untyped_storage().is_shared()
+    return isinstance(value, _INHERITED)
+
+
 class PackedRecipe(NamedTuple):
     data: bytes
     shared: list[Any]  # left to multiprocessing, which knows how to hand these to a new process
@@ -36,8 +43,7 @@ class PackedRecipe(NamedTuple):
 
         class Pickler(cloudpickle.Pickler):
             def persistent_id(self, value: Any) -> int | None:
-                shared_tensor = isinstance(value, Tensor) and value.is_cpu and value.is_shared()
-                if shared_tensor or isinstance(value, _INHERITED):
+                if is_shared(value):
                     shared.append(value)
                     return len(shared) - 1
                 return None

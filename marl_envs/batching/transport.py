@@ -89,7 +89,9 @@ class LocalTransport(Transport):
         outcomes = dict(zip(rows, self.call("step", calls), strict=True))
         engines = [shard.engine for shard in self._shards]
         after = [
-            outcomes[index].after if index in rows else {**engine.current, **engine.layout.no_rewards}
+            outcomes[index].after
+            if index in rows
+            else {**engine.current, **engine.layout.no_rewards}
             for index, engine in enumerate(engines)
         ]
         first = None

@@ -91,7 +91,8 @@ class _Worker:
         plan: Plan = channel.loads(channel.read_message(connection))
         self._buffers = Buffers(descriptors[0], plan, self._index)
         os.close(descriptors[0])
-        while (command := connection.recv(1)) not in (b"", channel.CLOSE):
+        listener = channel.Listener(connection)
+        while (command := listener.next_byte()) not in (b"", channel.CLOSE):
             message = channel.read_message(connection) if command == channel.MESSAGE else None
             try:
                 if message is None:
@@ -109,7 +110,7 @@ class _Worker:
         """Tensors go through shared memory; `loose` and the frames returned are the rest."""
         inputs = {**self._buffers.read_inputs(), **loose}
         active = inputs.pop((STEP,), None)
-        active = None if active is None or active.all() else active
+        active = None if active is None or active.all() else active.clone()
         after, first, masks = self.shard.step(inputs, active, then_reset)
         self._buffers.after.write(after)
         self._buffers.first.write(first)

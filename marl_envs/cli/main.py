@@ -20,7 +20,9 @@ class _Parser(argparse.ArgumentParser):
 def _at_least(least: int) -> Callable[[str], int]:
     def number(text: str) -> int:
         try:
-            value = float(text.replace(",", "")) if "e" in text.lower() else int(text.replace(",", ""))
+            value = (
+                float(text.replace(",", "")) if "e" in text.lower() else int(text.replace(",", ""))
+            )
         except ValueError:
             value = least - 1
         if not (least <= value < 2**63 and value == int(value)):
@@ -53,7 +55,11 @@ def _parsers() -> tuple[_Parser, dict[str, tuple[_Parser, list[str]]]]:
     command("list", "List the env ids.")
     add = command("run", "Collect experience with a random policy, and print a summary.")
     add("id", "an id from 'marl-envs list'", metavar="ID")
-    add("--envs", "rows in all, shared by the workers (default: 32, or a multiple of the workers)", 1)
+    add(
+        "--envs",
+        "rows in all, shared by the workers (default: 32, or a multiple of the workers)",
+        1,
+    )
     add("--workers", "worker processes; 0 runs in this one", 0, default=0)
     add("--frames", "steps of single rows, rounded up to a whole step of all", 1, default=10_000)
     add("--max-steps", "truncate episodes at this length", 1)

@@ -19,7 +19,7 @@ from torchrl.data import (
 )
 
 from marl_envs.core import internals
-from marl_envs.core.conform import conform
+from marl_envs.core.conform import conform, form_of
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ACTING, Frame, Key, show
 from marl_envs.core.layout import Layout
@@ -29,12 +29,13 @@ from marl_envs.core.masks import align
 class ActionRule:
     """The values that one action may take."""
 
-    def __init__(self, key: Key, spec: TensorSpec, bounded: bool) -> None:
-        self.key, self.shape, self.dtype = key, spec.shape, spec.dtype
+    def __init__(self, key: Key, spec: TensorSpec, device: torch.device, bounded: bool) -> None:
+        self.key, self.dtype, self.form = key, spec.dtype, form_of(spec, device)
         low, high, self.one_hot = _limits(spec, bounded)
         self.low, self.high = _scalar_if_uniform(low, high)
         self.whole = self.dtype.is_floating_point and not _is_continuous(spec)
-        self.range_is_all = not (self.one_hot or self.whole or self.dtype == torch.bool)
+        plain = not (self.one_hot or self.whole or isinstance(self.low, Tensor))
+        self.has_quick_check = plain and device.type == "cpu" and self.dtype != torch.bfloat16
         self.bounded = bounded
         # What the env is given in place of an action that doesn't count.
         soft_low, soft_high, _ = _limits(spec, bounded=True)
@@ -42,8 +43,13 @@ class ActionRule:
         for start, _ in self.one_hot:
             self.idle[..., start] = 1
 
+    def passes_quick_check(self, action: Tensor) -> bool:
+        """NumPy is several times faster than torch on small arrays. NaN fails too."""
+        values = action.numpy().reshape(-1)
+        return bool(self.low <= values[values.argmin()] and values[values.argmax()] <= self.high)
+
     def faults(self, action: Tensor) -> Tensor:
-        bad = ~((action >= self.low) & (action <= self.high))
+        bad: Tensor = ~((action >= self.low) & (action <= self.high))
         if self.whole:
             bad |= action != action.round()
         for start, stop in self.one_hot:
@@ -67,12 +73,12 @@ class ActionRule:
 
 
 class ActionChecker:
-    """Turns a caller's input into private, valid copies of what the env reads."""
+    """Turns a caller's input into valid values of what the env reads."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self.rules = {
-            key: ActionRule(key, spec, key in layout.bounded)
+            key: ActionRule(key, spec, layout.device, key in layout.bounded)
             for key, spec in layout.actions.items()
             if not isinstance(spec, NonTensor)
         }
@@ -88,16 +94,14 @@ class ActionChecker:
             if rule is None:
                 inputs[key] = given[key]
                 continue
-            action = conform(given[key], key, rule.shape, rule.dtype, layout.device, InputError)
-            if rule.range_is_all and action.is_cpu:
-                # The common case in two operations; NaN equals nothing, so it fails too.
-                inputs[key] = action.clamp(rule.low, rule.high)
-                if torch.equal(inputs[key], action):
-                    continue
+            action = conform(given[key], key, rule.form, InputError)
+            if rule.has_quick_check and rule.passes_quick_check(action):
+                inputs[key] = action
+                continue
             bad = rule.faults(action)
             counts = counted_actions(layout, key, current, active)
             if counts is None:
-                inputs[key] = action.clone()
+                inputs[key] = action
             else:
                 whole = bad.any(-1, keepdim=True) if rule.one_hot else bad
                 inputs[key], bad = torch.where(whole, rule.idle, action), bad & counts
@@ -112,8 +116,8 @@ class ActionChecker:
         inputs = dict(given) if layout.foreign else {}
         for key, spec in layout.optional_inputs.items():
             if isinstance(given.get(key), Tensor):
-                form = spec.shape, spec.dtype, layout.device
-                inputs[key] = conform(given[key], key, *form, InputError).clone()
+                form = form_of(spec, layout.device)
+                inputs[key] = conform(given[key], key, form, InputError)
         return inputs
 
     def _missing(self, key: Key, given: Frame) -> InputError:

@@ -7,20 +7,22 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torchrl.data import TensorSpec
 
 from marl_envs.core.keys import Key, show
 
+Form = tuple[torch.Size, torch.dtype, torch.device]
 
-def conform(
-    value: Any,
-    key: Key,
-    shape: torch.Size,
-    dtype: torch.dtype,
-    device: torch.device,
-    error: type[Exception],
-    source: str = "",
-) -> Tensor:
+
+def form_of(spec: TensorSpec, device: torch.device) -> Form:
+    return spec.shape, spec.dtype, device
+
+
+def conform(value: Any, key: Key, form: Form, error: type[Exception], source: str = "") -> Tensor:
     """`value` as a tensor of this form. It is never broadcast, and may be `value` itself."""
+    if type(value) is Tensor and (value.shape, value.dtype, value.device) == form:
+        return value.detach() if value.requires_grad else value
+    shape, dtype, device = form
     if not isinstance(value, Tensor):
         try:
             value = torch.as_tensor(np.array(value))
@@ -41,8 +43,8 @@ def conform(
             )
     if tensor.dtype != dtype:
         cast = tensor.real.to(dtype) if tensor.is_complex() else tensor.to(dtype)
-        widened = dtype.is_floating_point or tensor.dtype in (torch.bool, torch.int32) and (
-            dtype == torch.int64
+        widened = dtype.is_floating_point or (
+            tensor.dtype in (torch.bool, torch.int32) and (dtype == torch.int64)
         )
         if tensor.is_complex() or not (widened or torch.equal(cast.to(tensor.dtype), tensor)):
             lost = tensor[cast.to(tensor.dtype) != tensor]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import Any, TypeVar
 
 from tensordict import TensorDict, TensorDictBase
@@ -11,7 +12,7 @@ from torch import Tensor
 from marl_envs.core.actions import ActionChecker
 from marl_envs.core.engine import Engine, ResetArgs
 from marl_envs.core.errors import CallOrderError, InputError
-from marl_envs.core.internals import set_unchecked
+from marl_envs.core.internals import clone_all, set_unchecked
 from marl_envs.core.keys import NEXT, RESET, Frame
 from marl_envs.core.masks import Masks, automatic_masks, passed_down, spawn_masks
 from marl_envs.core.packing import Packer
@@ -30,6 +31,10 @@ class Edge:
         self.closed = False
         self._actions = ActionChecker(layout)
         self._observed = tuple(layout.observed)
+        self._observed_of = itemgetter(*self._observed)
+        # Only TorchRL code reads back the observations in a step's input.
+        unread = () if layout.foreign else layout.observed.keys() - layout.states.keys()
+        self._unpack_step = Packer(layout, skip=unread).unpack
         self._spawns = any(level.spawns for level in layout.tree.below)
         # What an input doesn't hand on to the next input.
         self._spent = {*layout.outputs, *((*path, RESET) for path in layout.nodes)}
@@ -37,6 +42,8 @@ class Edge:
     def tensordict(self, data: Any) -> TensorDictBase:
         """`data`, or a TensorDict made from a plain dict."""
         size = self.layout.batch_size
+        if type(data) is TensorDict and data.batch_size == size:
+            return data
         if not isinstance(data, TensorDictBase):
             if not isinstance(data, Mapping):
                 raise InputError(f"The input must be a TensorDict; got {type(data).__name__}.")
@@ -63,10 +70,12 @@ class Edge:
     def step_and_reset(self, data: TensorDictBase) -> TensorDictBase:
         """Add "next" to `data`, and return the next input."""
         given, inputs, active = self._read_step(data)
-        after, first, _ = self._run(self.engine.step_and_reset, inputs, active)
-        set_unchecked(data, NEXT, self._after(after, given))
-        # Only a frozen row can still be done.
-        return self._following(first, given, may_be_done=active is not None)
+        after, first, masks = self._run(self.engine.step_and_reset, inputs, active)
+        # A row that is done has been reset, unless it is frozen.
+        frozen = active is not None
+        ended = masks is not None and masks.ends_episodes()
+        set_unchecked(data, NEXT, self._after(after, given, may_be_done=frozen or ended))
+        return self._following(first, given, may_be_done=frozen)
 
     def reset(self, data: TensorDictBase | None, keep: bool, **kwargs: Any) -> TensorDictBase:
         """With `keep`, the result also has the input's other keys."""
@@ -84,7 +93,7 @@ class Edge:
         if masked and masks is None:
             return self._following(engine.current, given if keep else {})
         if options:
-            self._set_options(options, masks and masks.rows())
+            self._set_options(options, None if masks is None else masks.rows())
         args = ResetArgs(given if layout.foreign else {}, kwargs)
         return self._following(self._run(engine.reset, masks, args), given if keep else {})
 
@@ -125,7 +134,7 @@ class Edge:
 
     def _read_step(self, data: TensorDictBase) -> tuple[Frame, Frame, Tensor | None]:
         current = self._require_started("step")
-        given = self.packer.unpack(data)
+        given = self._unpack_step(data)
         active = take_step_mask(self.layout, given)
         return given, self._actions.read(given, current, active), active
 
@@ -139,21 +148,25 @@ class Edge:
             self.engine.current = {}
             raise
 
-    def _after(self, frame: Frame, given: Frame) -> TensorDictBase:
-        fresh = passed_down(self.layout.tree, frame)
-        out = {key: fresh[key] if key in fresh else value.clone() for key, value in frame.items()}
+    def _after(self, frame: Frame, given: Frame, may_be_done: bool = True) -> TensorDictBase:
+        if may_be_done:
+            frame = {**frame, **passed_down(self.layout.tree, frame)}
+        keys, values = tuple(frame), clone_all(tuple(frame.values()))
         for key, value in given.items():
-            if key[0] == NEXT:  # left there by a recurrent policy
-                out.setdefault(key[1:], value)
-        return self.packer.pack(out)
+            if key[0] == NEXT and key[1:] not in frame:  # left there by a recurrent policy
+                keys += (key[1:],)
+                values.append(value)
+        return self.packer.pack_values(keys, values)
 
     def _following(self, frame: Frame, given: Frame, may_be_done: bool = True) -> TensorDictBase:
-        spent = self._spent
-        out = {key: value for key, value in given.items() if key not in spent and key[0] != NEXT}
-        fresh = passed_down(self.layout.tree, frame) if may_be_done else {}
-        for key in self._observed:
-            out[key] = fresh[key] if key in fresh else frame[key].clone()
-        return self.packer.pack(out)
+        if may_be_done:
+            frame = {**frame, **passed_down(self.layout.tree, frame)}
+        keys, values = self._observed, clone_all(self._observed_of(frame))
+        for key, value in given.items():
+            if key not in self._spent and key[0] != NEXT:
+                keys += (key,)
+                values.append(value)
+        return self.packer.pack_values(keys, values)
 
 
 _NOT_RESET = "Can't {}: the env has not been reset, or its last call failed. Call env.reset()."

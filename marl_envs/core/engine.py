@@ -40,6 +40,7 @@ class Outcome(NamedTuple):
 class Engine(ABC):
     """One layer of an env. Its inputs have been checked against `layout`.
 
+    A step's `inputs` are the caller's tensors: copy what you keep or hand to users' code.
     `masks=None` resets everything. `active` is `(*B, 1)`, or None when every row steps.
     """
 

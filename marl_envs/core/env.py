@@ -26,7 +26,7 @@ class Env(internals.EnvHooks):
 
     def _attach(self, engine: Engine) -> None:
         layout = engine.layout
-        vars(self)["_edge"] = Edge(engine)
+        self.__dict__["_edge"] = Edge(engine)
         internals.install_specs(self, specs.input_spec(layout), specs.output_spec(layout))
         self.is_closed = False
 

@@ -6,17 +6,22 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase, TransformedEnv
 
 from marl_envs.core import internals
-from marl_envs.core.conform import conform
-from marl_envs.core.engine import NO_ARGS, Engine, Outcome, ResetArgs, redraw_finished, with_frozen_rows
+from marl_envs.core.engine import (
+    NO_ARGS,
+    Engine,
+    Outcome,
+    ResetArgs,
+    redraw_finished,
+    with_frozen_rows,
+)
 from marl_envs.core.errors import ContractError
 from marl_envs.core.keys import NEXT, RESET, STEP, Frame, Key, nested_key, show
-from marl_envs.core.layout import Layout, zeros
-from marl_envs.core.masks import Masks, automatic_masks, complete_flags, ended_rows
+from marl_envs.core.layout import Layout
+from marl_envs.core.masks import Masks, automatic_masks, ended_rows
 from marl_envs.core.outputs import OutputReader
 from marl_envs.core.packing import copied
 from marl_envs.core.seeding import Seeding, simulator_seed
@@ -146,7 +151,9 @@ def _layout_of(env: EnvBase) -> Layout:
     # No plain getattr: TorchRL's batches would start their workers to answer.
     own = inner.group_map if "group_map" in dir(inner) else None
     # TorchRL's wrappers pass on only the masks that stand beside their done keys.
-    hidden = [x.path for x in layout.tree.below if nested_key((*x.path, RESET)) not in env.reset_keys]
+    hidden = [
+        x.path for x in layout.tree.below if nested_key((*x.path, RESET)) not in env.reset_keys
+    ]
     return replace(
         layout,
         group_map=dict(own) if isinstance(own, dict) else default_group_map(layout),

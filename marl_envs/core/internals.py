@@ -11,23 +11,19 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.base import _is_leaf_nontensor
-from torch import Tensor
 from torchrl._utils import _make_ordinal_device
 from torchrl.data import Composite, TensorSpec
 from torchrl.envs import EnvBase, Transform
 
-_new_unsafe = TensorDict._new_unsafe
-
-
-def unchecked_tensordict(
-    source: dict[str, Any], batch_size: torch.Size, device: torch.device | None
-) -> TensorDictBase:
-    return _new_unsafe(source, batch_size, device, nested=False)
+# Takes `(source, batch_size, device, nested=False)`.
+unchecked_tensordict = TensorDict._new_unsafe
 
 
 def entries(data: TensorDictBase) -> Iterable[tuple[str, Any]]:
     items: Iterable[tuple[str, Any]] = (
-        data._tensordict.items() if type(data) is TensorDict else data.items(is_leaf=_is_leaf_nontensor)
+        data._tensordict.items()
+        if type(data) is TensorDict
+        else data.items(is_leaf=_is_leaf_nontensor)
     )
     return items
 
@@ -41,13 +37,11 @@ def set_unchecked(data: TensorDictBase, name: str, value: TensorDictBase) -> Non
         data.set(name, value)
 
 
-def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(targets, sources)
-
-
-def clone_all(tensors: list[Tensor]) -> Sequence[Tensor]:
-    return torch._foreach_clone(tensors) if tensors else ()
+def clone_all(values: tuple[Any, ...]) -> list[Any]:
+    try:
+        return list(torch._foreach_clone(values))
+    except (TypeError, RuntimeError):  # Not all are tensors, or there are none.
+        return [value.clone() for value in values]
 
 
 def call_as_plain_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

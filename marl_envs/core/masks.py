@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
 from operator import or_
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -68,6 +69,8 @@ class DoneTree:
         self.triggers.update({level.path: level.spawning for level in self.below if level.spawns})
         self._agent_dims = agent_dims
         self._owners: dict[Key, Level | None] = {}
+        self._views: dict[tuple[Key, torch.Size], int] = {}
+        self._kinds: dict[object, int] = {}
 
     def owner(self, key: Key) -> Level | None:
         """The nearest level at or above `key`."""
@@ -75,6 +78,18 @@ class DoneTree:
             above = (key[:end] for end in range(len(key), -1, -1))
             self._owners[key] = next((self.levels[p] for p in above if p in self.levels), None)
         return self._owners[key]
+
+    def view_of(self, key: Key, shape: torch.Size) -> int:
+        """A number that is the same for values over which any mask is fitted in the same way."""
+        view = self._views.get((key, shape))
+        if view is None:
+            level = self.owner(key)
+            agents = tuple(key[: at + 1] for at, part in enumerate(key) if isinstance(part, int))
+            lead = shape[: len(level.shape if level else self.row_shape) - 1]
+            exact = agents or level is None or level.shape != (*lead, 1)
+            kind = level and level.path, agents, shape if exact else (lead, len(shape))
+            view = self._views[key, shape] = self._kinds.setdefault(kind, len(self._kinds))
+        return view
 
     def top(self, key: Key) -> Level | None:
         """The level whose episodes `key` belongs to."""
@@ -92,12 +107,12 @@ class DoneTree:
 class Masks:
     """What one reset covers. `given` has a mask for some levels; each goes down the tree."""
 
-    __slots__ = ("_covering", "given", "tree")
+    __slots__ = ("_views", "given", "tree")
 
     def __init__(self, tree: DoneTree, given: dict[Key, Tensor]) -> None:
         self.tree = tree
         self.given = given
-        self._covering: dict[Key, Tensor | None] = {}
+        self._views: dict[int, Tensor | None] = {}
 
     def covering(self, path: Key) -> Tensor | None:
         """A level's own mask joined with those above it; None if there is none."""
@@ -123,18 +138,20 @@ class Masks:
 
     def over(self, key: Key, shape: torch.Size) -> Tensor | None:
         """Where the value at `key` starts afresh, ready to broadcast over `shape`."""
-        level = self.tree.owner(key)
-        if level is None:
-            return align(self.rows(), shape)
-        if level.path not in self._covering:
-            self._covering[level.path] = self.covering(level.path)
-        mask = self._covering[level.path]
-        return None if mask is None else self.tree.fit(mask, key, shape)
+        view = self.tree.view_of(key, shape)
+        if view not in self._views:
+            level = self.tree.owner(key)
+            mask = self.rows() if level is None else self.covering(level.path)
+            self._views[view] = None if mask is None else self.tree.fit(mask, key, shape)
+        return self._views[view]
 
     def blend(self, key: Key, fresh: Tensor, old: Tensor) -> Tensor:
         """`fresh` where the value at `key` is reset, and `old`, bit for bit, elsewhere."""
         mask = None if fresh is old else self.over(key, old.shape)
         return old if mask is None else pick(mask, fresh, old)
+
+    def ends_episodes(self) -> bool:
+        return any(top.path in self.given for top in self.tree.tops)
 
     def alone(self, path: Key) -> Tensor:
         """The part of a level's own mask that no level above covers."""
@@ -166,7 +183,7 @@ class Masks:
 
 def may_be_set(mask: Tensor) -> bool:
     """False if `mask` is known to be all false. Off the CPU, looking would cost a sync."""
-    return not mask.is_cpu or bool(mask.any())
+    return not mask.is_cpu or bool(np.count_nonzero(mask.numpy()))
 
 
 def masks_of(tree: DoneTree, given: dict[Key, Tensor]) -> Masks | None:
@@ -190,10 +207,12 @@ def requested_masks(tree: DoneTree, requests: dict[Key, Tensor]) -> Masks | None
 
 def automatic_masks(tree: DoneTree, frame: Frame, active: Tensor | None = None) -> Masks | None:
     """What a step's flags reset: ended episodes, and agents due to spawn. No frozen row."""
-    given = {path: frame[key] for path, key in tree.triggers.items()}
-    if active is not None:
-        given = {path: mask & align(active, mask.shape) for path, mask in given.items()}
-    return masks_of(tree, given)
+    given = {}
+    for path, key in tree.triggers.items():
+        mask = frame[key] if active is None else frame[key] & align(active, frame[key].shape)
+        if may_be_set(mask):
+            given[path] = mask
+    return Masks(tree, given) if given else None
 
 
 def spawn_masks(

@@ -5,12 +5,12 @@ from __future__ import annotations
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marl_envs.core.conform import conform
+from marl_envs.core.conform import conform, form_of
 from marl_envs.core.errors import ContractError
 from marl_envs.core.keys import NEXT, RESET, STEP, Frame, Key, show
 from marl_envs.core.layout import Layout, zeros
 from marl_envs.core.masks import Masks, complete_flags, keep_cancelled
-from marl_envs.core.packing import Packer
+from marl_envs.core.packing import Packer, copied
 
 
 class OutputReader:
@@ -19,7 +19,7 @@ class OutputReader:
         self._layout = layout
         self._source = f"In what {source} returned, "
         self._blank = zeros({**layout.states, **layout.flags})
-        self._forms = {key: (spec.shape, spec.dtype) for key, spec in layout.outputs.items()}
+        self._forms = {key: form_of(spec, layout.device) for key, spec in layout.outputs.items()}
 
     def after_step(
         self, data: TensorDictBase, given: Frame, untransformed: Frame | None = None
@@ -31,7 +31,7 @@ class OutputReader:
                 source = (NEXT, *key) if (NEXT, *key) in given else key
                 if source not in given or (source == key and key not in self._layout.states):
                     raise self._missing(key)
-                frame[key] = given[source]
+                frame[key] = given[source].clone()
         return frame
 
     def after_reset(
@@ -53,14 +53,15 @@ class OutputReader:
     def _read(self, data: TensorDictBase, untransformed: Frame | None) -> Frame:
         if not isinstance(data, TensorDictBase):
             raise ContractError(f"{self._source}expected a TensorDict; got {type(data).__name__}.")
-        layout, device = self._layout, self._layout.device
+        layout = self._layout
         frame = {}
         for key, value in self.packer.unpack(data).items():
             if key in self._forms and isinstance(value, Tensor):
-                value = conform(value, key, *self._forms[key], device, ContractError, self._source)
+                value = conform(value, key, self._forms[key], ContractError, self._source)
             elif key[0] == NEXT or key[-1] in (RESET, STEP) or key in layout.actions:
                 continue
-            frame[key] = value.clone()
+            frame[key] = value
+        frame = copied(frame)
         for level in layout.tree.levels.values():
             if untransformed is not None:
                 keep_cancelled(level, untransformed, frame)

@@ -2,67 +2,87 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import torch
-from tensordict import LazyStackedTensorDict, TensorDictBase, is_tensor_collection
+from tensordict import LazyStackedTensorDict, TensorDictBase
 from torch import Tensor
 
-from marl_envs.core.internals import entries, unchecked_tensordict
+from marl_envs.core.internals import clone_all, entries, unchecked_tensordict
 from marl_envs.core.keys import NEXT, ROOT, Frame, Key, is_under
 from marl_envs.core.layout import Layout
 
 _MOST_PLANS = 64
 
 
-@dataclass(slots=True)
-class _Plan:
-    """How to build one TensorDict from a frame with known keys."""
+class _Build(NamedTuple):
+    """One TensorDict to make from a list of values, to which it is then added."""
 
+    names: tuple[str, ...]
+    get: Callable[[list[Any]], tuple[Any, ...]]
     batch_size: torch.Size
-    leaves: list[tuple[str, Key]]
-    children: list[tuple[str, _Plan]]
-    agents: list[_Plan]
+    agents: tuple[int, ...]  # of an unlike group: where each agent's own entries are
     agent_dim: int
 
 
 class Packer:
-    """Packs and unpacks the data of one layout. Neither direction copies a tensor."""
+    """Packs and unpacks the data of one layout. Neither direction copies a tensor.
 
-    def __init__(self, layout: Layout) -> None:
+    `unpack` passes over the keys in `skip`.
+    """
+
+    def __init__(self, layout: Layout, skip: Collection[Key] = ()) -> None:
         self._device = layout.device
         self._nodes = _also_under_next(layout.nodes)
         self._agent_dims = _also_under_next(layout.agent_dims)
         self._declared = set(
             _also_under_next({**layout.outputs, **layout.actions, **layout.states})
         )
-        self._plans: dict[tuple[Key, ...], _Plan] = {}
+        self._skipped = {path: {k[-1] for k in skip if k[:-1] == path} for path in self._nodes}
+        self._plans: dict[tuple[Key, ...], list[_Build]] = {}
 
     def pack(self, frame: Frame) -> TensorDictBase:
-        keys = tuple(frame)
+        return self.pack_values(tuple(frame), list(frame.values()))
+
+    def pack_values(self, keys: tuple[Key, ...], values: list[Any]) -> TensorDictBase:
+        """`values` is used up."""
         plan = self._plans.get(keys)
         if plan is None:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            plan = self._plans[keys] = self._plan(ROOT, keys, self._nodes[ROOT])
-        return self._build(plan, frame)
+            plan = []
+            self._plan(ROOT, {key: at for at, key in enumerate(keys)}, self._nodes[ROOT], plan)
+            self._plans[keys] = plan
+        for names, get, size, agents, dim in plan:
+            source = dict(zip(names, get(values)))  # noqa: B905
+            data = unchecked_tensordict(source, size, self._device, nested=False)
+            if agents:
+                parts = zip(agents, data.unbind(dim), strict=True)
+                data = LazyStackedTensorDict(
+                    *(values[at].update(shared) for at, shared in parts), stack_dim=dim
+                )
+            values.append(data)
+        return data
 
     def unpack(self, data: TensorDictBase, path: Key = ROOT, frame: Frame | None = None) -> Frame:
-        """Every entry of `data`. A nested TensorDict that no spec mentions stays in one piece."""
+        """The entries of `data`. A nested TensorDict that no spec mentions stays in one piece."""
         frame = {} if frame is None else frame
         if path in self._agent_dims:
             self._unpack_agents(data, path, frame)
             return frame
-        size = self._nodes[path]
+        size, skipped = self._nodes[path], self._skipped[path]
         fits = data.batch_size == size
         for name, value in entries(data):
+            if name in skipped:
+                continue
             key = (*path, name)
-            if isinstance(value, Tensor):
+            if key in self._nodes and not isinstance(value, Tensor):
+                self.unpack(value, key, frame)
+            elif isinstance(value, Tensor):
                 if fits or value.shape[: len(size)] == size or _matters(key, self._declared):
                     frame[key] = value
-            elif key in self._nodes and is_tensor_collection(value):
-                self.unpack(value, key, frame)
             elif fits or key in self._declared or not path:
                 frame[key] = value.copy()
         return frame
@@ -88,37 +108,26 @@ class Packer:
         for agent in own:
             frame.update(agent)
 
-    def _plan(self, path: Key, keys: tuple[Key, ...], outer: torch.Size) -> _Plan:
-        size = self._nodes.get(path, outer)
-        keys = tuple(key for key in keys if is_under(key, path) and key != path)
-        names = dict.fromkeys(key[len(path)] for key in keys)
-        plan = _Plan(size, [], [], [], self._agent_dims.get(path, 0))
-        for name in names:
-            if isinstance(name, str) and (*path, name) in keys:
-                plan.leaves.append((name, (*path, name)))
-            elif isinstance(name, str):
-                plan.children.append((name, self._plan((*path, name), keys, size)))
-        if path in self._agent_dims:
-            agents = range(size[plan.agent_dim])
-            plan.agents = [self._plan((*path, index), keys, size) for index in agents]
-        return plan
-
-    def _build(self, plan: _Plan, frame: Frame) -> TensorDictBase:
-        source: dict[str, Any] = {name: frame[key] for name, key in plan.leaves}
-        for name, child in plan.children:
-            source[name] = self._build(child, frame)
-        data = unchecked_tensordict(source, plan.batch_size, self._device)
-        if not plan.agents:
-            return data
-        agents = zip(data.unbind(plan.agent_dim), plan.agents, strict=True)
-        return LazyStackedTensorDict(
-            *(self._build(own, frame).update(shared) for shared, own in agents),
-            stack_dim=plan.agent_dim,
-        )
+    def _plan(
+        self, path: Key, places: dict[Key, int], outer: torch.Size, plan: list[_Build]
+    ) -> int:
+        """Add the steps that build the TensorDict at `path`, and return its place in the list."""
+        if path in places:
+            return places[path]
+        size, dim = self._nodes.get(path, outer), self._agent_dims.get(path)
+        parts = dict.fromkeys(key[len(path)] for key in places if is_under(key, path))
+        names = tuple(part for part in parts if isinstance(part, str))
+        found = [self._plan((*path, name), places, size, plan) for name in names]
+        count = 0 if dim is None else size[dim]
+        agents = tuple(self._plan((*path, index), places, size, plan) for index in range(count))
+        # With fewer than two items, itemgetter would give no tuple.
+        get = itemgetter(*found, found[0]) if found else tuple
+        plan.append(_Build(names, get, size, agents, dim or 0))
+        return len(places) + len(plan) - 1
 
 
 def copied(frame: Frame) -> Frame:
-    return {key: value.clone() for key, value in frame.items()}
+    return dict(zip(frame, clone_all(tuple(frame.values())), strict=True))
 
 
 def _matters(key: Key, declared: set[Key]) -> bool:

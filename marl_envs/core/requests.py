@@ -24,8 +24,10 @@ def read_mask(value: Any, key: Key, shape: torch.Size, device: torch.device) -> 
         value = torch.as_tensor(np.array(value))
     if not isinstance(value, Tensor) or value.dtype != torch.bool:
         got = value.dtype if isinstance(value, Tensor) else type(value).__name__
-        raise InputError(f"{show(key)} must be a torch.bool mask of shape {tuple(shape)}; got {got}.")
-    mask = conform(value, key, shape, torch.bool, device, InputError)
+        raise InputError(
+            f"{show(key)} must be a torch.bool mask of shape {tuple(shape)}; got {got}."
+        )
+    mask = conform(value, key, (shape, torch.bool, device), InputError)
     return mask.clone(memory_format=torch.contiguous_format)
 
 
@@ -102,6 +104,6 @@ def read_options(layout: Layout, options: Any) -> dict[str, Tensor]:
         one_row, dtype = layout.options[name]
         every_row = torch.Size((*layout.batch_size, *one_row))
         shape = one_row if len(np.shape(value)) == len(one_row) else every_row
-        value = conform(value, (name,), shape, dtype, layout.device, InputError, "Reset option ")
+        value = conform(value, (name,), (shape, dtype, layout.device), InputError, "Reset option ")
         values[name] = value.expand(every_row).clone()
     return values

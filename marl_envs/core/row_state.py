@@ -39,7 +39,8 @@ def find_arrays(
             # By position where the key is an object, since a copy of `root` has other objects.
             here = (*path, name if isinstance(name, str) else place)
             if isinstance(value, Tensor | np.ndarray):
-                if not is_lazy(value) and value.shape[: len(batch_size)] == batch_size:
+                lazy = isinstance(value, Tensor) and is_lazy(value)
+                if not lazy and value.shape[: len(batch_size)] == batch_size:
                     yield here, value
             elif id(value) not in seen and not skip(value):
                 seen.add(id(value))

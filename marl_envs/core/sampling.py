@@ -50,7 +50,7 @@ def _legal_action(spec: TensorSpec, mask: Tensor) -> Tensor:
     # The best of random scores, not a draw from probabilities: an all-false mask then gives 0.
     scores = (torch.rand(mask.shape, device=mask.device) + 1) * mask
     sizes = _choices(spec)
-    picks = [part.argmax(-1) for part in scores.split(sizes, -1)]
+    picks = [part.argmax(-1) for part in torch.split(scores, sizes, -1)]
     if isinstance(spec, OneHot):
         action = torch.cat(list(map(torch.nn.functional.one_hot, picks, sizes)), -1)
     else:

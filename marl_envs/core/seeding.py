@@ -72,6 +72,7 @@ class RowClock:
         self.batch_size = batch_size
         self._zero = torch.zeros((*batch_size, 1), dtype=torch.int64, device=device)
         self.steps = self.spawns = self._zero
+        self.one = self._zero + 1  # Adding a tensor is faster than adding a number.
         self._hook = ""
         self._draws: dict[str, int] = {}
         self._seed = checked_seed(seed)

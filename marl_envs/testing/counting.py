@@ -49,6 +49,7 @@ class CountingEnv(MultiAgentEnv):
             self.lifetimes = torch.as_tensor(lifetimes).to(self.device).unsqueeze(-1)
         self.age = torch.zeros((*lengths.shape, n_agents, 1), device=self.device)
         self.count = torch.zeros_like(self.lengths)
+        self.one = torch.ones_like(self.count)
         self.reward = torch.ones_like(self.age)
 
     def on_reset(self, mask: Tensor) -> None:
@@ -60,8 +61,8 @@ class CountingEnv(MultiAgentEnv):
         self.age.masked_fill_(mask.unsqueeze(-1), 0)
 
     def on_step(self, actions: dict[Any, Any]) -> dict[Any, Any]:
-        self.count += 1
-        self.age += self.reward
+        self.count.add_(self.one)
+        self.age.add_(self.reward)
         agents = {"reward": self.reward}
         if self.lifetimes is not None:
             agents["terminated"] = self.age >= self.lifetimes

@@ -6,6 +6,7 @@ applies the masks, so no transform can disturb an untouched row or a frozen one.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -25,12 +26,12 @@ from marl_envs.core.masks import Masks, birth_masks, passed_down
 from marl_envs.core.outputs import OutputReader
 from marl_envs.core.packing import Packer
 from marl_envs.core.requests import take_reset_masks, take_step_mask
-from marl_envs.transforms.stage import Move, Stage
+from marl_envs.transforms.stage import Stage
 
 
 @dataclass(frozen=True)
 class Slot:
-    """One value that a transform writes. If its name starts with "_", only the transform sees it."""
+    """One value that a transform writes. A name that starts with "_" keeps it private."""
 
     key: Key
     spec: TensorSpec
@@ -58,8 +59,8 @@ class Transform(torchrl.envs.Transform):
         """The values at the start of an episode or a life, for every row."""
         return tracker.zeros
 
-    def _next(self, tracker: Tracker, frame: Frame, move: Move) -> Frame:
-        """The values after a step. The previous ones are in `tracker.last`."""
+    def _next(self, tracker: Tracker, frame: Frame) -> Frame:
+        """The values after a step. The tracker has the previous ones, and the step's input."""
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -93,21 +94,24 @@ class Transform(torchrl.envs.Transform):
         tracker = self._tracker_in_container()
         given = tracker.packer.unpack(tensordict)
         after = tracker.reader.after_step(next_tensordict, given)
-        move = Move(given, tracker.before, take_step_mask(tracker.below, given))
-        tracker.before = after
-        return tracker.write(tracker.stepped(after, move), next_tensordict)
+        active = take_step_mask(tracker.below, given)
+        return tracker.write(tracker.stepped(after, given, active), next_tensordict)
 
-    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
+    def _reset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
         tracker = self._tracker_in_container()
         masked, masks = take_reset_masks(tracker.below, tracker.packer.unpack(tensordict))
         if masked and masks is None:
             return tracker.write(tracker.last, tensordict_reset)
         masks = masks if tracker.before else None
-        tracker.before = tracker.reader.after_reset(tensordict_reset, masks, tracker.before)
-        return tracker.write(tracker.restarted(tracker.before, masks), tensordict_reset)
+        first = tracker.reader.after_reset(tensordict_reset, masks, tracker.before)
+        return tracker.write(tracker.restarted(first, masks), tensordict_reset)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        raise InputError(f"{type(self).__name__} follows an env's steps; put it in a TransformedEnv.")
+        raise InputError(
+            f"{type(self).__name__} follows an env's steps; put it in a TransformedEnv."
+        )
 
     def _parent_layout(self, output_spec: Composite) -> Layout:
         parent = self.parent
@@ -121,7 +125,7 @@ class Transform(torchrl.envs.Transform):
         return tracker
 
     def _bind(self, layout: Layout) -> Tracker:
-        tracker = vars(self)["_tracker"] = Tracker(self, layout, self.container.base_env)
+        tracker = self.__dict__["_tracker"] = Tracker(self, layout, self.container.base_env)
         return tracker
 
 
@@ -133,8 +137,10 @@ class Tracker:
         self.slots = transform._slots(below)
         self.shown = [slot.key for slot in self.slots if not str(slot.key[-1]).startswith("_")]
         self.layout = self._layout()
-        self.last: Frame = {}
-        self.before: Frame = {}  # the latest frame from below
+        self.last: Frame = {}  # the transform's latest values
+        self.before: Frame = {}  # the frame from below that those were made from
+        self.inputs: Frame = {}  # of the step under way
+        self.active: Tensor | None = None
         self._all_shown = len(self.shown) == len(self.slots)
         self._restarts = {
             slot.key: slot.key if slot.restarts_with is None else slot.restarts_with
@@ -158,13 +164,14 @@ class Tracker:
     def reader(self) -> OutputReader:
         return OutputReader(self.below, "the env")
 
-    def stepped(self, after: Frame, move: Move) -> Frame:
-        values = self.transform._next(self, after, move)
-        if move.active is not None:
-            values = with_frozen_rows(self.layout, values, self.last, move.active)
+    def stepped(self, after: Frame, inputs: Frame, active: Tensor | None) -> Frame:
+        self.inputs, self.active = inputs, active
+        values = self.transform._next(self, after)
+        if active is not None:
+            values = with_frozen_rows(self.layout, values, self.last, active)
         self.last = values
         if self.below.births_in_step:
-            born = birth_masks(self.below.tree, move.before, after)
+            born = birth_masks(self.below.tree, self.before, after)
             if born is not None:
                 self.restarted(after, born)
                 self.last = {**values, **self.last}
@@ -172,10 +179,9 @@ class Tracker:
 
     def restarted(self, first: Frame, masks: Masks | None) -> Frame:
         fresh, last = self.transform._first(self, first, masks), self.last
-        if masks is None:
-            self.last = {key: fresh[key] for key in self._restarts}
-        else:
-            self.last = {k: masks.blend(by, fresh[k], last[k]) for k, by in self._restarts.items()}
+        self.last = values = {}
+        for key, by in self._restarts.items():
+            values[key] = fresh[key] if masks is None else masks.blend(by, fresh[key], last[key])
         return self._over(first)
 
     def write(self, frame: Frame, data: TensorDictBase) -> TensorDictBase:
@@ -188,16 +194,22 @@ class Tracker:
         return data.update(self.packer.pack({key: x.clone() for key, x in values.items()}))
 
     def _over(self, frame: Frame) -> Frame:
-        last = self.last
+        self.before, last = frame, self.last
         if self._all_shown:
             return {**frame, **last}
         return {**frame, **{key: last[key] for key in self.shown if key in last}}
 
     def _layout(self) -> Layout:
         below = self.below
-        observations, states, nodes = dict(below.observations), dict(below.states), dict(below.nodes)
+        observations, states, nodes = (
+            dict(below.observations),
+            dict(below.states),
+            dict(below.nodes),
+        )
         for slot in self.slots:
-            taken = slot.key in observations or slot.key in below.outputs or slot.key in below.actions
+            taken = (
+                slot.key in observations or slot.key in below.outputs or slot.key in below.actions
+            )
             if taken and slot.source != slot.key:
                 raise InputError(
                     f"{type(self.transform).__name__} would overwrite {show(slot.key)}, which the "
@@ -213,17 +225,23 @@ class Tracker:
 
 
 class OwnStage(Stage):
-    """One of our transforms as a layer."""
+    """A run of our transforms as a layer."""
 
-    def __init__(self, below: Engine, transform: Transform) -> None:
-        self._tracker = tracker = transform._bind(below.layout)
-        super().__init__(below, tracker.layout)
-        self.may_end = any(key in below.layout.flags for key in tracker.shown)
+    def __init__(self, below: Engine, transforms: Iterable[Transform]) -> None:
+        self._trackers: list[Tracker] = []
+        layout = below.layout
+        for transform in transforms:
+            self._trackers.append(transform._bind(layout))
+            layout = self._trackers[-1].layout
+        super().__init__(below, layout)
+        self.may_end = any(key in layout.flags for x in self._trackers for key in x.shown)
 
-    def stepped(self, after: Frame, move: Move) -> Frame:
-        self._tracker.before = after
-        return self._tracker.stepped(after, move)
+    def stepped(self, after: Frame, inputs: Frame, active: Tensor | None) -> Frame:
+        for tracker in self._trackers:
+            after = tracker.stepped(after, inputs, active)
+        return after
 
     def restarted(self, first: Frame, masks: Masks | None, args: ResetArgs) -> Frame:
-        self._tracker.before = first
-        return self._tracker.restarted(first, masks)
+        for tracker in self._trackers:
+            first = tracker.restarted(first, masks)
+        return first

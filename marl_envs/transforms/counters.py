@@ -12,7 +12,6 @@ from marl_envs.core.keys import Frame, as_key, as_keys, nested_key, whole_number
 from marl_envs.core.layout import Layout, flag_spec
 from marl_envs.core.masks import Masks
 from marl_envs.transforms.base import Slot, Tracker, Transform
-from marl_envs.transforms.stage import Move
 
 
 class InitTracker(Transform):
@@ -31,7 +30,7 @@ class InitTracker(Transform):
     def _first(self, tracker: Tracker, frame: Frame, masks: Masks | None) -> Frame:
         return tracker.ones
 
-    def _next(self, tracker: Tracker, frame: Frame, move: Move) -> Frame:
+    def _next(self, tracker: Tracker, frame: Frame) -> Frame:
         return tracker.zeros
 
 
@@ -48,12 +47,14 @@ class StepCounter(Transform):
 
     def _slots(self, layout: Layout) -> list[Slot]:
         tree, most = layout.tree, torch.iinfo(torch.int64).max
-        levels = tree.tops + [x for x in tree.below if x.resettable or x.spawns]
+        levels = tree.tops + [
+            x for x in tree.below if x.spawns or (x.has_alive and layout.births_in_step)
+        ]
         slots = [
             Slot(
                 (*level.path, self.step_count_key),
                 Bounded(0, most, level.shape, dtype=torch.int64, device=layout.device),
-                source=level.alive if level.has_alive else (),
+                source=level.alive if level.parent is not None else (),
             )
             for level in levels
         ]
@@ -62,13 +63,12 @@ class StepCounter(Transform):
             slots += [Slot(key, layout.flags[key], source=key) for key in ends]
         return slots
 
-    def _next(self, tracker: Tracker, frame: Frame, move: Move) -> Frame:
-        last = tracker.last
-        values = {
-            slot.key: last[slot.key] + (move.before[slot.source] if slot.source else slot.one)
-            for slot in tracker.slots
-            if slot.source != slot.key
-        }
+    def _next(self, tracker: Tracker, frame: Frame) -> Frame:
+        values = {}
+        for slot in tracker.slots:
+            if slot.source != slot.key:
+                step = tracker.before[slot.source] if slot.source else slot.one
+                values[slot.key] = tracker.last[slot.key] + step
         if self.max_steps is not None:
             for top in tracker.layout.tree.tops:
                 over = values[(*top.path, self.step_count_key)] >= self.max_steps
@@ -117,7 +117,7 @@ class RewardSum(Transform):
             slots.append(Slot(total, unbounded, source=reward, restarts_with=restarts))
         return slots
 
-    def _next(self, tracker: Tracker, frame: Frame, move: Move) -> Frame:
+    def _next(self, tracker: Tracker, frame: Frame) -> Frame:
         return {slot.key: tracker.last[slot.key] + frame[slot.source] for slot in tracker.slots}
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, Self
 
@@ -49,13 +48,15 @@ class TransformedEnv(Env, torchrl.envs.TransformedEnv):
         elif transform is not None:
             transform = _checked(transform)
         super().__init__(inner, transform, device=device, auto_unwrap=False)
-        vars(self).update(_built=None, _parts=(), _closed=False)
+        self.__dict__.update(_built=None, _parts=[], _closed=False)
+
+    base_env: EnvBase
 
     @property
     def _edge(self) -> Edge:  # type: ignore[override]
         """Built on first use, since a transform may need the env below to set itself up."""
         state = self.__dict__
-        parts = tuple(_flattened(internals.transform_of(self)))
+        parts = _flattened(internals.transform_of(self))
         if state["_built"] is None or parts != state["_parts"]:
             try:
                 state["_built"], state["_parts"] = Edge(self._engine(parts)), parts
@@ -66,17 +67,13 @@ class TransformedEnv(Env, torchrl.envs.TransformedEnv):
         edge: Edge = state["_built"]
         return edge
 
-    def _engine(self, parts: tuple[torchrl.envs.Transform, ...]) -> Engine:
+    def _engine(self, parts: list[torchrl.envs.Transform]) -> Engine:
         if self._closed:
             raise CallOrderError("The env is closed. Make a new one.")
         self.transform.empty_cache()
         engine = engine_of(self.base_env)
         for ours, run in groupby(parts, lambda part: isinstance(part, Transform)):
-            if ours:
-                for part in run:
-                    engine = OwnStage(engine, part)
-            else:
-                engine = TorchRLStage(engine, list(run))
+            engine = (OwnStage if ours else TorchRLStage)(engine, list(run))
         return engine
 
     @property
@@ -92,7 +89,7 @@ class TransformedEnv(Env, torchrl.envs.TransformedEnv):
         return super().device or internals.full_device("cpu")
 
     def empty_cache(self) -> None:
-        vars(self)["_built"] = None
+        self.__dict__["_built"] = None
         super().empty_cache()
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
@@ -114,7 +111,7 @@ class TransformedEnv(Env, torchrl.envs.TransformedEnv):
 
     def close(self, *, raise_if_closed: bool = False) -> None:
         if not self._closed:
-            vars(self)["_closed"] = True
+            self.__dict__["_closed"] = True
             if self._built is not None:
                 self._built.closed = True
             close_env(self.base_env)
@@ -134,12 +131,10 @@ def _checked(transform: Any) -> Any:
     return transform
 
 
-def _flattened(transform: torchrl.envs.Transform) -> Iterator[torchrl.envs.Transform]:
+def _flattened(transform: torchrl.envs.Transform) -> list[torchrl.envs.Transform]:
     if type(transform) is not Compose:
-        yield transform
-        return
-    for part in internals.parts_of(transform):
-        if type(part) is Compose:
-            yield from _flattened(part)
-        else:
-            yield part
+        return [transform]
+    parts = list(internals.parts_of(transform))
+    if Compose in map(type, parts):
+        return [inner for part in parts for inner in _flattened(part)]
+    return parts

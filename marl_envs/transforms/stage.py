@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,14 +11,6 @@ from marl_envs.core.keys import Frame
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, automatic_masks
 from marl_envs.core.seeding import Seeding
-
-
-class Move(NamedTuple):
-    """The step that a transform is looking at."""
-
-    inputs: Frame  # as the env below took them
-    before: Frame  # what the env below showed before the step
-    active: Tensor | None
 
 
 class Stage(Engine):
@@ -34,7 +25,7 @@ class Stage(Engine):
         self.current = {}
 
     @abstractmethod
-    def stepped(self, after: Frame, move: Move) -> Frame:
+    def stepped(self, after: Frame, inputs: Frame, active: Tensor | None) -> Frame:
         """Transform the result of a step."""
 
     @abstractmethod
@@ -56,17 +47,15 @@ class Stage(Engine):
 
     def step(self, inputs: Frame, active: Tensor | None) -> Frame:
         inputs, stepping = self.inputs_below(inputs, active)
-        move = Move(inputs, self.below.current, active)
-        self.current = self.stepped(self.below.step(inputs, stepping), move)
+        self.current = self.stepped(self.below.step(inputs, stepping), inputs, active)
         return self.current
 
     def step_and_reset(self, inputs: Frame, active: Tensor | None) -> Outcome:
         if not self.forwards:
             return super().step_and_reset(inputs, active)
         inputs, stepping = self.inputs_below(inputs, active)
-        move = Move(inputs, self.below.current, active)
         after, first, masks = self.below.step_and_reset(inputs, stepping)
-        self.current = after = self.stepped(after, move)
+        self.current = after = self.stepped(after, inputs, active)
         masks = self.masks_from_below(masks, after)
         if self.may_end:
             wanted = automatic_masks(self.layout.tree, after, active)

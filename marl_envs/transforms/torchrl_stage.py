@@ -22,7 +22,7 @@ from marl_envs.core.packing import Packer, copied
 from marl_envs.core.requests import take_step_mask
 from marl_envs.core.row_state import SavedRows
 from marl_envs.transforms.forwarding import can_forward
-from marl_envs.transforms.stage import Move, Stage
+from marl_envs.transforms.stage import Stage
 
 
 class TorchRLStage(Stage):
@@ -56,7 +56,7 @@ class TorchRLStage(Stage):
             stepping = active if stepping is None else stepping & active
         return self._actions.read(given, below.current, stepping), stepping
 
-    def stepped(self, after: Frame, move: Move) -> Frame:
+    def stepped(self, after: Frame, inputs: Frame, active: Tensor | None) -> Frame:
         given, self._input = self._input, None
         layout, inputs = self.layout, self._inner.unpack(given)
         lower = passed_down(self.below.layout.tree, after)
@@ -64,7 +64,7 @@ class TorchRLStage(Stage):
         # A recurrent policy leaves its new state under "next", where primers look for it.
         ahead = {key[1:]: value for key, value in inputs.items() if key[0] == NEXT}
         data = self._inner.pack(copied({**ahead, **shown}))
-        buffers = [list(t.buffers()) for t in self._per_row] if move.active is not None else None
+        buffers = [list(t.buffers()) for t in self._per_row] if active is not None else None
         saved = None if buffers is None else SavedRows(buffers, layout.batch_size)
         given.pop(STEP, None)
         for transform in self._transforms:
@@ -75,9 +75,9 @@ class TorchRLStage(Stage):
         for key in lower.keys() & layout.observed.keys():
             own, seen = after[key].to(layout.device), lower[key].to(layout.device)
             frame[key] = torch.where(frame[key] == seen, own, frame[key])
-        if saved is not None and move.active is not None:
-            saved.restore_except(move.active)
-            frame = with_frozen_rows(layout, frame, self.current, move.active)
+        if saved is not None and active is not None:
+            saved.restore_except(active)
+            frame = with_frozen_rows(layout, frame, self.current, active)
         return frame
 
     def reset_below(self, masks: Masks | None, args: ResetArgs) -> Frame:
@@ -148,7 +148,9 @@ class TorchRLStage(Stage):
             whole_rows_only=below.whole_rows_only | added,
             spawning=below.spawning,
             # Checked here too where the action passes unchanged, so that no worker has to refuse.
-            bounded=frozenset(k for k in below.bounded if layout.actions.get(k) == below.actions[k]),
+            bounded=frozenset(
+                k for k in below.bounded if layout.actions.get(k) == below.actions[k]
+            ),
             births_in_step=below.births_in_step,
         )
 

@@ -55,7 +55,9 @@ class Agents:
             spaces = [simulator.get_agent_action_space(simulator.agents[i]) for i in members]
             own = [Composite({ACTION: _action_spec(x, device)}).expand(size) for x in spaces]
             actions.update(reader.read_agents(own, 1, path))
-            self._sensed.update(reader.read_agents([_spec(seen[i], size) for i in members], 1, path))
+            self._sensed.update(
+                reader.read_agents([_spec(seen[i], size) for i in members], 1, path)
+            )
             rewards[(group, REWARD)] = Unbounded(shape, device=device)
             alive[(group, ALIVE)] = flag_spec(shape, device)
             flags.update(flag_specs(path, shape, device))

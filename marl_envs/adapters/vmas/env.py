@@ -111,9 +111,8 @@ class _VmasEngine(Engine):
             observations, rewards, terminated, truncated, infos = _unswapped(type(simulator).step)(
                 simulator, self._agents.actions(inputs)
             )
-        flags = complete_flags(
-            None, *(x.reshape(-1, 1).bool() for x in (terminated, truncated)), false=terminated
-        )
+        terminated, truncated = (x.reshape(-1, 1).bool() for x in (terminated, truncated))
+        flags = complete_flags(None, terminated, truncated, self._running[self._root.done])
         frame = {
             **self._running,
             **self._agents.observations(observations, infos),

@@ -21,7 +21,9 @@ def resetter_for(scenario: Any, agents: Agents) -> RowByRow | FromSpare:
     code = getattr(vars(kind).get("make_world"), "__code__", None)
     file = Path(code.co_filename).resolve() if code else Path()
     known = file.stem in RESET_IN_BATCHES and scenario_files().get(file.stem) == file
-    altered = any(callable(getattr(kind, name, None)) for name in vars(scenario).keys() - {"reward"})
+    altered = any(
+        callable(getattr(kind, name, None)) for name in vars(scenario).keys() - {"reward"}
+    )
     return (FromSpare if known and not altered else RowByRow)(scenario, agents)
 
 
@@ -36,7 +38,7 @@ class RowByRow:
         if len(rows) == len(mask):
             scenario.env_reset_world_at(None)
             return self._agents.observations(*sense(scenario))
-        # Joints are placed again in every row, and some scenarios draw a mass, which all rows share.
+        # Joints are placed again in every row, and some scenarios draw one mass for all rows.
         saved = SavedRows(scenario, mask.shape[:1])
         masses = [(entity, entity.mass) for entity in scenario.world.entities]
         for row in rows.tolist():
@@ -59,7 +61,7 @@ class FromSpare:
         self._spare = deepcopy(scenario)
         self._size = agents.layout.batch_size
         self._settings = _settings(scenario)
-        self.forget()
+        self._used: int = self._size[0]
 
     def reset(self, mask: Tensor, rows: Tensor) -> Frame:
         settings = _settings(self._scenario)
@@ -89,7 +91,7 @@ class FromSpare:
 
     def forget(self) -> None:
         """Drop the starts that were drawn ahead."""
-        self._used: int = self._size[0]
+        self._used = self._size[0]
 
 
 def _settings(scenario: Any) -> dict[str, Any]:

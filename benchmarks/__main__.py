@@ -1,0 +1,22 @@
+"""`python -m benchmarks [NAME ...]` runs the benchmarks whose names contain a NAME, or all."""
+
+import sys
+
+from benchmarks import counting, vmas_resets
+
+BENCHMARKS = {
+    "counting-speed": counting.speed,
+    "counting-scaling": counting.scaling,
+    "counting-memory": counting.memory,
+    "vmas-speed": vmas_resets.speed,
+    "vmas-half-reset": vmas_resets.half_reset,
+}
+
+if __name__ == "__main__":
+    chosen = [name for name in BENCHMARKS if any(word in name for word in sys.argv[1:] or [""])]
+    if not chosen:
+        sys.exit(f"No such benchmark. Choose from: {', '.join(BENCHMARKS)}.")
+    print("| work | measured | ratio | target | |\n|---|---|---|---|---|")
+    for name in chosen:
+        for result in BENCHMARKS[name]():
+            print(result, flush=True)

@@ -1,0 +1,66 @@
+"""Times contestants in turns, so that the machine's noise falls on all of them alike."""
+
+import statistics
+import time
+from dataclasses import dataclass
+
+
+@dataclass
+class Result:
+    work: str
+    figures: str
+    ratio: float
+    target: float
+    at_most: bool = False
+
+    @property
+    def met(self):
+        return self.ratio <= self.target if self.at_most else self.ratio >= self.target
+
+    def __str__(self):
+        bound = "at most" if self.at_most else "at least"
+        verdict = "met" if self.met else "MISSED"
+        cells = self.work, self.figures, f"{self.ratio:.3g}", f"{bound} {self.target:g}", verdict
+        return f"| {' | '.join(cells)} |"
+
+
+def stepper(env, stagger=None):
+    """A function that takes one `step_and_maybe_reset`. The policy is left out of the time."""
+    data = env.reset()
+    if stagger is not None:
+        stagger(env)
+    actions = list(env.full_action_spec.rand().items(True, True))
+
+    def step():
+        nonlocal data
+        for key, action in actions:
+            data.set(key, action)
+        _, data = env.step_and_maybe_reset(data)
+
+    return step
+
+
+def in_turns(*calls, rounds=9, seconds=0.3):
+    """The median, over the rounds, of each function's mean seconds a call."""
+    times = [[] for _ in calls]
+    for turn in range(rounds + 1):
+        for call, own in zip(calls, times, strict=True):
+            count, start = 0, time.perf_counter()
+            while (elapsed := time.perf_counter() - start) < seconds:
+                call()
+                count += 1
+            if turn:  # The first round warms up.
+                own.append(elapsed / count)
+    return [statistics.median(own) for own in times]
+
+
+def duration(seconds):
+    return f"{seconds * 1e6:,.0f} us" if seconds < 0.01 else f"{seconds * 1e3:,.1f} ms"
+
+
+def versus(work, ours, peer, target, name="TorchRL", stagger=None, **timing):
+    """How many times faster `ours` steps than `peer`. Closes both."""
+    mine, theirs = in_turns(stepper(ours, stagger), stepper(peer, stagger), **timing)
+    ours.close()
+    peer.close()
+    return Result(work, f"ours {duration(mine)}, {name} {duration(theirs)}", theirs / mine, target)
