@@ -71,11 +71,11 @@ class Edge:
         """Add "next" to `data`, and return the next input."""
         given, inputs, active = self._read_step(data)
         after, first, masks = self._run(self.engine.step_and_reset, inputs, active)
-        # A row that is done has been reset, unless it is frozen.
-        frozen = active is not None
+        # Most steps have no ending to pass down, and most endings are gone after the reset.
+        lasting = active is not None or self.layout.tree.has_middle
         ended = masks is not None and masks.ends_episodes()
-        set_unchecked(data, NEXT, self._after(after, given, may_be_done=frozen or ended))
-        return self._following(first, given, may_be_done=frozen)
+        set_unchecked(data, NEXT, self._after(after, given, may_be_done=lasting or ended))
+        return self._following(first, given, may_be_done=lasting)
 
     def reset(self, data: TensorDictBase | None, keep: bool, **kwargs: Any) -> TensorDictBase:
         """With `keep`, the result also has the input's other keys."""

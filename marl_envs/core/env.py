@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any, Self
 
 import torch
@@ -65,6 +66,12 @@ class Env(internals.EnvHooks):
     def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Reset the rows that `tensordict` shows as done, and spawn the agents that are due."""
         return self._edge.maybe_reset(self._edge.tensordict(tensordict))
+
+    def append_transform(self, transform: Any) -> Env:
+        """This env in a `marl_envs.TransformedEnv` with `transform`."""
+        # By name, since the transforms are built on the core.
+        wrapper: Env = import_module("marl_envs").TransformedEnv(self, transform)
+        return wrapper
 
     def set_reset_options(self, options: Mapping[str, Any], mask: Any = None) -> None:
         """Set options for the rows in `mask`, or for all, from their next reset on."""

@@ -152,6 +152,12 @@ def parts_of(compose: Transform) -> Iterable[Transform]:
     return parts
 
 
+def settle_reset_key(transform: Transform) -> None:
+    """Some transforms refuse to choose among several `_reset` keys. The root's is the episode's."""
+    if isinstance(getattr(type(transform), "reset_key", None), property):
+        transform.__dict__["_reset_key"] = transform.__dict__.get("_reset_key") or "_reset"
+
+
 def edits_transitions(transform: Transform) -> bool:
     return overrides(transform, Transform, "_post_step_mdp_hooks")
 

@@ -65,6 +65,8 @@ class DoneTree:
         # Only the top levels end episodes. With a root done, that is the root alone.
         self.tops = [level for level in self.levels.values() if level.parent is None]
         self.below = [level for level in self.levels.values() if level.parent is not None]
+        # Levels in the middle can be done, and pass that down, with no reset to follow.
+        self.has_middle = any(x.parent not in [top.path for top in self.tops] for x in self.below)
         self.triggers = {top.path: top.done for top in self.tops}
         self.triggers.update({level.path: level.spawning for level in self.below if level.spawns})
         self._agent_dims = agent_dims

@@ -88,6 +88,10 @@ class TransformedEnv(Env, torchrl.envs.TransformedEnv):
     def device(self) -> Any:
         return super().device or internals.full_device("cpu")
 
+    def append_transform(self, transform: Any) -> Self:
+        torchrl.envs.TransformedEnv.append_transform(self, _checked(transform))
+        return self
+
     def empty_cache(self) -> None:
         self.__dict__["_built"] = None
         super().empty_cache()

@@ -14,7 +14,7 @@ from marl_envs.core import internals, specs
 from marl_envs.core.actions import ActionChecker
 from marl_envs.core.engine import Engine, ResetArgs, with_frozen_rows
 from marl_envs.core.errors import ContractError, InputError
-from marl_envs.core.keys import NEXT, RESET, STEP, Frame, nested_key, show
+from marl_envs.core.keys import NEXT, RESET, ROOT, STEP, Frame, nested_key, show
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, masks_of, passed_down, still_ended
 from marl_envs.core.outputs import OutputReader
@@ -128,6 +128,8 @@ class TorchRLStage(Stage):
                     "marl_envs.TransformedEnv can't follow. Put it in a "
                     "torchrl.envs.TransformedEnv around this env."
                 )
+            if ROOT in below.tree.levels:
+                internals.settle_reset_key(transform)
             outputs = transform.transform_output_spec(outputs)
             inputs = transform.transform_input_spec(inputs)
             device = transform.transform_env_device(device)

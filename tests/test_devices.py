@@ -1,0 +1,70 @@
+"""Nothing assumes the CPU. The "meta" device shows that anywhere, and CUDA where there is one."""
+
+import pytest
+import torch
+from support import Walk, go_right
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from marl_envs import InputError, ParallelEnv, TransformedEnv
+from marl_envs.testing import CountingEnv
+from marl_envs.transforms import InitTracker, RewardSum, StepCounter
+
+
+class CountSyncs(TorchDispatchMode):
+    """Answers each question about a meta tensor's value with False, and refuses mixed devices."""
+
+    syncs = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+            self.syncs += 1
+            return False
+        assert len({x.device for x in args if isinstance(x, torch.Tensor) and x.ndim}) <= 1, func
+        return func(*args, **(kwargs or {}))
+
+
+def wrapped(env):
+    return TransformedEnv(env, [InitTracker(), StepCounter(4), RewardSum()])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Walk((2, 5), device="meta", max_steps=3),
+        lambda: CountingEnv([3, 4], 2, lifetimes=[1, 2], respawn=True, device="meta"),
+    ],
+)
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_step_makes_one_sync(make, frozen):
+    with CountSyncs() as counter:
+        env = wrapped(make())
+        data, actions = env.reset(), env.full_action_spec.zero()
+        counter.syncs = 0
+        for _ in range(3):
+            if frozen:
+                data["_step"] = torch.ones(env.batch_size, dtype=torch.bool, device="meta")
+            transition, data = env.step_and_maybe_reset(data.update(actions))
+    assert counter.syncs == 3
+    assert all(value.is_meta for value in transition.values(True, True))
+
+
+def test_a_batch_hands_its_data_to_another_device(closing):
+    env = closing(ParallelEnv(2, CountingEnv, device="meta"))
+    assert env.reset()["agents", "observation"].is_meta
+    moved = closing(ParallelEnv(2, CountingEnv)).to("meta")
+    assert moved.device.type == "meta" and moved.reset()["done"].is_meta
+
+
+def test_an_env_says_that_it_cannot_move():
+    with pytest.raises(InputError, match="Pass device= when you make it"):
+        CountingEnv().to("meta")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_cuda_gives_what_the_cpu_gives():
+    cpu, cuda = (
+        wrapped(Walk(5, seed=0, device=device)).rollout(20, go_right, break_when_any_done=False)
+        for device in ("cpu", "cuda")
+    )
+    for key, value in cpu.items(True, True):
+        torch.testing.assert_close(cuda[key].cpu(), value, atol=1e-4, rtol=1e-4)
