@@ -19,6 +19,9 @@ class CountSyncs(TorchDispatchMode):
         if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
             self.syncs += 1
             return False
+        if func in (torch.ops.aten.allclose.default, torch.ops.aten.equal.default):
+            self.syncs += 1
+            return False
         assert len({x.device for x in args if isinstance(x, torch.Tensor) and x.ndim}) <= 1, func
         return func(*args, **(kwargs or {}))
 

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from marl_envs import from_vmas, make
 from marl_envs.adapters.vmas.agents import sense
 from marl_envs.adapters.vmas.catalogue import RESET_IN_BATCHES, scenario_files
+from marl_envs.core.row_state import find_arrays, locate, replace_array
 
 MASK = torch.tensor([False, True, False])
 
@@ -21,7 +22,9 @@ def steps(env, actions):
 
 @pytest.mark.parametrize("scenario", scenario_files())
 def test_other_rows_go_on_as_if_there_had_been_no_reset(scenario):
-    disturbed, calm = (make(f"vmas/{scenario}", 3, seed=0) for _ in range(2))
+    # How many numbers football's scripted team draws depends on the state of every row.
+    options = {"ai_red_agents": False} if scenario == "football" else {}
+    disturbed, calm = (make(f"vmas/{scenario}", 3, seed=0, **options) for _ in range(2))
     actions = [calm.rand_action() for _ in range(4)]
     for env in disturbed, calm:
         env.reset()
@@ -43,7 +46,10 @@ def test_a_frozen_row_keeps_its_world(scenario):
     assert all(after[key][1].abs().sum() == 0 for key in env.reward_keys)
     assert (env.simulator.steps - counts).tolist() == [1, 0, 1]
     for entity, state in zip(env.world.entities, before, strict=True):
-        assert all(torch.equal(getattr(entity.state, x)[1], getattr(state, x)[1]) for x in ("pos", "vel", "rot"))
+        assert all(
+            torch.equal(getattr(entity.state, x)[1], getattr(state, x)[1])
+            for x in ("pos", "vel", "rot")
+        )
 
 
 class Draws(TorchFunctionMode):
@@ -87,8 +93,9 @@ def test_a_row_from_the_spare_plays_as_it_would_have_in_the_spare(scenario, rows
     resetter.forget()
     first = env.reset({"_reset": torch.arange(rows) == rows - 1})
     alone = vmas.make_env(scenario, rows)
-    alone.scenario = copy.deepcopy(resetter._spare)
-    alone.world, alone.agents = alone.scenario.world, alone.scenario.world.policy_agents
+    for path, array in find_arrays(resetter._spare, ()):
+        if found := locate(alone.scenario, path, array):
+            replace_array(*found, copy.deepcopy(array))
     names = [agent.name for agent in alone.agents]
 
     def last_row(data, key):
@@ -98,7 +105,9 @@ def test_a_row_from_the_spare_plays_as_it_would_have_in_the_spare(scenario, rows
 
     def assert_close(ours, theirs):
         for one, other in zip(ours, theirs, strict=True):
-            torch.testing.assert_close(one.flatten(), other[0].flatten().float(), atol=1e-5, rtol=1e-4)
+            torch.testing.assert_close(
+                one.flatten(), other[0].flatten().float(), atol=1e-5, rtol=1e-4
+            )
 
     assert_close(last_row(first, "observation"), sense(alone.scenario)[0])
     for _ in range(3):
@@ -114,7 +123,9 @@ def test_a_partial_reset_is_one_call_and_an_empty_one_is_none(monkeypatch):
     env, calls = make("vmas/simple_spread", 4096, seed=0), []
     before = env.reset()
     reset = type(env.scenario).reset_world_at
-    monkeypatch.setattr(type(env.scenario), "reset_world_at", lambda *a: calls.append(a[1]) or reset(*a))
+    monkeypatch.setattr(
+        type(env.scenario), "reset_world_at", lambda *a: calls.append(a[1]) or reset(*a)
+    )
     mask = torch.arange(4096) % 2 == 0
     env.reset({"_reset": mask & False})
     assert calls == []

@@ -27,6 +27,10 @@ class BatchEngine(Engine):
         # Even envs that were made with one seed get streams of their own.
         self.seed(Seeding(None))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers' episodes don't go with a copy, so it needs a reset."""
+        return {**vars(self), "current": self.current if self.transport.in_process else {}}
+
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
         kwargs = dict(args.kwargs)
         own_kwargs = kwargs.pop("list_of_kwargs", None) or [{}] * self._count
@@ -56,7 +60,6 @@ class BatchEngine(Engine):
         return Outcome(after, self.current, masks)
 
     def seed(self, seeding: Seeding) -> None:
-        self.seeding = seeding
         shards = range(self._count)
         self.transport.call("seed", {i: (seeding.of_child(i, self._rows_each),) for i in shards})
 

@@ -6,7 +6,6 @@ from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from functools import partial
 from typing import Any, Self
 
 from torchrl.envs import EnvBase
@@ -14,14 +13,13 @@ from torchrl.envs import EnvBase
 from marl_envs.batching.attributes import look_up
 from marl_envs.batching.engine import BatchEngine
 from marl_envs.batching.processes import ProcessTransport
-from marl_envs.batching.recipes import PackedRecipe, is_shared
+from marl_envs.batching.recipes import is_shared
 from marl_envs.batching.shard import Recipe
 from marl_envs.batching.transport import LocalTransport, Transport
 from marl_envs.core import internals
 from marl_envs.core.env import Env
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import whole_number
-from marl_envs.core.seeding import Seeding
 
 # TorchRL's switches between its ways of moving data, and options for processes that a serial batch
 # doesn't have. They change no result, so they are accepted and ignored.
@@ -60,7 +58,7 @@ class BatchEnv(Env):
             transport.close()
             raise
         super().__init__(batch_size=engine.layout.batch_size, device=engine.layout.device)
-        self._recipes, self.num_workers = recipes, len(recipes)
+        self.num_workers = len(recipes)
         self._attach(engine)
 
     @abstractmethod
@@ -152,20 +150,6 @@ class ParallelEnv(BatchEnv):
 
     def _connect(self, recipes: list[Recipe]) -> Transport:
         return ProcessTransport(recipes, *self._settings.values())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has workers of its own, with the same seed, and starts before its first reset."""
-        factories, kwargs = zip(*self._recipes, strict=True)
-        make = partial(type(self), self.num_workers, factories, kwargs)
-        packed = PackedRecipe.of(Recipe(make, {"device": self.device, **self._settings}))
-        return _rebuilt, (packed, self._batch.seeding)
-
-
-def _rebuilt(packed: PackedRecipe, seeding: Seeding) -> ParallelEnv:
-    make, kwargs = packed.unpack()
-    env: ParallelEnv = make(**kwargs)
-    env._batch.seed(seeding)
-    return env
 
 
 def _own_copy(kwargs: dict[str, Any]) -> dict[str, Any]:

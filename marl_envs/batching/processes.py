@@ -33,9 +33,20 @@ class ProcessTransport(Transport):
     def __init__(
         self, recipes: Sequence[Recipe], start_method: str | None, threads: int, patience: float
     ) -> None:
-        packed = [PackedRecipe.of(recipe) for recipe in recipes]
+        self._recipes = [PackedRecipe.of(recipe) for recipe in recipes]
+        self._settings = start_method, threads, patience
+        self._seeding: Calls = {}
+        self.layouts = self._launch_all()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts workers of its own, with the same seed, when it is first used."""
+        kept = "_recipes", "_settings", "_seeding", "layouts", "layout"
+        return {**{name: vars(self)[name] for name in kept}, "_handles": [], "_owner": None}
+
+    def _launch_all(self) -> list[Layout]:
+        start_method, threads, patience = self._settings
         self._handles: list[Handle] = []
-        self._owner = os.getpid()
+        self._owner: int | None = os.getpid()
         # Runs on garbage collection too, and at exit before multiprocessing waits for children.
         self._stop = Finalize(self, stop, (self._handles, patience), exitpriority=10)
         self._poll = select.poll()
@@ -43,7 +54,7 @@ class ProcessTransport(Transport):
         self._owed: set[int] = set()  # workers whose reply has not been read
         self._lost: WorkerError | None = None
         try:
-            for index, recipe in enumerate(packed):
+            for index, recipe in enumerate(self._recipes):
                 self._handles.append(launch(index, recipe, start_method, threads))
                 self._index_of[self._handles[index].connection.fileno()] = index
                 self._poll.register(self._handles[index].connection, select.POLLIN)
@@ -52,7 +63,7 @@ class ProcessTransport(Transport):
         except BaseException:
             self.close()
             raise
-        self.layouts = [replies[index] for index in range(len(packed))]
+        return [replies[index] for index in range(len(self._recipes))]
 
     def start(self, layout: Layout) -> None:
         super().start(layout)
@@ -74,6 +85,8 @@ class ProcessTransport(Transport):
     def call(self, method: str, calls: Calls) -> list[Any]:
         messages = {index: channel.framed((method, args)) for index, args in calls.items()}
         self._settle()
+        if method == "seed":
+            self._seeding = calls
         replies = self._exchange(messages)
         return [replies[index] for index in calls]
 
@@ -116,7 +129,7 @@ class ProcessTransport(Transport):
             for index in self._owed:
                 self._handles[index].process.terminate()
             self._owed.clear()
-        self._stop()
+            self._stop()
         vars(self).pop("_buffers", None)
 
     def _step_mask(self, rows: dict[int, Tensor | None]) -> Tensor:
@@ -142,6 +155,10 @@ class ProcessTransport(Transport):
 
     def _settle(self) -> None:
         """Wait out the call that an error or an interrupt cut short."""
+        if self._owner is None:
+            self._launch_all()
+            self.start(self.layout)
+            self.call("seed", self._seeding)
         if os.getpid() != self._owner:
             raise CallOrderError(
                 "This ParallelEnv belongs to the process that made it. Pass a factory instead."

@@ -22,6 +22,7 @@ class Transport(ABC):
     """Frames go in and come out with the shards as their first dimension."""
 
     layouts: list[Layout]
+    in_process = False
 
     def start(self, layout: Layout) -> None:
         """Get ready to carry the data of the whole batch."""
@@ -50,6 +51,8 @@ class Transport(ABC):
 
 class LocalTransport(Transport):
     """Shards in this process, called in turn."""
+
+    in_process = True
 
     def __init__(self, recipes: Sequence[Recipe]) -> None:
         self._shards: list[Shard] = []

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torchrl.data import Categorical, TensorSpec
+from torchrl.data import Bounded, Categorical, TensorSpec, Unbounded
 
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ALIVE, DONE, FLAGS, NEXT, Frame, Key, show
@@ -90,9 +90,10 @@ class Layout:
         count = len(layouts)
 
         def stack(role: str) -> Specs:
+            own = [getattr(layout, role) for layout in layouts]
             return {
-                key: _stack([getattr(layout, role)[key] for layout in layouts]).to(device)
-                for key in getattr(self, role)
+                key: _stack(key, [x[key].to(device) for x in own], role == "actions")
+                for key in own[0]
             }
 
         return replace(
@@ -137,8 +138,20 @@ def zeros(specs: Specs) -> dict[Key, Tensor]:
     return {key: spec.zero() for key, spec in specs.items()}
 
 
-def _stack(specs: list[TensorSpec]) -> TensorSpec:
-    first = specs[0]
+def _stack(key: Key, specs: list[TensorSpec], is_action: bool) -> TensorSpec:
+    """One spec for a batch, from specs of one shape and dtype."""
+    first, shape = specs[0], torch.Size((len(specs), *specs[0].shape))
     if all(spec == first for spec in specs[1:]):
-        return first.expand(len(specs), *first.shape)
-    return torch.stack(specs)
+        return first.expand(shape)
+    if all(isinstance(spec, Bounded) for spec in specs):
+        low, high = (torch.stack([getattr(x, side) for x in specs]) for side in ("low", "high"))
+        return Bounded(low, high, shape, dtype=first.dtype, device=first.device)
+    if is_action:
+        other = next(spec for spec in specs if spec != first)
+        raise InputError(
+            f"The envs of a batch must agree on {show(key)}: one has {first.space}, another "
+            f"{other.space}. Give them the same choices, and mask the illegal ones."
+        )
+    if all(type(spec) is Categorical for spec in specs):
+        return max(specs, key=lambda spec: spec.space.n).expand(shape)
+    return Unbounded(shape, dtype=first.dtype, device=first.device)

@@ -74,7 +74,8 @@ class SpecReader:
     def _add_node(self, path: Key, size: torch.Size) -> None:
         # Hand-written specs often give a group its agent dimension in only some of the specs.
         if path and (path not in self.nodes or len(size) > len(self.nodes[path])):
-            self.nodes[path] = max(size, self.nodes.get(path[:-1], size), key=len)
+            outer = size if isinstance(path[-1], int) else self.nodes.get(path[:-1], size)
+            self.nodes[path] = max(size, outer, key=len)
 
 
 def read_layout(

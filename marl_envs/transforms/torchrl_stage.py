@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.envs import Transform, VecNorm, VecNormV2
+from torchrl.envs import CatFrames, Transform, VecNorm, VecNormV2
 
 from marl_envs.core import internals, specs
 from marl_envs.core.actions import ActionChecker
@@ -107,7 +107,10 @@ class TorchRLStage(Stage):
         self._reset_input = None
         data = self._inner.pack(copied({key: first[key] for key in self.below.layout.observed}))
         for transform in self._transforms:
-            data = internals.transform_reset(transform, given, data)
+            if isinstance(transform, CatFrames) and masks is not None:
+                data = _restack(transform, given, data)
+            else:
+                data = internals.transform_reset(transform, given, data)
         return self._reader.after_reset(data, masks, self.current, args.data)
 
     def _reset_data(self, masks: Masks | None, args: ResetArgs) -> TensorDictBase:
@@ -155,6 +158,15 @@ class TorchRLStage(Stage):
             ),
             births_in_step=below.births_in_step,
         )
+
+
+def _restack(stack: CatFrames, given: TensorDictBase, first: TensorDictBase) -> TensorDictBase:
+    """`CatFrames` fails on a mask of several dimensions, so it resets all, and we undo the rest."""
+    mask = given.get(stack.reset_key)
+    saved = SavedRows(list(stack.buffers()), first.batch_size)
+    first = internals.transform_reset(stack, given.exclude(stack.reset_key), first)
+    saved.restore_except(mask)
+    return first
 
 
 def _translated(masks: Masks, layout: Layout) -> Masks | None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from marl_envs.adapters.vmas.agents import Agents
 from marl_envs.adapters.vmas.catalogue import check_options
 from marl_envs.adapters.vmas.resets import resetter_for
+from marl_envs.adapters.vmas.rows import SavedWorld
 from marl_envs.adapters.vmas.streams import PrivateStream
 from marl_envs.core.engine import NO_ARGS, Engine, ResetArgs, with_frozen_rows
 from marl_envs.core.env import Env, default_device
@@ -21,7 +22,7 @@ from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ROOT, Frame
 from marl_envs.core.layout import zeros
 from marl_envs.core.masks import Masks, complete_flags
-from marl_envs.core.row_state import SavedRows, find_arrays
+from marl_envs.core.row_state import find_arrays
 from marl_envs.core.seeding import Seeding, checked_seed, digest
 
 
@@ -106,7 +107,7 @@ class _VmasEngine(Engine):
         simulator, layout = self._simulator, self.layout
         if active is not None and not active.any():
             return {**self.current, **layout.no_rewards}
-        saved = None if active is None else SavedRows(simulator, layout.batch_size)
+        saved = None if active is None else SavedWorld(simulator, simulator.scenario)
         with self._steps, _plain_results(simulator):
             observations, rewards, terminated, truncated, infos = _unswapped(type(simulator).step)(
                 simulator, self._agents.actions(inputs)

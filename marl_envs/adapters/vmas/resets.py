@@ -11,8 +11,9 @@ from torch import Tensor
 
 from marl_envs.adapters.vmas.agents import Agents, sense
 from marl_envs.adapters.vmas.catalogue import RESET_IN_BATCHES, scenario_files
+from marl_envs.adapters.vmas.rows import SavedWorld
 from marl_envs.core.keys import Frame
-from marl_envs.core.row_state import SavedRows, find_arrays, locate, replace_array
+from marl_envs.core.row_state import find_arrays, locate, replace_array
 
 
 def resetter_for(scenario: Any, agents: Agents) -> RowByRow | FromSpare:
@@ -39,7 +40,7 @@ class RowByRow:
             scenario.env_reset_world_at(None)
             return self._agents.observations(*sense(scenario))
         # Joints are placed again in every row, and some scenarios draw one mass for all rows.
-        saved = SavedRows(scenario, mask.shape[:1])
+        saved = SavedWorld(scenario, scenario)
         masses = [(entity, entity.mass) for entity in scenario.world.entities]
         for row in rows.tolist():
             scenario.env_reset_world_at(row)

@@ -1,0 +1,36 @@
+"""Keeps some rows of a VMAS world as they are while VMAS works on all of them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from marl_envs.core.masks import align
+from marl_envs.core.row_state import SavedRows
+
+
+class SavedWorld:
+    """`SavedRows`, and the ring buffers of `road_traffic`, which have time as first dimension."""
+
+    def __init__(self, root: Any, scenario: Any) -> None:
+        self._rows = SavedRows(root, torch.Size([scenario.world.batch_dim]), skip=_is_ring)
+        # Not `initial_state_buffer`, which belongs to no row.
+        held = [getattr(scenario, "state_buffer", None)]
+        held += getattr(getattr(scenario, "observations", None), "__dict__", {}).values()
+        self._rings = [
+            (x, x.buffer.clone(), x.pointer, x.valid_size) for x in filter(_is_ring, held)
+        ]
+
+    def restore_except(self, rows: Tensor) -> None:
+        self._rows.restore_except(rows)
+        for ring, saved, pointer, valid in self._rings:
+            # All rows share the pointer, so the others' entries turn with it.
+            turned = saved.roll(ring.pointer - pointer, 0)
+            ring.buffer = torch.where(align(rows, saved.shape[1:]), ring.buffer, turned)
+            ring.valid_size = max(ring.valid_size, valid)
+
+
+def _is_ring(value: Any) -> bool:
+    return all(hasattr(value, name) for name in ("buffer", "pointer", "valid_size"))
