@@ -10,25 +10,37 @@ if TYPE_CHECKING:
     from marl_envs.adapters.vmas.env import from_vmas
     from marl_envs.authoring.env import MultiAgentEnv
     from marl_envs.authoring.group import Group
+    from marl_envs.batching.agents_as_batch import AgentsAsBatch
     from marl_envs.batching.envs import ParallelEnv, SerialEnv
+    from marl_envs.batching.padded_agents import PaddedAgents
+    from marl_envs.batching.views import FlatBatch
     from marl_envs.core.errors import CallOrderError, ContractError, InputError, WorkerError
+    from marl_envs.episodes.lives import split_lives
     from marl_envs.registry import list_envs, make, register
+    from marl_envs.testing.check import check_env
     from marl_envs.transforms.env import TransformedEnv
+    from marl_envs.transforms.recurrent import InGroup
 
 __all__ = [
+    "AgentsAsBatch",
     "CallOrderError",
     "ContractError",
+    "FlatBatch",
     "Group",
+    "InGroup",
     "InputError",
     "MultiAgentEnv",
+    "PaddedAgents",
     "ParallelEnv",
     "SerialEnv",
     "TransformedEnv",
     "WorkerError",
+    "check_env",
     "from_vmas",
     "list_envs",
     "make",
     "register",
+    "split_lives",
     "transforms",
 ]
 
@@ -38,6 +50,12 @@ _MODULES = {
     "authoring.env": ["MultiAgentEnv"],
     "authoring.group": ["Group"],
     "batching.envs": ["ParallelEnv", "SerialEnv"],
+    "batching.agents_as_batch": ["AgentsAsBatch"],
+    "batching.padded_agents": ["PaddedAgents"],
+    "batching.views": ["FlatBatch"],
+    "episodes.lives": ["split_lives"],
+    "testing.check": ["check_env"],
+    "transforms.recurrent": ["InGroup"],
     "core.errors": ["CallOrderError", "ContractError", "InputError", "WorkerError"],
     "registry": ["list_envs", "make", "register"],
     "transforms.env": ["TransformedEnv"],

@@ -16,9 +16,9 @@ class Opaque(torchrl.envs.Transform):
         return next_tensordict
 
 
-def random_stack(rng):
+def random_stack(rng, *always):
     """Layers from the inside out, and the time limit that they add."""
-    layers = ["counters"]
+    layers = ["counters", *always]
     layers += rng.choices(
         ["serial", "serial", "parallel", "empty", "torchrl", "opaque", "limit"], k=rng.randint(0, 4)
     )
@@ -44,6 +44,7 @@ def build(make_leaf, leaf_rows, layers, first_row=0):
         return ParallelEnv(size, factory, kwargs, mp_start_method="fork")
     parts = {
         "counters": [transforms.InitTracker(), transforms.StepCounter(), transforms.RewardSum()],
+        "memory": [transforms.FrameStack(2), transforms.PreviousAction()],
         "empty": [],
         "torchrl": [torchrl.envs.FiniteTensorDictCheck()],
         "opaque": [Opaque()],

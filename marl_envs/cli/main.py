@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from marl_envs.cli.check import check
 from marl_envs.core.errors import ContractError, InputError, WorkerError, suggest
 from marl_envs.registry import list_envs, require_id
 
@@ -65,6 +66,10 @@ def _parsers() -> tuple[_Parser, dict[str, tuple[_Parser, list[str]]]]:
     add("--max-steps", "truncate episodes at this length", 1)
     add("--seed", "seed the env and the policy", 0)
     add("--json", "print the summary as JSON", action="store_true")
+    add = command("check", "Test an env's behaviour against the rules.")
+    add("target", "an id, or module:factory for an env of your own", metavar="ID_OR_MODULE:FACTORY")
+    add("--envs", "rows, for an id", 1, default=4)
+    add("--max-steps", "the time limit, for an id", 1, default=20)
     return parser, commands
 
 
@@ -88,6 +93,9 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
 def _dispatch(args: argparse.Namespace) -> None:
     if args.command == "list":
         print("\n".join(list_envs()))
+        return
+    if args.command == "check":
+        check(args)
         return
     require_id(args.id)
     from marl_envs.cli.run import run

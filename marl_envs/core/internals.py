@@ -123,6 +123,12 @@ class EnvHooks(EnvBase):
         raise NotImplementedError
 
 
+class OwnsRecurrentState:
+    """Keeps TorchRL's collectors from asking for primers for a module's children."""
+
+    _owns_tensordict_primers = True
+
+
 # Transforms.
 
 

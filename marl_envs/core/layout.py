@@ -45,6 +45,7 @@ class Layout:
     bounded: frozenset[Key] = frozenset()  # continuous actions that must keep to their bounds
     foreign: bool = False  # TorchRL code below may read any key of a step's input
     births_in_step: bool = False  # agents may come alive with no reset
+    rows_interact: str = ""  # how the simulator ties its rows together, if it does
 
     @cached_property
     def tree(self) -> DoneTree:

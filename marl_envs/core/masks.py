@@ -14,9 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from marl_envs.core.errors import InputError
 from marl_envs.core.keys import (
     ALIVE,
     DONE,
+    ROOT,
     SPAWNING,
     TERMINATED,
     TRUNCATED,
@@ -238,6 +240,29 @@ def birth_masks(tree: DoneTree, before: Frame, after: Frame) -> Masks | None:
     """The agents that came alive within a step, as they may in an env that is not ours."""
     levels = [level for level in tree.below if level.has_alive]
     return masks_of(tree, {x.path: after[x.alive] > before[x.alive] for x in levels})
+
+
+def agent_rows_below(tree: DoneTree, level: Level, frame: Frame, masks: Masks) -> Masks | None:
+    """What it means to reset some agents of `level` when each is shown as a row of its own.
+
+    A mask over all the living agents of a row, or over an ended row, resets that row. One over an
+    empty place does nothing, unless an agent is due to spawn there.
+    """
+    mask, top = masks.given[ROOT], tree.top(level.path)
+    assert top is not None
+    if level is top and level.shape == mask.shape:
+        return masks_of(tree, {top.path: mask})
+    living = expand(frame[level.alive] if level.has_alive else ~frame[level.done], mask.shape)
+    due = frame[level.spawning] if level.spawns else torch.zeros_like(mask)
+    ended = frame[top.done] & align(mask, top.shape)
+    whole = ended | (align(mask & living, top.shape) > align(living > mask, top.shape))
+    agents = mask > align(whole, mask.shape)
+    if (level is top or not level.resettable) and (agents & living).any():
+        raise InputError(
+            "'_reset' selects only some of a simulation's living agents, but this env resets them "
+            "all together. Select all of them, or none."
+        )
+    return masks_of(tree, {level.path: agents & (living | due), top.path: whole})
 
 
 def finished_starts(tree: DoneTree, frame: Frame, masks: Masks | None) -> Masks | None:

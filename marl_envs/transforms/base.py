@@ -26,7 +26,8 @@ from marl_envs.core.masks import Masks, birth_masks, passed_down
 from marl_envs.core.outputs import OutputReader
 from marl_envs.core.packing import Packer
 from marl_envs.core.requests import take_reset_masks, take_step_mask
-from marl_envs.transforms.stage import Stage
+from marl_envs.core.seeding import Seeding
+from marl_envs.core.stage import Stage
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Slot:
     source: Key = ()  # what it is made from; `key` itself if it replaces that
     restarts_with: Key | None = None  # a level, if not the nearest one
     is_input: bool = False  # the policy may give its next value
+    start: Tensor | None = None  # its value in a new life, if that is constant and not zero
 
     @cached_property
     def zero(self) -> Tensor:
@@ -57,7 +59,7 @@ class Transform(torchrl.envs.Transform):
 
     def _first(self, tracker: Tracker, frame: Frame, masks: Masks | None) -> Frame:
         """The values at the start of an episode or a life, for every row."""
-        return tracker.zeros
+        return tracker.starts
 
     def _next(self, tracker: Tracker, frame: Frame) -> Frame:
         """The values after a step. The tracker has the previous ones, and the step's input."""
@@ -73,7 +75,8 @@ class Transform(torchrl.envs.Transform):
         tracker = Tracker(self, self._parent_layout(output_spec))
         output_spec = output_spec.clone()
         below, layout = tracker.below, tracker.layout
-        for side, role in ("observation", layout.observations), ("done", layout.flags):
+        roles = {"observation": layout.observations, "done": layout.flags, "reward": layout.rewards}
+        for side, role in roles.items():
             written = {key: role[key] for key in tracker.shown if key in role}
             name = f"full_{side}_spec"
             if written and below.agent_dims and side == "observation":
@@ -141,6 +144,7 @@ class Tracker:
         self.before: Frame = {}  # the frame from below that those were made from
         self.inputs: Frame = {}  # of the step under way
         self.active: Tensor | None = None
+        self.first_row = 0  # the env's place in the batch that it is part of
         self._all_shown = len(self.shown) == len(self.slots)
         self._restarts = {
             slot.key: slot.key if slot.restarts_with is None else slot.restarts_with
@@ -153,8 +157,8 @@ class Tracker:
         return {slot.key: slot.zero for slot in self.slots}
 
     @cached_property
-    def ones(self) -> Frame:
-        return {slot.key: slot.one for slot in self.slots}
+    def starts(self) -> Frame:
+        return {x.key: self.zeros[x.key] if x.start is None else x.start for x in self.slots}
 
     @cached_property
     def packer(self) -> Packer:
@@ -221,7 +225,10 @@ class Tracker:
                 observations[slot.key] = slot.spec
                 if slot.is_input:
                     states[slot.key] = slot.spec
-        return replace(below, observations=observations, states=states, nodes=nodes)
+        rewards = {**below.rewards, **{x.key: x.spec for x in self.slots if x.key in below.rewards}}
+        return replace(
+            below, observations=observations, rewards=rewards, states=states, nodes=nodes
+        )
 
 
 class OwnStage(Stage):
@@ -245,3 +252,8 @@ class OwnStage(Stage):
         for tracker in self._trackers:
             first = tracker.restarted(first, masks)
         return first
+
+    def seed(self, seeding: Seeding) -> None:
+        for tracker in self._trackers if seeding.seed is None else ():
+            tracker.first_row = seeding.first_row
+        super().seed(seeding)

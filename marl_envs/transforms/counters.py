@@ -10,7 +10,7 @@ from torchrl.data import Bounded, Unbounded
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import Frame, as_key, as_keys, nested_key, whole_number
 from marl_envs.core.layout import Layout, flag_spec
-from marl_envs.core.masks import Masks
+from marl_envs.core.specs import groups_of
 from marl_envs.transforms.base import Slot, Tracker, Transform
 
 
@@ -22,13 +22,13 @@ class InitTracker(Transform):
         self.init_key = _name("init_key", init_key)
 
     def _slots(self, layout: Layout) -> list[Slot]:
+        levels = {path: level.shape for path, level in layout.tree.levels.items()}
+        groups = {path: torch.Size((*layout.nodes[path], 1)) for path in groups_of(layout)}
         return [
-            Slot((*level.path, self.init_key), flag_spec(level.shape, layout.device))
-            for level in layout.tree.levels.values()
+            Slot((*path, self.init_key), spec, start=~spec.zero())
+            for path, shape in {**groups, **levels}.items()
+            for spec in [flag_spec(shape, layout.device)]
         ]
-
-    def _first(self, tracker: Tracker, frame: Frame, masks: Masks | None) -> Frame:
-        return tracker.ones
 
     def _next(self, tracker: Tracker, frame: Frame) -> Frame:
         return tracker.zeros

@@ -21,8 +21,8 @@ from marl_envs.core.outputs import OutputReader
 from marl_envs.core.packing import Packer, copied
 from marl_envs.core.requests import take_step_mask
 from marl_envs.core.row_state import SavedRows
+from marl_envs.core.stage import Stage
 from marl_envs.transforms.forwarding import can_forward
-from marl_envs.transforms.stage import Stage
 
 
 class TorchRLStage(Stage):
@@ -157,6 +157,7 @@ class TorchRLStage(Stage):
                 k for k in below.bounded if layout.actions.get(k) == below.actions[k]
             ),
             births_in_step=below.births_in_step,
+            rows_interact=below.rows_interact,
         )
 
 

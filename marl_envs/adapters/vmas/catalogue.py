@@ -21,6 +21,17 @@ RESET_IN_BATCHES = frozenset(
     """.split()  # noqa: SIM905
 )
 
+_ONE_GOAL = "the scenario has one goal for all rows, which only a reset of all of them draws"
+# Where one row can tell what the others have been doing.
+ROWS_INTERACT = {
+    "football": "the scripted team's random draws depend on the state of every row",
+    "het_mass": "the scenario has one mass for all rows, which only a reset of all of them draws",
+    "simple_adversary": _ONE_GOAL,
+    "simple_push": _ONE_GOAL,
+    "simple_reference": _ONE_GOAL,
+    "simple_speaker_listener": _ONE_GOAL,
+}
+
 SIMULATOR_OPTIONS = ("continuous_actions", "multidiscrete_actions", "clamp_actions", "group_map")
 
 

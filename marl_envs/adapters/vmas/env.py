@@ -6,14 +6,15 @@ import contextlib
 import inspect
 import io
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from marl_envs.adapters.vmas.agents import Agents
-from marl_envs.adapters.vmas.catalogue import check_options
-from marl_envs.adapters.vmas.resets import resetter_for
+from marl_envs.adapters.vmas.catalogue import ROWS_INTERACT, check_options
+from marl_envs.adapters.vmas.resets import resetter_for, shipped_name
 from marl_envs.adapters.vmas.rows import SavedWorld
 from marl_envs.adapters.vmas.streams import PrivateStream
 from marl_envs.core.engine import NO_ARGS, Engine, ResetArgs, with_frozen_rows
@@ -82,7 +83,8 @@ class _VmasEngine(Engine):
         self._simulator, self._seed = simulator, seed
         with PrivateStream(0, simulator.world.device):  # Some observations are noisy.
             self._agents = Agents(simulator, group_map)
-        self.layout = layout = self._agents.layout
+        interplay = ROWS_INTERACT.get(shipped_name(simulator.scenario) or "", "")
+        self.layout = layout = replace(self._agents.layout, rows_interact=interplay)
         self.current = {}
         self._resetter = resetter_for(simulator.scenario, self._agents)
         self._root = layout.tree.levels[ROOT]

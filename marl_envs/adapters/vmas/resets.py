@@ -16,28 +16,44 @@ from marl_envs.core.keys import Frame
 from marl_envs.core.row_state import find_arrays, locate, replace_array
 
 
-def resetter_for(scenario: Any, agents: Agents) -> RowByRow | FromSpare:
-    """The fast way only for a scenario that is known to allow it, and that nobody has altered."""
+def shipped_name(scenario: Any) -> str | None:
+    """The name of one of VMAS's own scenarios, if nobody has altered it."""
     kind = type(scenario)
     code = getattr(vars(kind).get("make_world"), "__code__", None)
     file = Path(code.co_filename).resolve() if code else Path()
-    known = file.stem in RESET_IN_BATCHES and scenario_files().get(file.stem) == file
-    altered = any(
-        callable(getattr(kind, name, None)) for name in vars(scenario).keys() - {"reward"}
-    )
-    return (FromSpare if known and not altered else RowByRow)(scenario, agents)
+    replaced = vars(scenario).keys() - {"reward"}
+    altered = any(callable(getattr(kind, name, None)) for name in replaced)
+    return file.stem if scenario_files().get(file.stem) == file and not altered else None
+
+
+def resetter_for(scenario: Any, agents: Agents) -> RowByRow | FromSpare:
+    name = shipped_name(scenario)
+    if name in RESET_IN_BATCHES:
+        return FromSpare(scenario, agents)
+    return RowByRow(scenario, agents, wipe=name is not None)
 
 
 class RowByRow:
-    """VMAS's own way, with what it does to the other rows undone."""
+    """VMAS's own way, with what it does to the other rows undone.
 
-    def __init__(self, scenario: Any, agents: Agents) -> None:
+    VMAS's scenarios leave some of the last step in a new episode, such as its info. With `wipe`,
+    the rows are first put back as they were before any step. A user's scenario may mean to keep
+    something, so it is not wiped.
+    """
+
+    def __init__(self, scenario: Any, agents: Agents, wipe: bool) -> None:
         self._scenario, self._agents = scenario, agents
+        self._built = self._unplayed = SavedWorld(scenario, scenario) if wipe else None
 
     def reset(self, mask: Tensor, rows: Tensor) -> Frame:
-        scenario = self._scenario
-        if len(rows) == len(mask):
+        scenario, whole = self._scenario, len(rows) == len(mask)
+        blank = self._built if whole else self._unplayed
+        if blank is not None:
+            blank.restore_except(~mask)
+        if whole:
             scenario.env_reset_world_at(None)
+            # Some values are drawn only now, and a reset of single rows relies on them.
+            self._unplayed = blank and SavedWorld(scenario, scenario)
             return self._agents.observations(*sense(scenario))
         # Joints are placed again in every row, and some scenarios draw one mass for all rows.
         saved = SavedWorld(scenario, scenario)

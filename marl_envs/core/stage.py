@@ -1,4 +1,4 @@
-"""What every layer of a `TransformedEnv` shares: forwarding a step together with its reset."""
+"""A layer over one engine, which forwards a step together with its reset."""
 
 from __future__ import annotations
 

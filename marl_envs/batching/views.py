@@ -1,0 +1,85 @@
+"""What the views share, and `FlatBatch`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+from marl_envs.core.engine import Engine, ResetArgs
+from marl_envs.core.env import Env, require_env
+from marl_envs.core.keys import Frame
+from marl_envs.core.link import engine_of
+from marl_envs.core.masks import Masks
+from marl_envs.core.stage import Stage
+
+
+class View(Env):
+    """Another shape for the data of `base_env`."""
+
+    def __init__(self, env: EnvBase, stage: Any, *args: Any) -> None:
+        engine = stage(engine_of(require_env(env, f"{type(self).__name__}'s env")), *args)
+        super().__init__(batch_size=engine.layout.batch_size, device=engine.layout.device)
+        self.base_env = env
+        self._attach(engine)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.base_env!r})"
+
+
+class FlatBatch(View):
+    """`env` with its batch dimensions as one: `(workers, sims)` becomes `(workers * sims,)`."""
+
+    def __init__(self, env: EnvBase) -> None:
+        super().__init__(env, _Flat)
+
+
+class _Flat(Stage):
+    def __init__(self, below: Engine) -> None:
+        old = below.layout
+        self._inner, self._outer = old.batch_size, torch.Size([old.batch_size.numel()])
+
+        def flat(shape: torch.Size) -> torch.Size:
+            return torch.Size((*self._outer, *shape[len(self._inner) :]))
+
+        specs: dict[str, Any] = {
+            role: {key: spec.reshape(flat(spec.shape)) for key, spec in getattr(old, role).items()}
+            for role in ("observations", "flags", "rewards", "actions", "states")
+        }
+        layout = replace(
+            old,
+            batch_size=self._outer,
+            nodes={path: flat(size) for path, size in old.nodes.items()},
+            agent_dims={path: dim + 1 - len(self._inner) for path, dim in old.agent_dims.items()},
+            **specs,
+        )
+        super().__init__(below, layout)
+
+    def inputs_below(self, inputs: Frame, active: Tensor | None) -> tuple[Frame, Tensor | None]:
+        return self._down(inputs), None if active is None else active.view(*self._inner, 1)
+
+    def stepped(self, after: Frame, inputs: Frame, active: Tensor | None) -> Frame:
+        return self._up(after)
+
+    def reset_below(self, masks: Masks | None, args: ResetArgs) -> Frame:
+        inner = masks and Masks(self.below.layout.tree, self._down(masks.given))
+        return self.below.reset(inner, ResetArgs(self._down(args.data), args.kwargs))
+
+    def masks_from_below(self, masks: Masks | None, after: Frame) -> Masks | None:
+        return masks and Masks(self.layout.tree, self._up(masks.given))
+
+    def restarted(self, first: Frame, masks: Masks | None, args: ResetArgs) -> Frame:
+        return self._up(first)
+
+    def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
+        self.below.set_options(self._down(values), rows.view(*self._inner, 1))
+
+    def _up(self, values: Frame) -> Frame:
+        rank = len(self._inner)
+        return {key: x.reshape((*self._outer, *x.shape[rank:])) for key, x in values.items()}
+
+    def _down(self, values: dict[Any, Tensor]) -> dict[Any, Tensor]:
+        return {key: x.reshape((*self._inner, *x.shape[1:])) for key, x in values.items()}

@@ -1,0 +1,138 @@
+"""`split_lives`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tensordict import LazyStackedTensorDict, TensorDictBase
+from torch import Tensor
+
+from marl_envs.core import keys
+from marl_envs.core.errors import InputError, suggest
+from marl_envs.core.keys import NEXT, Key, as_key, nested_key, show
+from marl_envs.episodes.padding import MASK, padding_like
+
+
+def split_lives(data: TensorDictBase, group: Any = None) -> TensorDictBase:
+    """One group's lives in a rollout or a collected batch, as a padded `[life, time]` TensorDict.
+
+    It has the group's keys at its root, with the root's other tensors, such as "state", and:
+
+    - "mask": false in the padding.
+    - "row", "agent": the flat index of the life's row, and its place in the group.
+    - "ended": false for a life that goes on after `data`. Its last step is marked as truncated.
+
+    Where agents take turns, a step is one of the agent's own moves. Its reward is all that the
+    agent earned until its next turn or its end, and "next" is what it saw then. A move whose
+    outcome lies beyond `data` is left out.
+
+    Args:
+        data: transitions, with time as the last batch dimension.
+        group: the group's name, if there are several.
+    """
+    if not isinstance(data, TensorDictBase) or NEXT not in data.keys() or not data.ndim:  # noqa: SIM118
+        raise InputError(
+            "split_lives takes transitions over time, as a rollout or a collector gives."
+        )
+    path = _group_in(data, group)
+    steps = _by_agent(data, path)
+    counted, life = _lives(steps)
+    index = counted.flatten().nonzero().squeeze(-1)
+    steps, life = steps.reshape(-1)[index], life.flatten()[index]
+    if keys.ACTING in steps.keys():  # noqa: SIM118
+        steps, life = _moves(steps, life)
+    lengths = life.unique_consecutive(return_counts=True)[1]
+    last = lengths.cumsum(0) - 1
+    ended = steps[NEXT, keys.DONE][last, 0]
+    for name in keys.DONE, keys.TRUNCATED:
+        steps[NEXT, name][last] |= ~ended[:, None]
+    steps["ended"] = ended.repeat_interleave(lengths)
+    steps = steps.exclude("_begins", "_stepped")
+    padded = padding_like(steps, lengths)
+    padded[padded[MASK]] = steps
+    return padded
+
+
+def _group_in(data: TensorDictBase, group: Any) -> Key:
+    nodes = [as_key(key) for key in data[NEXT].keys(include_nested=True)]
+    groups = [key[:-1] for key in nodes if key[-1] == keys.REWARD and len(key) > 1]
+    names = [str(nested_key(path)) for path in groups]
+    if group is None and len(groups) != 1:
+        raise InputError(f"Say which group to split. {suggest('', names)}")
+    if group is not None and as_key(group) not in groups:
+        raise InputError(f"The data has no group {group!r}. {suggest(group, names)}")
+    return groups[0] if group is None else as_key(group)
+
+
+def _by_agent(data: TensorDictBase, path: Key) -> TensorDictBase:
+    """The group's transitions as `[row, agent, time]`."""
+    time, rows = data.shape[-1], data.shape[:-1].numel()
+
+    def own_and_root(moment: TensorDictBase) -> TensorDictBase:
+        agents = moment.get(path)
+        if isinstance(agents, LazyStackedTensorDict):
+            try:
+                agents = torch.stack(
+                    [x.contiguous() for x in agents.unbind(agents.stack_dim)], agents.stack_dim
+                )
+            except (RuntimeError, KeyError):
+                raise InputError(
+                    f"The agents of {show(path)} differ in shape. Collect from PaddedAgents(env)."
+                ) from None
+        agents = agents.rename(None).reshape(rows, time, -1).transpose(1, 2)
+        for name, value in moment.items():
+            if isinstance(value, Tensor) and name not in agents.keys():  # noqa: SIM118
+                value = value.reshape(rows, 1, time, *value.shape[data.ndim :])
+                agents.set(name, value.expand(*agents.shape, *value.shape[3:]))
+        return agents
+
+    steps = own_and_root(data.exclude(NEXT, MASK, keys.STEP))
+    steps[NEXT] = after = own_and_root(data[NEXT])
+    device = after[keys.DONE].device
+
+    def per_row(key: Any) -> Tensor | None:
+        value = data.get(key, None)
+        return None if value is None else value.reshape(rows, 1, time).expand(steps.shape)
+
+    stepped = torch.ones(steps.shape, dtype=torch.bool, device=device)
+    for mask in map(per_row, (MASK, ("collector", MASK), keys.STEP)):
+        stepped = stepped if mask is None else stepped & mask
+    # A reset by hand leaves no done flag behind, but shows in these.
+    begins = steps.get("is_init", torch.zeros_like(stepped)).reshape(steps.shape) & stepped
+    begins[..., 0] = True
+    for ids in per_row(("collector", "traj_ids")), steps.get("life_id", None):
+        if ids is not None:
+            begins[..., 1:] |= ids.reshape(steps.shape).diff() != 0
+    if (root_done := per_row((NEXT, keys.DONE))) is not None:
+        begins[..., 1:] |= (root_done & stepped)[..., :-1]
+    after.setdefault(keys.TRUNCATED, torch.zeros_like(after[keys.DONE]))
+    place = torch.arange(rows * steps.shape[1], device=device).view(rows, -1, 1).expand(steps.shape)
+    extra = {"row": place // steps.shape[1], "agent": place % steps.shape[1]}
+    return steps.update({**extra, "_begins": begins, "_stepped": stepped})
+
+
+def _lives(steps: TensorDictBase) -> tuple[Tensor, Tensor]:
+    """Which steps count, and a number for the life of each."""
+    alive = steps.get(keys.ALIVE, None)
+    alive = ~steps[keys.DONE] if alive is None else alive
+    counted = steps["_stepped"] & alive.reshape(steps.shape)
+    begins = steps["_begins"].clone()
+    begins[..., 1:] |= (steps[NEXT, keys.DONE].reshape(steps.shape) & counted)[..., :-1]
+    return counted, begins.flatten().cumsum(0).view(steps.shape)
+
+
+def _moves(steps: TensorDictBase, life: Tensor) -> tuple[TensorDictBase, Tensor]:
+    """Fold the steps on which an agent waited into its move before them."""
+    acting = steps[keys.ACTING].flatten()
+    opens = acting.clone()
+    opens[1:] |= life[1:] != life[:-1]
+    opens[:1] = True
+    run = opens.cumsum(0) - 1
+    first = opens.nonzero().squeeze(-1)
+    last = torch.cat([first[1:], first.new_tensor([len(acting)])])[: len(first)] - 1
+    moves, after = steps[first], steps[NEXT][last]
+    earned = steps[NEXT, keys.REWARD]
+    moves[NEXT] = after.set(keys.REWARD, torch.zeros_like(earned[last]).index_add_(0, run, earned))
+    settled = acting[first] & (after[keys.DONE] | after[keys.ACTING]).flatten()
+    return moves[settled], life[first][settled]

@@ -1,0 +1,111 @@
+"""`check_env`."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+from torchrl.envs import EnvBase
+
+from marl_envs.core.env import require_env
+from marl_envs.core.errors import ContractError, InputError
+from marl_envs.core.keys import whole_number
+from marl_envs.testing import run_checks, twin_checks
+from marl_envs.testing.driver import Driver, Step, Untested, fail
+
+_EPISODES = 3
+
+_OF_THE_RUN = {
+    "specs": run_checks.specs,
+    "own tensors": run_checks.buffers,
+    "complete flags": run_checks.flags,
+    "last observations, no filler steps": run_checks.autoreset,
+    "dead agents": run_checks.lives,
+    "new lives": run_checks.new_lives,
+}
+_OF_TWINS = {
+    "seeds": twin_checks.seeds,
+    "untouched rows": twin_checks.untouched,
+    "no leak between episodes": twin_checks.no_leak,
+    "frozen rows": twin_checks.frozen_rows,
+    "serial, parallel and transformed runs agree": twin_checks.wrappers,
+}
+
+
+@dataclass
+class Report:
+    """The checks that passed, and why each of the others could not be made."""
+
+    passed: list[str] = field(default_factory=list)
+    untested: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        lines = [f"passed    {name}" for name in self.passed]
+        return "\n".join(lines + [f"untested  {x}: {why}" for x, why in self.untested.items()])
+
+
+def check_env(factory: Callable[[], EnvBase], *, max_steps: int = 500) -> Report:
+    """Test the behaviour of any TorchRL env against the rules. Raises `ContractError`.
+
+    Args:
+        factory: makes a new env each time. A few rows that end at different times show the most.
+        max_steps: how long to wait for every row to end three episodes.
+    """
+    if isinstance(factory, EnvBase) or not callable(factory):
+        raise InputError("check_env compares several envs, so it takes a function that makes one.")
+    limit = whole_number("max_steps", max_steps, 3)
+    twins = twin_checks.Twins(partial(_make, factory))
+    report, states = Report(), (np.random.get_state(), random.getstate())
+
+    def attempt(name: str, check: Callable[[], None]) -> None:
+        try:
+            check()
+            report.passed.append(name)
+        except Untested as reason:
+            report.untested[name] = str(reason)
+
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            run = twins.start()
+            steps = _three_episodes(run, limit)
+            for name, of_run in _OF_THE_RUN.items():
+                attempt(name, partial(of_run, run, steps))
+            for name, of_twins in _OF_TWINS.items():
+                twins.close()
+                attempt(name, partial(of_twins, twins, steps))
+    finally:
+        twins.close()
+        np.random.set_state(states[0])
+        random.setstate(states[1])
+    return report
+
+
+def _make(factory: Callable[[], EnvBase]) -> EnvBase:
+    return require_env(factory(), "What the factory returns")
+
+
+def _three_episodes(run: Driver, limit: int) -> list[Step]:
+    steps: list[Step] = []
+    endings = torch.zeros(run.rows)
+    run.reset()
+    while len(steps) < limit and (endings.min() < _EPISODES or len(steps) < 3):
+        try:
+            steps.append(run.step(len(steps) + 1))
+        except RuntimeError as error:
+            if "after reset" not in str(error):
+                raise
+            # TorchRL's own check; its message names neither the step nor the cause.
+            raise ContractError(
+                f"Rule 3 (a reset restarts its rows): a row that ended at step {len(steps) + 1} is "
+                f"still 'done' after its reset. Restart the rows that '_reset' selects. ({error})"
+            ) from error
+        endings += run.ended(steps[-1].after)
+        for row in run.ended(steps[-1].first).nonzero().flatten().tolist():
+            found, fix = "is true after the reset", "Restart the rows that '_reset' selects."
+            done = run.layout.tree.tops[0].done
+            fail("Rule 3 (a reset restarts its rows)", done, row, len(steps), found, fix)
+    return steps

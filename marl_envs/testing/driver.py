@@ -1,0 +1,113 @@
+"""Drives an env through its public methods, and keeps what it saw, for `check_env`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple, NoReturn
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+from marl_envs.core.errors import ContractError
+from marl_envs.core.keys import NEXT, RESET, STEP, Frame, Key, nested_key, show
+from marl_envs.core.link import engine_of
+from marl_envs.core.masks import ended_rows, expand
+from marl_envs.core.packing import Packer, copied
+from marl_envs.transforms.normalize import frozen_statistics
+
+# These count on from one episode to the next by design.
+_RUNNING_COUNTS = ("life_id", "traj_count")
+
+
+class Untested(Exception):
+    """A check could not be made; the message says why."""
+
+
+class Step(NamedTuple):
+    number: int  # from 1
+    before: Frame  # with the action
+    after: Frame
+    first: Frame  # the next input
+
+
+def fail(rule: str, key: Key, row: int, step: int, found: str, fix: str) -> NoReturn:
+    raise ContractError(f"{rule}: {show(key)} in row {row} at step {step} {found}. {fix}")
+
+
+class Driver:
+    """One env under test. Its actions depend on the step's number, and on no global generator."""
+
+    def __init__(self, env: EnvBase, seed: int) -> None:
+        self.env, self.layout = env, engine_of(env).layout
+        self.rows = self.layout.batch_size.numel()
+        self.count = 0
+        self.handed_out: list[tuple[int, Frame, Frame]] = []  # with a copy made at once
+        self._packer = Packer(self.layout)
+        self._frozen = frozen_statistics(env)
+        self._frozen.__enter__()
+        env.set_seed(seed)
+
+    def close(self) -> None:
+        self._frozen.__exit__(None, None, None)
+        engine_of(self.env).close()
+
+    def reset(self, rows: Tensor | None = None) -> Frame:
+        """Reset the rows in the flat mask `rows`, or everything."""
+        data = None if rows is None else self.data.clone()
+        for top in self.layout.tree.tops if data is not None and rows is not None else ():
+            mask = expand(self._shaped(rows), top.shape).clone()
+            data.set(nested_key((*top.path, RESET)), mask)  # type: ignore[union-attr]
+        self.data: TensorDictBase = self.env.reset(data)
+        return self._keep(self.data)
+
+    def step(self, number: int, rows: Tensor | None = None, actions: Frame | None = None) -> Step:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(number)
+            data = self.env.rand_action(self.data.clone())
+        if actions is not None:
+            shapes = {key: spec.shape for key, spec in self.layout.actions.items()}
+            data.update(
+                self._packer.pack({k: actions[k].reshape(x).clone() for k, x in shapes.items()})
+            )
+        self.count = number
+        before = self._keep(data)
+        if rows is not None:
+            data.set(STEP, self._shaped(rows).squeeze(-1))
+        transition, self.data = self.env.step_and_maybe_reset(data)
+        return Step(number, before, self._keep(transition.get(NEXT)), self._keep(self.data))
+
+    def play(self, steps: int) -> list[Step]:
+        return [self.step(number) for number in range(1, steps + 1)]
+
+    def ended(self, frame: Frame) -> Tensor:
+        return ended_rows(self.layout.tree, frame).flatten().cpu()
+
+    def by_row(self, value: Tensor) -> Tensor:
+        return value.reshape(self.rows, -1).cpu()
+
+    def differing(self, one: Tensor, other: Tensor) -> Tensor:
+        one, other = self.by_row(one), self.by_row(other)
+        return ((one != other) & ~(one.isnan() & other.isnan())).any(1)
+
+    def difference(
+        self, one: Frame, other: Frame, rows: Tensor | None = None, keys: Iterable[Key] = ()
+    ) -> tuple[Key, int, str] | None:
+        """The first key and row at which the frames differ, and both values."""
+        for key in keys or self.layout.outputs:
+            if key in one and key in other and key[-1] not in _RUNNING_COUNTS:
+                bad = self.differing(one[key], other[key])
+                for row in (bad if rows is None else bad & rows).nonzero().flatten().tolist():
+                    mine, theirs = self.by_row(one[key])[row], self.by_row(other[key])[row]
+                    at = int((mine != theirs).nonzero()[0])
+                    return key, row, f"is {mine[at].item():.7g}, not {theirs[at].item():.7g}"
+        return None
+
+    def _shaped(self, rows: Tensor) -> Tensor:
+        return rows.view(self.layout.tree.row_shape).to(self.layout.device)
+
+    def _keep(self, data: TensorDictBase) -> Frame:
+        frame = {k: x for k, x in self._packer.unpack(data).items() if isinstance(x, Tensor)}
+        self.handed_out.append((self.count, frame, copied(frame)))
+        return copied(frame)

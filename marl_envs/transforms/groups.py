@@ -1,0 +1,81 @@
+"""How a transform finds the groups that it works on, and who is in them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchrl.data import TensorSpec, Unbounded
+
+from marl_envs.core.errors import InputError, suggest
+from marl_envs.core.keys import ROOT, Frame, Key, as_keys, is_under, nested_key, show
+from marl_envs.core.layout import Layout, Specs
+from marl_envs.core.masks import align
+from marl_envs.core.specs import groups_of
+from marl_envs.transforms.base import Transform
+
+
+class GroupTransform(Transform):
+    """Works on every group, or on those named. An env with flat keys is a single group."""
+
+    def __init__(self, groups: Any = None) -> None:
+        super().__init__()
+        self._groups = None if groups is None else as_keys(groups)
+
+    def _paths(self, layout: Layout) -> list[Key]:
+        found = groups_of(layout) or [ROOT]
+        for path in self._groups or ():
+            if path not in found:
+                hint = suggest(nested_key(path), [str(nested_key(x)) for x in found if x])
+                raise InputError(f"The env has no group {show(path)}. {hint}")
+        return self._groups or found
+
+    def _entries(self, layout: Layout, specs: Specs, name: str) -> Specs:
+        """The tensors under `name` in the groups, those of unlike agents included."""
+        entries = {
+            key: spec
+            for path in self._paths(layout)
+            for key, spec in specs.items()
+            if is_under(key, path) and _first_name(key[len(path) :]) == name
+        }
+        if not entries:
+            raise InputError(f"{type(self).__name__} found no {name!r} in the env's groups.")
+        return entries
+
+
+def _first_name(key: Key) -> str | None:
+    return next((part for part in key if isinstance(part, str)), None)
+
+
+def as_floats(layout: Layout, spec: TensorSpec) -> TensorSpec:
+    """An unbounded floating-point spec of the same shape."""
+    dtype = spec.dtype if spec.dtype.is_floating_point else torch.float32
+    return Unbounded(spec.shape, dtype=dtype, device=layout.device)
+
+
+def row_dims(layout: Layout, key: Key) -> int:
+    """How many of the leading dimensions at `key` count rows and agents."""
+    return len(layout.nodes[key[:-1]])
+
+
+def present(layout: Layout, frame: Frame, key: Key, shape: torch.Size) -> Tensor | None:
+    """The living agents, fitted to the value at `key`; None if the env doesn't say."""
+    level = layout.tree.owner(key)
+    if level is None or not level.has_alive:
+        return None
+    return layout.tree.fit(frame[level.alive], key, shape)
+
+
+def taking_part(
+    layout: Layout, before: Frame, active: Tensor | None, key: Key, shape: torch.Size
+) -> Tensor | None:
+    """The agents for which a step counts: alive at its start, in a row that isn't frozen."""
+    return both(
+        present(layout, before, key, shape), None if active is None else align(active, shape)
+    )
+
+
+def both(one: Tensor | None, other: Tensor | None) -> Tensor | None:
+    """The AND of two masks, of which a missing one is all true."""
+    return one if other is None else other if one is None else one & other

@@ -1,0 +1,69 @@
+"""Transforms that tell agents, and lives, apart."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torchrl.data import Bounded, Unbounded
+
+from marl_envs.core.keys import Frame
+from marl_envs.core.layout import Layout
+from marl_envs.core.masks import Masks
+from marl_envs.transforms.base import Slot, Tracker
+from marl_envs.transforms.groups import GroupTransform
+
+_LIFE = 2**32
+
+
+class AgentId(GroupTransform):
+    """Adds "agent_id", each agent's place in its group: as a number, or as one-hot floats."""
+
+    def __init__(self, *, one_hot: bool = False, groups: Any = None) -> None:
+        super().__init__(groups)
+        self.one_hot = one_hot
+
+    def _slots(self, layout: Layout) -> list[Slot]:
+        slots = []
+        for path in self._paths(layout):
+            size = layout.nodes[path]
+            agents = size[len(layout.batch_size) :]
+            n = agents.numel()
+            ids = torch.eye(n) if self.one_hot else torch.arange(n)
+            ids = ids.to(layout.device).view(*agents, -1)
+            shape = torch.Size((*size, ids.shape[-1]))
+            high = 1 if self.one_hot else n
+            spec = Bounded(0, high, shape, dtype=ids.dtype, device=layout.device)
+            slots.append(Slot((*path, "agent_id"), spec, start=ids.expand(shape).contiguous()))
+        return slots
+
+    def _next(self, tracker: Tracker, frame: Frame) -> Frame:
+        return tracker.starts
+
+
+class LifeId(GroupTransform):
+    """Adds "life_id", which no other life of any row or group of the batch has had."""
+
+    def _slots(self, layout: Layout) -> list[Slot]:
+        return [
+            Slot(
+                (*path, "life_id"),
+                Unbounded((*layout.nodes[path], 1), dtype=torch.int64, device=layout.device),
+            )
+            for path in self._paths(layout)
+        ]
+
+    def _first(self, tracker: Tracker, frame: Frame, masks: Masks | None) -> Frame:
+        """The high half counts the lives of one place in the batch, which is the low half."""
+        rows, device = tracker.layout.batch_size.numel(), tracker.layout.device
+        widths = [slot.spec.shape.numel() // rows for slot in tracker.slots]
+        first = tracker.first_row * sum(widths)
+        places = torch.arange(first, first + rows * sum(widths), device=device).view(rows, -1)
+        ids = {}
+        for slot, own in zip(tracker.slots, torch.split(places, widths, 1), strict=True):
+            lives = tracker.last[slot.key] // _LIFE + 1 if tracker.last else 0
+            ids[slot.key] = own.reshape(slot.spec.shape) + lives * _LIFE
+        return ids
+
+    def _next(self, tracker: Tracker, frame: Frame) -> Frame:
+        return tracker.last

@@ -1,0 +1,90 @@
+"""Transforms that remember an agent's past, and forget it with each life."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torchrl.data import Bounded, Unbounded
+
+from marl_envs.core.actions import counted_actions
+from marl_envs.core.errors import InputError
+from marl_envs.core.keys import ACTION, OBSERVATION, Frame, show, whole_number
+from marl_envs.core.layout import Layout
+from marl_envs.core.masks import Masks
+from marl_envs.transforms.base import Slot, Tracker
+from marl_envs.transforms.groups import GroupTransform, row_dims
+
+
+class FrameStack(GroupTransform):
+    """Replaces each observation with the last `n`, oldest first. A life's first fills them all.
+
+    Args:
+        n: how many.
+        dim: the dimension to join them along, counted from the end: -3 for an image's channels.
+        groups: a group's name or a list of them; by default all.
+    """
+
+    def __init__(self, n: int, *, dim: int = -1, groups: Any = None) -> None:
+        super().__init__(groups)
+        if not isinstance(dim, int) or dim >= 0:
+            raise InputError(f"dim counts from the end, so it must be negative; got {dim!r}.")
+        self.n, self.dim = whole_number("n", n, 1), dim
+
+    def _slots(self, layout: Layout) -> list[Slot]:
+        slots = []
+        for key, spec in self._entries(layout, layout.observations, OBSERVATION).items():
+            features = len(spec.shape) - row_dims(layout, key)
+            if -self.dim > max(features, 1):
+                raise InputError(f"{show(key)} has {features} dimensions, and so no {self.dim}.")
+            shape = [*spec.shape, *([] if features else [1])]
+            if isinstance(spec, Bounded):
+                ends = (x.reshape(shape) for x in (spec.low, spec.high))
+                low, high = (torch.cat([x] * self.n, self.dim) for x in ends)
+                stacked = Bounded(low, high, low.shape, dtype=spec.dtype, device=layout.device)
+            else:
+                shape[self.dim] *= self.n
+                stacked = Unbounded(torch.Size(shape), dtype=spec.dtype, device=layout.device)
+            slots.append(Slot(key, stacked, source=key))
+        return slots
+
+    def _first(self, tracker: Tracker, frame: Frame, masks: Masks | None) -> Frame:
+        newest = self._newest(tracker, frame)
+        return {key: torch.cat([value] * self.n, self.dim) for key, value in newest.items()}
+
+    def _next(self, tracker: Tracker, frame: Frame) -> Frame:
+        stacks = {}
+        for key, value in self._newest(tracker, frame).items():
+            width = value.shape[self.dim]
+            kept = tracker.last[key].narrow(self.dim, width, width * (self.n - 1))
+            stacks[key] = torch.cat([kept, value], self.dim)
+        return stacks
+
+    @staticmethod
+    def _newest(tracker: Tracker, frame: Frame) -> Frame:
+        values = ((slot, frame[slot.key]) for slot in tracker.slots)
+        return {x.key: y if y.ndim == len(x.spec.shape) else y.unsqueeze(-1) for x, y in values}
+
+
+class PreviousAction(GroupTransform):
+    """Adds "previous_action": the agent's last action that took effect, or zeros in a new life."""
+
+    def _slots(self, layout: Layout) -> list[Slot]:
+        return [
+            Slot(
+                tuple("previous_action" if part == ACTION else part for part in key),
+                Unbounded(spec.shape, dtype=spec.dtype, device=layout.device),
+                source=key,
+            )
+            for key, spec in self._entries(layout, layout.actions, ACTION).items()
+        ]
+
+    def _next(self, tracker: Tracker, frame: Frame) -> Frame:
+        values = {}
+        for slot in tracker.slots:
+            action, last = tracker.inputs[slot.source], tracker.last[slot.key]
+            counts = counted_actions(tracker.below, slot.source, tracker.before)
+            values[slot.key] = (
+                action.clone() if counts is None else torch.where(counts, action, last)
+            )
+        return values

@@ -1,0 +1,178 @@
+"""Running normalisation, fed only by steps that count."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+from marl_envs.core.errors import InputError
+from marl_envs.core.keys import OBSERVATION, REWARD, Frame, Key
+from marl_envs.core.layout import Layout
+from marl_envs.core.masks import Masks
+from marl_envs.transforms.base import Slot, Tracker
+from marl_envs.transforms.groups import (
+    GroupTransform,
+    as_floats,
+    both,
+    present,
+    row_dims,
+    taking_part,
+)
+
+
+class _Normalizer(GroupTransform):
+    """Keeps a count, a mean and a variance for each feature, over a group's rows and agents."""
+
+    def __init__(self, clip: float | None, eps: float, groups: Any) -> None:
+        super().__init__(groups)
+        if (clip is not None and clip <= 0) or eps <= 0:
+            raise InputError(f"clip and eps must be above 0; got {clip} and {eps}.")
+        self.clip, self.eps, self.frozen = clip, eps, False
+        # By key, with "/" between its names. A clone of the transform shares this dict.
+        self.statistics: dict[str, dict[str, Tensor]] = {}
+
+    def freeze(self) -> Self:
+        """Stop learning, as for evaluation."""
+        self.frozen = True
+        return self
+
+    def unfreeze(self) -> Self:
+        self.frozen = False
+        return self
+
+    def get_extra_state(self) -> dict[str, dict[str, Tensor]]:
+        return {name: dict(own) for name, own in self.statistics.items()}
+
+    def set_extra_state(self, state: dict[str, dict[str, Tensor]]) -> None:
+        self.statistics.clear()
+        self.statistics.update({name: dict(own) for name, own in state.items()})
+
+    def _learn(
+        self, layout: Layout, key: Key, value: Tensor, counts: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Add the samples that count, and return the mean and the standard deviation."""
+        lead, name = row_dims(layout, key), "/".join(map(str, key))
+        samples = value.double().reshape(-1, *value.shape[lead:])
+        zero = torch.zeros_like(samples[0])
+        old = self.statistics.get(name) or dict.fromkeys(("count", "mean", "variance"), zero)
+        count, mean, variance = (old[x].to(value.device) for x in ("count", "mean", "variance"))
+        if not self.frozen:
+            counts = torch.ones_like(value, dtype=torch.bool) if counts is None else counts
+            counts = counts.expand(value.shape).reshape(samples.shape)
+            total = count + counts.sum(0)
+            # `where`, not a product: a dead agent's values may be NaN.
+            offsets = torch.where(counts, samples - mean, 0)
+            shift = offsets.sum(0) / total.clamp(min=1)
+            squares = torch.where(counts, offsets - shift, 0).square().sum(0)
+            variance = (count * (variance + shift.square()) + squares) / total.clamp(min=1)
+            count, mean = total, mean + shift
+            self.statistics[name] = {"count": count, "mean": mean, "variance": variance}
+        return mean, torch.where(count > 1, variance + self.eps, 1).sqrt()
+
+    def _clipped(self, value: Tensor, slot: Slot) -> Tensor:
+        value = value.to(slot.spec.dtype)
+        return value if self.clip is None else value.clamp(-self.clip, self.clip)
+
+
+class NormalizeObservation(_Normalizer):
+    """Shifts and scales floating-point observations by their running mean and deviation.
+
+    Args:
+        clip: the largest size of a result, or None.
+        eps: added to the variance.
+        groups: a group's name or a list of them; by default all.
+    """
+
+    def __init__(self, *, clip: float | None = 10.0, eps: float = 1e-8, groups: Any = None) -> None:
+        super().__init__(clip, eps, groups)
+
+    def _slots(self, layout: Layout) -> list[Slot]:
+        found = self._entries(layout, layout.observations, OBSERVATION)
+        floats = {key: spec for key, spec in found.items() if spec.dtype.is_floating_point}
+        if not floats:
+            raise InputError(
+                "No observation holds floats. Cast them first, with DTypeCastTransform."
+            )
+        return [Slot(key, as_floats(layout, spec), source=key) for key, spec in floats.items()]
+
+    def _first(self, tracker: Tracker, frame: Frame, masks: Masks | None) -> Frame:
+        layout, values = tracker.below, {}
+        for slot in tracker.slots:
+            key, shape = slot.key, slot.spec.shape
+            fresh = None if masks is None else masks.over(key, shape)
+            if masks is not None and fresh is None:
+                values[key] = tracker.last[key]
+            else:
+                counts = both(fresh, present(layout, frame, key, shape))
+                values[key] = self._normalized(layout, slot, frame[key], counts)
+        return values
+
+    def _next(self, tracker: Tracker, frame: Frame) -> Frame:
+        layout, values = tracker.below, {}
+        for slot in tracker.slots:
+            counts = taking_part(layout, tracker.before, tracker.active, slot.key, slot.spec.shape)
+            values[slot.key] = self._normalized(layout, slot, frame[slot.key], counts)
+        return values
+
+    def _normalized(
+        self, layout: Layout, slot: Slot, value: Tensor, counts: Tensor | None
+    ) -> Tensor:
+        mean, deviation = self._learn(layout, slot.key, value, counts)
+        return self._clipped((value - mean) / deviation, slot)
+
+
+class NormalizeReward(_Normalizer):
+    """Divides rewards by the running deviation of the discounted return, which each life restarts.
+
+    Args:
+        gamma: the discount.
+        clip, eps, groups: as for `NormalizeObservation`.
+    """
+
+    def __init__(
+        self,
+        gamma: float = 0.99,
+        *,
+        clip: float | None = 10.0,
+        eps: float = 1e-8,
+        groups: Any = None,
+    ) -> None:
+        super().__init__(clip, eps, groups)
+        if not 0 <= gamma <= 1:
+            raise InputError(f"gamma must be from 0 to 1; got {gamma}.")
+        self.gamma = gamma
+
+    def _slots(self, layout: Layout) -> list[Slot]:
+        return [
+            Slot(own, as_floats(layout, spec), source=key)
+            for key, spec in self._entries(layout, layout.rewards, REWARD).items()
+            for own in (key, (*key[:-1], f"_return_of_{key[-1]}"))
+        ]
+
+    def _next(self, tracker: Tracker, frame: Frame) -> Frame:
+        layout, values = tracker.below, {}
+        for reward, total in zip(tracker.slots[::2], tracker.slots[1::2], strict=True):
+            key = reward.key
+            values[total.key] = tracker.last[total.key] * self.gamma + frame[key]
+            counts = taking_part(layout, tracker.before, tracker.active, key, reward.spec.shape)
+            _, deviation = self._learn(layout, key, values[total.key], counts)
+            values[key] = self._clipped(frame[key] / deviation, reward)
+        return values
+
+
+@contextlib.contextmanager
+def frozen_statistics(env: EnvBase) -> Iterator[None]:
+    """Keep the normalisers in `env`, ours and TorchRL's, from learning."""
+    learning = [x for x in env.modules() if hasattr(type(x), "unfreeze") and not x.frozen]
+    for normalizer in learning:
+        normalizer.freeze()
+    try:
+        yield
+    finally:
+        for normalizer in learning:
+            normalizer.unfreeze()

@@ -1,0 +1,101 @@
+"""TorchRL's recurrent modules inside an agent group."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import nn
+from torchrl.data import TensorSpec, Unbounded
+
+from marl_envs.core import internals
+from marl_envs.core.errors import InputError, suggest
+from marl_envs.core.keys import NEXT, ROOT, Frame, Key, as_key, nested_key, show
+from marl_envs.core.layout import Layout
+from marl_envs.transforms.base import Slot, Tracker, Transform
+
+
+class InGroup(internals.OwnsRecurrentState, TensorDictModuleBase):
+    """Runs a module with flat keys on one group, with each agent as a row of its own.
+
+    The module sees time as its last batch dimension, as `LSTMModule` and `GRUModule` expect.
+
+    Args:
+        group: the group's name.
+        module: a tensordict module, whose "observation" is the group's, and so on.
+    """
+
+    def __init__(self, group: Any, module: TensorDictModuleBase) -> None:
+        super().__init__()
+        if not hasattr(module, "in_keys"):
+            raise InputError(f"InGroup takes a tensordict module; got {type(module).__name__}.")
+        self.group, self.module = as_key(group), module
+        self.in_keys = [self._outer(key) for key in module.in_keys]
+        self.out_keys = [self._outer(key) for key in module.out_keys]
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        size = tensordict.get(self.group).batch_size
+        agents = tensordict.empty(batch_size=size, names=None)
+        for inner, outer in zip(self.module.in_keys, self.in_keys, strict=True):
+            value = tensordict.get(outer, None)
+            if value is None:  # A recurrent module would go on with no memory.
+                raise InputError(
+                    f"The policy's input has no {outer!r}. A recurrent policy needs the transforms "
+                    "InitTracker() and RecurrentState(policy)."
+                )
+            agents.set(inner, value)
+        swap = (tensordict.ndim - 1, len(size) - 1) if tensordict.ndim else (0, 0)
+        result = self.module(agents.transpose(*swap).contiguous())
+        for inner, outer in zip(self.module.out_keys, self.out_keys, strict=True):
+            if outer[0] == NEXT and tensordict.get((NEXT, *self.group), None) is None:
+                tensordict.set((NEXT, *self.group), tensordict.empty(batch_size=size, names=None))
+            tensordict.set(outer, result.get(inner).transpose(*swap))
+        return tensordict
+
+    def _outer(self, key: Any) -> Key:
+        names = as_key(key)
+        return (NEXT, *self.group, *names[1:]) if names[0] == NEXT else (*self.group, *names)
+
+
+class RecurrentState(Transform):
+    """Carries the state of every recurrent module in `policy`, and zeroes it with each life.
+
+    Modules inside an `InGroup` keep theirs in that group, and the others at the root.
+    """
+
+    def __init__(self, policy: nn.Module) -> None:
+        super().__init__()
+        self._states = list(_states_of(policy, ROOT)) if isinstance(policy, nn.Module) else []
+        if not self._states:
+            raise InputError("RecurrentState found no LSTMModule or GRUModule in the policy.")
+
+    def _slots(self, layout: Layout) -> list[Slot]:
+        slots = {}
+        for path, key, spec in self._states:
+            if path not in layout.nodes:
+                hint = suggest(nested_key(path), map(str, layout.group_map))
+                raise InputError(f"The env has no group {show(path)}. {hint}")
+            shape = (*layout.nodes[path], *spec.shape)
+            state = Unbounded(shape, dtype=spec.dtype, device=layout.device)
+            slots[(*path, *key)] = Slot((*path, *key), state, is_input=True)
+        return list(slots.values())
+
+    def _next(self, tracker: Tracker, frame: Frame) -> Frame:
+        inputs = tracker.inputs
+        return {
+            key: inputs[(NEXT, *key)].detach().clone() if (NEXT, *key) in inputs else last
+            for key, last in tracker.last.items()
+        }
+
+
+def _states_of(module: nn.Module, path: Key) -> Iterator[tuple[Key, Key, TensorSpec]]:
+    if isinstance(module, InGroup):
+        path = (*path, *module.group)
+    elif callable(make_primer := getattr(type(module), "make_tensordict_primer", None)):
+        for key, spec in make_primer(module).primers.items(True, True):
+            yield path, as_key(key), spec
+        return
+    for child in module.children():
+        yield from _states_of(child, path)
