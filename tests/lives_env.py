@@ -22,7 +22,7 @@ def is_told(row, agent, steps):
 
 
 class Lives(MultiAgentEnv):
-    """Agents observe their age and how many lives they have begun."""
+    """Agents observe their age, and the episode's number plus their spawns in it."""
 
     def __init__(self, groups, batch_size=(), first_row=0):
         declared = {
@@ -47,7 +47,8 @@ class Lives(MultiAgentEnv):
     def on_reset(self, mask):
         self.episodes += mask[..., None]
         for name, age in self.age.items():
-            self.on_spawn(name, mask[..., None].expand_as(age))
+            age[mask] = 0
+            self.lives[name] = torch.where(mask[..., None], self.episodes, self.lives[name])
         return {
             name: {"alive": (torch.arange(n) == 0).expand_as(self.age[name])}
             for name, (n, kind) in self.kinds.items()
@@ -97,6 +98,7 @@ class LivesRow:
         if ((), 0) in chosen:
             self.steps, self.episodes = 0, self.episodes + 1
             for agent in self.agents:
+                agent.lives = self.episodes - 1
                 agent.begin(alive=agent.kind != "late" or agent.index == 0)
         else:
             for agent in self.agents:

@@ -15,7 +15,7 @@ from marl_envs.testing import CountingEnv
 
 
 class Plain(EnvBase):
-    """Four rows of two agents, in plain TorchRL. Sound, but for the one `fault` that it is given."""
+    """Four rows of two agents, in plain TorchRL. Sound, but for the `fault` given."""
 
     shared = torch.zeros(())
 
@@ -130,7 +130,7 @@ FAULTS = {
     "resets the wrong rows": r"Rule 3 .*step 3",
     "resets every row": r"Rule [345] ",
     "resets a neighbour too": r"Rule [34567] ",
-    "resets within the step": r"Rule 5 .*\('agents', 'observation'\) in row 0 at step 3 is the same",
+    "resets within the step": r"Rule 5 .*'observation'\) in row 0 at step 3 is the same",
     "takes a filler step": r"Rule 5 .*row 0 at step 4 .*filler",
     "leaks": r"Rule 3 .*\('agents', 'reward'\) in row 0 at step 1 .*full reset.*leaks",
     "leaks in masked resets": r"Rule 3 .*\('agents', 'reward'\) in row 0 .*masked reset",

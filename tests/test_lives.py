@@ -85,10 +85,14 @@ def test_teams_with_different_numbers_of_deaths():
 
 
 @pytest.mark.parametrize(
-    "outer", [torchrl.envs.TransformedEnv, lambda x: torchrl.envs.SerialEnv(1, lambda: x)]
+    "outer",
+    [
+        lambda make: torchrl.envs.TransformedEnv(make()),
+        lambda make: torchrl.envs.SerialEnv(1, make),
+    ],
 )
 def test_under_torchrls_wrappers_a_respawn_comes_one_masked_step_later(outer):
-    env = outer(TransformedEnv(CountingEnv(9, **RESPAWNING), RewardSum()))
+    env = outer(lambda: TransformedEnv(CountingEnv(9, **RESPAWNING), RewardSum()))
     data = env.rollout(6, break_when_any_done=False).reshape(-1)
     assert flat(data, "agents", "alive")[::2] == [1, 1, 0, 1, 1, 0]
     assert flat(data, "next", "agents", "reward")[::2] == [1, 1, 0, 1, 1, 0]

@@ -6,6 +6,7 @@ import torchrl.envs
 from lives_env import Lives
 from support import BATCHES, Walk, counting, flat, go_right, run, same
 from tensordict.nn import TensorDictModule
+from test_authoring import Scripted
 from torchrl.collectors import Collector
 from torchrl.data import Bounded, Categorical, Unbounded
 from torchrl.envs import VmasEnv, check_env_specs
@@ -146,8 +147,14 @@ def test_padded_agents_drops_the_padding_of_an_action():
     env = PaddedAgents(Unlike([9], [Bounded(0, 2, (1,)), Bounded(0, 2, (3,))]))
     data = env.step(env.reset().set(("agents", "action"), torch.full((1, 2, 3), 2.0)))
     assert flat(data, "next", "agents", "reward") == [2, 6]
+    with pytest.raises(InputError, match="groups of their own"):
+        Unlike([9], [Categorical(2), Bounded(0, 2, (3,))])
+    groups = {
+        "a": Group(1, Unbounded(1), Categorical(2)),
+        "b": Group(1, Unbounded(1), Unbounded(2)),
+    }
     with pytest.raises(InputError, match="unlike kinds"):
-        PaddedAgents(Unlike([9], [Categorical(2), Bounded(0, 2, (3,))]))
+        PaddedAgents(Scripted(groups))
 
 
 def test_padded_groups_keep_their_lives():

@@ -85,6 +85,12 @@ def layout_of(
             raise InputError(
                 f"{show((*path, name))} lists {len(spec)} specs for {size[-1]} agents."
             )
+        if len({type(own) for own in spec}) > 1:
+            kinds = " and ".join(sorted({type(own).__name__ for own in spec}))
+            raise InputError(
+                f"{show((*path, name))} mixes {kinds}, which TorchRL can't stack. Use one kind of "
+                "spec, or put these agents in groups of their own."
+            )
         reader.agent_dims[path] = len(batch_size)
         reader.nodes.update({(*path, index): batch_size for index in range(len(spec))})
         specs = [declare(own, (*path, i, name), batch_size) for i, own in enumerate(spec)]

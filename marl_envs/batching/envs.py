@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, Self
 
@@ -92,6 +92,9 @@ class BatchEnv(Env):
             for i in range(self.num_workers)
         }
         self._batch.transport.call("invoke", calls)
+
+    def _for_each_inner(self, function: Callable[[EnvBase], None]) -> None:
+        self._batch.call_all("apply", function)
 
     def __getattr__(self, name: str) -> Any:
         """An attribute that the batch lacks is looked up in each env."""

@@ -56,6 +56,9 @@ class Shard:
         target = self.attribute(path)
         return target(*args, **kwargs) if callable(target) or args or kwargs else target
 
+    def apply(self, function: Callable[[EnvBase], None]) -> None:
+        function(self.env)
+
     def close(self) -> None:
         self.engine.close()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any, Self
 
@@ -134,6 +134,9 @@ class Env(internals.EnvHooks):
     def __repr__(self) -> str:
         groups = {group: len(names) for group, names in self.group_map.items()}
         return f"{type(self).__name__}(batch_size={tuple(self.batch_size)}, groups={groups})"
+
+    def _for_each_inner(self, function: Callable[[EnvBase], None]) -> None:
+        """Call `function` on the envs inside that are not submodules: those of a batch."""
 
     # TorchRL's own wrappers call these in place of the public methods.
 

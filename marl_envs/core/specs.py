@@ -105,7 +105,8 @@ def read_layout(
 
     nodes = reader.nodes
     for key, spec in every.items():
-        for end in range(1, len(key)):
+        own = [at + 1 for at, part in enumerate(key) if isinstance(part, int)]
+        for end in range(max(own, default=1), len(key)):
             while spec.shape[: len(nodes[key[:end]])] != nodes[key[:end]]:
                 nodes[key[:end]] = nodes[key[:end]][:-1]
 

@@ -71,10 +71,8 @@ class AgentTransform(GroupTransform):
         layout = tracker.below
         actions = {key: tracker.inputs[key] for key in layout.actions}
         shown = {**frame, **passed_down(layout.tree, frame), **actions}
-        values = {
-            **{key: frame[key] for key in layout.rewards if key in tracker.shown},
-            **tracker.last,
-        }
+        rewards = {key: frame[key] for key in layout.rewards if key in tracker.shown}
+        values = {**tracker.last, **rewards}
         for path in self._paths(layout):
             own = copied({k: x for k, x in tracker.last.items() if is_under(k, path)})
             last = {nested_key(key[len(path) :]): value for key, value in own.items()}

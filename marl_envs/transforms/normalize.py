@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torchrl.envs import EnvBase
 
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import OBSERVATION, REWARD, Frame, Key
@@ -163,16 +160,3 @@ class NormalizeReward(_Normalizer):
             _, deviation = self._learn(layout, key, values[total.key], counts)
             values[key] = self._clipped(frame[key] / deviation, reward)
         return values
-
-
-@contextlib.contextmanager
-def frozen_statistics(env: EnvBase) -> Iterator[None]:
-    """Keep the normalisers in `env`, ours and TorchRL's, from learning."""
-    learning = [x for x in env.modules() if hasattr(type(x), "unfreeze") and not x.frozen]
-    for normalizer in learning:
-        normalizer.freeze()
-    try:
-        yield
-    finally:
-        for normalizer in learning:
-            normalizer.unfreeze()
