@@ -2,12 +2,15 @@
 
 import sys
 
-from benchmarks import counting, vmas_resets
+from benchmarks import counting, episodes, vmas_resets
 
 BENCHMARKS = {
     "counting-speed": counting.speed,
+    "counting-respawns": counting.respawns,
     "counting-scaling": counting.scaling,
     "counting-memory": counting.memory,
+    "episodes-speed": episodes.speed,
+    "episodes-memory": episodes.memory,
     "vmas-speed": vmas_resets.speed,
     "vmas-half-reset": vmas_resets.half_reset,
 }

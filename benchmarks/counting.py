@@ -47,6 +47,22 @@ def speed():
         yield versus(work, env, theirs(torchrl.envs.ParallelEnv(2, plain)), target)
 
 
+def respawns():
+    lifetimes = 5 + torch.arange(ROWS * AGENTS).view(ROWS, AGENTS) % 13
+    envs = [
+        ours(CountingEnv(lengths(ROWS), AGENTS, lifetimes=lifetimes, respawn=True)),
+        ours(CountingEnv(lengths(ROWS), AGENTS, lifetimes=lifetimes)),
+        ours(CountingEnv(lengths(ROWS), AGENTS)),
+    ]
+    respawning, mortal, immortal = in_turns(*map(stepper, envs))
+    for other, seconds in ("deaths and no respawns", mortal), ("no deaths at all", immortal):
+        work, figures = (
+            f"counting with respawns, over {other}",
+            f"{duration(respawning)}, {duration(seconds)}",
+        )
+        yield Result(work, figures, respawning / seconds, 1.3, at_most=True)
+
+
 def scaling():
     sizes = 4_096, 40_960
     small, large = in_turns(*(stepper(ours(CountingEnv(lengths(n), AGENTS))) for n in sizes))

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from marl_envs.batching.padded_agents import PaddedAgents
     from marl_envs.batching.views import FlatBatch
     from marl_envs.core.errors import CallOrderError, ContractError, InputError, WorkerError
+    from marl_envs.episodes.collect import collect_episodes, iter_episodes
+    from marl_envs.episodes.evaluate import evaluate
     from marl_envs.episodes.lives import split_lives
     from marl_envs.registry import list_envs, make, register
     from marl_envs.testing.check import check_env
@@ -36,7 +38,10 @@ __all__ = [
     "TransformedEnv",
     "WorkerError",
     "check_env",
+    "collect_episodes",
+    "evaluate",
     "from_vmas",
+    "iter_episodes",
     "list_envs",
     "make",
     "register",
@@ -53,6 +58,8 @@ _MODULES = {
     "batching.agents_as_batch": ["AgentsAsBatch"],
     "batching.padded_agents": ["PaddedAgents"],
     "batching.views": ["FlatBatch"],
+    "episodes.collect": ["collect_episodes", "iter_episodes"],
+    "episodes.evaluate": ["evaluate"],
     "episodes.lives": ["split_lives"],
     "testing.check": ["check_env"],
     "transforms.recurrent": ["InGroup"],

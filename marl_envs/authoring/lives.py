@@ -104,6 +104,9 @@ class LivesEngine(Engine):
     def seed(self, seeding: Seeding) -> None:
         self.clock.reseed(seeding)
 
+    def seed_episodes(self, seed: int, streams: Tensor) -> None:
+        self.clock.use_streams(seed, streams)
+
     def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
         self._next_options = {**self._next_options, **_where(rows, values, self._next_options)}
 

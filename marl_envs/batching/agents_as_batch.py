@@ -132,7 +132,7 @@ class _AgentRows(Stage):
     def _lift(self, frame: Frame, keys: Specs) -> Frame:
         level, shape = self._level, self._shape
         frame = {**frame, **passed_down(self.below.layout.tree, frame)}
-        lifted = {
+        lifted: Frame = {
             (name,): expand(frame[key], shape) for name, key in zip(FLAGS, level.flags, strict=True)
         }
         lifted[(ALIVE,)] = expand(

@@ -63,6 +63,10 @@ class BatchEngine(Engine):
         shards = range(self._count)
         self.transport.call("seed", {i: (seeding.of_child(i, self._rows_each),) for i in shards})
 
+    def seed_episodes(self, seed: int, streams: Tensor) -> None:
+        shards = [index for index, count in enumerate(self._by_shard(streams >= 0)) if count]
+        self.transport.call("seed_episodes", {index: (seed, streams[index]) for index in shards})
+
     def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
         calls = {
             index: ({name: value[index] for name, value in values.items()}, rows[index])

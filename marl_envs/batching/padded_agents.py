@@ -41,8 +41,8 @@ class _Part(NamedTuple):
 
     key: Key
     shape: torch.Size  # as it is below
-    index: tuple[slice, ...]
-    block: torch.Size  # the shape at `index`
+    place: tuple[slice, ...]
+    block: torch.Size  # the shape at `place`
 
 
 class _Padded(Stage):
@@ -93,7 +93,7 @@ class _Padded(Stage):
     def inputs_below(self, inputs: Frame, active: Tensor | None) -> tuple[Frame, Tensor | None]:
         given = {key: x for key, x in inputs.items() if not is_under(key, _GROUP)}
         for key in self.layout.actions.keys() & self._parts.keys():
-            given.update({x.key: inputs[key][x.index].reshape(x.shape) for x in self._parts[key]})
+            given.update({x.key: inputs[key][x.place].reshape(x.shape) for x in self._parts[key]})
         # A choice may be in the padded range, and yet not one of this agent's.
         return self._checker.read(given, self.below.current, active), active
 
@@ -109,7 +109,7 @@ class _Padded(Stage):
         if masks is not None:
             given = {ROOT: masks.given[ROOT]} if ROOT in masks.given else {}
             for part in self._parts.get((*_GROUP, keys.DONE), []) if _GROUP in masks.given else ():
-                given[part.key[:-1]] = masks.given[_GROUP][part.index].reshape(part.shape)
+                given[part.key[:-1]] = masks.given[_GROUP][part.place].reshape(part.shape)
             inner = masks_of(self._old.tree, given)
             if inner is None:
                 return self.below.current
@@ -125,7 +125,7 @@ class _Padded(Stage):
             if key in self._parts:
                 joined[key] = joined[key].clone()
                 for part in self._parts[key]:
-                    joined[key][part.index] = frame[part.key].reshape(part.block)
+                    joined[key][part.place] = frame[part.key].reshape(part.block)
         return joined
 
     def _span(self, key: Key) -> tuple[range, Key] | None:
@@ -197,8 +197,8 @@ class _Padded(Stage):
             return Unbounded(shape, dtype=dtype, device=device)
         low, high = (torch.full(shape, end, dtype=dtype, device=device) for end in (-1, 1))
         for part in self._parts[name]:
-            low[part.index] = own[part.key].low.reshape(part.block)
-            high[part.index] = own[part.key].high.reshape(part.block)
+            low[part.place] = own[part.key].low.reshape(part.block)
+            high[part.place] = own[part.key].high.reshape(part.block)
         return Bounded(low, high, shape, dtype=dtype, device=device)
 
     def _masks(self, observations: Specs, actions: Specs) -> Specs:
@@ -216,6 +216,6 @@ class _Padded(Stage):
             mask = torch.zeros(shape, dtype=torch.bool, device=self._old.device)
             for part in self._parts[name]:
                 own = slice(self._old.actions[part.key].space.n) if choices else None
-                mask[part.index if own is None else (*part.index[: self._rank + 1], own)] = True
+                mask[part.place if own is None else (*part.place[: self._rank + 1], own)] = True
             masks[key], self._base[key] = flag_spec(shape, self._old.device), mask
         return masks

@@ -45,6 +45,9 @@ class Shard:
     def seed(self, seeding: Seeding) -> None:
         self.engine.seed(seeding)
 
+    def seed_episodes(self, seed: int, streams: Tensor) -> None:
+        self.engine.seed_episodes(seed, streams.to(self.engine.layout.device))
+
     def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
         self.engine.set_options(self._here(values), rows.to(self.engine.layout.device))
 

@@ -74,6 +74,9 @@ class _Flat(Stage):
     def restarted(self, first: Frame, masks: Masks | None, args: ResetArgs) -> Frame:
         return self._up(first)
 
+    def seed_episodes(self, seed: int, streams: Tensor) -> None:
+        self.below.seed_episodes(seed, streams.view(*self._inner, 1))
+
     def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
         self.below.set_options(self._down(values), rows.view(*self._inner, 1))
 

@@ -6,6 +6,7 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from marl_envs.cli.check import check
@@ -62,7 +63,10 @@ def _parsers() -> tuple[_Parser, dict[str, tuple[_Parser, list[str]]]]:
         1,
     )
     add("--workers", "worker processes; 0 runs in this one", 0, default=0)
-    add("--frames", "steps of single rows, rounded up to a whole step of all", 1, default=10_000)
+    add("--frames", "steps of single rows, rounded up to whole steps (default: 10000)", 1)
+    add("--episodes", "in place of --frames: play exactly this many, and evaluate them", 1)
+    add("--out", "with --episodes: save them in this folder", type=Path, metavar="DIR")
+    add("--force", "let --out replace saved episodes", action="store_true")
     add("--max-steps", "truncate episodes at this length", 1)
     add("--seed", "seed the env and the policy", 0)
     add("--json", "print the summary as JSON", action="store_true")
@@ -98,6 +102,10 @@ def _dispatch(args: argparse.Namespace) -> None:
         check(args)
         return
     require_id(args.id)
+    if args.frames and args.episodes:
+        raise InputError("Give either --frames or --episodes, and not both.")
+    if args.out and not args.episodes:
+        raise InputError("--out saves whole episodes; add --episodes N.")
     from marl_envs.cli.run import run
 
     run(args)

@@ -12,12 +12,13 @@ import torch
 from torchrl.collectors import Collector
 from tqdm import tqdm
 
+from marl_envs.cli.episodes import check_target, run_episodes
 from marl_envs.core.keys import as_key
 from marl_envs.registry import make
 from marl_envs.transforms import InitTracker, RewardSum, StepCounter
 from marl_envs.transforms.env import TransformedEnv
 
-_DEFAULT_ENVS = 32
+_DEFAULT_ENVS, _DEFAULT_FRAMES = 32, 10_000
 _MOST_FRAMES_A_BATCH = 16_384
 
 
@@ -26,10 +27,16 @@ def run(args: argparse.Namespace) -> None:
     rows = args.envs or math.ceil(_DEFAULT_ENVS / workers) * workers
     if args.seed is not None:
         torch.manual_seed(args.seed)
+    if args.out is not None:
+        check_target(args.out, args.force)
     base = make(args.id, rows, args.workers, seed=args.seed, max_steps=args.max_steps)
     with TransformedEnv(base, [InitTracker(), StepCounter(), RewardSum(per="episode")]) as env:
         summary = {"id": args.id, "envs": rows, "workers": args.workers}
-        summary.update(_collect(env, math.ceil(args.frames / rows), quiet=args.json))
+        if args.episodes:
+            run_episodes(env, args, summary)
+            return
+        steps = math.ceil((args.frames or _DEFAULT_FRAMES) / rows)
+        summary.update(_collect(env, steps, quiet=args.json))
     print(json.dumps(summary) if args.json else _report(summary))
 
 

@@ -105,8 +105,10 @@ class Edge:
         masks = automatic_masks(self.layout.tree, flags)
         return data if masks is None else self.apply_masks(masks, given)
 
-    def apply_masks(self, masks: Masks, given: Frame) -> TensorDictBase:
-        return self._following(self._run(self.engine.reset, masks), given)
+    def apply_masks(self, masks: Masks | None, given: Frame) -> TensorDictBase:
+        """The next input, once `masks`, if there are any, have been reset."""
+        frame = self.engine.current if masks is None else self._run(self.engine.reset, masks)
+        return self._following(frame, given)
 
     def set_options(self, options: Any, mask: Any) -> None:
         layout = self.layout

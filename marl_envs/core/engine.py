@@ -63,6 +63,13 @@ class Engine(ABC):
     @abstractmethod
     def seed(self, seeding: Seeding) -> None: ...
 
+    def seed_episodes(self, seed: int, streams: Tensor) -> None:  # noqa: B027
+        """Have each row's next episode be the first of the row with flat index `streams`.
+
+        `streams` is `(*B, 1)`, and negative for rows that keep their own. A simulator that draws
+        for the whole batch leaves this out.
+        """
+
     def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
         """Only called with names from `layout.options`."""
         raise NotImplementedError

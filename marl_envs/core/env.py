@@ -15,8 +15,9 @@ from marl_envs.core import internals, rollout, sampling, specs, wrapped
 from marl_envs.core.edge import Edge
 from marl_envs.core.engine import Engine
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import NEXT
+from marl_envs.core.keys import NEXT, RESET, STEP
 from marl_envs.core.layout import zeros
+from marl_envs.core.requests import rows_mask
 from marl_envs.core.seeding import Seeding, checked_seed, digest
 
 
@@ -66,6 +67,15 @@ class Env(internals.EnvHooks):
     def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Reset the rows that `tensordict` shows as done, and spawn the agents that are due."""
         return self._edge.maybe_reset(self._edge.tensordict(tensordict))
+
+    def reset_rows(self, rows: Any) -> TensorDictBase:
+        """`reset` for the rows with these flat indices. Returns the whole batch's next input."""
+        return self.reset({RESET: rows_mask(self._edge.layout, rows)})
+
+    def step_rows(self, tensordict: TensorDictBase, rows: Any) -> TensorDictBase:
+        """`step` for the rows with these flat indices, on a copy of `tensordict` with `_step`."""
+        edge = self._edge
+        return self.step(edge.tensordict(tensordict).copy().set(STEP, rows_mask(edge.layout, rows)))
 
     def append_transform(self, transform: Any) -> Env:
         """This env in a `marl_envs.TransformedEnv` with `transform`."""

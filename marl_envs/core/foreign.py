@@ -101,6 +101,10 @@ class ForeignEngine(Engine):
             seed = simulator_seed(seeding.seed, seeding.first_row)
             self.env.set_seed(seed, **({"static_seed": True} if seeding.static else {}))
 
+    def seed_episodes(self, seed: int, streams: Tensor) -> None:
+        if streams.numel() == 1 and streams >= 0:
+            self.seed(Seeding(seed, int(streams)))
+
     def close(self) -> None:
         close_env(self.env)
 
@@ -158,5 +162,6 @@ def _layout_of(env: EnvBase) -> Layout:
         layout,
         group_map=dict(own) if isinstance(own, dict) else default_group_map(layout),
         whole_rows_only=frozenset(hidden),
+        can_freeze=env.batch_size.numel() == 1,
         births_in_step=any(level.has_alive for level in layout.tree.below),
     )

@@ -45,6 +45,7 @@ class Layout:
     bounded: frozenset[Key] = frozenset()  # continuous actions that must keep to their bounds
     foreign: bool = False  # TorchRL code below may read any key of a step's input
     births_in_step: bool = False  # agents may come alive with no reset
+    can_freeze: bool = True  # known to honour a false `_step` in any row
     rows_interact: str = ""  # how the simulator ties its rows together, if it does
 
     @cached_property
@@ -110,6 +111,7 @@ class Layout:
             agent_dims={path: dim + 1 for path, dim in self.agent_dims.items()},
             whole_rows_only=frozenset().union(*(x.whole_rows_only for x in layouts)),
             bounded=frozenset().union(*(x.bounded for x in layouts)),
+            can_freeze=all(x.can_freeze for x in layouts),
             foreign=any(x.foreign for x in layouts),
             births_in_step=any(x.births_in_step for x in layouts),
         )

@@ -48,6 +48,9 @@ class _Link(Engine):
     def seed(self, seeding: Seeding) -> None:
         self.env._edge.engine.seed(seeding)
 
+    def seed_episodes(self, seed: int, streams: Tensor) -> None:
+        self.env._edge.engine.seed_episodes(seed, streams)
+
     def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
         self.env._edge.engine.set_options(values, rows)
 

@@ -31,6 +31,23 @@ def read_mask(value: Any, key: Key, shape: torch.Size, device: torch.device) -> 
     return mask.clone(memory_format=torch.contiguous_format)
 
 
+def rows_mask(layout: Layout, rows: Any) -> Tensor:
+    """The mask for flat row indices: one, a sequence of them, or a slice."""
+    count = layout.batch_size.numel()
+    if isinstance(rows, slice):
+        rows = range(count)[rows]
+    index = np.asarray(rows.cpu() if isinstance(rows, Tensor) else rows)
+    if index.dtype == np.bool_:
+        return read_mask(index, ("rows",), layout.tree.row_shape, layout.device)
+    if index.size and (
+        index.dtype.kind not in "iu" or not -count <= index.min() <= index.max() < count
+    ):
+        raise InputError(f"rows must be flat indices from 0 to {count - 1}; got {rows!r}.")
+    mask = np.zeros(count, dtype=np.bool_)
+    mask[index.astype(np.int64)] = True
+    return torch.from_numpy(mask).view(layout.tree.row_shape).to(layout.device)
+
+
 def take_step_mask(layout: Layout, given: Frame) -> Tensor | None:
     """Remove `_step` from `given`, and return the rows that step: None for all of them."""
     if (STEP,) not in given:

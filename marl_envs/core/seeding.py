@@ -65,6 +65,10 @@ def _mix(bits: Tensor) -> Tensor:
     return bits ^ ((bits >> 31) & (2**33 - 1))
 
 
+def _row_keys(seed: int, rows: Tensor) -> Tensor:
+    return _mix(rows * _ROW + digest(seed))
+
+
 class RowClock:
     """Where each row is in its stream. All tensors are `(*B, 1)`."""
 
@@ -81,8 +85,13 @@ class RowClock:
     def reseed(self, seeding: Seeding) -> None:
         self._seed = self._seed if seeding.seed is None else seeding.seed
         rows = torch.arange(self.batch_size.numel(), device=self._zero.device) + seeding.first_row
-        self._keys = _mix(rows.view_as(self._zero) * _ROW + digest(self._seed))
+        self._keys = _row_keys(self._seed, rows.view_as(self._zero))
         self.episodes = self._zero
+
+    def use_streams(self, seed: int, streams: Tensor) -> None:
+        """Start the rows with a non-negative entry on the stream of the row with that index."""
+        self._keys = torch.where(streams < 0, self._keys, _row_keys(seed, streams))
+        self.episodes = torch.where(streams < 0, self.episodes, self._zero)
 
     def start_episodes(self, rows: Tensor) -> None:
         self.episodes = self.episodes + rows

@@ -69,6 +69,9 @@ class Stage(Engine):
     def seed(self, seeding: Seeding) -> None:
         self.below.seed(seeding)
 
+    def seed_episodes(self, seed: int, streams: Tensor) -> None:
+        self.below.seed_episodes(seed, streams)
+
     def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
         self.below.set_options(values, rows)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from marl_envs.core import keys
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import NEXT, Key, as_key, nested_key, show
-from marl_envs.episodes.padding import MASK, padding_like
+from marl_envs.episodes.padding import MASK, finish_padding, steps_mask
 
 
 def split_lives(data: TensorDictBase, group: Any = None) -> TensorDictBase:
@@ -42,16 +42,17 @@ def split_lives(data: TensorDictBase, group: Any = None) -> TensorDictBase:
     steps, life = steps.reshape(-1)[index], life.flatten()[index]
     if keys.ACTING in steps.keys():  # noqa: SIM118
         steps, life = _moves(steps, life)
-    lengths = life.unique_consecutive(return_counts=True)[1]
+    lengths = torch.unique_consecutive(life, return_counts=True)[1]
     last = lengths.cumsum(0) - 1
     ended = steps[NEXT, keys.DONE][last, 0]
     for name in keys.DONE, keys.TRUNCATED:
         steps[NEXT, name][last] |= ~ended[:, None]
     steps["ended"] = ended.repeat_interleave(lengths)
     steps = steps.exclude("_begins", "_stepped")
-    padded = padding_like(steps, lengths)
-    padded[padded[MASK]] = steps
-    return padded
+    mask = steps_mask(lengths)
+    padded = steps.new_zeros(mask.shape)
+    padded[mask] = steps
+    return finish_padding(padded, lengths)
 
 
 def _group_in(data: TensorDictBase, group: Any) -> Key:

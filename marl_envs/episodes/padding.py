@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import torch
-from tensordict import TensorDictBase
+from tensordict import LazyStackedTensorDict, TensorDictBase
 from torch import Tensor
 
-from marl_envs.core.keys import DONE, NEXT, TERMINATED
+from marl_envs.core.keys import ACTION_MASK
 
 MASK = "mask"
 
 
-def padding_like(steps: TensorDictBase, lengths: Tensor) -> TensorDictBase:
-    """Blank `[sequence, time]` storage for transitions like `steps`, with its "mask".
-
-    Padding is terminated, so that a value estimator carries nothing through it.
-    """
+def steps_mask(lengths: Tensor) -> Tensor:
     longest = int(lengths.max()) if len(lengths) else 0
-    padded = steps.new_zeros((len(lengths), longest))
-    for key in _ending_keys(padded.get(NEXT).keys(True, True)):
-        padded.get((NEXT, key)).fill_(True)
-    padded.set(MASK, torch.arange(longest, device=lengths.device) < lengths[:, None])
-    return padded.refine_names(None, "time")
+    return torch.arange(longest, device=lengths.device) < lengths[:, None]
 
 
-def _ending_keys(keys: Iterable[str | tuple[str, ...]]) -> list[str | tuple[str, ...]]:
-    return [key for key in keys if (key if isinstance(key, str) else key[-1]) in (DONE, TERMINATED)]
+def finish_padding(data: TensorDictBase, lengths: Tensor) -> TensorDictBase:
+    """Add "mask" to `[sequence, time]` data that is padded with zeros."""
+    mask = steps_mask(lengths)
+    _allow_every_action(data, ~mask, within_mask=False)
+    return data.set(MASK, mask).refine_names(None, "time")
+
+
+def _allow_every_action(data: TensorDictBase, padding: Tensor, within_mask: bool) -> None:
+    """A distribution with no legal choice would put NaN into a loss, masked or not."""
+    for part in data.tensordicts if isinstance(data, LazyStackedTensorDict) else [data]:
+        for name, value in part.items():
+            if isinstance(value, Tensor) and (within_mask or name == ACTION_MASK):
+                value[padding] = True
+            elif isinstance(value, TensorDictBase) and value.ndim >= 2:
+                _allow_every_action(value, padding, within_mask or name == ACTION_MASK)

@@ -43,6 +43,7 @@ class Driver:
         self.env, self.layout = env, engine_of(env).layout
         self.rows = self.layout.batch_size.numel()
         self.count = 0
+        self.data: TensorDictBase = None
         self.handed_out: list[tuple[int, Frame, Frame]] = []  # with a copy made at once
         self._packer = Packer(self.layout)
         self._frozen = frozen_statistics(env)
@@ -55,11 +56,12 @@ class Driver:
 
     def reset(self, rows: Tensor | None = None) -> Frame:
         """Reset the rows in the flat mask `rows`, or everything."""
-        data = None if rows is None else self.data.clone()
-        for top in self.layout.tree.tops if data is not None and rows is not None else ():
-            mask = expand(self._shaped(rows), top.shape).clone()
-            data.set(nested_key((*top.path, RESET)), mask)  # type: ignore[union-attr]
-        self.data: TensorDictBase = self.env.reset(data)
+        data = None
+        if rows is not None:
+            data = self.data.clone()
+            for top in self.layout.tree.tops:
+                data[nested_key((*top.path, RESET))] = expand(self._shaped(rows), top.shape).clone()
+        self.data = self.env.reset(data)
         return self._keep(self.data)
 
     def step(self, number: int, rows: Tensor | None = None, actions: Frame | None = None) -> Step:

@@ -157,6 +157,7 @@ class TorchRLStage(Stage):
                 k for k in below.bounded if layout.actions.get(k) == below.actions[k]
             ),
             births_in_step=below.births_in_step,
+            can_freeze=below.can_freeze,
             rows_interact=below.rows_interact,
         )
 

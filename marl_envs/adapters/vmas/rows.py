@@ -17,7 +17,7 @@ class SavedWorld:
     def __init__(self, root: Any, scenario: Any) -> None:
         self._rows = SavedRows(root, torch.Size([scenario.world.batch_dim]), skip=_is_ring)
         # Not `initial_state_buffer`, which belongs to no row.
-        held = [getattr(scenario, "state_buffer", None)]
+        held: list[Any] = [getattr(scenario, "state_buffer", None)]
         held += getattr(getattr(scenario, "observations", None), "__dict__", {}).values()
         self._rings = [
             (x, x.buffer.clone(), x.pointer, x.valid_size) for x in filter(_is_ring, held)

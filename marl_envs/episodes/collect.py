@@ -1,0 +1,166 @@
+"""`collect_episodes` and `iter_episodes`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.envs import EnvBase, ExplorationType, exploration_type, set_exploration_type
+
+from marl_envs.core.errors import InputError
+from marl_envs.core.keys import Frame, Key, show, whole_number
+from marl_envs.core.layout import Layout
+from marl_envs.core.packing import Packer
+from marl_envs.core.seeding import digest
+from marl_envs.episodes.padding import finish_padding
+from marl_envs.episodes.play import (
+    DEFAULT_MAX_STEPS,
+    IDLE,
+    Moment,
+    Quota,
+    as_ours,
+    play,
+    policy_seeded,
+)
+
+_STEPS_A_CHUNK = 16
+
+
+def collect_episodes(
+    env: EnvBase,
+    policy: Any = None,
+    episodes: int | None = None,
+    min_steps: int | None = None,
+    seed: int | None = None,
+    *,
+    padded: bool = True,
+    max_steps: int = DEFAULT_MAX_STEPS,
+) -> TensorDictBase:
+    """Reset `env`, and play whole episodes. Each one that starts is finished and returned.
+
+    Args:
+        env: any `EnvBase`.
+        policy: takes and returns a TensorDict. None acts at random, and so do the groups that a
+            dict of policies by group leaves out.
+        episodes: return exactly this many.
+        min_steps: or, return at least this many steps in all.
+        seed: gives episode `j` the same start for any policy and batch size, and seeds the policy.
+        padded: the result is `[episode, time]`, with a boolean "mask". If False it is `[step]`, one
+            episode after another, with each step's "episode".
+        max_steps: an episode that has not ended by then is an error.
+    """
+    batches = iter_episodes(
+        env, policy, episodes, min_steps, seed, padded=padded, max_steps=max_steps
+    )
+    return next(batches)
+
+
+def iter_episodes(
+    env: EnvBase,
+    policy: Any = None,
+    episodes: int | None = None,
+    min_steps: int | None = None,
+    seed: int | None = None,
+    *,
+    padded: bool = True,
+    max_steps: int = DEFAULT_MAX_STEPS,
+) -> Iterator[TensorDictBase]:
+    """One `collect_episodes` after another, each with new starts, and the policy as it is then."""
+    ours, quota = as_ours(env), Quota.of(episodes, min_steps, max_steps)
+    seed = None if seed is None else whole_number("seed", seed, 0)
+
+    def batches() -> Iterator[TensorDictBase]:
+        played = 0
+        while True:
+            draws = None if seed is None else digest(seed, played) % 2**63
+            with (
+                policy_seeded(draws),
+                set_exploration_type(exploration_type() or ExplorationType.RANDOM),
+            ):
+                recording = Recording(ours._edge.layout, play(ours, policy, quota, seed, played))
+            played += len(recording.lengths)
+            yield recording.result(padded)
+
+    return batches()
+
+
+class Recording:
+    """The steps that count, gathered a few at a time so that the others don't pile up."""
+
+    def __init__(self, layout: Layout, moments: Iterable[Moment]) -> None:
+        self._layout = layout
+        self._chunks: dict[Key, list[Tensor]] = {}
+        self._places: list[Any] = []
+        waiting: list[Moment] = []
+        for moment in moments:
+            waiting.append(moment)
+            idle = sum(np.count_nonzero(x.episode == IDLE) for x in waiting)
+            if len(waiting) == _STEPS_A_CHUNK or idle > 4 * len(moment.episode):
+                self._keep(waiting)
+        self._keep(waiting)
+        self._episode, self._time = torch.from_numpy(np.concatenate(self._places, 1)).to(
+            layout.device
+        )
+        self.lengths = self._episode.bincount()
+
+    def result(self, padded: bool) -> TensorDictBase:
+        """Uses the recording up, one key at a time."""
+        lengths, layout = self.lengths, self._layout
+        longest = int(lengths.max())
+        size = torch.Size((len(lengths), longest) if padded else (len(self._episode),))
+        offsets = (
+            torch.arange(len(lengths)).to(lengths) * longest
+            if padded
+            else lengths.cumsum(0) - lengths
+        )
+        targets = offsets[self._episode] + self._time
+        frame: Frame = {}
+        while self._chunks:
+            key = next(iter(self._chunks))
+            steps = torch.cat(self._chunks.pop(key))
+            frame[key] = _placed(steps, targets, size.numel()).reshape((*size, *steps.shape[1:]))
+        rank = len(layout.batch_size)
+        shaped = replace(
+            layout,
+            nodes={path: size + own[rank:] for path, own in layout.nodes.items()},
+            agent_dims={path: dim - rank + len(size) for path, dim in layout.agent_dims.items()},
+        )
+        data = Packer(shaped).pack(frame)
+        if padded:
+            return finish_padding(data, lengths)
+        return data.set("episode", torch.repeat_interleave(lengths)).refine_names("time")
+
+    def _keep(self, moments: list[Moment]) -> None:
+        if not moments:
+            return
+        places = np.concatenate([(x.episode, x.time) for x in moments], 1)
+        counted = np.flatnonzero(places[0] != IDLE)
+        index = None if len(counted) == places.shape[1] else torch.from_numpy(counted)
+        self._places.append(places[:, counted])
+        keys = self._chunks.keys() or moments[0].transition.keys()
+        for key in (key for x in moments for key in keys ^ x.transition.keys()):
+            raise InputError(f"The policy must write {show(key)} on every step, or on none.")
+        rank = len(self._layout.batch_size)
+        for key in list(keys):
+            steps = torch.stack([x.transition[key] for x in moments])
+            steps = steps.reshape((places.shape[1], *steps.shape[1 + rank :]))
+            self._chunks.setdefault(key, []).append(steps if index is None else steps[index])
+        moments.clear()
+
+
+def _placed(steps: Tensor, targets: Tensor, length: int) -> Tensor:
+    if isinstance(steps, Tensor):
+        return steps.new_zeros((length, *steps.shape[1:])).index_copy_(
+            0, targets.to(steps.device), steps
+        )
+    # Text and other data that has no zero: its padding repeats the first step.
+    return steps[
+        torch.zeros(length, dtype=torch.int64).index_copy_(
+            0, targets.cpu(), torch.arange(len(steps))
+        )
+    ]

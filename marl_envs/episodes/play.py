@@ -1,0 +1,161 @@
+"""Plays whole episodes in a batch. Which ones count is settled when they start."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
+
+from marl_envs.core.env import Env, require_env
+from marl_envs.core.errors import ContractError, InputError, suggest
+from marl_envs.core.keys import STEP, Frame, whole_number
+from marl_envs.core.masks import ended_rows, requested_masks, spawn_masks
+from marl_envs.transforms.env import TransformedEnv
+
+DEFAULT_MAX_STEPS = 10_000
+IDLE = -1
+
+Policy = Callable[[TensorDictBase], TensorDictBase]
+
+
+@dataclass(frozen=True)
+class Quota:
+    """How much to play: a number of episodes, or of steps."""
+
+    episodes: int | None
+    min_steps: int | None
+    max_steps: int
+
+    @classmethod
+    def of(cls, episodes: Any, min_steps: Any, max_steps: Any) -> Quota:
+        if (episodes is None) == (min_steps is None):
+            raise InputError("Give either episodes or min_steps, and not both.")
+        return cls(
+            None if episodes is None else whole_number("episodes", episodes, 1),
+            None if min_steps is None else whole_number("min_steps", min_steps, 1),
+            whole_number("max_steps", max_steps, 1),
+        )
+
+    def still_to_start(self, started: int, steps: int, running: int) -> int:
+        if self.episodes is not None:
+            return self.episodes - started
+        # Each episode under way has at least one more step to give.
+        return max(0, (self.min_steps or 0) - steps - running)
+
+
+class Moment(NamedTuple):
+    """One step of the batch. The arrays have one entry for each row, by flat index."""
+
+    transition: Frame
+    episode: NDArray[np.int64]  # numbered in the order of their starts; IDLE where none counts
+    time: NDArray[np.int64]
+    ended: NDArray[np.bool_]
+
+
+def as_ours(env: EnvBase) -> Env:
+    ours = env if isinstance(env, Env) else TransformedEnv(require_env(env, "env"))
+    if any(top.has_alive and not top.path for top in ours._edge.layout.tree.tops):
+        raise InputError(
+            "The rows of this env are agents, which can't start episodes on their own. Collect "
+            "from the env inside, and use split_lives."
+        )
+    return ours
+
+
+def play(
+    env: Env, policy: Any, quota: Quota, seed: int | None, first_episode: int = 0
+) -> Iterator[Moment]:
+    """With a seed, episode `j` starts from stream `first_episode + j`, whichever row plays it."""
+    edge, act = env._edge, _actor(env, policy)
+    layout, tree, rows = edge.layout, edge.layout.tree, env.batch_size.numel()
+    episode, time = np.full(rows, IDLE), np.zeros(rows, dtype=np.int64)
+    started = steps = 0
+
+    def shaped(values: NDArray[Any]) -> torch.Tensor:
+        return torch.from_numpy(values.reshape(tree.row_shape)).to(layout.device)
+
+    def start_in(free: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        nonlocal started
+        count = quota.still_to_start(started, steps, int((episode != IDLE).sum()))
+        starting: NDArray[np.bool_] = free & (free.cumsum() <= count)
+        episode[starting] = started + np.arange(starting.sum())
+        started += int(starting.sum())
+        if seed is not None and starting.any():
+            edge.engine.seed_episodes(
+                seed, shaped(np.where(starting, first_episode + episode, IDLE))
+            )
+        return starting
+
+    if seed is not None and first_episode == 0:
+        env.set_seed(seed)
+    start_in(episode == IDLE)
+    data = env.reset()
+    while (counted := episode != IDLE).any():
+        data = act(data)
+        active = shaped(counted) if layout.can_freeze and not counted.all() else None
+        transition = edge.packer.unpack(
+            env.step(data if active is None else data.set(STEP, active))
+        )
+        transition.pop((STEP,), None)
+        current = edge.engine.current
+        ended = ended_rows(tree, current).cpu().numpy().reshape(-1)
+        yield Moment(transition, episode.copy(), time, ended & counted)
+        steps += int(counted.sum())
+        time = (time + 1) * (counted & ~ended)
+        if time.max() >= quota.max_steps:
+            raise ContractError(
+                f"Episode {episode[time.argmax()]} has not ended after {quota.max_steps} steps. "
+                "Give the env a time limit, or raise max_steps."
+            )
+        masks = spawn_masks(tree, current, current, active) if layout.spawning else None
+        if (ended & (counted | (active is None))).any():
+            episode[ended] = IDLE
+            # Rows that can't wait play on, and their steps are dropped.
+            restart = start_in(ended & counted) | (ended & (not layout.can_freeze))
+            whole = requested_masks(tree, {(): shaped(restart)})
+            masks = masks if whole is None else whole.joined(masks)
+        data = edge.apply_masks(masks, transition)
+
+
+@contextlib.contextmanager
+def policy_seeded(seed: int | None) -> Iterator[None]:
+    """No gradients; and with a seed, the same draws each time, with torch's own state kept."""
+    with torch.no_grad(), torch.random.fork_rng(enabled=seed is not None):
+        if seed is not None:
+            torch.manual_seed(seed)
+        yield
+
+
+def policies_in(policy: Any) -> list[Any]:
+    return list(policy.values()) if isinstance(policy, Mapping) else [policy]
+
+
+def _actor(env: Env, policy: Any) -> Policy:
+    """`policy` is None for random actions, one policy, or one for each group that isn't random."""
+    if isinstance(policy, Mapping):
+        for group in policy.keys() - env.group_map.keys():
+            hint = suggest(group, map(str, env.group_map))
+            raise InputError(f"There is a policy for {group!r}, but no such group. {hint}")
+    parts = [part for part in policies_in(policy) if part is not None]
+    if len(parts) < (len(env.group_map) if isinstance(policy, Mapping) else 1):
+        parts.insert(0, env.rand_action)
+    for part in parts:
+        if not callable(part):
+            raise InputError(f"A policy takes and returns a TensorDict; got {type(part).__name__}.")
+
+    def act(data: TensorDictBase) -> TensorDictBase:
+        for part in parts:
+            result = part(data)
+            if not isinstance(result, TensorDictBase):
+                raise InputError(f"A policy must return a TensorDict; got {type(result).__name__}.")
+            data = data if result is data else data.update(result)
+        return data
+
+    return act

@@ -1,0 +1,83 @@
+"""What `evaluate` returns."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+# Student's t at 97.5%, for 1 to 4 degrees of freedom, where the series below is too coarse.
+_FEW = (12.706, 4.303, 3.182, 2.776)
+_Z = 1.959964
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A mean with its 95% confidence interval. One episode gives no interval: None."""
+
+    mean: float
+    low: float | None
+    high: float | None
+
+    @classmethod
+    def of(cls, samples: Tensor) -> Estimate:
+        mean, freedom = samples.double().mean().item(), len(samples) - 1
+        if not freedom:
+            return cls(mean, None, None)
+        series = (_Z**3 + _Z) / 4, (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96, 2.5558, 1.5895
+        t = _Z + sum(term / freedom**power for power, term in enumerate(series, 1))
+        t = _FEW[freedom - 1] if freedom <= len(_FEW) else t
+        margin = t * samples.double().std().item() / math.sqrt(len(samples))
+        return cls(mean, mean - margin, mean + margin)
+
+    def __str__(self) -> str:
+        return f"{self.mean:.4g}" + ("" if self.high is None else f" ± {self.high - self.mean:.2g}")
+
+
+@dataclass(frozen=True)
+class Score:
+    """One agent's figures, or their means over a group."""
+
+    episode_return: Estimate  # all of its lives in an episode together
+    length: float  # steps alive in an episode
+    lives: float  # in an episode
+    terminated: float  # the share of its lives that ended so
+    truncated: float
+    agents: dict[str, Score] = field(default_factory=dict)  # of a group
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Prints as a table. `returns` and `lengths` are by episode, for comparisons in pairs."""
+
+    episodes: int
+    length: Estimate
+    terminated: float  # the share of episodes that ended so
+    truncated: float
+    groups: dict[str, Score]
+    returns: dict[str, Tensor] = field(repr=False, compare=False)  # `[episode, agent]` by group
+    lengths: Tensor = field(repr=False, compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The summary in plain values, ready for JSON."""
+        return {key: x for key, x in asdict(self).items() if key not in ("returns", "lengths")}
+
+    def __str__(self) -> str:
+        def row(name: str, x: Score) -> list[str]:
+            shares = f"{x.terminated:.0%}", f"{x.truncated:.0%}"
+            return [name, str(x.episode_return), f"{x.length:.4g}", f"{x.lives:.3g}", *shares]
+
+        rows = [["", "return (95%)", "length", "lives", "terminated", "truncated"]]
+        for group, score in self.groups.items():
+            rows.append(row(group, score))
+            if len(score.agents) > 1:
+                rows += [row(f"  {name}", own) for name, own in score.agents.items()]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        head = (
+            f"{self.episodes} episodes of length {self.length}: "
+            f"{self.terminated:.0%} terminated, {self.truncated:.0%} truncated"
+        )
+        lines = ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows)
+        return "\n".join([head, *lines])

@@ -1,0 +1,40 @@
+"""The examples in the docs run, their links lead somewhere, and every public name is in them."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import marl_envs
+from marl_envs import testing, transforms
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("specs/*.md"))]
+TEXTS = {page: page.read_text(encoding="utf-8") for page in PAGES}
+
+
+@pytest.mark.parametrize(
+    "page", [x for x in PAGES if "```python" in TEXTS[x]], ids=lambda x: x.name
+)
+def test_the_examples_run(page, tmp_path):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", TEXTS[page], re.DOTALL))
+    script = tmp_path / "example.py"
+    script.write_text(code, encoding="utf-8")
+    runpy.run_path(str(script))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda x: x.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", TEXTS[page]):
+        path = (page.parent / target).resolve() if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", TEXTS[path], re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
+
+
+@pytest.mark.parametrize("module", [marl_envs, transforms, testing])
+def test_every_public_name_exists_and_is_documented(module):
+    for name in module.__all__:
+        assert getattr(module, name) and any(name in text for text in TEXTS.values()), name
