@@ -132,14 +132,14 @@ def _build(
     options: dict[str, Any],
 ) -> Env:
     """One process's share of the rows."""
-    from marl_envs.authoring.env import MultiAgentEnv
+    from marl_envs.authoring.env import AuthoredEnv
     from marl_envs.batching.envs import SerialEnv
     from marl_envs.core.env import Env, require_env
     from marl_envs.transforms.env import TransformedEnv
     from marl_envs.transforms.time_limit import time_limit
 
     named, takes_any = _parameters(factory)
-    if takes_any and isinstance(factory, type) and issubclass(factory, MultiAgentEnv):
+    if takes_any and isinstance(factory, type) and issubclass(factory, AuthoredEnv):
         named = [*named, "batch_size", "device"]  # It passes them on to its base class.
     settings = {"seed": seed, "max_steps": max_steps, "device": device}
     kwargs = {name: x for name, x in settings.items() if name in named and x is not None}

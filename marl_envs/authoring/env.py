@@ -22,22 +22,8 @@ _HOOK_FOR = {"_step": "on_step", "_reset": "on_reset"}
 _PROVIDED = frozenset({"alive", "steps", "options", "random"})
 
 
-class MultiAgentEnv(Env):
-    """Subclass this, declare the groups, and write `on_reset`, `on_step` and `observe`.
-
-    Below, `B` is the batch size and `n` a group's size.
-
-    Args:
-        groups: each group's name and `Group`. A tuple of names nests a group.
-        batch_size: the number of rows, or a shape; `()` for a single one.
-        state: the spec of one row's global state, which `observe` then gives as "state".
-        max_steps: a time limit, reported as a truncation.
-        ends_when: "all" or "any" agents are done, or all of the group named. The default is "all",
-            unless `on_step` returns a root "terminated" of its own.
-        options: the names of reset options, each with one row's default value.
-        seed: for `self.random`. Without one, each env is different.
-        device: where the env's tensors live.
-    """
+class AuthoredEnv(Env):
+    """What `MultiAgentEnv` and `KernelEnv` share: all but the form of their hooks."""
 
     _lives: LivesEngine
 
@@ -59,16 +45,16 @@ class MultiAgentEnv(Env):
         super().__init__(batch_size=size, device=device)
         paths = read_groups(groups)
         layout = layout_of(paths, state, size, device)
-        if type(self).on_spawn is MultiAgentEnv.on_spawn:
+        if not self._can_spawn():
             for path in (path for path, group in paths.items() if group.respawn):
                 raise InputError(
                     f"{show(path)} has respawn=True, so {type(self).__name__} needs an "
-                    "on_spawn(group, mask) method that starts those agents' new lives."
+                    "on_spawn method that starts those agents' new lives."
                 )
             layout = replace(layout, whole_rows_only=frozenset(paths))
         limit = None if max_steps is None else whole_number("max_steps", max_steps, 1)
         defaults = {name: _option(name, x).to(device) for name, x in (options or {}).items()}
-        self.__dict__["_lives"] = LivesEngine(self, paths, layout, limit, ends_when, defaults, seed)
+        self.__dict__["_lives"] = self._engine(paths, layout, limit, ends_when, defaults, seed)
         self._attach(self._lives)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -76,6 +62,55 @@ class MultiAgentEnv(Env):
         for name, hook in _HOOK_FOR.items():
             if name in vars(cls):
                 raise TypeError(f"{cls.__name__}.{name} would be skipped. Write {hook} instead.")
+
+    def _can_spawn(self) -> bool:
+        raise NotImplementedError
+
+    def _engine(self, *settings: Any) -> LivesEngine:
+        raise NotImplementedError
+
+    @property
+    def alive(self) -> dict[Any, Tensor]:
+        """Each group's living agents, `(*B, n)`."""
+        levels, status = self._lives.layout.tree.below, self._lives.status
+        return {nested_key(x.path): status[x.alive].squeeze(-1).clone() for x in levels}
+
+    @property
+    def steps(self) -> Tensor:
+        """Each row's steps in this episode, `(*B,)`. In `on_step` it includes the present one."""
+        return self._lives.clock.steps.squeeze(-1).clone()
+
+    @property
+    def options(self) -> dict[str, Tensor]:
+        """The reset options of each row's episode, `(*B, ...)`."""
+        return {name: value.clone() for name, value in self._lives.options.items()}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Rebinding state is an author's commonest statement, and nn.Module makes it slow.
+        if type(value) is Tensor and type(self.__dict__.get(name)) is Tensor:
+            self.__dict__[name] = value
+        elif name in _PROVIDED:
+            raise AttributeError(f"The env keeps self.{name} for you; use another name.")
+        else:
+            super().__setattr__(name, value)
+
+
+class MultiAgentEnv(AuthoredEnv):
+    """Subclass this, declare the groups, and write `on_reset`, `on_step` and `observe`.
+
+    Below, `B` is the batch size and `n` a group's size.
+
+    Args:
+        groups: each group's name and `Group`. A tuple of names nests a group.
+        batch_size: the number of rows, or a shape; `()` for a single one.
+        state: the spec of one row's global state, which `observe` then gives as "state".
+        max_steps: a time limit, reported as a truncation.
+        ends_when: "all" or "any" agents are done, or all of the group named. The default is "all",
+            unless `on_step` returns a root "terminated" of its own.
+        options: the names of reset options, each with one row's default value.
+        seed: for `self.random`. Without one, each env is different.
+        device: where the env's tensors live.
+    """
 
     @abstractmethod
     def on_reset(self, mask: Tensor) -> Mapping[Any, Any] | None:
@@ -104,34 +139,15 @@ class MultiAgentEnv(Env):
         """Start a new life for the agents in the `(*B, n)` mask, and change no other agent."""
 
     @property
-    def alive(self) -> dict[Any, Tensor]:
-        """Each group's living agents, `(*B, n)`."""
-        levels, status = self._lives.layout.tree.below, self._lives.status
-        return {nested_key(x.path): status[x.alive].squeeze(-1).clone() for x in levels}
-
-    @property
-    def steps(self) -> Tensor:
-        """Each row's steps in this episode, `(*B,)`. In `on_step` it includes the present one."""
-        return self._lives.clock.steps.squeeze(-1).clone()
-
-    @property
-    def options(self) -> dict[str, Tensor]:
-        """The reset options of each row's episode, `(*B, ...)`."""
-        return {name: value.clone() for name, value in self._lives.options.items()}
-
-    @property
     def random(self) -> RowRandom:
         """Random numbers, `(*B, ...)`, from each row's own stream."""
         return RowRandom(self._lives.clock)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Rebinding state is an author's commonest statement, and nn.Module makes it slow.
-        if type(value) is Tensor and type(self.__dict__.get(name)) is Tensor:
-            self.__dict__[name] = value
-        elif name in _PROVIDED:
-            raise AttributeError(f"MultiAgentEnv keeps self.{name} for you; use another name.")
-        else:
-            super().__setattr__(name, value)
+    def _can_spawn(self) -> bool:
+        return type(self).on_spawn is not MultiAgentEnv.on_spawn
+
+    def _engine(self, *settings: Any) -> LivesEngine:
+        return LivesEngine(self, *settings)
 
 
 def _option(name: str, default: Any) -> Tensor:

@@ -82,21 +82,19 @@ class LivesEngine(Engine):
         layout, before, clock = self.layout, self.current, self.clock
         if active is not None and not may_be_set(active):
             return {**before, **layout.no_rewards}
-        saved = None if active is None else SavedRows(self._hooks, layout.batch_size, _is_ours)
+        saved = None if active is None else self._saved_rows()
         clock.steps = clock.steps + (clock.one if active is None else active)
         clock.enter("step")
-        result = self._readers["on_step"].read(self._hooks.on_step(self._actions(inputs, active)))
-        if result.keys() != self._result_keys or not result:
-            self._check_step_result(result)
+        result = self._call_step(inputs, active)
         frame: Frame = {}
         for level in self._levels:
             self._advance_group(level, result, frame)
         self._advance_root(result, frame)
         self.status = frame
-        for key, value in self._observe().items():
-            frame[key] = value.clone()
-        if saved is not None and active is not None:
-            saved.restore_except(active)
+        frame.update(self._seen_after_step(active))
+        if active is not None:
+            if saved is not None:
+                saved.restore_except(active)
             frame = with_frozen_rows(layout, frame, before, active)
         self.current = self.status = frame
         return frame
@@ -107,17 +105,54 @@ class LivesEngine(Engine):
     def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
         self._next_options = {**self._next_options, **_where(rows, values, self._next_options)}
 
+    # How the hooks are called. Kernel envs replace these methods, and none of the rules.
+
+    def _saved_rows(self) -> SavedRows | None:
+        """What it takes to undo the step in frozen rows."""
+        return SavedRows(self._hooks, self.layout.batch_size, _is_ours)
+
+    def _call_step(self, inputs: Frame, active: Tensor | None) -> Frame:
+        result = self._readers["on_step"].read(self._hooks.on_step(self._actions(inputs, active)))
+        if result.keys() != self._result_keys or not result:
+            self._check_step_result(result)
+        return result
+
+    def _call_reset(self, rows: Tensor) -> Frame | None:
+        result = self._hooks.on_reset(rows.squeeze(-1).clone())
+        return None if result is None else self._readers["on_reset"].read(result)
+
+    def _call_spawn(self, level: Level, agents: Tensor) -> None:
+        self._hooks.on_spawn(nested_key(level.path), agents.squeeze(-1).clone())
+
+    def _seen_after_step(self, active: Tensor | None) -> Frame:
+        return {key: value.clone() for key, value in self._observe().items()}
+
+    def _seen_after_reset(self, masks: Masks) -> Frame:
+        return self._blend_seen(self._observe(), masks)
+
+    def _blend_seen(self, seen: Frame, masks: Masks) -> Frame:
+        frame = {}
+        for key, fresh in seen.items():
+            # What belongs to the whole row, like "state", shows a new life too.
+            shared = self.layout.tree.owner(key) is self._root
+            mask = align(masks.rows(), fresh.shape) if shared else masks.over(key, fresh.shape)
+            old_value = self.current[key]
+            frame[key] = old_value if mask is None else torch.where(mask, fresh, old_value)
+        return frame
+
+    def _counted(self, key: Key, level: Level, active: Tensor | None) -> Tensor | None:
+        """Where the action at `key` has an effect; None for everywhere."""
+        if active is None and not self._groups[level.path].takes_turns and self._nobody_left(level):
+            return None
+        return counted_actions(self.layout, key, self.current, active)
+
     def _actions(self, inputs: Frame, active: Tensor | None) -> dict[Any, Any]:
         """Each group's action as the author declared it: a tensor, a dict or a list."""
         actions: dict[Any, Any] = {}
         for key, level, way, name, idle in self._action_routes:
             action, group = inputs[key], self._groups[level.path]
-            if active is None and not group.takes_turns and self._nobody_left(level):
-                action = action.clone()
-            else:
-                counts = counted_actions(self.layout, key, self.current, active)
-                assert counts is not None
-                action = torch.where(counts, action, idle)
+            counts = self._counted(key, level, active)
+            action = action.clone() if counts is None else torch.where(counts, action, idle)
             holder = actions
             for part, is_list in way:
                 if isinstance(part, int):
@@ -189,9 +224,9 @@ class LivesEngine(Engine):
             if self.options is not self._next_options:
                 self.options = _where(rows, self._next_options, self.options)
             clock.enter("reset")
-            result = self._hooks.on_reset(rows.squeeze(-1).clone())
+            result = self._call_reset(rows)
             if result is not None:
-                start = self._declared_start(self._readers["on_reset"].read(result), masks)
+                start = self._declared_start(result, masks)
         status = {}
         blended: dict[tuple[int, int], Tensor] = {}  # flags are often the very same tensor
         for key, fresh in start.items():
@@ -207,14 +242,8 @@ class LivesEngine(Engine):
             if agents is not None and may_be_set(agents):
                 clock.spawns = clock.spawns + agents.any(-2)
                 clock.enter(f"spawn {level.path}")
-                self._hooks.on_spawn(nested_key(level.path), agents.squeeze(-1).clone())
-        frame = dict(status)
-        for key, fresh in self._observe().items():
-            # What belongs to the whole row, like "state", shows a new life too.
-            shared = self.layout.tree.owner(key) is self._root
-            mask = align(masks.rows(), fresh.shape) if shared else masks.over(key, fresh.shape)
-            old_value = self.current[key]
-            frame[key] = old_value if mask is None else torch.where(mask, fresh, old_value)
+                self._call_spawn(level, agents)
+        frame = {**status, **self._seen_after_reset(masks)}
         self.current = self.status = frame
         return frame
 

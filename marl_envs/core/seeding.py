@@ -56,6 +56,8 @@ def simulator_seed(seed: int, first_row: int) -> int:
 _ROW, _EPISODE, _STEP, _SPAWN, _ELEMENT = (
     digest(name) | 1 for name in ("row", "episode", "step", "spawn", "element")
 )
+# For compiled code, which makes the same draws one at a time.
+TERM_WEIGHTS, ELEMENT_WEIGHT = (1, _EPISODE, _STEP, _SPAWN), _ELEMENT
 
 
 def _mix(bits: Tensor) -> Tensor:
@@ -94,6 +96,14 @@ class RowClock:
         """Count draws from the start of `hook`, which other rows may or may not have caused."""
         self._hook = hook
         self._draws.clear()
+
+    def terms(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """What `bits` sums with the weights `TERM_WEIGHTS`; the last only while spawning."""
+        return self._keys, self.episodes, self.steps, self.spawns
+
+    @property
+    def hook(self) -> str:
+        return self._hook
 
     def bits(self, stream: str, shape: Sequence[int]) -> Tensor:
         """64 random bits for each element of `(*B, *shape)`."""
