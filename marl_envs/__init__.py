@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from marl_envs.adapters.vmas.env import from_vmas
     from marl_envs.authoring.env import MultiAgentEnv
     from marl_envs.authoring.group import Group
+    from marl_envs.authoring.kernel.env import KernelEnv
     from marl_envs.batching.envs import ParallelEnv, SerialEnv
     from marl_envs.core.errors import CallOrderError, ContractError, InputError, WorkerError
     from marl_envs.registry import list_envs, make, register
@@ -20,6 +21,7 @@ __all__ = [
     "ContractError",
     "Group",
     "InputError",
+    "KernelEnv",
     "MultiAgentEnv",
     "ParallelEnv",
     "SerialEnv",
@@ -37,6 +39,7 @@ _MODULES = {
     "adapters.vmas.env": ["from_vmas"],
     "authoring.env": ["MultiAgentEnv"],
     "authoring.group": ["Group"],
+    "authoring.kernel.env": ["KernelEnv"],
     "batching.envs": ["ParallelEnv", "SerialEnv"],
     "core.errors": ["CallOrderError", "ContractError", "InputError", "WorkerError"],
     "registry": ["list_envs", "make", "register"],

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from marl_envs.adapters import catalogue as adapters
 from marl_envs.core.entries import Entry
 from marl_envs.core.errors import InputError, suggest
+from marl_envs.worlds import catalogue as worlds
 
 if TYPE_CHECKING:
     from marl_envs.core.env import Env
@@ -19,7 +20,7 @@ _SIZE_PARAMETERS = ("num_envs", "batch_size")
 
 
 # Modules with `ids()` and `entry(id)`. A family may have entries that it doesn't list.
-_CATALOGUES: list[Any] = [adapters]
+_CATALOGUES: list[Any] = [adapters, worlds]
 _REGISTERED: dict[str, Entry] = {}
 
 

@@ -1,0 +1,1 @@
+"""Envs written for one row in plain Python, and compiled over the batch."""

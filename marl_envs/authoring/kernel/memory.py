@@ -1,0 +1,55 @@
+"""Refuses a size that can't fit in memory, before anything is allocated."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torchrl.data import Composite, TensorSpec
+
+from marl_envs.authoring.group import Group
+from marl_envs.core.errors import InputError
+
+# A step holds the env's frames from before it, after it and after the reset, and the caller's
+# input, transition and next input.
+COPIES = 6
+_AGENT_BYTES, _ROW_BYTES = 16, 16  # rewards, flags and the clock
+_LIMIT_FILES = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+
+
+def row_bytes(groups: Mapping[Any, Group], state: Any, variables: int) -> int:
+    """About how much memory one row takes while the env steps."""
+    frame = _ROW_BYTES + _spec_bytes(state)
+    for group in groups.values():
+        own = sum(map(_spec_bytes, (group.observation, group.info, group.action)))
+        frame += group.n * (own + _AGENT_BYTES)
+    return variables + COPIES * frame
+
+
+def require_memory(name: str, rows: int, each: int) -> None:
+    limit = memory_limit()
+    if rows * each > limit:
+        advice = f"Use at most {limit // each:,} rows" if each <= limit else "Make a row smaller"
+        raise InputError(
+            f"{rows:,} rows of {name} need about {rows * each / 2**30:,.1f} GiB, and this machine "
+            f"has {limit / 2**30:,.1f} GiB. {advice}."
+        )
+
+
+def memory_limit() -> int:
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for file in _LIMIT_FILES:
+        with suppress(OSError, ValueError):  # no container, or one without a limit
+            limits.append(int(Path(file).read_text()))
+    return min(limits)
+
+
+def _spec_bytes(spec: Any) -> int:
+    if isinstance(spec, Mapping | Composite):
+        return sum(map(_spec_bytes, spec.values()))
+    if isinstance(spec, TensorSpec) and spec.dtype is not None:
+        return int(spec.shape.numel() * spec.dtype.itemsize)
+    return 0

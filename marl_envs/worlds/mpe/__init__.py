@@ -1,0 +1,1 @@
+"""The particle worlds, with the rules of the `mpe2` package."""
