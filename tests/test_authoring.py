@@ -22,7 +22,9 @@ class Scripted(MultiAgentEnv):
     """Its hooks are the functions that it is given."""
 
     def __init__(self, groups=None, step=None, observe=None, reset=None, batch_size=5, **kwargs):
-        super().__init__(groups or {"red": Group(2, Unbounded(3), Categorical(2))}, batch_size, **kwargs)
+        super().__init__(
+            groups or {"red": Group(2, Unbounded(3), Categorical(2))}, batch_size, **kwargs
+        )
         self.hooks = step, observe, reset
 
     def on_reset(self, mask):
@@ -33,7 +35,9 @@ class Scripted(MultiAgentEnv):
         return self.hooks[0](self) if self.hooks[0] else {x: {"reward": 0} for x in self.group_map}
 
     def observe(self):
-        return self.hooks[1](self) if self.hooks[1] else {"red": torch.zeros(*self.batch_size, 2, 3)}
+        return (
+            self.hooks[1](self) if self.hooks[1] else {"red": torch.zeros(*self.batch_size, 2, 3)}
+        )
 
 
 @pytest.mark.parametrize("batch_size", [(), (1,), (4,), (2, 5), (2, 1, 4)])
@@ -136,7 +140,9 @@ def test_reset_options_last_and_change_at_the_next_reset(batch, closing):
     assert flat(transition, "next", "agents", "observation") == [5, 9]
     assert flat(following, "agents", "observation") == [6, 9]
     first = env.reset({"_reset": torch.tensor([False, True])}, options={"goal": 1})
-    assert flat(first, "agents", "observation") == flat(env.reset(), "agents", "observation") == [6, 1]
+    assert (
+        flat(first, "agents", "observation") == flat(env.reset(), "agents", "observation") == [6, 1]
+    )
 
 
 @pytest.mark.parametrize(
@@ -170,7 +176,14 @@ def test_frozen_rows_keep_state_held_in_any_container():
     data = env.rand_action(env.reset()).set("_step", torch.tensor([True, False, True]))
     assert flat(env.step(data), "next", "red", "reward") == [1, 1, 0, 0, 1, 1]
     env.rand_step()
-    states = env.view, env.plain[:, 1], env.held["rebound"], env.held["list"][0], env.array, env.steps
+    states = (
+        env.view,
+        env.plain[:, 1],
+        env.held["rebound"],
+        env.held["list"][0],
+        env.array,
+        env.steps,
+    )
     assert [state.tolist() for state in states] == [[2, 1, 2]] * 6
 
 
@@ -192,7 +205,9 @@ def test_nested_groups_and_nested_specs():
     check_env_specs(env)
     data = env.rand_step(env.reset())
     assert env.group_map == {("team", "scouts"): ["scouts_0", "scouts_1"], "boss": ["king"]}
-    assert torch.equal(env.actions["team", "scouts"]["aim"], data["team", "scouts", "action", "aim"])
+    assert torch.equal(
+        env.actions["team", "scouts"]["aim"], data["team", "scouts", "action", "aim"]
+    )
     assert flat(data, "next", "boss", "info", "mood") == [3] * 5
 
 
@@ -212,7 +227,10 @@ def test_the_author_may_write_to_actions_and_dead_agents_act_idle():
 @pytest.mark.parametrize(
     ("hooks", "message"),
     [
-        ({"observe": lambda _: {"red": torch.zeros(2, 3)}}, r"observe .* \(5, 2, 3\); got \(2, 3\)"),
+        (
+            {"observe": lambda _: {"red": torch.zeros(2, 3)}},
+            r"observe .* \(5, 2, 3\); got \(2, 3\)",
+        ),
         ({"observe": lambda _: {}}, r"\('red', 'observation'\) is missing"),
         ({"observe": lambda _: torch.zeros(5, 2, 3)}, "expected a dict; got Tensor"),
         ({"step": lambda _: {"red": {"reward": torch.zeros(5)}}}, r"\(5, 2, 1\); got \(5,\)"),
@@ -221,7 +239,11 @@ def test_the_author_may_write_to_actions_and_dead_agents_act_idle():
         ({"step": lambda _: {"red": torch.zeros(5, 2)}}, "must be a dict of"),
         ({"step": lambda _: {}}, r"\('red', 'reward'\) is missing"),
         (
-            {"step": lambda e: {"red": {"reward": 1}} | ({"terminated": False} if e.steps[0] > 1 else {})},
+            {
+                "step": lambda e: (
+                    {"red": {"reward": 1}} | ({"terminated": False} if e.steps[0] > 1 else {})
+                )
+            },
             "'terminated' on every step or on none",
         ),
     ],
@@ -238,7 +260,10 @@ def test_a_hooks_mistake_is_named(hooks, message):
         (lambda: Group(2, Unbounded(1), Categorical(2), names=["a", "a"]), "2 different names"),
         (lambda: Scripted({"red": Group(2, (3,), 5)}), "lists 1 specs|needs a spec"),
         (lambda: Scripted({"state": Group(2, Unbounded(1), Categorical(2))}), "rename the group"),
-        (lambda: Scripted({"red": Group(2, Unbounded(1), Categorical(2), respawn=True)}), "on_spawn"),
+        (
+            lambda: Scripted({"red": Group(2, Unbounded(1), Categorical(2), respawn=True)}),
+            "on_spawn",
+        ),
         (lambda: Scripted(ends_when="rde"), "Did you mean 'red'"),
         (lambda: Scripted(max_steps=0), "max_steps must be"),
         (lambda: Scripted(batch_size=0), "batch_size must be"),

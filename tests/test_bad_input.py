@@ -42,7 +42,12 @@ class Sums(MultiAgentEnv):
     def on_step(self, actions):
         for part in actions["red"].values():
             self.total += part.reshape(*self.total.shape, -1).sum(-1) + 1
-        return {"red": {"reward": self.total, "terminated": (torch.arange(4) == 3).expand_as(self.total)}}
+        return {
+            "red": {
+                "reward": self.total,
+                "terminated": (torch.arange(4) == 3).expand_as(self.total),
+            }
+        }
 
     def observe(self):
         return {"red": self.total}

@@ -32,7 +32,9 @@ class Talker(TwoAgentEnv):
 
 @both
 def test_attributes_and_methods_give_lists(batch, closing):
-    env = closing(batch(num_workers=2, create_env_fn=Talker, create_env_kwargs=[{"length": 4}, {"length": 6}]))
+    env = closing(
+        batch(num_workers=2, create_env_fn=Talker, create_env_kwargs=[{"length": 4}, {"length": 6}])
+    )
     assert env.length == env.length() == list(env.length) == [4, 6]
     assert env.describe("L", suffix="!") == ["L4!", "L6!"]
     assert env.length.bit_length() == [3, 3]
@@ -60,7 +62,12 @@ def test_workers_have_one_thread_and_their_own_global_random_state(closing):
 
 @both
 def test_torchrls_options_and_factories_are_taken(batch, closing):
-    options = {"use_buffers": True, "serial_for_single": True, "shared_memory": True, "device": "cpu"}
+    options = {
+        "use_buffers": True,
+        "serial_for_single": True,
+        "shared_memory": True,
+        "device": "cpu",
+    }
     env = closing(batch(2, EnvCreator(lambda: CountingEnv(3)), **options))
     env.start()
     assert env.rollout(9).shape == (2, 3)
@@ -206,7 +213,9 @@ def test_a_fault_at_the_start_leaves_no_worker():
     before = set(multiprocessing.active_children())
     with pytest.raises(WorkerError, match="Worker 1 raised KeyError"):
         ParallelEnv(2, Faulty, [{}, {"fault": "constructor"}])
-    with pytest.raises(InputError, match=r"agree on \('agents', 'action'\): env 0 has shape \(1,\)"):
+    with pytest.raises(
+        InputError, match=r"agree on \('agents', 'action'\): env 0 has shape \(1,\)"
+    ):
         ParallelEnv(2, CountingEnv, [{"n_agents": 1}, {"n_agents": 2}])
     lock = threading.Lock()
     with pytest.raises(InputError, match="Create that object inside the factory"):

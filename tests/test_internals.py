@@ -28,21 +28,33 @@ def test_set_unchecked_keeps_dimension_names():
 
 def test_the_hooks_that_we_override_or_call_exist():
     stop_early = inspect.signature(torchrl.envs.EnvBase._rollout_stop_early).parameters
-    assert {"tensordict", "policy", "max_steps", "break_when_all_done", "callback"} <= set(stop_early)
+    assert {"tensordict", "policy", "max_steps", "break_when_all_done", "callback"} <= set(
+        stop_early
+    )
     assert "_post_step_mdp_hooks" in inspect.getsource(torchrl.envs.EnvBase._step_and_maybe_reset)
     assert internals.step_code(torchrl.envs.StepCounter()).keys() == {"step"}
     assert not internals.resets_by_itself(TwoAgentEnv())
 
 
 def test_private_names_of_other_packages_stay_in_one_module():
-    sources = {path: ast.parse(path.read_text()) for path in Path(marl_envs.__file__).parent.rglob("*.py")}
+    sources = {
+        path: ast.parse(path.read_text()) for path in Path(marl_envs.__file__).parent.rglob("*.py")
+    }
     nodes = [(path, node) for path, tree in sources.items() for node in ast.walk(tree)]
     ours = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
-    ours |= {x.attr for _, x in nodes if isinstance(x, ast.Attribute) and isinstance(x.ctx, ast.Store)}
+    ours |= {
+        x.attr for _, x in nodes if isinstance(x, ast.Attribute) and isinstance(x.ctx, ast.Store)
+    }
     ours |= {x.id for _, x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
     theirs = {
         name
-        for owner in (torch, torch.Tensor, TensorDict, torchrl.envs.TransformedEnv, torchrl.envs.Transform)
+        for owner in (
+            torch,
+            torch.Tensor,
+            TensorDict,
+            torchrl.envs.TransformedEnv,
+            torchrl.envs.Transform,
+        )
         for name in dir(owner)
         if name.startswith("_") and not name.startswith("__")
     }

@@ -37,7 +37,9 @@ def test_every_row_equals_its_model(seed, closing):
         assert_rows(data, [row.shown() for row in rows], context)
         if rng.random() < 0.15:
             paths = rng.sample(list(tree), rng.randint(1, len(tree)))
-            chosen = [{a for a in row.agents if a[0] in paths and rng.random() < 0.3} for row in rows]
+            chosen = [
+                {a for a in row.agents if a[0] in paths and rng.random() < 0.3} for row in rows
+            ]
             data = env.reset(masks_for(env, chosen, paths))
             for row, own in zip(rows, chosen, strict=True):
                 row.reset(own)

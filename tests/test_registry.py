@@ -12,7 +12,9 @@ register("test/plain", TwoAgentEnv)
 def test_the_total_is_shared_by_the_workers_and_the_rows_are_the_same(closing):
     alone, shared = (closing(make("test/walk", 6, n, seed=3, max_steps=2)) for n in (0, 2))
     assert (alone.batch_size, shared.batch_size) == ((6,), (2, 3))
-    data = [env.rollout(7, go_right, break_when_any_done=False).reshape(6, 7) for env in (alone, shared)]
+    data = [
+        env.rollout(7, go_right, break_when_any_done=False).reshape(6, 7) for env in (alone, shared)
+    ]
     assert same(*data) and data[0]["next", "done"].sum(1).min() >= 3
 
 

@@ -17,7 +17,9 @@ SEEN = ("agents", "observation")
 @every_batch
 @both_kinds
 def test_one_ending_leaves_the_other_rows_counters(batch, kind, closing):
-    env = closing(TransformedEnv(counting(batch, [2, 3, 5]), [kind.StepCounter(), kind.RewardSum()]))
+    env = closing(
+        TransformedEnv(counting(batch, [2, 3, 5]), [kind.StepCounter(), kind.RewardSum()])
+    )
     transition, following = run(env, 6)[-1]
     for key in ("step_count",), ("agents", "episode_reward"):
         assert flat(transition["next"], *key) == [2, 3, 1]
@@ -39,14 +41,18 @@ def test_the_last_observation_is_kept_and_transformed(batch, scale, closing):
 def test_three_episodes_take_nine_calls():
     env = TransformedEnv(CountingEnv(3), [transforms.StepCounter(), transforms.RewardSum()])
     ends = [x["next"] for x, _ in run(env, 9) if x["next", "done"]]
-    assert [(x["step_count"].item(), x["agents", "episode_reward"].item()) for x in ends] == [(3, 3)] * 3
+    assert [(x["step_count"].item(), x["agents", "episode_reward"].item()) for x in ends] == [
+        (3, 3)
+    ] * 3
 
 
 class TwoTeams(MultiAgentEnv):
     """Two counting groups. `sensor` is cached, and `observe` hands out the cache itself."""
 
     def __init__(self, lifetimes, batch_size=(), **kwargs):
-        groups = {name: Group(len(own), Unbounded(1), Categorical(2)) for name, own in lifetimes.items()}
+        groups = {
+            name: Group(len(own), Unbounded(1), Categorical(2)) for name, own in lifetimes.items()
+        }
         super().__init__(groups, batch_size, state=Unbounded(1), **kwargs)
         self.lifetimes = lifetimes
         self.sensor = torch.zeros(*self.batch_size, 1)
@@ -64,7 +70,9 @@ class TwoTeams(MultiAgentEnv):
 
     def observe(self):
         age = self.steps[..., None].float()
-        seen = {name: age.expand(*self.batch_size, len(own)) for name, own in self.lifetimes.items()}
+        seen = {
+            name: age.expand(*self.batch_size, len(own)) for name, own in self.lifetimes.items()
+        }
         return {**seen, "state": self.sensor}
 
 

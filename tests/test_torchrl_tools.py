@@ -153,7 +153,9 @@ def test_rollout_in_each_break_mode(batch, closing):
     assert first.shape == (3, 3) and first.names[-1] == "time"
     assert whole.shape == (3, 6)
     assert whole["mask"].sum(1).tolist() == [3, 4, 6]
-    assert whole["next", "agents", "reward"].sum(1).squeeze(-1).tolist() == [[1, 2, n] for n in (3, 4, 6)]
+    assert whole["next", "agents", "reward"].sum(1).squeeze(-1).tolist() == [
+        [1, 2, n] for n in (3, 4, 6)
+    ]
     assert flat(endless[1], "next", *SEEN)[2::3] == [1, 2, 3, 4] * 3 + [1]
 
 
@@ -161,7 +163,9 @@ def test_rollouts_can_be_chained_and_cut():
     env = CountingEnv([3, 4], **EARLY_DEATH)
     first = env.rollout(3, break_when_any_done=False)
     data = env.step_mdp(first[:, -1])
-    second = env.rollout(2, auto_reset=False, tensordict=data, break_when_any_done=False, set_truncated=True)
+    second = env.rollout(
+        2, auto_reset=False, tensordict=data, break_when_any_done=False, set_truncated=True
+    )
     assert second[SEEN][..., 2, 0].tolist() == [[0, 1], [3, 0]]
     assert flat(second, "next", "truncated") == [False, True, False, True]
     assert flat(second[:, -1], "next", "agents", "truncated") == [0, 0, 1, 0, 1, 1]
@@ -176,7 +180,9 @@ def test_a_replay_buffer_samples_within_episodes():
     assert (ages.diff() == 1).all()
 
 
-@pytest.mark.parametrize(("settings", "target"), [({"lengths": [9], "max_steps": 4}, 3.0), ({"lengths": [4]}, 1.0)])
+@pytest.mark.parametrize(
+    ("settings", "target"), [({"lengths": [9], "max_steps": 4}, 3.0), ({"lengths": [4]}, 1.0)]
+)
 def test_gae_bootstraps_at_a_truncation_only(settings, target):
     data = collect(CountingEnv(n_agents=2, **settings), actor(), 12)
     value = TensorDictModule(nn.Identity(), [SEEN], [("agents", "value")])

@@ -60,5 +60,7 @@ def test_the_same_when_the_batch_is_not_subclassed(name):
 
 
 def test_it_fails_on_a_wrapper_that_ors_leaf_dones_into_the_root():
-    root_dones, counters, _, calls = six_steps(lambda e: LeavesIntoRoot(e, transforms.InitTracker()))
+    root_dones, counters, _, calls = six_steps(
+        lambda e: LeavesIntoRoot(e, transforms.InitTracker())
+    )
     assert (root_dones, counters, calls) == (1, [2, 2], 0)

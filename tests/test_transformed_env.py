@@ -20,7 +20,9 @@ def test_ways_to_pass_the_env_and_the_transforms():
     ways = [
         TransformedEnv(CountingEnv(3), [StepCounter(), RewardSum()]),
         TransformedEnv(env=CountingEnv(3), transform=Compose(StepCounter(), Compose(RewardSum()))),
-        TransformedEnv(base_env=CountingEnv(3), transform=StepCounter()).append_transform(RewardSum()),
+        TransformedEnv(base_env=CountingEnv(3), transform=StepCounter()).append_transform(
+            RewardSum()
+        ),
         TransformedEnv(CountingEnv(3), RewardSum()).insert_transform(0, StepCounter()),
         TransformedEnv(TransformedEnv(CountingEnv(3), StepCounter()), RewardSum()),
         CountingEnv(3).append_transform(StepCounter()).append_transform(RewardSum()),
@@ -28,7 +30,11 @@ def test_ways_to_pass_the_env_and_the_transforms():
     for env in ways:
         assert isinstance(env, TransformedEnv) and env.lengths == 3
         data = env.rollout(7, break_when_any_done=False)
-        assert flat(data, "step_count") == flat(data, "agents", "episode_reward") == [0, 1, 2] * 2 + [0]
+        assert (
+            flat(data, "step_count")
+            == flat(data, "agents", "episode_reward")
+            == [0, 1, 2] * 2 + [0]
+        )
 
 
 @pytest.mark.parametrize(
@@ -42,7 +48,9 @@ def test_ways_to_pass_the_env_and_the_transforms():
         (lambda: TransformedEnv(CountingEnv(), RewardSum(["reward"])), "has no reward 'reward'"),
         (lambda: StepCounter(0), "max_steps must be"),
         (
-            lambda: TransformedEnv(CountingEnv([2, 3]), theirs.BatchSizeTransform(reshape_fn=lambda x: x.reshape(1, 2))),
+            lambda: TransformedEnv(
+                CountingEnv([2, 3]), theirs.BatchSizeTransform(reshape_fn=lambda x: x.reshape(1, 2))
+            ),
             "torchrl.envs.TransformedEnv around this env",
         ),
     ],
@@ -180,7 +188,9 @@ def test_a_transform_can_set_itself_up_from_the_env_below():
 
 
 def test_frame_skip_after_our_transforms_counts_each_inner_step():
-    env = TransformedEnv(CountingEnv([4, 6]), [RewardSum(), theirs.FrameSkipTransform(2), StepCounter()])
+    env = TransformedEnv(
+        CountingEnv([4, 6]), [RewardSum(), theirs.FrameSkipTransform(2), StepCounter()]
+    )
     data = env.rollout(6, break_when_any_done=False)["next"]
     assert flat(data, "agents", "episode_reward") == flat(data, *SEEN) == [2, 4] * 3 + [2, 4, 6] * 2
     assert flat(data, "step_count") == [1, 2] * 3 + [1, 2, 3] * 2
@@ -198,7 +208,9 @@ def test_torchrls_action_mask_reaches_rand_action():
     class Masked(TwoAgentEnv):
         def __init__(self):
             super().__init__(9)
-            self.observation_spec = self.observation_spec.clone().update({"legal": Binary(2, dtype=torch.bool)})
+            self.observation_spec = self.observation_spec.clone().update(
+                {"legal": Binary(2, dtype=torch.bool)}
+            )
 
         def _data(self, agent_1_done):
             return super()._data(agent_1_done).set("legal", torch.arange(2) == self.counter % 2)
@@ -211,12 +223,23 @@ def test_a_step_needs_only_the_action_and_hands_other_keys_on():
     env = TransformedEnv(CountingEnv([1, 9]), [StepCounter(), theirs.RewardSum()])
     env.reset()
     for count in 1, 2:
-        given = env.rand_action().update({"note": torch.ones(2), "more": TensorDict(batch_size=[2])})
+        given = env.rand_action().update(
+            {"note": torch.ones(2), "more": TensorDict(batch_size=[2])}
+        )
         _, following = env.step_and_maybe_reset(given)
-        assert flat(following, "step_count") == flat(following, "agents", "episode_reward") == [0, count]
+        assert (
+            flat(following, "step_count")
+            == flat(following, "agents", "episode_reward")
+            == [0, count]
+        )
         assert flat(following, "note") == [1, 1] and "next" not in following
 
 
 def test_torchrls_transforms_on_a_simulator_with_two_groups():
-    parts = [theirs.RewardSum(), theirs.VecNormV2([("agent", "observation")], reduce_batch_dims=True)]
-    check_env_specs(TransformedEnv(make("vmas/simple_tag", 3, max_steps=2), parts), break_when_any_done=False)
+    parts = [
+        theirs.RewardSum(),
+        theirs.VecNormV2([("agent", "observation")], reduce_batch_dims=True),
+    ]
+    check_env_specs(
+        TransformedEnv(make("vmas/simple_tag", 3, max_steps=2), parts), break_when_any_done=False
+    )

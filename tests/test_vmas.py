@@ -26,7 +26,9 @@ def agents_of(env, data, name):
 
 
 def test_every_scenario_is_listed():
-    assert [x for x in list_envs() if x.startswith("vmas/")] == sorted(f"vmas/{x}" for x in SCENARIOS)
+    assert [x for x in list_envs() if x.startswith("vmas/")] == sorted(
+        f"vmas/{x}" for x in SCENARIOS
+    )
     assert len(SCENARIOS) == 41
 
 
@@ -72,7 +74,10 @@ def test_each_episode_is_what_vmas_gives_from_the_same_start(scenario, options):
         for ours, theirs in zip(agents_of(env, after, "observation"), seen, strict=True):
             assert (ours == theirs).all()
         assert torch.equal(torch.cat(agents_of(env, after, "reward")).flatten(), torch.cat(rewards))
-        assert (flat(after, "terminated"), flat(after, "truncated")) == (terminated.tolist(), truncated.tolist())
+        assert (flat(after, "terminated"), flat(after, "truncated")) == (
+            terminated.tolist(),
+            truncated.tolist(),
+        )
         ends += after["done"].squeeze(-1)
     assert ends.min() >= 3
 
@@ -110,11 +115,16 @@ def test_random_state_is_private(scenario):
     env.set_seed(1)
     key = ("next", next(iter(env.group_map)), "observation")
     assert torch.equal(rollout(env, None)[key], expected[key])
-    assert not torch.equal(rollout(make(f"vmas/{scenario}", 3, seed=2, max_steps=2), None)[key], expected[key])
+    assert not torch.equal(
+        rollout(make(f"vmas/{scenario}", 3, seed=2, max_steps=2), None)[key], expected[key]
+    )
 
 
 def test_from_vmas_follows_the_simulators_seed():
-    starts = [from_vmas(vmas.make_env("navigation", 2, seed=s)).reset()["agents", "observation"] for s in (0, 1, 0)]
+    starts = [
+        from_vmas(vmas.make_env("navigation", 2, seed=s)).reset()["agents", "observation"]
+        for s in (0, 1, 0)
+    ]
     assert torch.equal(starts[0], starts[2]) and not torch.equal(starts[0], starts[1])
 
 
@@ -146,7 +156,10 @@ def test_actions_out_of_bounds_are_refused_or_clamped():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: make("vmas/navigation", n_agent=3), "no option 'n_agent'. Did you mean 'n_agents'"),
+        (
+            lambda: make("vmas/navigation", n_agent=3),
+            "no option 'n_agent'. Did you mean 'n_agents'",
+        ),
         (lambda: make("vmas/navigation", agents_with_same_goal=2), "cannot be collidables"),
         (lambda: from_vmas("navigation"), r"use make\('vmas/NAME'\)"),
         (lambda: from_vmas(vmas.make_env("simple", 1, grad_enabled=True)), "no gradients"),

@@ -43,7 +43,10 @@ def test_a_frozen_row_keeps_its_world(scenario):
     assert all(after[key][1].abs().sum() == 0 for key in env.reward_keys)
     assert (env.simulator.steps - counts).tolist() == [1, 0, 1]
     for entity, state in zip(env.world.entities, before, strict=True):
-        assert all(torch.equal(getattr(entity.state, x)[1], getattr(state, x)[1]) for x in ("pos", "vel", "rot"))
+        assert all(
+            torch.equal(getattr(entity.state, x)[1], getattr(state, x)[1])
+            for x in ("pos", "vel", "rot")
+        )
 
 
 class Draws(TorchFunctionMode):
@@ -98,7 +101,9 @@ def test_a_row_from_the_spare_plays_as_it_would_have_in_the_spare(scenario, rows
 
     def assert_close(ours, theirs):
         for one, other in zip(ours, theirs, strict=True):
-            torch.testing.assert_close(one.flatten(), other[0].flatten().float(), atol=1e-5, rtol=1e-4)
+            torch.testing.assert_close(
+                one.flatten(), other[0].flatten().float(), atol=1e-5, rtol=1e-4
+            )
 
     assert_close(last_row(first, "observation"), sense(alone.scenario)[0])
     for _ in range(3):
@@ -114,7 +119,9 @@ def test_a_partial_reset_is_one_call_and_an_empty_one_is_none(monkeypatch):
     env, calls = make("vmas/simple_spread", 4096, seed=0), []
     before = env.reset()
     reset = type(env.scenario).reset_world_at
-    monkeypatch.setattr(type(env.scenario), "reset_world_at", lambda *a: calls.append(a[1]) or reset(*a))
+    monkeypatch.setattr(
+        type(env.scenario), "reset_world_at", lambda *a: calls.append(a[1]) or reset(*a)
+    )
     mask = torch.arange(4096) % 2 == 0
     env.reset({"_reset": mask & False})
     assert calls == []

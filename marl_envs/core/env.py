@@ -86,12 +86,9 @@ class Env(internals.EnvHooks):
             return seed
         return digest(number, "next env") % 2**31
 
-    def rollout(self, *args: Any, set_truncated: bool = False, **kwargs: Any) -> TensorDictBase:
+    def rollout(self, *args: Any, **kwargs: Any) -> TensorDictBase:
         """TorchRL's `rollout`. With `break_when_all_done`, finished rows wait; see "mask"."""
-        data = super().rollout(*args, **kwargs)
-        if set_truncated:
-            rollout.truncate_last_step(self._edge, data)
-        return data
+        return rollout.run(self, self._edge, *args, **kwargs)
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Add random actions to `tensordict`, legal ones where there is an "action_mask"."""
@@ -153,9 +150,6 @@ class Env(internals.EnvHooks):
     ) -> tuple[TensorDictBase, TensorDictBase]:
         wrapped.pass_endings_down(self._edge.layout, transition[NEXT])
         return transition, following
-
-    def _rollout_until_done(self, **kwargs: Any) -> list[TensorDictBase]:
-        return rollout.until_done(self, self._edge, **kwargs)
 
 
 def require_env(env: object, source: str) -> EnvBase:

@@ -14,6 +14,7 @@ from tensordict.base import _is_leaf_nontensor
 from torchrl._utils import _make_ordinal_device
 from torchrl.data import Composite, TensorSpec
 from torchrl.envs import EnvBase, Transform
+from torchrl.envs.utils import _make_compatible_policy
 
 # Takes `(source, batch_size, device, nested=False)`.
 unchecked_tensordict = TensorDict._new_unsafe
@@ -92,6 +93,12 @@ def resets_by_itself(env: EnvBase) -> bool:
     )
 
 
+def as_policy(env: EnvBase, policy: Any, trusted: bool) -> Any:
+    """A function of TensorDicts, from any kind of policy that TorchRL's `rollout` takes."""
+    spec = env.observation_spec
+    return _make_compatible_policy(policy, spec, env=env, fast_wrap=True, trust_policy=trusted)
+
+
 def install_specs(env: EnvBase, input_spec: Composite, output_spec: Composite) -> None:
     vars(env).update(_input_spec=input_spec, _output_spec=output_spec, _device=output_spec.device)
     EnvBase.empty_cache(env)
@@ -110,16 +117,10 @@ class EnvHooks(EnvBase):
     ) -> tuple[TensorDictBase, TensorDictBase]:
         return self._after_outer_step(tensordict, tensordict_)
 
-    def _rollout_stop_early(self, **kwargs: Any) -> list[TensorDictBase]:
-        return self._rollout_until_done(**kwargs)
-
     def _after_outer_step(
         self, transition: TensorDictBase, following: TensorDictBase
     ) -> tuple[TensorDictBase, TensorDictBase]:
         """Called by TorchRL's `TransformedEnv` once its transforms have seen a step."""
-        raise NotImplementedError
-
-    def _rollout_until_done(self, **kwargs: Any) -> list[TensorDictBase]:
         raise NotImplementedError
 
 

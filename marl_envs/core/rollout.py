@@ -1,40 +1,135 @@
-"""The parts of TorchRL's `rollout` that have to know about agents and frozen rows."""
+"""`rollout`, with TorchRL's arguments. It knows about agents and frozen rows."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
+from marl_envs.core import internals
 from marl_envs.core.edge import Edge
-from marl_envs.core.keys import NEXT, STEP, nested_key
+from marl_envs.core.errors import InputError
+from marl_envs.core.keys import NEXT, STEP, nested_key, whole_number
 from marl_envs.core.masks import ended_rows, spawn_masks
+from marl_envs.core.storage import Storage
 from marl_envs.core.wrapped import pass_endings_down
 
 
-def until_done(
+Policy = Callable[[TensorDictBase], TensorDictBase]
+Callback = Callable[[EnvBase, TensorDictBase], Any]
+
+
+def run(
     env: EnvBase,
     edge: Edge,
+    max_steps: int,
+    policy: Any = None,
+    callback: Callback | None = None,
     *,
-    tensordict: TensorDictBase,
-    policy: Callable[[TensorDictBase], TensorDictBase],
+    actions: Iterable[Any] | None = None,
+    auto_reset: bool = True,
+    auto_cast_to_device: bool = False,
+    break_when_any_done: bool | None = None,
+    break_when_all_done: bool | None = None,
+    return_contiguous: bool | None = False,
+    tensordict: TensorDictBase | None = None,
+    set_truncated: bool = False,
+    out: TensorDictBase | None = None,
+    trust_policy: bool = False,
+    storing_device: Any = None,
+    set_state: bool = False,
+) -> TensorDictBase:
+    length = whole_number("max_steps", max_steps, 1)
+    if break_when_all_done and break_when_any_done:
+        raise TypeError("Give break_when_all_done or break_when_any_done, not both.")
+    if not auto_reset and tensordict is None:
+        raise InputError("With auto_reset=False, rollout needs the tensordict to go on from.")
+    if actions is not None:
+        if policy is not None:
+            raise InputError("Give rollout a policy or actions, not both.")
+        if isinstance(actions, Sized):
+            length = min(length, whole_number("The number of actions", len(actions), 1))
+        key, remaining = next(iter(env.full_action_spec.keys())), iter(actions)
+        policy, trust_policy = lambda data: data.set(key, next(remaining)), True
+    policy = env.rand_action if policy is None else internals.as_policy(env, policy, trust_policy)
+    if auto_cast_to_device and isinstance(policy, torch.nn.Module):
+        policy = _on_its_device(policy, env.device)
+    device = None if storing_device is None else torch.device(storing_device)
+    first = (
+        env.reset(tensordict, set_state=set_state) if auto_reset else env.maybe_reset(tensordict)
+    )
+
+    if break_when_all_done or break_when_any_done is None or break_when_any_done:
+        # The length is known only at the end, and max_steps may be far beyond it.
+        steps: Iterable[TensorDictBase]
+        steps = _until_done(
+            env, edge, first, policy, length, bool(break_when_all_done), device, callback
+        )
+        length = len(steps)
+    else:
+        steps = _nonstop(env, first, policy, length, device, callback)
+    storage = Storage(length, return_contiguous is None or return_contiguous, out)
+    for step in steps:
+        storage.add(step)
+    data = storage.stacked()
+    if set_truncated:
+        _truncate_last_step(edge, data)
+    data.refine_names(..., "time")
+    return data
+
+
+def _on_its_device(policy: torch.nn.Module, home: torch.device) -> Policy:
+    device = next((parameter.device for parameter in policy.parameters()), home)
+
+    def act(data: TensorDictBase) -> TensorDictBase:
+        moved = data.to(device)
+        return moved.update(policy(moved)).to(home)
+
+    return act
+
+
+def _act(policy: Policy, data: TensorDictBase) -> TensorDictBase:
+    result = policy(data)
+    return data if result is data else data.update(result)
+
+
+def _nonstop(
+    env: EnvBase,
+    data: TensorDictBase,
+    policy: Policy,
+    max_steps: int,
+    storing_device: torch.device | None,
+    callback: Callback | None,
+) -> Iterator[TensorDictBase]:
+    for _ in range(max_steps - 1):
+        step, data = env.step_and_maybe_reset(_act(policy, data))
+        stored = step.to(storing_device) if storing_device else step
+        if callback is not None:
+            callback(env, step)
+        yield stored
+    step = env.step(_act(policy, data))  # No reset follows the last step.
+    yield step.to(storing_device) if storing_device else step
+
+
+def _until_done(
+    env: EnvBase,
+    edge: Edge,
+    data: TensorDictBase,
+    policy: Policy,
     max_steps: int,
     break_when_all_done: bool,
-    policy_device: torch.device | None,
     storing_device: torch.device | None,
-    callback: Callable[[EnvBase, TensorDictBase], Any] | None,
-    **unused: Any,
+    callback: Callback | None,
 ) -> list[TensorDictBase]:
     """Step until one row has ended, or until all have, while the finished ones wait."""
-    layout, data = edge.layout, tensordict
+    layout = edge.layout
     running = torch.ones(layout.tree.row_shape, dtype=torch.bool, device=layout.device)
     steps = []
     for count in range(1, max_steps + 1):
-        data = data.to(policy_device) if policy_device else data.copy()
-        data = data.update(policy(data)).to(layout.device)
+        data = _act(policy, data.copy()).to(layout.device)
         if break_when_all_done:
             data.set(STEP, running)
         data = env.step(data).exclude(STEP)
@@ -53,7 +148,7 @@ def until_done(
     return steps
 
 
-def truncate_last_step(edge: Edge, data: TensorDictBase) -> None:
+def _truncate_last_step(edge: Edge, data: TensorDictBase) -> None:
     last = (*(slice(None),) * (data.ndim - 1), -1)
     after = data[NEXT][last].clone()
     for top in edge.layout.tree.tops:
