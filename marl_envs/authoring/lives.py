@@ -18,7 +18,15 @@ from marl_envs.core.engine import NO_ARGS, Engine, ResetArgs, redraw_finished, w
 from marl_envs.core.errors import ContractError, InputError, suggest
 from marl_envs.core.keys import ACTION, REWARD, ROOT, Frame, Key, as_key, nested_key, show
 from marl_envs.core.layout import Layout, zeros
-from marl_envs.core.masks import Level, Masks, align, complete_flags, derived_ending, may_be_set
+from marl_envs.core.masks import (
+    Level,
+    Masks,
+    align,
+    complete_flags,
+    derived_ending,
+    may_be_set,
+    pick,
+)
 from marl_envs.core.row_state import SavedRows
 from marl_envs.core.seeding import RowClock, Seeding
 
@@ -137,7 +145,7 @@ class LivesEngine(Engine):
             shared = self.layout.tree.owner(key) is self._root
             mask = align(masks.rows(), fresh.shape) if shared else masks.over(key, fresh.shape)
             old_value = self.current[key]
-            frame[key] = old_value if mask is None else torch.where(mask, fresh, old_value)
+            frame[key] = old_value if mask is None else pick(mask, fresh, old_value)
         return frame
 
     def _counted(self, key: Key, level: Level, active: Tensor | None) -> Tensor | None:

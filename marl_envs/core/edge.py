@@ -74,7 +74,8 @@ class Edge:
         # Most steps have no ending to pass down, and most endings are gone after the reset.
         lasting = active is not None or self.layout.tree.has_middle
         ended = masks is not None and masks.ends_episodes()
-        set_unchecked(data, NEXT, self._after(after, given, may_be_done=lasting or ended))
+        spare = {key: after[key] for key in self.engine.disposable if after[key] is not first[key]}
+        set_unchecked(data, NEXT, self._after(after, given, lasting or ended, spare))
         return self._following(first, given, may_be_done=lasting)
 
     def reset(self, data: TensorDictBase | None, keep: bool, **kwargs: Any) -> TensorDictBase:
@@ -148,10 +149,18 @@ class Edge:
             self.engine.current = {}
             raise
 
-    def _after(self, frame: Frame, given: Frame, may_be_done: bool = True) -> TensorDictBase:
+    def _after(
+        self, frame: Frame, given: Frame, may_be_done: bool = True, spare: Frame | None = None
+    ) -> TensorDictBase:
+        """The tensors in `spare` are handed to the caller as they are."""
         if may_be_done:
             frame = {**frame, **passed_down(self.layout.tree, frame)}
-        keys, values = tuple(frame), clone_all(tuple(frame.values()))
+        if spare:
+            copies = iter(clone_all(tuple(x for key, x in frame.items() if key not in spare)))
+            values = [spare[key] if key in spare else next(copies) for key in frame]
+        else:
+            values = clone_all(tuple(frame.values()))
+        keys = tuple(frame)
         for key, value in given.items():
             if key[0] == NEXT and key[1:] not in frame:  # left there by a recurrent policy
                 keys += (key[1:],)

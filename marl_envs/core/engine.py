@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from marl_envs.core.errors import ContractError
-from marl_envs.core.keys import Frame
+from marl_envs.core.keys import Frame, Key
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, align, automatic_masks, finished_starts, pick
 from marl_envs.core.seeding import Seeding
@@ -46,6 +46,8 @@ class Engine(ABC):
 
     layout: Layout
     current: Frame  # the latest frame; empty until the first reset, and after a failure
+    # Keys whose tensors no layer holds any more once a reset has replaced them in `current`.
+    disposable: frozenset[Key] = frozenset()
 
     @abstractmethod
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:

@@ -25,6 +25,8 @@ from marl_envs.core.keys import (
     is_under,
 )
 
+_MANY = 2**15  # elements
+
 
 @dataclass(frozen=True)
 class Level:
@@ -329,11 +331,28 @@ def passed_down(tree: DoneTree, frame: Frame) -> Frame:
 def pick(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     """`torch.where` that also takes non-tensor data."""
     if isinstance(other, Tensor):
+        if other.numel() >= _MANY and other.numel() >= 8 * mask.numel() and other.is_cpu:
+            lead = next(n for n in range(mask.ndim + 1) if mask.shape[n:].numel() == 1)
+            alike = (chosen.shape, chosen.dtype, mask.ndim) == (
+                other.shape,
+                other.dtype,
+                other.ndim,
+            )
+            if alike and lead and mask.shape[:lead] == other.shape[:lead]:
+                return _with_slices(mask.reshape(-1), chosen, other)
         return torch.where(mask, chosen, other)
     if mask.all() or not mask.any():
         return chosen if mask.all() else other
     parts = zip(mask.expand(other.shape), chosen.unbind(0), other.unbind(0), strict=True)
     return torch.stack([pick(*part) for part in parts])
+
+
+def _with_slices(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    """`where` goes element by element; a copy is ten times faster, and resets are mostly few."""
+    at = torch.from_numpy(np.flatnonzero(mask.numpy()))
+    result = other.clone(memory_format=torch.contiguous_format)
+    result.view(len(mask), -1).index_copy_(0, at, chosen.reshape(len(mask), -1).index_select(0, at))
+    return result
 
 
 def align(mask: Tensor, shape: torch.Size) -> Tensor:

@@ -17,7 +17,6 @@ from marl_envs.core.masks import ended_rows, spawn_masks
 from marl_envs.core.storage import Storage
 from marl_envs.core.wrapped import pass_endings_down
 
-
 Policy = Callable[[TensorDictBase], TensorDictBase]
 Callback = Callable[[EnvBase, TensorDictBase], Any]
 
