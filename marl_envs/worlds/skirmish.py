@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torchrl.data import Categorical, Unbounded
+from torchrl.data import Bounded, Categorical
 
 from marl_envs.authoring.group import Group
 from marl_envs.authoring.kernel.env import KernelEnv
@@ -53,7 +53,7 @@ class Skirmish(KernelEnv):
         grid = np.pad(np.full((side, side), EMPTY, np.int16), MARGIN, constant_values=WALL)
 
         def team(which: int, **lives: Any) -> Group:
-            seen = Unbounded(3 + 3 * (2 * SIGHT[which] + 1) ** 2, dtype=torch.float32)
+            seen = _square(2 * SIGHT[which] + 1)
             return Group(total // 2, seen, Categorical(ACTIONS), action_mask=True, **lives)
 
         super().__init__(
@@ -61,6 +61,8 @@ class Skirmish(KernelEnv):
             batch_size,
             variables={
                 "grid": grid,  # who is in each cell
+                # What agents see of each cell: wall, red's health and blue's health.
+                "field": np.multiply.outer(grid == WALL, (1, 0, 0)).astype(np.uint8),
                 "claims": np.zeros_like(grid, np.int8),  # how many want it; 0 between steps
                 "place": np.zeros((total, 2), np.int16),
                 "health": np.zeros(total, np.int16),  # 0 while off the field
@@ -76,7 +78,7 @@ class Skirmish(KernelEnv):
                 "terminated",
                 *((x, y) for x in ("red", "blue") for y in ("terminated", "spawn")),
             ],
-            state=Unbounded((side, side, 2), dtype=torch.float32),
+            state=_square(side),
             max_steps=TIME_LIMIT if max_steps is None else max_steps,
             **settings,
         )
@@ -110,12 +112,11 @@ class Skirmish(KernelEnv):
     def observe(row: Any) -> None:
         half = len(row.respawns)
         for k in range(half):
-            _look(row, k, row.red.observation[k], row.red.action_mask[k], SIGHT[RED])
-            _look(row, half + k, row.blue.observation[k], row.blue.action_mask[k], SIGHT[BLUE])
-        for i in range(2 * half):
-            if row.health[i] > 0:
-                y, x, team = row.place[i, 0] - MARGIN, row.place[i, 1] - MARGIN, _team(row, i)
-                row.state[y, x, team] = row.health[i] / HEALTH[team]
+            if row.red.wanted[k]:
+                _look(row, k, row.red.observation[k], row.red.action_mask[k])
+            if row.blue.wanted[k]:
+                _look(row, half + k, row.blue.observation[k], row.blue.action_mask[k])
+        _crop(row.field, MARGIN, MARGIN, row.state)
 
     def render(self, row: int = 0) -> Image:
         """The row with this flat index, as a square of RGB bytes. The wounded are smaller."""
@@ -129,6 +130,17 @@ class Skirmish(KernelEnv):
             radius = cell * (0.15 + 0.3 * values["health"][i] / HEALTH[team])
             disc(image, x, y, radius, (0.2, 0.35, 0.85) if team else (0.85, 0.2, 0.2))
         return image
+
+
+def _square(side: int) -> Any:
+    return Bounded(0, max(HEALTH), (side, side, 3), dtype=torch.uint8)
+
+
+def _show(row: Any, i: int, present: bool) -> None:
+    """Make the agent's cell show it as it is now, or be empty."""
+    y, x = row.place[i, 0], row.place[i, 1]
+    row.grid[y, x] = i if present else EMPTY
+    row.field[y, x, 1 + _team(row, i)] = row.health[i] if present else 0
 
 
 def _team(row: Any, i: int) -> int:
@@ -152,7 +164,7 @@ def _earn(row: Any, i: int, reward: float) -> None:
 def _enter(row: Any, i: int) -> None:
     """Put an agent on a free cell of its team's half: the first from a random one on."""
     if row.health[i] > 0:  # A caller may reset a living agent.
-        row.grid[row.place[i, 0], row.place[i, 1]] = EMPTY
+        _show(row, i, False)
     side, team = len(row.grid) - 2 * MARGIN, _team(row, i)
     home = side * (side // 2)  # more cells than there are agents
     cell = row.random.integers(0, home)
@@ -161,9 +173,9 @@ def _enter(row: Any, i: int) -> None:
         if row.grid[y, x] == EMPTY:
             break
         cell = (cell + 1) % home
-    row.grid[y, x] = i
     row.place[i, 0], row.place[i, 1] = y, x
     row.health[i], row.due[i] = HEALTH[team], NEVER
+    _show(row, i, True)
 
 
 def _enemy_in_reach(row: Any, i: int, way: int) -> Any:
@@ -184,6 +196,7 @@ def _fight(row: Any) -> None:
         target[i] = _enemy_in_reach(row, i, action - ATTACK) if action >= ATTACK else EMPTY
         if target[i] != EMPTY:
             health[target[i]] = max(health[target[i]] - 1, 0)
+            _show(row, target[i], True)
     for i in range(2 * half):
         if target[i] != EMPTY:
             _earn(row, i, HIT_REWARD + (KILL_REWARD if health[target[i]] == 0 else 0.0))
@@ -193,7 +206,7 @@ def _fight(row: Any) -> None:
 
 def _die(row: Any, i: int) -> None:
     half = len(row.respawns)
-    row.grid[row.place[i, 0], row.place[i, 1]] = EMPTY
+    _show(row, i, False)
     _earn(row, i, DEATH_REWARD)
     if i >= half:
         row.blue.terminated[i - half] = True
@@ -216,8 +229,9 @@ def _walk(row: Any) -> None:
             if phase == 0:
                 claims[y, x] += int(grid[y, x] == EMPTY)
             elif phase == 1 and claims[y, x] == 1:
-                grid[place[i, 0], place[i, 1]], grid[y, x], claims[y, x] = EMPTY, i, 0
-                place[i, 0], place[i, 1] = y, x
+                _show(row, i, False)
+                place[i, 0], place[i, 1], claims[y, x] = y, x, 0
+                _show(row, i, True)
             elif phase == 2:
                 claims[y, x] = 0
 
@@ -231,27 +245,22 @@ def _call_up(row: Any, first: int, spawn: Any) -> bool:
     return left
 
 
-def _look(row: Any, i: int, seen: Any, legal: Any, sight: int) -> None:
+def _look(row: Any, i: int, seen: Any, legal: Any) -> None:
     legal[0] = True
     if row.health[i] == 0:
         return
-    y, x, team = int(row.place[i, 0]), int(row.place[i, 1]), _team(row, i)
-    last = len(row.grid) - 2 * MARGIN - 1
-    seen[0], seen[1], seen[2] = (
-        row.health[i] / HEALTH[team],
-        (y - MARGIN) / last,
-        (x - MARGIN) / last,
-    )
-    at = 3
-    for dy in range(-sight, sight + 1):
-        for dx in range(-sight, sight + 1):
-            other = row.grid[y + dy, x + dx]
-            if other == WALL:
-                seen[at] = 1
-            elif other != EMPTY:
-                its = _team(row, other)
-                seen[at + (1 if its == team else 2)] = row.health[other] / HEALTH[its]
-            at += 3
+    y, x = int(row.place[i, 0]), int(row.place[i, 1])
+    _crop(row.field, y - len(seen) // 2, x - len(seen) // 2, seen)
     for way in range(4):
         legal[MOVE + way] = row.grid[y + DOWN[way], x + ACROSS[way]] != WALL
         legal[ATTACK + way] = _enemy_in_reach(row, i, way) != EMPTY
+
+
+def _crop(field: Any, top: int, left: int, square: Any) -> None:
+    # This changes nothing, but shows the compiler that it can drop the bounds checks.
+    last = len(field) - len(square)
+    top, left = min(max(top, 0), last), min(max(left, 0), last)
+    for y in range(len(square)):
+        for x in range(len(square)):
+            for channel in range(3):
+                square[y, x, channel] = field[top + y, left + x, channel]

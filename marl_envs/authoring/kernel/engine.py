@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torchrl.data import Bounded
 
-from marl_envs.authoring.kernel.fields import Fields, plans_of
+from marl_envs.authoring.kernel.fields import WANTED, Fields, plans_of
 from marl_envs.authoring.lives import SPAWN, LivesEngine
 from marl_envs.core.conform import conform
 from marl_envs.core.engine import NO_ARGS, ResetArgs
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ROOT, Frame, Key
+from marl_envs.core.keys import ROOT, Frame
 from marl_envs.core.masks import Level, Masks
 from marl_envs.core.seeding import digest
 
@@ -53,6 +53,11 @@ class KernelEngine(LivesEngine):
         }
         specs = {**layout.outputs, **{(*x.path, SPAWN): layout.flags[x.done] for x in self._levels}}
         self._forms = {key: (tuple(x.shape), _numpy_dtype(x.dtype)) for key, x in specs.items()}
+        self._all_wanted = {(*x.path, WANTED): ~self._false[x.path] for x in self._levels}
+        self.options = self._next_options = {
+            name: x.contiguous() for name, x in self.options.items()
+        }
+        self.disposable = frozenset(self._seen)
         self._no_spawns = torch.zeros_like(self.clock.steps)
 
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
@@ -76,7 +81,7 @@ class KernelEngine(LivesEngine):
         return self._run("on_step", given, active)
 
     def _call_reset(self, rows: Tensor) -> Frame | None:
-        return self._run("on_reset", {}, rows, last=self._initial.values()) or None
+        return self._run("on_reset", {}, rows) or None
 
     def _call_spawn(self, level: Level, agents: Tensor) -> None:
         born = {
@@ -86,17 +91,21 @@ class KernelEngine(LivesEngine):
 
     def _seen_after_step(self, active: Tensor | None) -> Frame:
         self.clock.enter("observe")
-        return self._run("observe", self.status, active)
+        return self._run("observe", {**self.status, **self._all_wanted}, active)
 
     def _seen_after_reset(self, masks: Masks) -> Frame:
         self.clock.enter("observe")
+        rows = masks.rows()
         if masks.given.keys() != {ROOT}:
-            return self._blend_seen(self._run("observe", self.status, masks.rows()), masks)
+            wanted = {(*path, WANTED): mask for path, mask in masks.resolved().items()}
+            # Nothing is read outside the masks, so the other rows can stay as they come.
+            seen = self._run("observe", {**self.status, **wanted}, rows, zeros=False)
+            return self._blend_seen(seen, masks)
         # Whole rows need no blending: the kernel writes them over a copy of the old frame.
-        rows = masks.given[ROOT]
+        given = {**self.status, **self._all_wanted}
         if np.count_nonzero(rows.numpy()) == rows.numel():
-            return self._run("observe", self.status, None)
-        return self._run("observe", self.status, rows, old=self.current)
+            return self._run("observe", given, None)
+        return self._run("observe", given, rows, old=self.current)
 
     def _run(
         self,
@@ -104,21 +113,27 @@ class KernelEngine(LivesEngine):
         given: Frame,
         rows: Tensor | None,
         old: Frame | None = None,
-        last: Iterable[Tensor] = (),
+        zeros: bool = True,
     ) -> Frame:
         """What `hook` writes in `rows`. The other rows are those of `old`, or zeros."""
         plan, kernel, clock = self._plans[hook], self._kernels[hook], self.clock
-        outputs: dict[Key, Tensor] = {}
-        allocate = np.empty if rows is None else np.zeros
-        for key in plan.outputs:
-            array = allocate(*self._forms[key]) if old is None else old[key].numpy().copy()
-            outputs[key] = torch.from_numpy(array)
-        terms = clock.terms() if hook == "on_spawn" else (*clock.terms()[:3], self._no_spawns)
-        tensors = [*map(_contiguous, terms), *self._variables, *self._constants]
-        if self.options:
-            tensors += [self.options[name].contiguous() for name in self.layout.options]
-        tensors += [given[key].contiguous() for key in plan.inputs]
-        tensors += [*outputs.values(), *last]
+        if old is None:
+            allocate = np.zeros if zeros and rows is not None else np.empty
+            outputs = {key: torch.from_numpy(allocate(*self._forms[key])) for key in plan.outputs}
+        else:
+            outputs = {key: old[key].clone(memory_format=_CONTIGUOUS) for key in plan.outputs}
+        keys, episodes, steps, spawns = clock.terms()
+        clock_terms = keys, episodes, steps, spawns if hook == "on_spawn" else self._no_spawns
+        tensors = [
+            *map(_contiguous, clock_terms),
+            *self._variables,
+            *self._constants,
+            *map(_contiguous, map(self.options.__getitem__, self.layout.options)),
+            *map(_contiguous, map(given.__getitem__, plan.inputs)),
+            *outputs.values(),
+        ]
+        if hook == "on_reset":
+            tensors += self._initial.values()
         assert kernel is not None
         kernel(tensors, None if rows is None else rows.contiguous(), _salt(clock.hook))
         return outputs
@@ -144,7 +159,7 @@ class KernelEngine(LivesEngine):
         self._variables = list(checked.values())
 
 
-_contiguous = Tensor.contiguous
+_contiguous, _CONTIGUOUS = Tensor.contiguous, torch.contiguous_format
 
 
 @cache

@@ -111,7 +111,10 @@ class KernelEnv(AuthoredEnv):
     @staticmethod
     @abstractmethod
     def observe(row: Any) -> None:
-        """Write `row.<group>.observation`, and whatever else is declared. All start at 0."""
+        """Write `row.<group>.observation`, and whatever else is declared. All start at 0.
+
+        To save time, it may pass over agents whose `row.<group>.wanted[i]` is false.
+        """
 
     @staticmethod
     def on_spawn(row: Any) -> None:

@@ -17,7 +17,7 @@ from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import Key, as_key, nested_key, show
 from marl_envs.core.layout import Layout, Specs
 
-RANDOM, STEPS, OPTIONS = "random", "steps", "options"
+RANDOM, STEPS, OPTIONS, WANTED = "random", "steps", "options", "wanted"
 
 _DTYPES = "bool uint8 int8 int16 int32 int64 float32 float64".split()  # noqa: SIM905
 _RESERVED = (RANDOM, STEPS, OPTIONS, keys.STATE, *keys.FLAGS)
@@ -87,10 +87,11 @@ def plans_of(
     _check_names([*dict.fromkeys(path[0] for path in groups), *variables, *constants])
     rank = len(layout.batch_size)
     specs = {**layout.outputs, **layout.actions}
-    specs.update({(*path, SPAWN): layout.flags[(*path, keys.DONE)] for path in groups})
+    marks = {(*x, name): layout.flags[(*x, keys.DONE)] for x in groups for name in (SPAWN, WANTED)}
+    specs.update(marks)
     # These have a last dimension of 1 in the env's data, and none in a kernel.
-    narrow = {*layout.flags, *layout.rewards}
-    narrow.update((*path, name) for path in groups for name in (keys.ALIVE, keys.ACTING, SPAWN))
+    narrow = {*layout.flags, *layout.rewards, *marks}
+    narrow.update((*path, name) for path in groups for name in (keys.ALIVE, keys.ACTING))
 
     def field(key: Key, **access: Any) -> Field:
         shape = specs[key].shape[rank : -1 if key in narrow else None]
@@ -117,7 +118,7 @@ def plans_of(
         "on_reset": plan("on_reset", [], late),
         "on_step": plan("on_step", [*layout.actions, *alive, *acting], results),
         "on_spawn": plan("on_spawn", [*alive, *((*path, SPAWN) for path in groups)], []),
-        "observe": plan("observe", alive, list(seen)),
+        "observe": plan("observe", [*alive, *((*path, WANTED) for path in groups)], list(seen)),
     }
 
 

@@ -10,8 +10,8 @@ STIFFNESS, SOFTNESS = 100.0, 0.001  # of contacts
 THRUST = 5.0
 MOVES = 5  # none, left, right, down, up
 
-# At a wider gap than this, a contact's force is below 1e-18.
-_REACH = 40 * SOFTNESS
+# Beyond this, log(1 + exp(x)) is within 1e-13 of max(x, 0).
+_FAR = 30.0
 
 
 def scatter(random: Any, points: Any, extent: float) -> None:
@@ -59,11 +59,11 @@ def contact(points: Any, i: int, others: Any, j: int, reach: float) -> tuple[flo
     """The force on point `i` from point `j`, whose radii add up to `reach`."""
     dx, dy = points[i, 0] - others[j, 0], points[i, 1] - others[j, 1]
     squared = dx * dx + dy * dy
-    if squared > (reach + _REACH) ** 2 or squared == 0:
+    if squared > (reach + _FAR * SOFTNESS) ** 2 or squared == 0:
         return 0.0, 0.0
     apart = math.sqrt(squared)
     depth = (reach - apart) / SOFTNESS
-    smooth = max(depth, 0.0) + math.log1p(math.exp(-abs(depth)))
+    smooth = depth if depth > _FAR else math.log1p(math.exp(depth))
     scale = STIFFNESS * SOFTNESS * smooth / apart
     return dx * scale, dy * scale
 

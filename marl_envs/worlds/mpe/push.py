@@ -58,7 +58,8 @@ class SimplePush(ParticleEnv):
             slot = sight.slot_of(row, 1, row.landmarks, j, row.landmark_view, sight.NOBODY)
             if slot != sight.NOBODY:
                 sight.put_all(seen, at + 3 * slot, LANDMARK_COLOURS[j])
-        sight.put_others(seen, at + 3 * row.landmark_view[2], row, 1)
+        slots = row.landmark_view[2] if len(row.landmark_view) else 2
+        sight.put_others(seen, at + 3 * slots, row, 1)
 
         at = sight.put_group(row.state, 0, row.adversary.observation)
         sight.put_group(row.state, at, row.agent.observation)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import whole_number
 from marl_envs.worlds.mpe.physics import distance
@@ -15,11 +17,16 @@ NOBODY = -1
 
 
 class View(NamedTuple):
-    """How one kind of thing is seen. Kernels get it as an array."""
+    """How one kind of thing is seen."""
 
     mode: int
     most: int  # that are seen at once
     slots: int  # that an observation has for them
+
+    @property
+    def array(self) -> Any:
+        """For kernels. It is empty if all is seen, so that the compiler drops the search."""
+        return np.array(() if self.mode == EVERYTHING else self, np.int64)
 
 
 class Sight(NamedTuple):
@@ -53,13 +60,17 @@ class Sight(NamedTuple):
 
     @property
     def constants(self) -> dict[str, Any]:
-        return {"agent_view": self.agents, "landmark_view": self.landmarks, "radius": self.radius}
+        return {
+            "agent_view": self.agents.array,
+            "landmark_view": self.landmarks.array,
+            "radius": self.radius,
+        }
 
 
 def slot_of(row: Any, i: int, points: Any, j: int, view: Any, skip: int) -> int:
     """The slot in which agent `i` sees point `j`, or `NOBODY`. The point `skip` takes none."""
     in_order = j - 1 if NOBODY < skip < j else j
-    if view[0] == EVERYTHING:
+    if len(view) == 0:
         return in_order
     away, rank = distance(row.position, i, points, j), 0
     for k in range(len(points)):
@@ -96,7 +107,7 @@ def put_others(seen: Any, at: int, row: Any, i: int) -> Any:
 
 
 def _put_offsets(seen: Any, at: int, row: Any, i: int, points: Any, view: Any, skip: int) -> Any:
-    if view[0] == EVERYTHING:  # The usual case, in a loop with nothing to decide.
+    if len(view) == 0:
         for j in range(len(points)):
             if j != skip:
                 at = put_offset(seen, at, row, i, points, j)

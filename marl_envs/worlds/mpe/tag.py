@@ -102,7 +102,7 @@ class SimpleTag(ParticleEnv):
             for j in range(hunters, everyone):  # Only prey show their velocity.
                 slot = sight.slot_of(row, i, row.position, j, row.agent_view, i)
                 if j != i and slot != sight.NOBODY:
-                    if row.agent_view[0] != sight.COMPACT:
+                    if len(row.agent_view) == 0 or row.agent_view[0] == sight.MASKED:
                         slot = j - hunters - int(hunters <= i < j)
                     sight.put_all(seen, at + 2 * slot, row.velocity[j])
         at = sight.put_group(row.state, 0, row.adversary.observation)
