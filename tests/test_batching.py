@@ -105,7 +105,9 @@ class Named(TwoAgentEnv):
 
     def __init__(self, length):
         super().__init__(length)
-        self.observation_spec = Composite(observation=Bounded(0, length, (1,)), text=NonTensor())
+        self.observation_spec = Composite(
+            observation=Bounded(0, length, (1,)), text=NonTensor(shape=())
+        )
         self.state_spec = Composite(total=Unbounded(1))
 
     def _data(self, agent_1_done):

@@ -11,7 +11,7 @@ from tree_env import TreeEnv
 
 from marl_envs import ContractError, InputError, ParallelEnv, SerialEnv, TransformedEnv, make
 from marl_envs.testing import CountingEnv
-from marl_envs.transforms import InitTracker, RewardSum, StepCounter
+from marl_envs.transforms import RewardSum, StepCounter
 
 SEEN = ("agents", "observation")
 
@@ -131,7 +131,7 @@ def test_a_transform_that_looks_at_the_simulator_sees_it_before_the_reset():
 
 
 def flat_tree():
-    return TreeEnv({(): None}, (2, 3))
+    return TreeEnv({(): None}, (5,))
 
 
 SAME_AS_TORCHRL = {
@@ -154,7 +154,7 @@ SAME_AS_TORCHRL = {
 @pytest.mark.parametrize("name", SAME_AS_TORCHRL)
 def test_torchrls_transforms_give_what_they_give_at_home(name):
     def policy(td):
-        return td.set("action", torch.ones(2, 3, dtype=torch.long))
+        return td.set("action", torch.ones(5, dtype=torch.long))
 
     kinds = TransformedEnv, theirs.TransformedEnv
     ours, home = (kind(flat_tree(), SAME_AS_TORCHRL[name]()) for kind in kinds)
@@ -194,6 +194,14 @@ def test_frame_skip_after_our_transforms_counts_each_inner_step():
     data = env.rollout(6, break_when_any_done=False)["next"]
     assert flat(data, "agents", "episode_reward") == flat(data, *SEEN) == [2, 4] * 3 + [2, 4, 6] * 2
     assert flat(data, "step_count") == [1, 2] * 3 + [1, 2, 3] * 2
+
+
+def test_cat_frames_works_over_workers_and_sims():
+    env = TransformedEnv(
+        CountingEnv([[2, 3], [5, 2]], 3), theirs.CatFrames(3, dim=-1, in_keys=[SEEN])
+    )
+    stacks = run(env, 4)[-1][1][SEEN][:, :, 2].tolist()
+    assert stacks == [[[0, 0, 0], [0, 0, 1]], [[2, 3, 4], [0, 0, 0]]]
 
 
 def test_a_frozen_rows_frame_stack_stands_still():

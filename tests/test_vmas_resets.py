@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from marl_envs import from_vmas, make
 from marl_envs.adapters.vmas.agents import sense
 from marl_envs.adapters.vmas.catalogue import RESET_IN_BATCHES, scenario_files
+from marl_envs.core.row_state import find_arrays, locate, replace_array
 
 MASK = torch.tensor([False, True, False])
 
@@ -21,7 +22,9 @@ def steps(env, actions):
 
 @pytest.mark.parametrize("scenario", scenario_files())
 def test_other_rows_go_on_as_if_there_had_been_no_reset(scenario):
-    disturbed, calm = (make(f"vmas/{scenario}", 3, seed=0) for _ in range(2))
+    # How many numbers football's scripted team draws depends on the state of every row.
+    options = {"ai_red_agents": False} if scenario == "football" else {}
+    disturbed, calm = (make(f"vmas/{scenario}", 3, seed=0, **options) for _ in range(2))
     actions = [calm.rand_action() for _ in range(4)]
     for env in disturbed, calm:
         env.reset()
@@ -90,8 +93,9 @@ def test_a_row_from_the_spare_plays_as_it_would_have_in_the_spare(scenario, rows
     resetter.forget()
     first = env.reset({"_reset": torch.arange(rows) == rows - 1})
     alone = vmas.make_env(scenario, rows)
-    alone.scenario = copy.deepcopy(resetter._spare)
-    alone.world, alone.agents = alone.scenario.world, alone.scenario.world.policy_agents
+    for path, array in find_arrays(resetter._spare, ()):
+        if found := locate(alone.scenario, path, array):
+            replace_array(*found, copy.deepcopy(array))
     names = [agent.name for agent in alone.agents]
 
     def last_row(data, key):

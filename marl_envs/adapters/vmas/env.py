@@ -6,14 +6,16 @@ import contextlib
 import inspect
 import io
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from marl_envs.adapters.vmas.agents import Agents
-from marl_envs.adapters.vmas.catalogue import check_options
-from marl_envs.adapters.vmas.resets import resetter_for
+from marl_envs.adapters.vmas.catalogue import ROWS_INTERACT, check_options
+from marl_envs.adapters.vmas.resets import resetter_for, shipped_name
+from marl_envs.adapters.vmas.rows import SavedWorld
 from marl_envs.adapters.vmas.streams import PrivateStream
 from marl_envs.core.engine import NO_ARGS, Engine, ResetArgs, with_frozen_rows
 from marl_envs.core.env import Env, default_device
@@ -21,7 +23,7 @@ from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ROOT, Frame
 from marl_envs.core.layout import zeros
 from marl_envs.core.masks import Masks, complete_flags
-from marl_envs.core.row_state import SavedRows, find_arrays
+from marl_envs.core.row_state import find_arrays
 from marl_envs.core.seeding import Seeding, checked_seed, digest
 
 
@@ -81,7 +83,8 @@ class _VmasEngine(Engine):
         self._simulator, self._seed = simulator, seed
         with PrivateStream(0, simulator.world.device):  # Some observations are noisy.
             self._agents = Agents(simulator, group_map)
-        self.layout = layout = self._agents.layout
+        interplay = ROWS_INTERACT.get(shipped_name(simulator.scenario) or "", "")
+        self.layout = layout = replace(self._agents.layout, rows_interact=interplay)
         self.current = {}
         self._resetter = resetter_for(simulator.scenario, self._agents)
         self._root = layout.tree.levels[ROOT]
@@ -106,7 +109,7 @@ class _VmasEngine(Engine):
         simulator, layout = self._simulator, self.layout
         if active is not None and not active.any():
             return {**self.current, **layout.no_rewards}
-        saved = None if active is None else SavedRows(simulator, layout.batch_size)
+        saved = None if active is None else SavedWorld(simulator, simulator.scenario)
         with self._steps, _plain_results(simulator):
             observations, rewards, terminated, truncated, infos = _unswapped(type(simulator).step)(
                 simulator, self._agents.actions(inputs)
