@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import counting, vmas_resets
+from benchmarks import counting, vmas_resets, worlds
 
 BENCHMARKS = {
     "counting-speed": counting.speed,
@@ -10,6 +10,11 @@ BENCHMARKS = {
     "counting-memory": counting.memory,
     "vmas-speed": vmas_resets.speed,
     "vmas-half-reset": vmas_resets.half_reset,
+    "worlds-vmas": worlds.versus_vmas,
+    "worlds-jaxmarl": worlds.versus_jaxmarl,
+    "worlds-rollout": worlds.rollout,
+    "worlds-skirmish": worlds.skirmish_speed,
+    "worlds-scaling": worlds.scaling,
 }
 
 if __name__ == "__main__":

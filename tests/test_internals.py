@@ -10,7 +10,7 @@ from support import TwoAgentEnv
 from tensordict import TensorDict
 
 import marl_envs
-from marl_envs.core import internals
+from marl_envs.core import internals, rollout
 
 
 def test_an_unchecked_tensordict_is_an_ordinary_one():
@@ -27,10 +27,11 @@ def test_set_unchecked_keeps_dimension_names():
 
 
 def test_the_hooks_that_we_override_or_call_exist():
-    stop_early = inspect.signature(torchrl.envs.EnvBase._rollout_stop_early).parameters
-    assert {"tensordict", "policy", "max_steps", "break_when_all_done", "callback"} <= set(
-        stop_early
-    )
+    ours = inspect.signature(rollout.run).parameters
+    for name, theirs in list(inspect.signature(torchrl.envs.EnvBase.rollout).parameters.items())[
+        1:
+    ]:
+        assert (ours[name].kind, ours[name].default) == (theirs.kind, theirs.default)
     assert "_post_step_mdp_hooks" in inspect.getsource(torchrl.envs.EnvBase._step_and_maybe_reset)
     assert internals.step_code(torchrl.envs.StepCounter()).keys() == {"step"}
     assert not internals.resets_by_itself(TwoAgentEnv())

@@ -8,20 +8,20 @@ from typing import Any
 from marl_envs.core.entries import Entry
 from marl_envs.core.errors import InputError, suggest
 
-_MPE = "max_cycles continuous_actions debug"
+_MPE = "max_cycles continuous_actions benchmark_data debug"
 _SIGHT = "num_agent_neighbors num_landmark_neighbors radius knn_mode"
 _STAGES = "curriculum terminate_on_success"
 
 _WORLDS = {
     "arena/skirmish": ("skirmish:Skirmish", "n_agents respawns respawn_delay reinforce_at debug"),
     "games/connect_four": ("connect_four:ConnectFour", "debug"),
-    "mpe/simple_adversary": ("mpe.adversary:SimpleAdversary", f"N benchmark_data {_MPE} {_SIGHT}"),
+    "mpe/simple_adversary": ("mpe.adversary:SimpleAdversary", f"N {_MPE} {_SIGHT}"),
     "mpe/simple_push": ("mpe.push:SimplePush", f"{_MPE} {_SIGHT}"),
-    "mpe/simple_reference": ("mpe.reference:SimpleReference", f"local_ratio benchmark_data {_MPE}"),
+    "mpe/simple_reference": ("mpe.reference:SimpleReference", f"local_ratio {_MPE}"),
     "mpe/simple_speaker_listener": ("mpe.speaker_listener:SimpleSpeakerListener", _MPE),
     "mpe/simple_spread": (
         "mpe.spread:SimpleSpread",
-        f"N local_ratio benchmark_data {_MPE} {_SIGHT} {_STAGES}",
+        f"N local_ratio {_MPE} {_SIGHT} {_STAGES}",
     ),
     "mpe/simple_spread_tensor": (
         "mpe.spread_tensor:TensorSpread",
@@ -29,7 +29,7 @@ _WORLDS = {
     ),
     "mpe/simple_tag": (
         "mpe.tag:SimpleTag",
-        f"num_good num_adversaries num_obstacles benchmark_data {_MPE} {_SIGHT} {_STAGES}",
+        f"num_good num_adversaries num_obstacles {_MPE} {_SIGHT} {_STAGES}",
     ),
 }
 

@@ -44,11 +44,16 @@ def _loop(addresses: Any, mask: int, salt: int, start: int, stop: int) -> None:
 class CompiledKernel:
     """The caller vouches that each tensor is contiguous, and has its field's form in every row."""
 
-    def __init__(self, name: str, source: Source, fields: Fields, rows: int) -> None:
+    def __init__(self, name: str, function: FunctionType, fields: Fields, rows: int) -> None:
+        self._recipe = name, function, fields, rows
+        source = Source(function)
         key = source.fingerprint(fields, _own_version())
         if key not in _LOOPS:
             _LOOPS[key] = _compile(name, source, fields, key)
         self._name, self._loop, self._splitter = name, _LOOPS[key], Splitter(rows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._recipe
 
     def __call__(self, tensors: Sequence[Tensor], mask: Tensor | None, salt: int) -> None:
         arguments = tuple(map(_address, tensors)), 0 if mask is None else _address(mask), salt

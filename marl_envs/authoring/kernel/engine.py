@@ -147,7 +147,7 @@ class KernelEngine(LivesEngine):
             raise InputError(
                 f"env.variables must keep the names {list(self._initial)}; got {list(variables)}."
             )
-        checked = {}
+        checked: dict[str, Tensor] = {}
         for name, one_row in self._initial.items():
             shape = torch.Size((*self.layout.batch_size, *one_row.shape))
             form = shape, one_row.dtype, one_row.device

@@ -18,7 +18,6 @@ from marl_envs.authoring.kernel.engine import Declaration, Kernel, KernelEngine
 from marl_envs.authoring.kernel.fields import Fields, read_values
 from marl_envs.authoring.kernel.memory import require_memory, row_bytes
 from marl_envs.authoring.kernel.plain import PlainKernel
-from marl_envs.authoring.kernel.source import Source
 from marl_envs.core.env import default_device
 from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import whole_number
@@ -80,7 +79,7 @@ class KernelEnv(AuthoredEnv):
             return _kernel(f"{name}.{hook}", getattr(self, hook), fields, rows, debug)
 
         shared = read_values("constant", constants)
-        vars(self)["_declared"] = Declaration(initial, shared, flags, kernel)
+        self.__dict__["_declared"] = Declaration(initial, shared, flags, kernel)
         super().__init__(
             groups,
             batch_size,
@@ -124,7 +123,7 @@ class KernelEnv(AuthoredEnv):
         return type(self).on_spawn is not KernelEnv.on_spawn
 
     def _engine(self, *settings: Any) -> KernelEngine:
-        return KernelEngine(self, vars(self).pop("_declared"), *settings)
+        return KernelEngine(self, self.__dict__.pop("_declared"), *settings)
 
 
 def _kernel(name: str, hook: Any, fields: Fields, rows: int, debug: bool) -> Kernel:
@@ -135,7 +134,7 @@ def _kernel(name: str, hook: Any, fields: Fields, rows: int, debug: bool) -> Ker
             "`self`: pass what it needs as variables= or constants=."
         )
     if debug:
-        return PlainKernel(Source(hook), fields, rows)
+        return PlainKernel(hook, fields, rows)
     if find_spec("numba") is None:
         raise ImportError(
             f"{name} is compiled by Numba, which is not installed. In your checkout of marl_envs, "
@@ -143,4 +142,4 @@ def _kernel(name: str, hook: Any, fields: Fields, rows: int, debug: bool) -> Ker
         )
     from marl_envs.authoring.kernel.compiled import CompiledKernel
 
-    return CompiledKernel(name, Source(hook), fields, rows)
+    return CompiledKernel(name, hook, fields, rows)

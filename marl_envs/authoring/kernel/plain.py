@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -26,9 +27,12 @@ _WORD = 2**64
 
 
 class PlainKernel:
-    def __init__(self, source: Source, fields: Fields, rows: int) -> None:
-        self._hook = source.rebuilt(lambda function: function)
+    def __init__(self, function: FunctionType, fields: Fields, rows: int) -> None:
+        self._function, self._hook = function, Source(function).rebuilt(lambda copy: copy)
         self._fields, self._rows = fields, rows
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._function, self._fields, self._rows)
 
     def __call__(self, tensors: Sequence[Tensor], mask: Tensor | None, salt: int) -> None:
         fields = self._fields

@@ -92,7 +92,7 @@ class ParticleEnv(KernelEnv):
         continuous = switch("continuous_actions", continuous_actions)
         benchmark = switch("benchmark_data", benchmark_data)
         if benchmark:
-            vars(self)["observe"] = _both(self.observe, self.benchmark)
+            self.__dict__["observe"] = _both(self.observe, self.benchmark)
         width = sum(kind.n * kind.width for kind in kinds.values())
         # It grows with the square of the agents, and even its spec holds a row of it.
         require_memory(type(self).__name__, 1, COPIES * 2 * 4 * width)

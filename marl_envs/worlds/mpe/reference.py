@@ -22,7 +22,7 @@ class SimpleReference(ParticleEnv):
     ) -> None:
         super().__init__(
             batch_size,
-            {"agent": Kind(2, 11 + WORDS, words=WORDS, figures=1)},
+            {"agent": Kind(2, 11 + WORDS, words=WORDS)},
             landmarks=3,
             # An agent's goal is the landmark to which it has to send the other.
             variables={"goal": np.zeros(2, np.int64), "message": np.zeros((2, WORDS), np.float32)},
@@ -57,11 +57,6 @@ class SimpleReference(ParticleEnv):
             at = sight.put_all(seen, at, COLOURS[row.goal[i]])
             sight.put_all(seen, at, row.message[1 - i])
         sight.put_group(row.state, 0, row.agent.observation)
-
-    @staticmethod
-    def benchmark(row: Any) -> None:
-        for i in range(2):
-            row.agent.info[i, 0] = _score(row, i)
 
     def _colours(self, values: dict[str, Any]) -> list[Colour]:
         return [*COLOURS[values["goal"][::-1]], *COLOURS]

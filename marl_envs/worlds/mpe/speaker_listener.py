@@ -18,8 +18,8 @@ COLOURS = 0.15 + 0.5 * np.eye(3)  # of the landmarks
 class SimpleSpeakerListener(ParticleEnv):
     def __init__(self, batch_size: int | Sequence[int] = (), **settings: Any) -> None:
         kinds = {
-            "speaker": Kind(1, 3, 0.075, moves=False, words=WORDS),
-            "listener": Kind(1, 8 + WORDS, 0.075),
+            "speaker": Kind(1, 3, 0.075, moves=False, words=WORDS, figures=1),
+            "listener": Kind(1, 8 + WORDS, 0.075, figures=1),
         }
         variables = {"goal": 0, "message": np.zeros(WORDS, np.float32)}
         super().__init__(batch_size, kinds, 3, 0.04, variables=variables, **settings)
@@ -35,8 +35,7 @@ class SimpleSpeakerListener(ParticleEnv):
         physics.steer(row.force, 1, row.listener.action, physics.THRUST)
         physics.advance(row)
         physics.speak(row.message, row.speaker.action, 0, False)
-        score = -physics.squared_distance(row.position, 1, row.landmarks, row.goal)
-        row.speaker.reward[0] = row.listener.reward[0] = score
+        row.speaker.reward[0] = row.listener.reward[0] = _score(row)
 
     @staticmethod
     def observe(row: Any) -> None:
@@ -49,5 +48,13 @@ class SimpleSpeakerListener(ParticleEnv):
         at = sight.put_group(row.state, 0, row.speaker.observation)
         sight.put_group(row.state, at, row.listener.observation)
 
+    @staticmethod
+    def benchmark(row: Any) -> None:
+        row.speaker.info[0, 0] = row.listener.info[0, 0] = _score(row)
+
     def _colours(self, values: dict[str, Any]) -> list[Colour]:
         return [GREY, COLOURS[values["goal"]] + 0.3, *COLOURS]
+
+
+def _score(row: Any) -> Any:
+    return -physics.squared_distance(row.position, 1, row.landmarks, row.goal)

@@ -79,7 +79,7 @@ class TensorSpread(MultiAgentEnv):
         n, size = self._n, self.batch_size
         pairs = _offsets(self.position, self.position).flatten(-3, -2)
         # Without the first pair, each agent's pair with itself ends a run of n + 1.
-        others = pairs[..., 1:, :].unflatten(-2, (n - 1, n + 1))[..., :n, :]
+        others = pairs[..., 1:, :].reshape(*size, n - 1, n + 1, 2)[..., :n, :]
         others = others.reshape(*size, n, 2 * (n - 1))
         landmarks = _offsets(self.position, self.landmarks).flatten(-2)
         silence = torch.zeros_like(others)
