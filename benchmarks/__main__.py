@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import counting, episodes, vmas_resets
+from benchmarks import counting, episodes, vmas_resets, worlds
 
 BENCHMARKS = {
     "counting-speed": counting.speed,
@@ -13,6 +13,11 @@ BENCHMARKS = {
     "episodes-memory": episodes.memory,
     "vmas-speed": vmas_resets.speed,
     "vmas-half-reset": vmas_resets.half_reset,
+    "worlds-vmas": worlds.versus_vmas,
+    "worlds-jaxmarl": worlds.versus_jaxmarl,
+    "worlds-rollout": worlds.rollout,
+    "worlds-skirmish": worlds.skirmish_speed,
+    "worlds-scaling": worlds.scaling,
 }
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from marl_envs.adapters.vmas.env import from_vmas
     from marl_envs.authoring.env import MultiAgentEnv
     from marl_envs.authoring.group import Group
+    from marl_envs.authoring.kernel.env import KernelEnv
     from marl_envs.batching.agents_as_batch import AgentsAsBatch
     from marl_envs.batching.envs import ParallelEnv, SerialEnv
     from marl_envs.batching.padded_agents import PaddedAgents
@@ -31,6 +32,7 @@ __all__ = [
     "Group",
     "InGroup",
     "InputError",
+    "KernelEnv",
     "MultiAgentEnv",
     "PaddedAgents",
     "ParallelEnv",
@@ -54,6 +56,7 @@ _MODULES = {
     "adapters.vmas.env": ["from_vmas"],
     "authoring.env": ["MultiAgentEnv"],
     "authoring.group": ["Group"],
+    "authoring.kernel.env": ["KernelEnv"],
     "batching.envs": ["ParallelEnv", "SerialEnv"],
     "batching.agents_as_batch": ["AgentsAsBatch"],
     "batching.padded_agents": ["PaddedAgents"],

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from marl_envs.adapters import catalogue as adapters
 from marl_envs.core.entries import Entry
 from marl_envs.core.errors import InputError, suggest
+from marl_envs.worlds import catalogue as worlds
 
 if TYPE_CHECKING:
     from marl_envs.core.env import Env
@@ -19,7 +20,7 @@ _SIZE_PARAMETERS = ("num_envs", "batch_size")
 
 
 # Modules with `ids()` and `entry(id)`. A family may have entries that it doesn't list.
-_CATALOGUES: list[Any] = [adapters]
+_CATALOGUES: list[Any] = [adapters, worlds]
 _REGISTERED: dict[str, Entry] = {}
 
 
@@ -132,14 +133,14 @@ def _build(
     options: dict[str, Any],
 ) -> Env:
     """One process's share of the rows."""
-    from marl_envs.authoring.env import MultiAgentEnv
+    from marl_envs.authoring.env import AuthoredEnv
     from marl_envs.batching.envs import SerialEnv
     from marl_envs.core.env import Env, require_env
     from marl_envs.transforms.env import TransformedEnv
     from marl_envs.transforms.time_limit import time_limit
 
     named, takes_any = _parameters(factory)
-    if takes_any and isinstance(factory, type) and issubclass(factory, MultiAgentEnv):
+    if takes_any and isinstance(factory, type) and issubclass(factory, AuthoredEnv):
         named = [*named, "batch_size", "device"]  # It passes them on to its base class.
     settings = {"seed": seed, "max_steps": max_steps, "device": device}
     kwargs = {name: x for name, x in settings.items() if name in named and x is not None}
