@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import counting, episodes, vmas_resets, worlds
+from benchmarks import counting, episodes, soak, vmas_resets, worlds
 
 BENCHMARKS = {
     "counting-speed": counting.speed,
@@ -11,6 +11,8 @@ BENCHMARKS = {
     "counting-memory": counting.memory,
     "episodes-speed": episodes.speed,
     "episodes-memory": episodes.memory,
+    "faults-cost": soak.cost_of_restarts,
+    "faults-soak": soak.long_run,
     "vmas-speed": vmas_resets.speed,
     "vmas-half-reset": vmas_resets.half_reset,
     "worlds-vmas": worlds.versus_vmas,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -66,6 +66,8 @@ def make(
     max_steps: int | None = None,
     device: Any = None,
     backend: str = "process",
+    *,
+    worker_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Env:
     """Make `num_envs` rows in all: `(num_envs,)` in this process, or `(num_workers, rows each)`.
@@ -78,6 +80,7 @@ def make(
         max_steps: a time limit, reported as a truncation.
         device: where the env runs.
         backend: "process", for workers on this machine.
+        worker_options: arguments of `ParallelEnv`, such as `on_failure` and `timeout`.
         options: the env's own, such as a VMAS scenario's `n_agents`.
     """
     entry = require_id(id)
@@ -97,11 +100,13 @@ def make(
             f"{total} envs can't be shared equally by {workers} workers. The number of envs is "
             f"the total; try {nearest}."
         )
+    if worker_options and not workers:
+        raise InputError("worker_options needs workers; set num_workers.")
     seed = None if seed is None else whole_number("seed", seed, 0)
     limit = None if max_steps is None else whole_number("max_steps", max_steps, 1)
     (entry.check_options or partial(_check_options, id, factory))(list(options))
     build = partial(_build, factory, total // max(workers, 1), seed, limit, device, options)
-    env: Env = ParallelEnv(workers, build) if workers else build()
+    env: Env = ParallelEnv(workers, build, **(worker_options or {})) if workers else build()
     if seed is not None:
         env.set_seed(seed)
     return env

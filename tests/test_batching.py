@@ -1,6 +1,7 @@
 """`SerialEnv` and `ParallelEnv`, with real processes."""
 
 import copy
+import importlib.util
 import multiprocessing
 import os
 import signal
@@ -198,6 +199,7 @@ def test_after_an_exception_a_step_is_refused_and_a_reset_recovers(closing):
     env = closing(ParallelEnv(2, Faulty, [{"fault": "slow"}, {"fault": "raises"}]))
     with pytest.raises(WorkerError):
         run(env, 3)
+    assert env.counter() == [3, 3]
     with pytest.raises(CallOrderError, match=r"Call env\.reset"):
         env.rand_step()
     assert [flat(x, "observation") for _, x in run(env, 2)] == [[1, 1], [2, 2]]
@@ -245,6 +247,15 @@ def test_a_copy_of_a_parallel_env_has_its_own_workers_and_the_same_seed(closing)
     env = closing(ParallelEnv(2, lambda: Walk(2)))
     env.set_seed(3)
     assert same(*(x.rollout(5, go_right) for x in (closing(copy.deepcopy(env)), env)))
+
+
+def test_an_env_from_a_module_that_was_loaded_by_its_path(tmp_path, monkeypatch, closing):
+    path = tmp_path / "far_away.py"
+    path.write_text("from marl_envs.testing import CountingEnv\nclass Far(CountingEnv): pass")
+    spec = importlib.util.spec_from_file_location("far_away", path)
+    monkeypatch.setitem(sys.modules, "far_away", importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(sys.modules["far_away"])
+    assert closing(ParallelEnv(1, sys.modules["far_away"].Far)).rollout(9).shape == (1, 5)
 
 
 SCRIPT = """

@@ -4,12 +4,13 @@ from functools import partial
 
 import pytest
 import torch
+import torchrl.envs
 from support import FLAGS, Walk, flag
 from tensordict import TensorDict
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
-from marl_envs import ContractError, InputError, check_env, list_envs, make
+from marl_envs import AgentsAsBatch, ContractError, InputError, check_env, list_envs, make
 from marl_envs.cli.main import main
 from marl_envs.testing import CountingEnv
 
@@ -125,6 +126,23 @@ class SloppyMask(Walk):
         super().on_reset(torch.ones_like(mask))
 
 
+class ListState(CountingEnv):
+    def __init__(self):
+        super().__init__([5, 6, 7])
+        self.ticks = [0] * 3
+
+    def on_reset(self, mask):
+        super().on_reset(mask)
+        self.ticks = [0 if new else old for new, old in zip(mask, self.ticks, strict=True)]
+
+    def on_step(self, actions):
+        self.ticks = [count + 1 for count in self.ticks]
+        return super().on_step(actions)
+
+    def observe(self):
+        return {"agents": torch.tensor(self.ticks)[:, None]}
+
+
 FAULTS = {
     "never resets": r"Rule 3 .*step 3",
     "resets the wrong rows": r"Rule 3 .*step 3",
@@ -160,6 +178,7 @@ def test_a_broken_plain_env_fails(fault):
     [
         (HiddenFromWrappers, "Rule 8 .*as without TransformedEnv"),
         (lambda: StaleLife([9, 8], 2, lifetimes=[2, 9], respawn=True), "Rule 7 .*old life's last"),
+        (ListState, "Rule 9 .*in row 0 at step 3 is 3, not 2"),
         (lambda: SloppyMask(4), r"Rule 4 .*in row 1 at step 1"),
     ],
 )
@@ -171,9 +190,22 @@ def test_other_broken_envs_fail(factory, message):
 def test_a_sound_plain_env_passes_and_what_is_optional_is_reported():
     state = torch.get_rng_state()
     report = check_env(Plain)
-    assert report.untested.keys() - {"snapshots"} == {"frozen rows", "new lives"}
-    assert "optional" in report.untested["frozen rows"] and len(report.passed) == 9
+    assert report.untested.keys() == {"frozen rows", "new lives"}
+    assert "optional" in report.untested["frozen rows"] and len(report.passed) == 10
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [
+        lambda: AgentsAsBatch(CountingEnv([3, 5], 2, lifetimes=[2, 9])),
+        lambda: torchrl.envs.TransformedEnv(
+            torchrl.envs.PendulumEnv(), torchrl.envs.StepCounter(5)
+        ),
+    ],
+)
+def test_no_false_alarm(factory):
+    assert {"seeds", "last observations, no filler steps"} <= set(check_env(factory).passed)
 
 
 def test_an_env_that_never_ends_is_not_passed_on_endings():
@@ -194,9 +226,12 @@ def test_every_vmas_scenario_passes(id):
         "vmas/pollock": {"n_agents": 2, "n_lines": 2, "n_boxes": 2},
     }
     report = check_env(lambda: make(id, 2, seed=0, max_steps=2, **small.get(id, {})), max_steps=3)
-    assert {"seeds", "complete flags", "serial, parallel and transformed runs agree"} <= set(
-        report.passed
-    )
+    assert {
+        "seeds",
+        "snapshots",
+        "complete flags",
+        "serial, parallel and transformed runs agree",
+    } <= set(report.passed)
 
 
 def test_the_command(capsys):

@@ -21,7 +21,7 @@ def test_the_examples_run(page, tmp_path):
     code = "\n".join(re.findall(r"```python\n(.*?)```", TEXTS[page], re.DOTALL))
     script = tmp_path / "example.py"
     script.write_text(code, encoding="utf-8")
-    runpy.run_path(str(script))
+    runpy.run_path(str(script), run_name="__main__")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda x: x.name)

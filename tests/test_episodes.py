@@ -14,13 +14,21 @@ from test_check_env import Plain
 from test_lives import Game
 from test_torchrl_tools import actor
 from test_unlike_agents import Unlike
-from torchrl.data import Categorical, LazyTensorStorage, ReplayBuffer, SliceSampler, Unbounded
+from torchrl.data import (
+    Categorical,
+    Composite,
+    LazyTensorStorage,
+    ReplayBuffer,
+    SliceSampler,
+    Unbounded,
+)
 from torchrl.modules import GRUModule
 from torchrl.objectives import ClipPPOLoss
 from tree_env import TreeEnv
 
 from marl_envs import (
     AgentsAsBatch,
+    CallOrderError,
     ContractError,
     FlatBatch,
     Group,
@@ -343,6 +351,28 @@ def test_what_cannot_be_collected_is_named():
         evaluate(AgentsAsBatch(CountingEnv([2], 2)))
     with pytest.raises(InputError, match="episodes must be"):
         evaluate(CountingEnv([2]), episodes=0)
+
+
+def test_an_input_from_before_an_evaluation_is_refused():
+    env = CountingEnv([5, 7])
+    data = env.reset()
+    evaluate(env, episodes=2)
+    with pytest.raises(CallOrderError, match="give a collector an env of its own"):
+        env.rand_step(data)
+
+
+def test_a_plain_env_with_a_loose_group_spec_that_pays_the_dead():
+    env = Plain("pays the dead")
+    for name in "full_observation_spec", "full_action_spec", "full_reward_spec", "full_done_spec":
+        leaves = dict(getattr(env, name).items(True, True))
+        leaves.pop(("agents", "alive"), None)
+        setattr(env, name, Composite(leaves, shape=(4,)))
+    result = evaluate(env, episodes=4)
+    assert result.returns["agents"].tolist() == [[3, 6], [3, 10], [3, 15], [3, 28]]
+
+
+def test_an_env_with_random_actions_of_its_own():
+    assert 5 <= evaluate(torchrl.envs.TicTacToeEnv(), episodes=5).length.mean <= 9
 
 
 def test_the_command_evaluates_and_saves(tmp_path, capsys):

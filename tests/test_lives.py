@@ -93,7 +93,7 @@ def test_teams_with_different_numbers_of_deaths():
 )
 def test_under_torchrls_wrappers_a_respawn_comes_one_masked_step_later(outer):
     env = outer(lambda: TransformedEnv(CountingEnv(9, **RESPAWNING), RewardSum()))
-    data = env.rollout(6, break_when_any_done=False).reshape(-1)
+    data = env.rollout(6, break_when_any_done=False)
     assert flat(data, "agents", "alive")[::2] == [1, 1, 0, 1, 1, 0]
     assert flat(data, "next", "agents", "reward")[::2] == [1, 1, 0, 1, 1, 0]
     assert flat(data, "next", "agents", "episode_reward")[::2] == [1, 2, 0, 1, 2, 0]
@@ -138,6 +138,22 @@ def test_lives_that_the_batch_cuts_are_marked():
     lives = split_lives(CountingEnv([9], **RESPAWNING).rollout(3))
     assert lives["mask"].sum(1).tolist() == [2, 1, 3] and lives["ended"][:, 0].tolist() == [1, 0, 0]
     assert lives["next", "truncated"].squeeze(-1).tolist() == [[0, 0, 0], [1, 0, 0], [0, 0, 1]]
+
+
+def test_data_that_may_run_across_rows_is_refused():
+    data = CountingEnv([9, 9]).rollout(2)
+    for wrong in data.reshape(-1), data[:, 0]:
+        with pytest.raises(InputError, match="not named 'time'"):
+            split_lives(wrong)
+
+
+def test_a_shifted_reward_does_not_pay_the_dead():
+    parts = [torchrl.envs.RewardScaling(1, 2, [("agents", "reward")]), RewardSum()]
+    after = TransformedEnv(CountingEnv(4, 2, lifetimes=[2, 9]), parts).rollout(4)["next", "agents"]
+    assert flat(after, "reward")[::2] == [3, 3, 0, 0] and flat(after[-1], "episode_reward") == [
+        6,
+        12,
+    ]
 
 
 def test_frozen_steps_belong_to_no_life():

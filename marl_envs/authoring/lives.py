@@ -27,8 +27,9 @@ from marl_envs.core.masks import (
     may_be_set,
     pick,
 )
+from marl_envs.core.parts import Holdings
 from marl_envs.core.row_state import SavedRows
-from marl_envs.core.seeding import RowClock, Seeding
+from marl_envs.core.seeding import RowClock, RowRandom, Seeding
 
 SPAWN = "spawn"
 
@@ -115,6 +116,24 @@ class LivesEngine(Engine):
 
     def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
         self._next_options = {**self._next_options, **_where(rows, values, self._next_options)}
+
+    def next_options(self) -> dict[str, Tensor]:
+        return self._next_options
+
+    def holdings(self) -> Holdings:
+        frames: dict[str, dict[Any, Tensor]] = {
+            "current": self.current,
+            "clock": self.clock.state(),
+        }
+        frames.update(options=self.options, next_options=self._next_options)
+        settings = f"max_steps={self._max_steps}, ends_when={self._ends_when!r}"
+        return Holdings(frames, self._hooks, _is_ours, True, settings)
+
+    def adopt(self, frames: dict[str, dict[Any, Tensor]]) -> None:
+        self.current = frames["current"]
+        self.status = self.current or self._start
+        self.clock.adopt(frames["clock"])
+        self.options, self._next_options = frames["options"], frames["next_options"]
 
     # How the hooks are called. Kernel envs replace these methods, and none of the rules.
 
@@ -326,4 +345,4 @@ def _where(rows: Tensor, new: dict[str, Tensor], old: dict[str, Tensor]) -> dict
 
 def _is_ours(value: Any) -> bool:
     """What the search for an author's state must not enter."""
-    return isinstance(value, Edge | Engine | RowClock | TensorSpec)
+    return isinstance(value, Edge | Engine | RowClock | RowRandom | TensorSpec)

@@ -80,6 +80,8 @@ class _AgentRows(Stage):
             whole_rows_only=frozenset(),
             spawning=frozenset(),
             births_in_step=False,
+            can_freeze=False,
+            rows_interact="its rows are agents, which share simulations",
         )
         super().__init__(below, layout)
         self._false = layout.flags[(FLAGS[0],)].zero()

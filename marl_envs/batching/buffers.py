@@ -13,6 +13,7 @@ from torch import Tensor
 from torchrl.data import NonTensor
 
 from marl_envs.core import internals
+from marl_envs.core.errors import InputError
 from marl_envs.core.keys import STEP, Frame, Key
 from marl_envs.core.layout import Layout, Specs
 
@@ -63,7 +64,16 @@ def allocate(size: int) -> int:
     else:
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())
-    os.ftruncate(descriptor, size)
+    try:
+        os.ftruncate(descriptor, size)
+        if hasattr(os, "posix_fallocate"):  # Fail now, and not with a bus error in some step.
+            os.posix_fallocate(descriptor, 0, size)
+    except OSError as error:
+        os.close(descriptor)
+        raise InputError(
+            f"There is no room for the batch's {size / 2**20:.1f} MiB of shared memory "
+            f"({error.strerror}). Use fewer rows or smaller observations."
+        ) from error
     return descriptor
 
 

@@ -2,28 +2,40 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from marl_envs.batching.recovery import Recovery
 from marl_envs.batching.transport import Calls, Transport
 from marl_envs.core.engine import NO_ARGS, Engine, Outcome, ResetArgs
-from marl_envs.core.errors import InputError
-from marl_envs.core.keys import Frame
-from marl_envs.core.masks import Masks, automatic_masks
+from marl_envs.core.errors import InputError, WorkerError
+from marl_envs.core.keys import FAULTED, Frame
+from marl_envs.core.layout import flag_spec
+from marl_envs.core.masks import Masks, align, automatic_masks, cut_short, pick
+from marl_envs.core.parts import Layers, Span
 from marl_envs.core.seeding import Seeding
 
 
 class BatchEngine(Engine):
-    def __init__(self, transport: Transport, device: torch.device | None) -> None:
-        self.transport = transport
-        first = transport.layouts[0]
-        self.layout = first.stacked(transport.layouts, device or first.device)
-        self.current = {}
+    """With `max_restarts`, a shard that fails is rebuilt, and its rows end as "faulted"."""
+
+    def __init__(
+        self, transport: Transport, device: torch.device | None, max_restarts: int | None = None
+    ) -> None:
+        self.transport, first = transport, transport.layouts[0]
         self._count, self._rows_each = len(transport.layouts), first.batch_size.numel()
         self._everyone: dict[int, Tensor | None] = dict.fromkeys(range(self._count))
-        transport.start(self.layout)
+        self.recovery = Recovery(transport, max_restarts)
+        self.current = self._before = {}
+        # Shards whose episodes were lost, until a step has said so or a reset has replaced them.
+        self._lost: set[int] = set()
+        self._ahead = False  # whether some shards show a new episode that `current` doesn't
+        transport.survives = max_restarts is not None
+        self.move_to(device or first.device)
+        transport.start(transport.layout)
         # Even envs that were made with one seed get streams of their own.
         self.seed(Seeding(None))
 
@@ -31,7 +43,117 @@ class BatchEngine(Engine):
         """Workers' episodes don't go with a copy, so it needs a reset."""
         return {**vars(self), "current": self.current if self.transport.in_process else {}}
 
+    def move_to(self, device: torch.device) -> None:
+        layouts = self.transport.layouts
+        self.layout = self.transport.layout = layout = layouts[0].stacked(layouts, device)
+        self._sound: Frame = {}
+        if self.transport.survives and (FAULTED,) not in layout.observations:
+            spec = flag_spec(layout.tree.row_shape, device)
+            self.layout = replace(layout, observations={**layout.observations, (FAULTED,): spec})
+            self._sound = {(FAULTED,): spec.zero()}
+        self.current = {key: value.to(device) for key, value in self.current.items()}
+
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
+        calls = self._reset_calls(masks, args)
+        old, self.current = self.current, {}
+        frame = self.transport.refresh("reset", calls)
+        if lost := self.recovery.recover():
+            frame, self._ahead = self.transport.refresh("reset", {}), True
+            self._lost |= lost
+        frame.update(self._sound)
+        if masks is None:
+            self._lost, self._ahead = set(), False
+        elif self._ahead:
+            rows = masks.rows()
+            frame = {key: pick(align(rows, x.shape), x, old[key]) for key, x in frame.items()}
+            whole = self._by_shard(masks.whole_rows())
+            self._lost = {index for index in self._lost if whole[index] < self._rows_each}
+        self.current = frame
+        return frame
+
+    def step(self, inputs: Frame, active: Tensor | None) -> Frame:
+        self.current = self._step(inputs, active, then_reset=False)[0]
+        return self.current
+
+    def step_and_reset(self, inputs: Frame, active: Tensor | None) -> Outcome:
+        after, first, active = self._step(inputs, active, then_reset=True)
+        self.current = after if first is None else first
+        masks = None if first is None else automatic_masks(self.layout.tree, after, active)
+        return Outcome(after, self.current, masks)
+
+    def seed(self, seeding: Seeding) -> None:
+        seedings = [seeding.of_child(index, self._rows_each) for index in range(self._count)]
+        self.recovery.seedings = seedings
+        self.transport.call("seed", {index: (own,) for index, own in enumerate(seedings)})
+
+    def seed_episodes(self, seed: int, streams: Tensor) -> None:
+        shards = [index for index, count in enumerate(self._by_shard(streams >= 0)) if count]
+        self.transport.call("seed_episodes", {index: (seed, streams[index]) for index in shards})
+
+    def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
+        calls = {
+            index: ({name: value[index] for name, value in values.items()}, rows[index])
+            for index in range(self._count)
+        }
+        self.transport.call("set_options", calls)
+        self.recovery.note_options(values, rows)
+
+    def next_options(self) -> dict[str, Tensor]:
+        own, device = self.call_all("next_options"), self.layout.device
+        return {
+            name: torch.stack([x[name] for x in own]).to(device) for name in self.layout.options
+        }
+
+    def save(self) -> Layers:
+        if self._lost or self._ahead:
+            raise InputError("A worker has just been restarted. Take a step first, then save.")
+        try:
+            shards = self.call_all("save")
+        except WorkerError as error:
+            raise (error.__cause__ if isinstance(error.__cause__, InputError) else error) from None
+        return [[part for parts in layer for part in parts] for layer in zip(*shards, strict=True)]
+
+    def load(self, spans: list[Span]) -> None:
+        shards = range(self._count)
+        calls: Calls = {i: ([span.share(i, self._count) for span in spans],) for i in shards}
+        frame = self.transport.refresh("load", calls)
+        started = spans[-1].parts[0]["frames"]["current"]
+        self.current = {**frame, **self._sound} if started else {}
+        if self.transport.survives and self.layout.options:
+            self.recovery.note_options(self.next_options(), ~self.layout.step_mask_spec.zero())
+
+    def call_all(self, method: str, *args: Any) -> list[Any]:
+        return self.transport.call(method, dict.fromkeys(range(self._count), args))
+
+    def close(self) -> None:
+        self.transport.close()
+
+    def _step(
+        self, inputs: Frame, active: Tensor | None, then_reset: bool
+    ) -> tuple[Frame, Frame | None, Tensor | None]:
+        """The result, the next input if anything was reset, and the rows that took part."""
+        rows = self._stepping(active)
+        if self._lost:
+            rows = {index: mask for index, mask in rows.items() if index not in self._lost}
+        # Empty until the step is through, so that an exception leaves the batch in need of a reset.
+        self._before, self.current = self.current or self._before, {}
+        after, first = self.transport.step(inputs, rows, then_reset)
+        lost = self._lost | self.recovery.recover()
+        if self._sound:
+            after.update(self._sound)
+            first = first and {**first, **self._sound}
+        self._lost, self._ahead = set(), bool(lost) and not then_reset
+        if not lost:
+            return after, first, active
+        faulted = self.layout.step_mask_spec.zero()
+        faulted[sorted(lost)] = True
+        invented = cut_short(self.layout.tree, {**self._before, **self.layout.no_rewards})
+        invented[(FAULTED,)] = faulted
+        after = {key: pick(align(faulted, x.shape), invented[key], x) for key, x in after.items()}
+        first = {**self.transport.refresh("reset", {}), **self._sound}
+        return after, first, None if active is None else active | faulted
+
+    def _reset_calls(self, masks: Masks | None, args: ResetArgs) -> Calls:
         kwargs = dict(args.kwargs)
         own_kwargs = kwargs.pop("list_of_kwargs", None) or [{}] * self._count
         if len(own_kwargs) != self._count:
@@ -45,45 +167,7 @@ class BatchEngine(Engine):
             if masks is None or given:
                 data = {key: value[index] for key, value in args.data.items()}
                 calls[index] = given or None, ResetArgs(data, {**own_kwargs[index], **kwargs})
-        if calls:
-            self.current = self.transport.reset(calls)
-        return self.current
-
-    def step(self, inputs: Frame, active: Tensor | None) -> Frame:
-        self.current, _ = self.transport.step(inputs, self._stepping(active), then_reset=False)
-        return self.current
-
-    def step_and_reset(self, inputs: Frame, active: Tensor | None) -> Outcome:
-        after, first = self.transport.step(inputs, self._stepping(active), then_reset=True)
-        self.current = after if first is None else first
-        masks = None if first is None else automatic_masks(self.layout.tree, after, active)
-        return Outcome(after, self.current, masks)
-
-    def seed(self, seeding: Seeding) -> None:
-        shards = range(self._count)
-        self.transport.call("seed", {i: (seeding.of_child(i, self._rows_each),) for i in shards})
-
-    def seed_episodes(self, seed: int, streams: Tensor) -> None:
-        shards = [index for index, count in enumerate(self._by_shard(streams >= 0)) if count]
-        self.transport.call("seed_episodes", {index: (seed, streams[index]) for index in shards})
-
-    def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
-        calls = {
-            index: ({name: value[index] for name, value in values.items()}, rows[index])
-            for index in range(self._count)
-        }
-        self.transport.call("set_options", calls)
-
-    def move_to(self, device: torch.device) -> None:
-        layouts = self.transport.layouts
-        self.layout = self.transport.layout = layouts[0].stacked(layouts, device)
-        self.current = {key: value.to(device) for key, value in self.current.items()}
-
-    def call_all(self, method: str, *args: Any) -> list[Any]:
-        return self.transport.call(method, dict.fromkeys(range(self._count), args))
-
-    def close(self) -> None:
-        self.transport.close()
+        return calls
 
     def _stepping(self, active: Tensor | None) -> dict[int, Tensor | None]:
         """The shards with a row to step, each with its mask unless that is all true."""

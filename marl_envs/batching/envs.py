@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from torchrl.envs import EnvBase
 
 from marl_envs.batching.attributes import look_up
 from marl_envs.batching.engine import BatchEngine
+from marl_envs.batching.pool import PoolSettings
 from marl_envs.batching.processes import ProcessTransport
 from marl_envs.batching.recipes import is_shared
 from marl_envs.batching.shard import Recipe
@@ -33,6 +34,8 @@ _IGNORED = """
 class BatchEnv(Env):
     """`n` envs under a new leading batch dimension."""
 
+    _max_restarts: int | None = None
+
     def __init__(
         self,
         n: int | None = None,
@@ -53,7 +56,9 @@ class BatchEnv(Env):
         )
         transport = self._connect(recipes)
         try:
-            engine = BatchEngine(transport, device and internals.full_device(device))
+            engine = BatchEngine(
+                transport, device and internals.full_device(device), self._max_restarts
+            )
         except BaseException:
             transport.close()
             raise
@@ -79,19 +84,6 @@ class BatchEnv(Env):
             self._batch.move_to(internals.full_device(device))
             self._attach(self._batch)
         return self
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> OrderedDict[str, Any]:
-        """Each env's own `state_dict()`."""
-        states = self._batch.call_all("invoke", ("state_dict",), (), {})
-        return OrderedDict((f"worker{index}", state) for index, state in enumerate(states))
-
-    def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
-        shared = "worker0" not in state_dict
-        calls = {
-            i: (("load_state_dict",), (state_dict if shared else state_dict[f"worker{i}"],), kwargs)
-            for i in range(self.num_workers)
-        }
-        self._batch.transport.call("invoke", calls)
 
     def _for_each_inner(self, function: Callable[[EnvBase], None]) -> None:
         self._batch.call_all("apply", function)
@@ -127,6 +119,11 @@ class ParallelEnv(BatchEnv):
     It takes the arguments of `SerialEnv`, and:
 
     Args:
+        timeout: the seconds that a worker may take over a call; None for no limit.
+        startup_timeout: the same for making its env.
+        on_failure: "raise"; or "restart" a worker that raises, dies or hangs. Its rows then end as
+            truncated, with "faulted" true.
+        max_restarts: for each worker.
         num_sub_threads: torch threads in each worker.
         mp_start_method: "forkserver" by default; or "spawn" or "fork".
         shutdown_timeout: the seconds that `close` waits before it kills a worker.
@@ -139,20 +136,42 @@ class ParallelEnv(BatchEnv):
         create_env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
         *,
         device: Any = None,
+        timeout: float | None = 300.0,
+        startup_timeout: float | None = 600.0,
+        on_failure: Literal["raise", "restart"] = "raise",
+        max_restarts: int = 10,
         num_sub_threads: int = 1,
         mp_start_method: str | None = None,
         shutdown_timeout: float = 5.0,
         **torchrl_options: Any,
     ) -> None:
-        self.__dict__["_settings"] = {
-            "mp_start_method": mp_start_method,
-            "num_sub_threads": whole_number("num_sub_threads", num_sub_threads, 1),
-            "shutdown_timeout": float(shutdown_timeout),
-        }
+        if on_failure not in ("raise", "restart"):
+            raise InputError(f"on_failure must be 'raise' or 'restart'; got {on_failure!r}.")
+        most = whole_number("max_restarts", max_restarts, 0)
+        self.__dict__["_max_restarts"] = most if on_failure == "restart" else None
+        self.__dict__["_settings"] = PoolSettings(
+            mp_start_method,
+            whole_number("num_sub_threads", num_sub_threads, 1),
+            _seconds("timeout", timeout),
+            _seconds("startup_timeout", startup_timeout),
+            float(shutdown_timeout),
+        )
         super().__init__(n, create_env_fn, create_env_kwargs, device=device, **torchrl_options)
 
+    @property
+    def restarts(self) -> list[int]:
+        """How often each worker has been restarted."""
+        assert isinstance(self._edge.engine, BatchEngine)
+        return list(self._edge.engine.recovery.restarts)
+
     def _connect(self, recipes: list[Recipe]) -> Transport:
-        return ProcessTransport(recipes, *self._settings.values())
+        return ProcessTransport(recipes, self._settings)
+
+
+def _seconds(name: str, value: Any) -> float:
+    if value is not None and not (isinstance(value, int | float) and value > 0):
+        raise InputError(f"{name} must be a number of seconds above 0, or None; got {value!r}.")
+    return math.inf if value is None else float(value)
 
 
 def _own_copy(kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -27,40 +27,42 @@ _server_owner: int | None = None
 class Handle(NamedTuple):
     process: Any
     connection: socket.socket
+    lifeline: socket.socket  # The worker lives only while this is open.
 
 
 def launch(index: int, recipe: PackedRecipe, method: str | None, threads: int) -> Handle:
     context = _context(method)
-    ours, theirs = socket.socketpair()
-    for end in ours, theirs:
+    ours, theirs = zip(socket.socketpair(), socket.socketpair(), strict=True)
+    for end in *ours, *theirs:
         end.setblocking(True)
     forked = context.get_start_method() == "fork"
     settings = worker.Settings(threads, dict(os.environ), torch.get_default_dtype())
     # No daemon: a worker may have workers of its own.
     process = context.Process(
         target=worker.main,
-        args=(theirs, ours if forked else None, index, recipe, settings),
+        args=(*theirs, list(ours) if forked else [], index, recipe, settings),
         name=f"marl_envs worker {index}",
     )
-    with theirs, contextlib.nullcontext() if forked else _without_unguarded_main():
+    with theirs[0], theirs[1], contextlib.nullcontext() if forked else _without_unguarded_main():
         process.start()
-    return Handle(process, ours)
+    return Handle(process, *ours)
 
 
-def stop(handles: list[Handle], patience: float) -> None:
+def stop(handles: dict[int, Handle], patience: float) -> None:
     """Ask the workers to close their envs, and kill those that haven't in time."""
-    for _, connection in handles:
+    for handle in handles.values():
         with contextlib.suppress(OSError):
-            connection.send(channel.CLOSE, socket.MSG_DONTWAIT)
-        connection.close()
+            handle.connection.send(channel.CLOSE, socket.MSG_DONTWAIT)
+        handle.connection.close()
     deadline = time.monotonic() + patience
     while handles:
-        process = handles.pop().process
+        process, _, lifeline = handles.popitem()[1]
         process.join(max(0.0, deadline - time.monotonic()))
         if process.is_alive():
             process.kill()
             process.join()
         process.close()
+        lifeline.close()
 
 
 def _context(method: str | None) -> Any:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import io
 import pickle
+import sys
+from functools import cache
 from multiprocessing import connection, queues, sharedctypes, synchronize
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -32,6 +35,13 @@ def is_shared(value: Any) -> bool:
     return isinstance(value, _INHERITED)
 
 
+@cache
+def _only_here(module: str) -> bool:
+    """Whether a new process couldn't import `module`, as when it was loaded from a path."""
+    package = module.partition(".")[0]
+    return package != "__main__" and not any(x.find_spec(package, None) for x in sys.meta_path)
+
+
 class PackedRecipe(NamedTuple):
     data: bytes
     shared: list[Any]  # left to multiprocessing, which knows how to hand these to a new process
@@ -47,6 +57,13 @@ class PackedRecipe(NamedTuple):
                     shared.append(value)
                     return len(shared) - 1
                 return None
+
+            def reducer_override(self, value: Any) -> Any:
+                if isinstance(value, type | FunctionType):
+                    module = sys.modules.get(value.__module__)
+                    if module is not None and _only_here(module.__name__):
+                        cloudpickle.register_pickle_by_value(module)
+                return super().reducer_override(value)
 
         try:
             Pickler(buffer).dump(recipe)

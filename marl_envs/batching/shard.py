@@ -14,6 +14,7 @@ from marl_envs.core.env import require_env
 from marl_envs.core.keys import Frame, Key
 from marl_envs.core.link import engine_of
 from marl_envs.core.masks import Masks
+from marl_envs.core.parts import Layers, Span
 from marl_envs.core.seeding import Seeding
 
 
@@ -50,6 +51,16 @@ class Shard:
 
     def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
         self.engine.set_options(self._here(values), rows.to(self.engine.layout.device))
+
+    def next_options(self) -> dict[str, Tensor]:
+        return self.engine.next_options()
+
+    def save(self) -> Layers:
+        return self.engine.save()
+
+    def load(self, spans: list[Span]) -> Frame:
+        self.engine.load(spans)
+        return self.engine.current
 
     def attribute(self, path: tuple[str, ...]) -> Any:
         return reduce(getattr, path, self.env)

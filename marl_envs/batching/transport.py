@@ -23,6 +23,7 @@ class Transport(ABC):
 
     layouts: list[Layout]
     in_process = False
+    survives = False  # A shard's failure in a step or a reset is noted, and not raised.
 
     def start(self, layout: Layout) -> None:
         """Get ready to carry the data of the whole batch."""
@@ -33,8 +34,8 @@ class Transport(ABC):
         """Call a method of `Shard`."""
 
     @abstractmethod
-    def reset(self, calls: Calls) -> Frame:
-        """Reset some shards, and return the current frame of all."""
+    def refresh(self, method: str, calls: Calls) -> Frame:
+        """Have some shards "reset" or "load", and return the current frame of all."""
 
     @abstractmethod
     def step(
@@ -44,6 +45,14 @@ class Transport(ABC):
 
         Returns the result, and the next input if anything was reset.
         """
+
+    def take_failures(self) -> dict[int, WorkerError]:
+        """The shards that have failed, unless that was raised and has been dealt with."""
+        return {}
+
+    def rebuild(self, index: int) -> bool:
+        """Make a shard anew. If that fails too, the failure is noted."""
+        raise NotImplementedError
 
     @abstractmethod
     def close(self) -> None: ...
@@ -71,15 +80,20 @@ class LocalTransport(Transport):
             try:
                 results.append(getattr(self._shards[index], method)(*args))
             except InputError as error:  # No longer harmless: earlier shards have moved.
+                if method == "save":
+                    raise
                 raise WorkerError(f"Env {index} of the batch refused: {error}", index) from error
             except Exception as error:
+                if isinstance(error, WorkerError):
+                    error._failed_share = None  # The shards after it have not stepped.
                 error.add_note(f"Raised by env {index} of the batch.")
                 raise
         return results
 
-    def reset(self, calls: Calls) -> Frame:
-        self.call("reset", calls)
-        return self._stack([shard.engine.current for shard in self._shards], self.layout.observed)
+    def refresh(self, method: str, calls: Calls) -> Frame:
+        self.call(method, calls)
+        frames = [shard.engine.current for shard in self._shards]
+        return self._stack(frames, self.layout.observed) if all(frames) else {}
 
     def step(
         self, inputs: Frame, rows: dict[int, Tensor | None], then_reset: bool

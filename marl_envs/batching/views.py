@@ -80,7 +80,10 @@ class _Flat(Stage):
     def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
         self.below.set_options(self._down(values), rows.view(*self._inner, 1))
 
-    def _up(self, values: Frame) -> Frame:
+    def next_options(self) -> dict[str, Tensor]:
+        return self._up(self.below.next_options())
+
+    def _up(self, values: dict[Any, Tensor]) -> dict[Any, Tensor]:
         rank = len(self._inner)
         return {key: x.reshape((*self._outer, *x.shape[rank:])) for key, x in values.items()}
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import random
+import select
 import signal
 import socket
 import traceback
@@ -47,13 +49,15 @@ class Failure(NamedTuple):
 
 def main(
     connection: socket.socket,
-    parents_end: socket.socket | None,
+    lifeline: socket.socket,
+    parents_ends: list[socket.socket],
     index: int,
     recipe: PackedRecipe,
     settings: Settings,
 ) -> None:
-    if parents_end is not None:
-        parents_end.close()  # A forked copy would hide the parent's death.
+    for end in parents_ends:
+        end.close()  # A forked copy would hide the parent's death.
+    _die_with(lifeline)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle.
     os.environ.clear()
     os.environ.update(settings.environment)
@@ -73,6 +77,18 @@ def main(
             worker.serve()
         finally:
             worker.shard.close()
+
+
+def _die_with(lifeline: socket.socket) -> None:
+    """Have the kernel end this process when the other end closes, even if it is stuck in C."""
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+    if hasattr(fcntl, "F_SETSIG"):
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
+    poll = select.poll()
+    poll.register(lifeline, select.POLLIN)
+    if poll.poll(0):  # It closed while this process was starting.
+        os._exit(1)
 
 
 class _Worker:
@@ -100,7 +116,7 @@ class _Worker:
                     reply = channel.STEPPED_AND_RESET if was_reset else channel.STEPPED
                 else:
                     method, args = channel.loads(message)
-                    own = method in ("step", "reset", "attribute")
+                    own = method in ("step", "reset", "load", "attribute")
                     reply = channel.framed(getattr(self if own else self.shard, method)(*args))
             except Exception as error:
                 reply = channel.framed(Failure.of(error))
@@ -117,9 +133,15 @@ class _Worker:
         return masks is not None, self._loose_part(after), self._loose_part(first)
 
     def reset(self, *args: Any) -> Frame:
-        first = self.shard.reset(*args)
-        self._buffers.first.write(first)
-        return self._loose_part(first)
+        return self._publish(self.shard.reset(*args))
+
+    def load(self, *args: Any) -> Frame:
+        return self._publish(self.shard.load(*args))
+
+    def _publish(self, current: Frame) -> Frame:
+        if current:
+            self._buffers.first.write(current)
+        return self._loose_part(current)
 
     def attribute(self, path: tuple[str, ...]) -> Any:
         """Plain data as it is. What is called, or can't travel, stays here."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from marl_envs.core.actions import ActionChecker
 from marl_envs.core.engine import Engine, ResetArgs
-from marl_envs.core.errors import CallOrderError, InputError
+from marl_envs.core.errors import CallOrderError, InputError, WorkerError
 from marl_envs.core.internals import clone_all, set_unchecked
 from marl_envs.core.keys import NEXT, RESET, Frame
 from marl_envs.core.masks import Masks, automatic_masks, passed_down, spawn_masks
@@ -28,7 +28,9 @@ class Edge:
         self.engine = engine
         self.layout = layout = engine.layout
         self.packer = Packer(layout)
-        self.closed = False
+        self.closed = self.failed = False
+        self._why_not = _NOT_RESET
+        self._unfinished: tuple[Callable[..., Any], tuple[Any, ...], Frame, Any] | None = None
         self._actions = ActionChecker(layout)
         self._observed = tuple(layout.observed)
         self._observed_of = itemgetter(*self._observed)
@@ -87,16 +89,35 @@ class Edge:
         options = read_options(layout, kwargs.pop("options", None) or {}) if layout.options else {}
         if kwargs and not layout.foreign:
             raise InputError(f"reset() of this env takes no {', '.join(map(repr, kwargs))}.")
+        if masks is not None and self._unfinished is not None:
+            self._finish_step(masks)
         if masked and not engine.current:
             if masks is None or not masks.covers_everything():
-                raise CallOrderError(_NOT_RESET.format("reset only some rows"))
+                raise CallOrderError(self._why_not.format("reset only some rows"))
             masked, masks = False, None
         if masked and masks is None:
             return self._following(engine.current, given if keep else {})
         if options:
             self._set_options(options, None if masks is None else masks.rows())
         args = ResetArgs(given if layout.foreign else {}, kwargs)
-        return self._following(self._run(engine.reset, masks, args), given if keep else {})
+        first = self._run(engine.reset, masks, args)
+        self.mark_sound()
+        return self._following(first, given if keep else {})
+
+    def current_input(self) -> TensorDictBase:
+        return self._following(self._require_started("give its input"), {})
+
+    def mark_sound(self) -> None:
+        self.failed, self._unfinished, self._why_not = False, None, _NOT_RESET
+
+    def mark_played_out(self) -> None:
+        """Whoever was stepping the env before now holds an input that is out of date."""
+        self.engine.current, self._why_not = {}, _PLAYED_OUT
+
+    def require_consistent(self, action: str) -> None:
+        self.require_open()
+        if self.failed:
+            raise CallOrderError(self._why_not.format(action))
 
     def maybe_reset(self, data: TensorDictBase) -> TensorDictBase:
         """Reset what the flags in `data` call for."""
@@ -132,7 +153,7 @@ class Edge:
     def _require_started(self, action: str) -> Frame:
         if self.closed or not self.engine.current:
             self.require_open()
-            raise CallOrderError(_NOT_RESET.format(action))
+            raise CallOrderError(self._why_not.format(action))
         return self.engine.current
 
     def _read_step(self, data: TensorDictBase) -> tuple[Frame, Frame, Tensor | None]:
@@ -142,14 +163,27 @@ class Edge:
         return given, self._actions.read(given, current, active), active
 
     def _run(self, call: Callable[..., Result], *args: Any) -> Result:
+        before = self.engine.current
         try:
             return call(*args)
         except InputError:
             raise
-        except BaseException:
+        except BaseException as error:
             # Some rows or layers may have moved and others not.
-            self.engine.current = {}
+            self.engine.current, self.failed, self._unfinished = {}, True, None
+            if isinstance(error, WorkerError) and error._failed_share:
+                self._unfinished = call, args, before, error._failed_share
             raise
+
+    def _finish_step(self, masks: Masks) -> None:
+        """Take the healthy rows through the step in which a worker raised, transforms and all."""
+        assert self._unfinished is not None
+        call, args, before, failed = self._unfinished
+        covered = masks.whole_rows().flatten()
+        if not covered[int(failed[0] * len(covered)) : int(failed[1] * len(covered))].all():
+            raise CallOrderError("Reset all the rows of the worker that failed, or every row.")
+        self.engine.current, self._unfinished = before, None
+        self._run(call, *args)
 
     def _after(
         self, frame: Frame, given: Frame, may_be_done: bool = True, spare: Frame | None = None
@@ -181,3 +215,7 @@ class Edge:
 
 
 _NOT_RESET = "Can't {}: the env has not been reset, or its last call failed. Call env.reset()."
+_PLAYED_OUT = (
+    "Can't {}: the env has been used to collect or evaluate whole episodes. Call env.reset(), or "
+    "give a collector an env of its own."
+)

@@ -13,6 +13,7 @@ from marl_envs.core.errors import ContractError
 from marl_envs.core.keys import Frame, Key
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, align, automatic_masks, finished_starts, pick
+from marl_envs.core.parts import Holdings, Layers, Span, load_part, save_part
 from marl_envs.core.seeding import Seeding
 
 MOST_DRAWS = 100
@@ -76,8 +77,34 @@ class Engine(ABC):
         """Only called with names from `layout.options`."""
         raise NotImplementedError
 
+    def next_options(self) -> dict[str, Tensor]:
+        """The options of each row's next episode."""
+        return {}
+
+    def holdings(self) -> Holdings:
+        """What a snapshot must have. By default, everything that can be reached from here."""
+        current = self.current
+        return Holdings({"current": current}, self, lambda x: x is current or is_machinery(x))
+
+    def adopt(self, frames: dict[str, dict[Any, Tensor]]) -> None:
+        """Take back the frames of `holdings`."""
+        self.current = frames["current"]
+
+    def save(self) -> Layers:
+        return [[save_part(self.layout, self.holdings())]]
+
+    def load(self, spans: list[Span]) -> None:
+        self.adopt(load_part(self.layout, self.holdings(), spans[-1]))
+
     def close(self) -> None:  # noqa: B027
         """Release what the layer holds."""
+
+
+def is_machinery(value: Any) -> bool:
+    """Whether `value` is one of the core's objects, all of which follow from the layout."""
+    return (
+        type(value).__module__.startswith("marl_envs.core.") and type(value).__name__ != "SavedRows"
+    )
 
 
 def with_frozen_rows(layout: Layout, after: Frame, before: Frame, active: Tensor) -> Frame:

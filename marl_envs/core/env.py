@@ -5,13 +5,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping
 from importlib import import_module
+from os import PathLike
 from typing import Any, Self
 
 import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from marl_envs.core import internals, rollout, sampling, specs, wrapped
+from marl_envs.core import internals, rollout, sampling, snapshots, specs, wrapped
 from marl_envs.core.edge import Edge
 from marl_envs.core.engine import Engine
 from marl_envs.core.errors import InputError
@@ -106,6 +107,32 @@ class Env(internals.EnvHooks):
         data = None if tensordict is None else edge.tensordict(tensordict)
         actions = sampling.random_actions(edge, self.full_action_spec, data)
         return actions if data is None else data.update(actions)
+
+    def current_input(self) -> TensorDictBase:
+        """The input for the next step, as after loading a snapshot."""
+        return self._edge.current_input()
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """A snapshot of everything that the run depends on, in tensors and plain values."""
+        if args or kwargs or snapshots.is_for_torchrl(sys._getframe(1)):
+            return super().state_dict(*args, **kwargs)
+        return snapshots.take(self._edge)
+
+    def load_state_dict(self, state_dict: Any, **kwargs: Any) -> None:
+        """Go on from a snapshot. One that doesn't fit is refused, and changes nothing."""
+        if not snapshots.is_for_torchrl(sys._getframe(1), state_dict):
+            snapshots.restore(self._edge, state_dict)
+        elif state_dict:
+            super().load_state_dict(state_dict, **kwargs)
+
+    def save_snapshot(self, path: str | PathLike[str]) -> None:
+        """Write `state_dict()` to a file, which is replaced only by a complete one."""
+        snapshots.save_file(self.state_dict(), path)
+
+    def load_snapshot(self, path: str | PathLike[str]) -> TensorDictBase | None:
+        """Go on from a file. Returns the current input, if the env had been reset."""
+        self.load_state_dict(snapshots.load_file(path))
+        return self.current_input() if self._edge.engine.current else None
 
     def fake_tensordict(self) -> TensorDictBase:
         layout = self._edge.layout

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
+from fractions import Fraction
 
 
 class InputError(ValueError):
@@ -20,6 +21,10 @@ class ContractError(RuntimeError):
 
 class WorkerError(RuntimeError):
     """A worker raised or died. `worker` is its index in the batch."""
+
+    # Where the failed worker's rows start and stop, as shares of the batch. It is set if making the
+    # same step again would finish it for the other rows.
+    _failed_share: tuple[Fraction, Fraction] | None = None
 
     def __init__(self, message: str, worker: int | None = None) -> None:
         super().__init__(message)

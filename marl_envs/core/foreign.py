@@ -15,15 +15,17 @@ from marl_envs.core.engine import (
     Engine,
     Outcome,
     ResetArgs,
+    is_machinery,
     redraw_finished,
     with_frozen_rows,
 )
-from marl_envs.core.errors import ContractError
+from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import NEXT, RESET, STEP, Frame, Key, nested_key, show
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, automatic_masks, ended_rows
 from marl_envs.core.outputs import OutputReader
 from marl_envs.core.packing import copied
+from marl_envs.core.parts import Holdings
 from marl_envs.core.seeding import Seeding, simulator_seed
 from marl_envs.core.specs import default_group_map, read_layout
 
@@ -104,6 +106,14 @@ class ForeignEngine(Engine):
     def seed_episodes(self, seed: int, streams: Tensor) -> None:
         if streams.numel() == 1 and streams >= 0:
             self.seed(Seeding(seed, int(streams)))
+
+    def holdings(self) -> Holdings:
+        if any(isinstance(part, internals.EnvHooks) for part in self.env.modules()):
+            raise InputError(
+                "A marl_envs env inside one of TorchRL's wrappers can't be saved from outside. "
+                "Use marl_envs' wrappers."
+            )
+        return Holdings({"current": self.current}, self.env, is_machinery)
 
     def close(self) -> None:
         close_env(self.env)

@@ -124,6 +124,27 @@ class EnvHooks(EnvBase):
         raise NotImplementedError
 
 
+_MODULE_CONTENTS = {"_buffers", "_modules", "_parameters"}
+_BOOKKEEPING = (vars(torch.nn.Module()).keys() - _MODULE_CONTENTS) | set(
+    """
+    _batch_size _cache _cache_in_keys _collector _container _device _held _inplace_update
+    _input_spec _is_spec_locked _output_spec _parent _state_keys _tracker _wrapper_checked is_closed
+    """.split()  # noqa: SIM905
+)
+
+
+def is_bookkeeping(holder: object, name: str) -> bool:
+    """Whether an attribute is torch's, TorchRL's or our note about a module, and no state of it."""
+    if isinstance(holder, torch.nn.Module):
+        cached = (
+            isinstance(holder, Transform)
+            and name.startswith("_")
+            and name.endswith(("_keys", "_key"))
+        )
+        return name in _BOOKKEEPING or cached
+    return False
+
+
 class OwnsRecurrentState:
     """Keeps TorchRL's collectors from asking for primers for a module's children."""
 

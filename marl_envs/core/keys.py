@@ -24,6 +24,7 @@ TRUNCATED = "truncated"
 FLAGS = (DONE, TERMINATED, TRUNCATED)
 ALIVE = "alive"
 SPAWNING = "spawning"
+FAULTED = "faulted"
 ACTING = "acting"
 ACTION = "action"
 ACTION_MASK = "action_mask"

@@ -88,7 +88,7 @@ class Layout:
     def stacked(self, layouts: Sequence[Layout], device: torch.device) -> Layout:
         """The layout of a batch of `layouts`, which must agree with this one."""
         for index, other in enumerate(layouts):
-            self._require_same(other, index)
+            self.require_same(other, index)
         count = len(layouts)
 
         def stack(role: str) -> Specs:
@@ -116,7 +116,7 @@ class Layout:
             births_in_step=any(x.births_in_step for x in layouts),
         )
 
-    def _require_same(self, other: Layout, index: int) -> None:
+    def require_same(self, other: Layout, index: int) -> None:
         mine, theirs = self._outline, other._outline
         for name in {**mine, **theirs}:
             if mine.get(name) != theirs.get(name):

@@ -14,6 +14,7 @@ from marl_envs.core.env import Env
 from marl_envs.core.foreign import ForeignEngine
 from marl_envs.core.keys import Frame
 from marl_envs.core.masks import Masks
+from marl_envs.core.parts import Layers, Span
 from marl_envs.core.seeding import Seeding
 
 # Taken now, so that a method which is replaced on the class later counts as overridden too.
@@ -53,6 +54,18 @@ class _Link(Engine):
 
     def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
         self.env._edge.engine.set_options(values, rows)
+
+    def next_options(self) -> dict[str, Tensor]:
+        return self.env._edge.engine.next_options()
+
+    def save(self) -> Layers:
+        return self.env._edge.engine.save()
+
+    def load(self, spans: list[Span]) -> None:
+        edge = self.env._edge
+        edge.engine.load(spans)
+        edge.mark_sound()
+        self.current = edge.engine.current
 
     def close(self) -> None:
         self.env.close()

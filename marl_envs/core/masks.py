@@ -142,6 +142,11 @@ class Masks:
         """The rows in which anything is reset, as `(*B, 1)`."""
         return reduce(or_, (align(mask, self.tree.row_shape) for mask in self.given.values()))
 
+    def whole_rows(self) -> Tensor:
+        """The rows in which everything is reset, as `(*B, 1)`."""
+        resolved, shape = self.resolved(), self.tree.row_shape
+        return ~reduce(or_, (align(~resolved[top.path], shape) for top in self.tree.tops))
+
     def over(self, key: Key, shape: torch.Size) -> Tensor | None:
         """Where the value at `key` starts afresh, ready to broadcast over `shape`."""
         view = self.tree.view_of(key, shape)
@@ -308,6 +313,12 @@ def keep_cancelled(level: Level, before: Frame, after: Frame) -> None:
     if level.done in before and level.done in after:
         cancelled = before[level.done] > after[level.done]
         after.update({key: after[key] > cancelled for key in level.flags[1:] if key in after})
+
+
+def cut_short(tree: DoneTree, frame: Frame) -> Frame:
+    """`frame`, with every episode truncated."""
+    true = {top.path: torch.ones_like(frame[top.done]) for top in tree.tops}
+    return {**frame, **{k: true[top.path] for top in tree.tops for k in (top.done, top.flags[2])}}
 
 
 def derived_ending(

@@ -76,7 +76,7 @@ def replace_array(container: Any, name: Any, value: Any) -> None:
         container[name] = value
 
 
-def _is_writable(array: Any) -> bool:
+def is_writable(array: Any) -> bool:
     if isinstance(array, Tensor):
         return 0 not in array.stride() and not array.requires_grad
     return bool(array.flags.writeable)
@@ -108,7 +108,7 @@ class SavedRows:
             else:
                 merged = np.where(keep.cpu().numpy(), array, saved)
             # In place where the array was kept, so that its views and aliases stay true.
-            if array is original and _is_writable(array):
+            if array is original and is_writable(array):
                 array[...] = merged
             else:
                 replace_array(container, name, merged)

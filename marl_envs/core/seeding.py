@@ -101,6 +101,12 @@ class RowClock:
         if self.spawns is not self._zero:
             self.spawns = torch.where(rows, self._zero, self.spawns)
 
+    def state(self) -> dict[str, Tensor]:
+        return dict(zip(("keys", "episodes", "steps", "spawns"), self.terms(), strict=True))
+
+    def adopt(self, state: dict[str, Tensor]) -> None:
+        self._keys, self.episodes, self.steps, self.spawns = (state[name] for name in self.state())
+
     def enter(self, hook: str) -> None:
         """Count draws from the start of `hook`, which other rows may or may not have caused."""
         self._hook = hook

@@ -110,6 +110,8 @@ def read_layout(
             while spec.shape[: len(nodes[key[:end]])] != nodes[key[:end]]:
                 nodes[key[:end]] = nodes[key[:end]][:-1]
 
+    _find_agent_dimensions(nodes, every, rewards | flags)
+
     def on_device(specs: Specs) -> Specs:
         return {key: spec.to(device) for key, spec in specs.items() if key not in flags}
 
@@ -128,6 +130,16 @@ def read_layout(
         agent_dims=reader.agent_dims,
         foreign=True,
     )
+
+
+def _find_agent_dimensions(nodes: dict[Key, torch.Size], every: Specs, per_agent: Specs) -> None:
+    """A group whose spec leaves the agent dimension out shows it in its rewards or flags."""
+    for key, spec in per_agent.items():
+        path, size = key[:-1], spec.shape[:-1]
+        under = [own.shape for name, own in every.items() if is_under(name, path)]
+        wider = path and spec.shape[-1:] == (1,) and len(size) > len(nodes[path])
+        if wider and all(shape[: len(size)] == size for shape in under):
+            nodes.update({p: max(x, size, key=len) for p, x in nodes.items() if is_under(p, path)})
 
 
 def output_spec(layout: Layout) -> Composite:

@@ -6,10 +6,11 @@ from abc import abstractmethod
 
 from torch import Tensor
 
-from marl_envs.core.engine import NO_ARGS, Engine, Outcome, ResetArgs
+from marl_envs.core.engine import NO_ARGS, Engine, Outcome, ResetArgs, is_machinery
 from marl_envs.core.keys import Frame
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, automatic_masks
+from marl_envs.core.parts import Holdings, Layers, Span
 from marl_envs.core.seeding import Seeding
 
 
@@ -74,6 +75,19 @@ class Stage(Engine):
 
     def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
         self.below.set_options(values, rows)
+
+    def next_options(self) -> dict[str, Tensor]:
+        return self.below.next_options()
+
+    def holdings(self) -> Holdings:
+        return Holdings({"current": self.current}, [], is_machinery, rows_are_independent=True)
+
+    def save(self) -> Layers:
+        return self.below.save() + super().save()
+
+    def load(self, spans: list[Span]) -> None:
+        self.below.load(spans[:-1])
+        super().load(spans)
 
     def close(self) -> None:
         self.below.close()

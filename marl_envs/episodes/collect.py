@@ -99,6 +99,9 @@ class Recording:
         waiting: list[Moment] = []
         for moment in moments:
             waiting.append(moment)
+            if len(moment.spoilt):
+                self._keep(waiting)
+                self._drop(moment.spoilt)
             idle = sum(np.count_nonzero(x.episode == IDLE) for x in waiting)
             if len(waiting) == _STEPS_A_CHUNK or idle > 4 * len(moment.episode):
                 self._keep(waiting)
@@ -134,6 +137,14 @@ class Recording:
         if padded:
             return finish_padding(data, lengths)
         return data.set("episode", torch.repeat_interleave(lengths)).refine_names("time")
+
+    def _drop(self, episodes: Any) -> None:
+        for at, places in enumerate(self._places):
+            kept = np.flatnonzero(~np.isin(places[0], episodes))
+            if len(kept) < places.shape[1]:
+                self._places[at] = places[:, kept]
+                for chunks in self._chunks.values():
+                    chunks[at] = chunks[at][torch.from_numpy(kept)]
 
     def _keep(self, moments: list[Moment]) -> None:
         if not moments:

@@ -136,6 +136,8 @@ class Tally:
         target = torch.where(episode == IDLE, self._episodes, episode)
         for key, sums in self._sums.items():
             sums.index_add_(0, target, self._per_agent(key, frame).cpu())
+            if len(moment.spoilt):
+                sums[moment.spoilt] = 0
         if moment.ended.any():
             columns = [torch.from_numpy(moment.time + 1)]
             for name in TERMINATED, TRUNCATED:
@@ -149,10 +151,14 @@ class Tally:
         level = tree.owner(key) or tree.tops[0]
         alive = expand(frame[level.alive] if level.has_alive else ~frame[level.done], shape)
         endings = (expand(frame[(NEXT, *flag)], shape) & alive for flag in level.flags)
-        return torch.cat([reward, alive, *endings], -1).view(self._rows, -1, 5)
+        return torch.cat([torch.where(alive, reward, 0), alive, *endings], -1).view(
+            self._rows, -1, 5
+        )
 
     def _agent_shape(self, key: Key) -> torch.Size:
-        return torch.Size((*self._layout.nodes[key[:-1]], 1))
+        shape = self._layout.rewards[key].shape
+        single = shape[-1:] == (1,) and len(shape) > len(self._layout.batch_size)
+        return torch.Size(shape if single else (*self._layout.nodes[key[:-1]], 1))
 
 
 def _score(sums: Tensor, agents: dict[str, Score]) -> Score:

@@ -35,6 +35,11 @@ def split_lives(data: TensorDictBase, group: Any = None) -> TensorDictBase:
         raise InputError(
             "split_lives takes transitions over time, as a rollout or a collector gives."
         )
+    if data.names[-1] != "time" and data.get(("collector", "traj_ids"), None) is None:
+        raise InputError(
+            "The data's last dimension is not named 'time', so it may run across rows. If it is "
+            "time, pass data.refine_names(..., 'time')."
+        )
     path = _group_in(data, group)
     steps = _by_agent(data, path)
     counted, life = _lives(steps)
@@ -99,6 +104,10 @@ def _by_agent(data: TensorDictBase, path: Key) -> TensorDictBase:
     stepped = torch.ones(steps.shape, dtype=torch.bool, device=device)
     for mask in map(per_row, (MASK, ("collector", MASK), keys.STEP)):
         stepped = stepped if mask is None else stepped & mask
+    if (faulted := per_row((NEXT, keys.FAULTED))) is not None:
+        ended_here, stepped = stepped, stepped & ~faulted
+    else:
+        ended_here = stepped
     # A reset by hand leaves no done flag behind, but shows in these.
     begins = steps.get("is_init", torch.zeros_like(stepped)).reshape(steps.shape) & stepped
     begins[..., 0] = True
@@ -106,7 +115,7 @@ def _by_agent(data: TensorDictBase, path: Key) -> TensorDictBase:
         if ids is not None:
             begins[..., 1:] |= ids.reshape(steps.shape).diff() != 0
     if (root_done := per_row((NEXT, keys.DONE))) is not None:
-        begins[..., 1:] |= (root_done & stepped)[..., :-1]
+        begins[..., 1:] |= (root_done & ended_here)[..., :-1]
     after.setdefault(keys.TRUNCATED, torch.zeros_like(after[keys.DONE]))
     place = torch.arange(rows * steps.shape[1], device=device).view(rows, -1, 1).expand(steps.shape)
     extra = {"row": place // steps.shape[1], "agent": place % steps.shape[1]}

@@ -15,7 +15,7 @@ from torchrl.envs import EnvBase
 
 from marl_envs.core.env import Env, require_env
 from marl_envs.core.errors import ContractError, InputError, suggest
-from marl_envs.core.keys import STEP, Frame, whole_number
+from marl_envs.core.keys import FAULTED, STEP, Frame, whole_number
 from marl_envs.core.masks import ended_rows, requested_masks, spawn_masks
 from marl_envs.transforms.env import TransformedEnv
 
@@ -57,6 +57,7 @@ class Moment(NamedTuple):
     episode: NDArray[np.int64]  # numbered in the order of their starts; IDLE where none counts
     time: NDArray[np.int64]
     ended: NDArray[np.bool_]
+    spoilt: NDArray[np.int64]  # episodes that a worker's fault has cut short; they start again
 
 
 def as_ours(env: EnvBase) -> Env:
@@ -87,11 +88,13 @@ def play(
         starting: NDArray[np.bool_] = free & (free.cumsum() <= count)
         episode[starting] = started + np.arange(starting.sum())
         started += int(starting.sum())
-        if seed is not None and starting.any():
-            edge.engine.seed_episodes(
-                seed, shaped(np.where(starting, first_episode + episode, IDLE))
-            )
+        seed_starts(starting)
         return starting
+
+    def seed_starts(starting: NDArray[np.bool_]) -> None:
+        if seed is not None and starting.any():
+            streams = np.where(starting, first_episode + episode, IDLE)
+            edge.engine.seed_episodes(seed, shaped(streams))
 
     if seed is not None and first_episode == 0:
         env.set_seed(seed)
@@ -106,8 +109,10 @@ def play(
         transition.pop((STEP,), None)
         current = edge.engine.current
         ended = ended_rows(tree, current).cpu().numpy().reshape(-1)
-        yield Moment(transition, episode.copy(), time, ended & counted)
-        steps += int(counted.sum())
+        faulted = current[(FAULTED,)].cpu().numpy().reshape(-1) if (FAULTED,) in current else False
+        lost = counted & faulted
+        yield Moment(transition, episode.copy(), time, ended & counted & ~lost, episode[lost])
+        steps += int(counted.sum() - (time[lost] + 1).sum())
         time = (time + 1) * (counted & ~ended)
         if time.max() >= quota.max_steps:
             raise ContractError(
@@ -115,13 +120,15 @@ def play(
                 "Give the env a time limit, or raise max_steps."
             )
         masks = spawn_masks(tree, current, current, active) if layout.spawning else None
-        if (ended & (counted | (active is None))).any():
-            episode[ended] = IDLE
+        if ended.any():
+            episode[ended & ~lost] = IDLE
+            seed_starts(lost)
             # Rows that can't wait play on, and their steps are dropped.
-            restart = start_in(ended & counted) | (ended & (not layout.can_freeze))
-            whole = requested_masks(tree, {(): shaped(restart)})
+            restart = start_in(ended & counted & ~lost) | (ended & (not layout.can_freeze))
+            whole = requested_masks(tree, {(): shaped(restart | faulted)})
             masks = masks if whole is None else whole.joined(masks)
         data = edge.apply_masks(masks, transition)
+    edge.mark_played_out()
 
 
 @contextlib.contextmanager

@@ -33,6 +33,7 @@ _OF_TWINS = {
     "no leak between episodes": twin_checks.no_leak,
     "frozen rows": twin_checks.frozen_rows,
     "serial, parallel and transformed runs agree": twin_checks.wrappers,
+    "snapshots": twin_checks.snapshots,
 }
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torchrl.envs import EnvBase
 
+from marl_envs.authoring.env import AuthoredEnv
 from marl_envs.batching.envs import ParallelEnv, SerialEnv
 from marl_envs.core.env import Env
 from marl_envs.core.errors import InputError
@@ -140,6 +141,8 @@ def untouched(twins: Twins, steps: list[Step]) -> None:
 
 def frozen_rows(twins: Twins, steps: list[Step]) -> None:
     run, calm = twins.start(), twins.start()
+    if not (run.layout.can_freeze or run.layout.foreign):
+        raise Untested("optional, and not supported")
     fix = "Leave the rows whose '_step' is false as they are, and pay them 0."
     words = "Rule 9 (a false '_step' freezes a row)", "as before the frozen step", fix
     run.reset(), calm.reset()
@@ -157,7 +160,10 @@ def frozen_rows(twins: Twins, steps: list[Step]) -> None:
         ):
             raise
         raise Untested(f"optional, and not supported ({error})") from None
-    if found := run.difference(got, expected, frozen):
+    if any(isinstance(part, AuthoredEnv) for part in run.env.modules()):
+        fix = "Keep each row's state in tensors or NumPy arrays that start with the batch size."
+        _agree(run, got, expected, 3, (words[0], "as without the frozen step", fix), frozen)
+    elif found := run.difference(got, expected, frozen):
         raise Untested(
             f"the row stood still, but then went on otherwise ({found[0]} {found[2]}); that is "
             "expected only if the simulator draws random numbers for the whole batch"
@@ -178,3 +184,21 @@ def wrappers(twins: Twins, steps: list[Step]) -> None:
             raise Untested(f"{name} refuses the env: {error}") from None
         words = "Rule 8 (wrapping changes no reset)", f"as without {name}", fix
         _replay(run, steps, words, lambda: None)
+
+
+def snapshots(twins: Twins, steps: list[Step]) -> None:
+    run, resumed = (
+        twins.start(seed, lambda make: TransformedEnv(make())) for seed in (SEED, OTHER_SEED)
+    )
+    run.reset()
+    half = run.play(len(steps) // 2)
+    try:
+        resumed.env.load_state_dict(run.env.state_dict())
+    except InputError as error:
+        raise Untested(f"optional, and not supported ({error})") from None
+    resumed.data = resumed.env.current_input()
+    fix = "Keep state in attributes, not in closures or globals."
+    words = "Snapshots", "as in the run that was saved", fix
+    for step in steps[len(half) :]:
+        got = resumed.step(step.number, actions=step.before)
+        _agree(resumed, got.after, step.after, step.number, words)

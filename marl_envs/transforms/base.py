@@ -18,13 +18,14 @@ from torch import Tensor
 from torchrl.data import Composite, TensorSpec
 
 from marl_envs.core import specs
-from marl_envs.core.engine import Engine, ResetArgs, with_frozen_rows
+from marl_envs.core.engine import Engine, ResetArgs, is_machinery, with_frozen_rows
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import Frame, Key, show
+from marl_envs.core.keys import FAULTED, Frame, Key, show
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, birth_masks, passed_down
 from marl_envs.core.outputs import OutputReader
 from marl_envs.core.packing import Packer
+from marl_envs.core.parts import Holdings
 from marl_envs.core.requests import take_reset_masks, take_step_mask
 from marl_envs.core.seeding import Seeding
 from marl_envs.core.stage import Stage
@@ -145,6 +146,7 @@ class Tracker:
         self.inputs: Frame = {}  # of the step under way
         self.active: Tensor | None = None
         self.first_row = 0  # the env's place in the batch that it is part of
+        self._may_fault = (FAULTED,) in below.observations
         self._all_shown = len(self.shown) == len(self.slots)
         self._restarts = {
             slot.key: slot.key if slot.restarts_with is None else slot.restarts_with
@@ -170,9 +172,13 @@ class Tracker:
 
     def stepped(self, after: Frame, inputs: Frame, active: Tensor | None) -> Frame:
         self.inputs, self.active = inputs, active
+        if self._may_fault:  # Nothing is learned or counted from a step that never happened.
+            self.active = ~after[(FAULTED,)] if active is None else active > after[(FAULTED,)]
         values = self.transform._next(self, after)
-        if active is not None:
-            values = with_frozen_rows(self.layout, values, self.last, active)
+        if self.active is not None:
+            flags = {key: after[key] for key in self.below.flags} if self._may_fault else {}
+            values = with_frozen_rows(self.layout, values, self.last, self.active)
+            values.update({key: values[key] | x for key, x in flags.items() if key in values})
         self.last = values
         if self.below.births_in_step:
             born = birth_masks(self.below.tree, self.before, after)
@@ -257,3 +263,15 @@ class OwnStage(Stage):
         for tracker in self._trackers if seeding.seed is None else ():
             tracker.first_row = seeding.first_row
         super().seed(seeding)
+
+    def holdings(self) -> Holdings:
+        frames = {"current": self.current}
+        for at, tracker in enumerate(self._trackers):
+            frames.update({f"last {at}": tracker.last, f"before {at}": tracker.before})
+        transforms = [tracker.transform for tracker in self._trackers]
+        return Holdings(frames, transforms, is_machinery, True, ", ".join(map(repr, transforms)))
+
+    def adopt(self, frames: dict[str, dict[Any, Tensor]]) -> None:
+        super().adopt(frames)
+        for at, tracker in enumerate(self._trackers):
+            tracker.last, tracker.before = frames[f"last {at}"], frames[f"before {at}"]

@@ -72,6 +72,8 @@ class TransformedEnv(Env, torchrl.envs.TransformedEnv):
             raise CallOrderError("The env is closed. Make a new one.")
         self.transform.empty_cache()
         engine = engine_of(self.base_env)
+        masks_actions = any(isinstance(part, torchrl.envs.ActionMask) for part in parts)
+        self.__dict__.update(_base_actions=engine.layout.actions, _masks_actions=masks_actions)
         for ours, run in groupby(parts, lambda part: isinstance(part, Transform)):
             engine = (OwnStage if ours else TorchRLStage)(engine, list(run))
         return engine
@@ -101,9 +103,11 @@ class TransformedEnv(Env, torchrl.envs.TransformedEnv):
         return following
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
-        base = self.base_env
-        if not isinstance(base, Env) and internals.overrides(base, EnvBase, "rand_action"):
-            return torchrl.envs.TransformedEnv.rand_action(self, tensordict)
+        base, actions = self.base_env, self._edge.layout.actions
+        # An env may know which actions are legal, unless the transforms have changed them.
+        knows = not isinstance(base, Env) and internals.overrides(base, EnvBase, "rand_action")
+        if knows and actions == self._base_actions and not self._masks_actions:
+            return base.rand_action(tensordict)
         return super().rand_action(tensordict)
 
     def to(self, device: Any) -> Self:

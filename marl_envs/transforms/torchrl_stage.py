@@ -12,13 +12,14 @@ from torchrl.envs import CatFrames, Transform, VecNorm, VecNormV2
 
 from marl_envs.core import internals, specs
 from marl_envs.core.actions import ActionChecker
-from marl_envs.core.engine import Engine, ResetArgs, with_frozen_rows
+from marl_envs.core.engine import Engine, ResetArgs, is_machinery, with_frozen_rows
 from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import NEXT, RESET, ROOT, STEP, Frame, nested_key, show
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, masks_of, passed_down, still_ended
 from marl_envs.core.outputs import OutputReader
 from marl_envs.core.packing import Packer, copied
+from marl_envs.core.parts import Holdings
 from marl_envs.core.requests import take_step_mask
 from marl_envs.core.row_state import SavedRows
 from marl_envs.core.stage import Stage
@@ -75,6 +76,12 @@ class TorchRLStage(Stage):
         for key in lower.keys() & layout.observed.keys():
             own, seen = after[key].to(layout.device), lower[key].to(layout.device)
             frame[key] = torch.where(frame[key] == seen, own, frame[key])
+        # A shifted reward would pay the dead.
+        for key in layout.rewards:
+            level = layout.tree.owner(key)
+            if level is not None and level.has_alive:
+                alive = layout.tree.fit(self.current[level.alive], key, frame[key].shape)
+                frame[key] = torch.where(alive, frame[key], layout.no_rewards[key])
         if saved is not None and active is not None:
             saved.restore_except(active)
             frame = with_frozen_rows(layout, frame, self.current, active)
@@ -112,6 +119,11 @@ class TorchRLStage(Stage):
             else:
                 data = internals.transform_reset(transform, given, data)
         return self._reader.after_reset(data, masks, self.current, args.data)
+
+    def holdings(self) -> Holdings:
+        return Holdings(
+            {"current": self.current}, self._transforms, is_machinery, True, self._names
+        )
 
     def _reset_data(self, masks: Masks | None, args: ResetArgs) -> TensorDictBase:
         """What TorchRL would hand its transforms: state and masks."""

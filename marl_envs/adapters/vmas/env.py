@@ -17,12 +17,13 @@ from marl_envs.adapters.vmas.catalogue import ROWS_INTERACT, check_options
 from marl_envs.adapters.vmas.resets import resetter_for, shipped_name
 from marl_envs.adapters.vmas.rows import SavedWorld
 from marl_envs.adapters.vmas.streams import PrivateStream
-from marl_envs.core.engine import NO_ARGS, Engine, ResetArgs, with_frozen_rows
+from marl_envs.core.engine import NO_ARGS, Engine, ResetArgs, is_machinery, with_frozen_rows
 from marl_envs.core.env import Env, default_device
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ROOT, Frame
 from marl_envs.core.layout import zeros
 from marl_envs.core.masks import Masks, complete_flags
+from marl_envs.core.parts import Holdings
 from marl_envs.core.row_state import find_arrays
 from marl_envs.core.seeding import Seeding, checked_seed, digest
 
@@ -128,6 +129,15 @@ class _VmasEngine(Engine):
         self.current = frame
         return frame
 
+    def holdings(self) -> Holdings:
+        simulator = self._simulator
+        # The entities come first, so that a goal that is one of them is saved as a reference.
+        state = [*simulator.world.entities, simulator.scenario, simulator.steps]
+        state += [self._resetter, self._steps, self._resets]
+        name = shipped_name(simulator.scenario) or type(simulator.scenario).__name__
+        settings = f"VMAS {name}, max_steps={simulator.max_steps}"
+        return Holdings({"current": self.current}, state, _is_no_state, settings=settings)
+
     def seed(self, seeding: Seeding) -> None:
         self._seed = self._seed if seeding.seed is None else seeding.seed
         # Two streams, so that a reset of some rows leaves the noise in the others as it was.
@@ -136,6 +146,10 @@ class _VmasEngine(Engine):
             for use in ("steps", "resets")
         )
         self._resetter.forget()
+
+
+def _is_no_state(value: Any) -> bool:
+    return isinstance(value, Agents) or is_machinery(value)
 
 
 def _import_vmas() -> Any:

@@ -43,7 +43,8 @@ class RowByRow:
 
     def __init__(self, scenario: Any, agents: Agents, wipe: bool) -> None:
         self._scenario, self._agents = scenario, agents
-        self._built = self._unplayed = SavedWorld(scenario, scenario) if wipe else None
+        self._built = SavedWorld(scenario, scenario) if wipe else None
+        self._unplayed = SavedWorld(scenario, scenario) if wipe else None
 
     def reset(self, mask: Tensor, rows: Tensor) -> Frame:
         scenario, whole = self._scenario, len(rows) == len(mask)

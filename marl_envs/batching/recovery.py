@@ -1,0 +1,56 @@
+"""Brings shards that have failed back to the start of an episode."""
+
+from __future__ import annotations
+
+import logging
+
+import torch
+from torch import Tensor
+
+from marl_envs.batching.transport import Transport
+from marl_envs.core.engine import NO_ARGS
+from marl_envs.core.errors import WorkerError
+from marl_envs.core.masks import align
+from marl_envs.core.seeding import Seeding, checked_seed, digest
+
+_log = logging.getLogger("marl_envs")
+
+
+class Recovery:
+    def __init__(self, transport: Transport, max_restarts: int | None) -> None:
+        self._transport, self._max_restarts = transport, max_restarts
+        self.restarts = [0] * len(transport.layouts)
+        self.seedings: list[Seeding] = []
+        self._options: dict[str, tuple[Tensor, Tensor]] = {}  # values, and the rows that have one
+
+    def note_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
+        for name, value in values.items():
+            old, given = self._options.get(name, (value, rows))
+            self._options[name] = torch.where(align(rows, value.shape), value, old), given | rows
+
+    def recover(self) -> set[int]:
+        """The shards whose episodes were lost. With no restarts, those that raised are reset."""
+        transport, lost = self._transport, set()
+        while failures := transport.take_failures():
+            for index, error in failures.items():
+                lost.add(index)
+                if self._max_restarts is None or self._restart(index, error, self._max_restarts):
+                    transport.refresh("reset", {index: (None, NO_ARGS)})
+        return lost
+
+    def _restart(self, index: int, error: WorkerError, most: int) -> bool:
+        if self.restarts[index] >= most:
+            raise WorkerError(
+                f"After {most} restarts, which is max_restarts: {error}", index
+            ) from error.__cause__
+        self.restarts[index] += 1
+        _log.warning("Restart %d of at most %d: %s", self.restarts[index], most, error)
+        if not self._transport.rebuild(index):
+            return False
+        seeding = self.seedings[index]
+        fresh = digest(checked_seed(seeding.seed), "restart", self.restarts[index]) % 2**31
+        for own in Seeding(None, seeding.first_row), Seeding(fresh, seeding.first_row):
+            self._transport.call("seed", {index: (own,)})
+        for name, (value, rows) in self._options.items():
+            self._transport.call("set_options", {index: ({name: value[index]}, rows[index])})
+        return True
