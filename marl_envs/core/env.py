@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any, Self
 
@@ -15,8 +15,9 @@ from marl_envs.core import internals, rollout, sampling, specs, wrapped
 from marl_envs.core.edge import Edge
 from marl_envs.core.engine import Engine
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import NEXT
+from marl_envs.core.keys import NEXT, RESET, STEP
 from marl_envs.core.layout import zeros
+from marl_envs.core.requests import rows_mask
 from marl_envs.core.seeding import Seeding, checked_seed, digest
 
 
@@ -66,6 +67,15 @@ class Env(internals.EnvHooks):
     def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Reset the rows that `tensordict` shows as done, and spawn the agents that are due."""
         return self._edge.maybe_reset(self._edge.tensordict(tensordict))
+
+    def reset_rows(self, rows: Any) -> TensorDictBase:
+        """`reset` for the rows with these flat indices. Returns the whole batch's next input."""
+        return self.reset({RESET: rows_mask(self._edge.layout, rows)})
+
+    def step_rows(self, tensordict: TensorDictBase, rows: Any) -> TensorDictBase:
+        """`step` for the rows with these flat indices, on a copy of `tensordict` with `_step`."""
+        edge = self._edge
+        return self.step(edge.tensordict(tensordict).copy().set(STEP, rows_mask(edge.layout, rows)))
 
     def append_transform(self, transform: Any) -> Env:
         """This env in a `marl_envs.TransformedEnv` with `transform`."""
@@ -131,6 +141,9 @@ class Env(internals.EnvHooks):
     def __repr__(self) -> str:
         groups = {group: len(names) for group, names in self.group_map.items()}
         return f"{type(self).__name__}(batch_size={tuple(self.batch_size)}, groups={groups})"
+
+    def _for_each_inner(self, function: Callable[[EnvBase], None]) -> None:
+        """Call `function` on the envs inside that are not submodules: those of a batch."""
 
     # TorchRL's own wrappers call these in place of the public methods.
 
