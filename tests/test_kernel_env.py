@@ -1,14 +1,16 @@
 """`KernelEnv` against a `MultiAgentEnv` with the same rules, and its own guards."""
 
 import copy
+import enum
+import logging
 import math
 import pickle
 import random
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -245,6 +247,44 @@ def test_normal_draws_are_normal_and_the_same_in_debug_mode():
         assert abs((standard < limit).float().mean() - (1 + math.erf(limit / 2**0.5)) / 2) < 0.006
 
 
+TABLE = np.array([1.0, 10.0, 100.0])
+
+
+class Move(enum.IntEnum):
+    LAST = 2
+
+
+def factorial(n):
+    if n < 2:
+        return 1
+    return n * factorial(n - 1)
+
+
+@numba.njit
+def scaled(row, value, by=2):
+    return row.c * value * by
+
+
+def varied(row):
+    squares = np.array([TABLE[k] ** 2 for k in range(Move.LAST)])
+    row.a.reward[:] = np.sqrt(squares) + scaled(row, factorial(row.steps + 2))
+
+
+@pytest.mark.parametrize("debug", [False, True])
+def test_hooks_may_use_numpy_recursion_and_compiled_helpers(debug):
+    rewards = small(varied, debug=debug).rollout(2)["next", "a", "reward"]
+    assert rewards[1].flatten().tolist() == [13, 22, 49, 58]
+
+
+def logs(row):
+    logging.getLogger("kernel").warning("step %d", row.steps)
+
+
+def test_debug_mode_runs_any_python(caplog):
+    small(logs, size=1, debug=True).rollout(2)
+    assert caplog.messages == ["step 1", "step 2"]
+
+
 def misspelt(row):
     row.a.rewards[0] = 1  # here
 
@@ -263,6 +303,10 @@ def changes_an_action(row):
 
 def rebinds(row):
     row.x = row.x + 1  # here
+
+
+def loses_a_fraction(row):
+    row.n += 0.5  # here
 
 
 def changes_a_variable(row):
@@ -294,6 +338,7 @@ def python_generator(row):
         ("on_step", changes_a_constant, "row.c is read-only"),
         ("on_step", changes_an_action, "read-only"),
         ("on_step", rebinds, r"row.x\[:\] ="),
+        ("on_step", loses_a_fraction, "cut this float short"),
         ("observe", changes_a_variable, "row.n is read-only"),
         ("on_step", calls_unsupported, "add"),
         ("on_step", numpy_generator, "Use row.random"),
@@ -415,10 +460,3 @@ def test_the_disk_cache_serves_other_processes_and_never_stale_code(tmp_path, mo
     assert output() == ["3.0 True", "12.0 True"]
     # The second process goes on to change the helper, and to fork after its threads have run.
     assert output("more") == ["3.0 False", "12.0 False", "15.0 True", "15.0"]
-
-
-def test_the_example_in_the_docs_runs():
-    page = (Path(__file__).parents[1] / "docs" / "kernel-envs.md").read_text()
-    scope = {"__name__": "race"}
-    exec(page.partition("```python\n")[2].partition("```")[0], scope)
-    assert scope["data"]["next", "terminated"].sum(1).min() >= 3

@@ -63,6 +63,15 @@ def test_workers_change_no_trajectory():
             assert (ours == theirs.reshape(6)).all()
 
 
+def test_whole_episodes_do_not_depend_on_the_rows_that_play_them():
+    def stay(td):
+        return td.set(("agent", "action"), torch.zeros(*td.shape, 3, dtype=torch.int64))
+
+    envs = (make("mpe/simple_spread", rows) for rows in (2, 5))
+    one, other = (marl_envs.collect_episodes(env, stay, episodes=7, seed=3) for env in envs)
+    assert (one["state"] == other["state"]).all() and len(one["state"].unique(dim=0)) == 7
+
+
 def test_listing_the_worlds_imports_neither_torch_nor_numba():
     code = (
         "import sys, marl_envs; assert 'mpe/simple_tag' in marl_envs.list_envs(); "

@@ -141,7 +141,7 @@ def no_attribute(fields: Fields, path: tuple[str, ...], name: str) -> str:
     return f"{problem} {suggest(name, children(fields, path), cutoff=0.7)}"
 
 
-def not_assignable(fields: Fields, path: tuple[str, ...], name: str) -> str | None:
+def not_assignable(fields: Fields, path: tuple[str, ...], name: str, is_float: bool) -> str | None:
     """Why `row.<path>.<name> = value` is refused, if it is."""
     places, full = children(fields, path), dotted((*path, name))
     if name not in places:
@@ -149,7 +149,14 @@ def not_assignable(fields: Fields, path: tuple[str, ...], name: str) -> str | No
     at = places[name]
     if at is None or not fields[at].writable:
         return f"{full} is read-only in this hook."
-    return f"{full} is an array. Write into it: {full}[:] = ..." if fields[at].shape else None
+    if fields[at].shape:
+        return f"{full} is an array. Write into it: {full}[:] = ..."
+    if is_float and "float" not in fields[at].dtype:
+        return (
+            f"{full} holds {fields[at].dtype}, which would cut this float short. Declare it as a "
+            "float, such as 0.0, or round the value with int()."
+        )
+    return None
 
 
 def dotted(path: tuple[str, ...]) -> str:

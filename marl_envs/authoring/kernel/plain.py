@@ -71,7 +71,8 @@ class _Row:
         return vars(self)[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        problem = not_assignable(self._fields, self._path, name)
+        is_float = isinstance(value, float | np.floating)
+        problem = not_assignable(self._fields, self._path, name, is_float)
         if problem:
             raise AttributeError(problem)
         self._arrays[self._places[name]][()] = value

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 from numba import from_dtype, types
-from numba.core import cgutils
+from numba.core import cgutils, ir
 from numba.core.errors import TypingError
+from numba.core.rewrites import Rewrite, register_rewrite
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import (
     infer_getattr,
@@ -74,6 +75,22 @@ class _RowAttributes(AttributeTemplate):
         return _attribute_type(row, name)
 
 
+class _AssignmentCheck(Rewrite):
+    """Rewrites nothing. This is the last stage at which a value's own type is known."""
+
+    def match(self, function: Any, block: Any, type_of: Any, signatures: Any) -> bool:
+        for step in block.find_insts(ir.SetAttr):
+            row, is_float = (
+                type_of[step.target.name],
+                isinstance(type_of[step.value.name], types.Float),
+            )
+            if isinstance(row, RowType):
+                problem = not_assignable(row.fields, row.path, step.attr, is_float)
+                if problem:
+                    raise TypingError(problem, loc=step.loc)
+        return False
+
+
 def _attribute_type(row: RowType, name: str) -> Any:
     if name == RANDOM and not row.path:
         return RandomType()
@@ -131,9 +148,6 @@ def _get(context: Any, builder: Any, row: RowType, value: Any, name: str) -> Any
 
 def _set(context: Any, builder: Any, signature: Any, arguments: Any, name: str) -> None:
     row, given = signature.args
-    problem = not_assignable(row.fields, row.path, name)
-    if problem:
-        raise TypingError(problem)
     at, item = children(row.fields, row.path)[name], _attribute_type(row, name)
     assert at is not None
     parts = cgutils.create_struct_proxy(row)(context, builder, value=arguments[0])
@@ -201,6 +215,7 @@ def _add_draw(draw: Any) -> None:
 register_model(RowType)(_RowModel)
 register_model(RandomType)(_RandomModel)
 infer_getattr(_RowAttributes)
+register_rewrite("after-inference")(_AssignmentCheck)
 lower_getattr_generic(RowType)(_get)
 lower_setattr_generic(RowType)(_set)
 overload_method(RandomType, "bits")(lambda random: lambda random: next_bits(random))

@@ -10,6 +10,7 @@ import dis
 import enum
 import hashlib
 import secrets
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,8 +19,8 @@ import numpy as np
 
 from marl_envs.core.errors import ContractError
 
-# Numba has its own versions of these packages' functions.
-_BUILT_IN = frozenset({"builtins", "cmath", "math", "numba", "numpy", "operator", "scipy"})
+# Not the author's code. Numba has its own versions of these packages' functions, or none.
+_BUILT_IN = frozenset({*sys.stdlib_module_names, "numba", "numpy", "scipy", "torch"})
 
 
 class Source:
@@ -179,7 +180,7 @@ def _describe(value: Any) -> Any:
         return str(value.dtype), value.tobytes()
     plain = types.ModuleType | int | float | complex | str | bytes | enum.Enum | slice | None
     named = value if isinstance(value, type | types.BuiltinFunctionType) else type(value)
-    if isinstance(value, plain) or _package(named) in {*_BUILT_IN, "_operator"} - {"numba"}:
+    if isinstance(value, plain) or _package(named) in ("builtins", "cmath", "math", "numpy"):
         return repr(value)
     # There is no telling when such a value has changed, so code that uses it is never reused.
     return secrets.token_hex()
