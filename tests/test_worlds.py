@@ -63,6 +63,17 @@ def test_workers_change_no_trajectory():
             assert (ours == theirs.reshape(6)).all()
 
 
+def test_a_large_batch_plays_as_a_small_one_does():
+    """Large tensors are blended in another way, and a few rows show whether it is right."""
+    small, large = (make("arena/skirmish", n, seed=1, max_steps=25) for n in (4, 700))
+    few, many = small.reset(), large.reset()
+    for _ in range(80):
+        actions = large.rand_action(many).select(*large.action_keys)[:4]
+        ours, few = small.step_and_maybe_reset(few.update(actions))
+        theirs, many = large.step_and_maybe_reset(many)
+        assert (ours == theirs[:4]).all() and (few == many[:4]).all()
+
+
 def test_whole_episodes_do_not_depend_on_the_rows_that_play_them():
     def stay(td):
         return td.set(("agent", "action"), torch.zeros(*td.shape, 3, dtype=torch.int64))

@@ -29,8 +29,7 @@ class SimpleAdversary(ParticleEnv):
     @staticmethod
     def on_reset(row: Any) -> None:
         row.goal = row.random.integers(0, len(row.landmarks))
-        physics.scatter(row.random, row.position, 1.0)
-        physics.scatter(row.random, row.landmarks, 1.0)
+        physics.scatter(row, 1.0)
 
     @staticmethod
     def on_step(row: Any) -> None:

@@ -14,10 +14,12 @@ MOVES = 5  # none, left, right, down, up
 _FAR = 30.0
 
 
-def scatter(random: Any, points: Any, extent: float) -> None:
-    for i in range(len(points)):
-        points[i, 0] = random.uniform(-extent, extent)
-        points[i, 1] = random.uniform(-extent, extent)
+def scatter(row: Any, extent: float) -> None:
+    """Place the agents within 1 of the middle on each axis, and the landmarks within `extent`."""
+    for points, far in (row.position, 1.0), (row.landmarks, extent):
+        for i in range(len(points)):
+            points[i, 0] = row.random.uniform(-far, far)
+            points[i, 1] = row.random.uniform(-far, far)
 
 
 def squared_distance(points: Any, i: int, others: Any, j: int) -> Any:

@@ -34,8 +34,7 @@ class SimpleReference(ParticleEnv):
     def on_reset(row: Any) -> None:
         for i in range(2):
             row.goal[i] = row.random.integers(0, 3)
-        physics.scatter(row.random, row.position, 1.0)
-        physics.scatter(row.random, row.landmarks, 1.0)
+        physics.scatter(row, 1.0)
 
     @staticmethod
     def on_step(row: Any) -> None:

@@ -45,8 +45,7 @@ class SimpleSpread(ParticleEnv):
 
     @staticmethod
     def on_reset(row: Any) -> None:
-        physics.scatter(row.random, row.position, 1.0)
-        physics.scatter(row.random, row.landmarks, 1.0)
+        physics.scatter(row, 1.0)
 
     @staticmethod
     def on_step(row: Any) -> None:

@@ -58,8 +58,7 @@ class SimpleTag(ParticleEnv):
 
     @staticmethod
     def on_reset(row: Any) -> None:
-        physics.scatter(row.random, row.position, 1.0)
-        physics.scatter(row.random, row.landmarks, 0.9)
+        physics.scatter(row, 0.9)
 
     @staticmethod
     def on_step(row: Any) -> None:
