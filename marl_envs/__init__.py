@@ -7,6 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from marl_envs import transforms
+    from marl_envs.adapters.brax import from_brax
+    from marl_envs.adapters.envpool.env import from_envpool
+    from marl_envs.adapters.gymnasium.env import from_gymnasium
+    from marl_envs.adapters.isaaclab.env import from_isaaclab
+    from marl_envs.adapters.pettingzoo.env import from_pettingzoo
+    from marl_envs.adapters.tianshou import from_tianshou
     from marl_envs.adapters.vmas.env import from_vmas
     from marl_envs.authoring.env import MultiAgentEnv
     from marl_envs.authoring.group import Group
@@ -25,6 +31,12 @@ __all__ = [
     "SerialEnv",
     "TransformedEnv",
     "WorkerError",
+    "from_brax",
+    "from_envpool",
+    "from_gymnasium",
+    "from_isaaclab",
+    "from_pettingzoo",
+    "from_tianshou",
     "from_vmas",
     "list_envs",
     "make",
@@ -34,6 +46,12 @@ __all__ = [
 
 # Names load on first use: torch takes seconds to import, and `marl-envs --help` doesn't need it.
 _MODULES = {
+    "adapters.brax": ["from_brax"],
+    "adapters.envpool.env": ["from_envpool"],
+    "adapters.gymnasium.env": ["from_gymnasium"],
+    "adapters.isaaclab.env": ["from_isaaclab"],
+    "adapters.pettingzoo.env": ["from_pettingzoo"],
+    "adapters.tianshou": ["from_tianshou"],
     "adapters.vmas.env": ["from_vmas"],
     "authoring.env": ["MultiAgentEnv"],
     "authoring.group": ["Group"],

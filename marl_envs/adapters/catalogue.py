@@ -7,6 +7,14 @@ from functools import partial
 from marl_envs.adapters.vmas import catalogue as vmas
 from marl_envs.core.entries import Entry
 
+# Families that take any name their library knows. Listing those would mean importing it.
+_OPEN = {
+    "brax": "marl_envs.adapters.brax:make_brax",
+    "envpool": "marl_envs.adapters.envpool.env:make_envpool",
+    "gymnasium": "marl_envs.adapters.gymnasium.env:make_gymnasium",
+    "pettingzoo": "marl_envs.adapters.pettingzoo.env:make_pettingzoo",
+}
+
 
 def ids() -> list[str]:
     return [f"vmas/{name}" for name in vmas.scenario_files()]
@@ -17,4 +25,4 @@ def entry(id: str) -> Entry | None:
     if family == "vmas" and name in vmas.scenario_files():
         factory = "marl_envs.adapters.vmas.env:make_vmas"
         return Entry(factory, (name,), partial(vmas.check_options, name))
-    return None
+    return Entry(_OPEN[family], (name,)) if family in _OPEN and name else None

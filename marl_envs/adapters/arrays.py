@@ -1,0 +1,103 @@
+"""The engine of a simulator that speaks NumPy."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from marl_envs.adapters.base import SimulatorEngine
+from marl_envs.adapters.spaces import Array, numpy_dtype
+from marl_envs.core.engine import NO_ARGS, ResetArgs
+from marl_envs.core.keys import DONE, ROOT, Frame, Key
+from marl_envs.core.layout import Layout, Specs
+from marl_envs.core.masks import Masks
+
+# A frame as arrays, each with one leading dimension of rows, even for a batch size of ().
+Arrays = dict[Key, Array]
+
+
+class ArrayEngine(SimulatorEngine):
+    """Turns masks into row numbers. A row that has ended waits, unchanged, for its reset.
+
+    `shown` is the current frame, and shares its memory: write to copies only.
+    """
+
+    def __init__(self, layout: Layout, seed: int | None) -> None:
+        super().__init__(layout, seed)
+        self.every_row: Array = np.arange(self.count, dtype=np.int32)
+        self.blank, self.no_rewards = self._zeros(layout.observed), self._zeros(layout.rewards)
+        self.shown = self.blank
+        self._plain = len(layout.batch_size) == 1 and layout.device.type == "cpu"
+
+    @abstractmethod
+    def reset_rows(self, rows: Array) -> Arrays:
+        """All observations and flags. `rows` is `every_row` itself in a reset with no mask."""
+
+    @abstractmethod
+    def step_rows(self, rows: Array, actions: Arrays) -> Arrays:
+        """The same, with rewards. `actions` has every row, and is the caller's memory."""
+
+    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
+        if masks is None:
+            rows, self.shown = self.every_row, self.blank
+        else:
+            mask = masks.given.get(ROOT)
+            if mask is None or not len(rows := self._array(mask).nonzero()[0]):
+                return self.current
+        return self._show(self.reset_rows(rows))
+
+    def step(self, inputs: Frame, active: Tensor | None) -> Frame:
+        rows, waiting = self.every_row, self.shown[DONE,]
+        if active is not None:
+            waiting = waiting | ~self._array(active)
+        if np.count_nonzero(waiting):
+            rows = np.flatnonzero(~waiting)
+            if not len(rows):
+                return self._show({**self.shown, **self.no_rewards})
+        actions = {key: self._array(inputs[key]) for key in self.layout.actions}
+        return self._show(self.step_rows(rows, actions))
+
+    def copies(self, rewards: bool) -> Arrays:
+        """The current frame, to be written to row by row."""
+        arrays = {key: self.shown[key].copy() for key in self.blank}
+        if rewards:
+            arrays.update({key: zeros.copy() for key, zeros in self.no_rewards.items()})
+        return arrays
+
+    def placed(self, rows: Array, new: Arrays) -> Arrays:
+        """Whole arrays from `new`, which holds only `rows` and is given up."""
+        if rows is self.every_row:
+            return new
+        arrays = {}
+        for key, values in new.items():
+            arrays[key] = (self.shown[key] if key in self.blank else self.no_rewards[key]).copy()
+            arrays[key][rows] = values
+        return arrays
+
+    def _show(self, arrays: Arrays) -> Frame:
+        self.shown = arrays
+        if self._plain:
+            self.current = dict(zip(arrays, map(torch.from_numpy, arrays.values()), strict=True))
+        else:
+            specs, device = self.layout.outputs, self.layout.device
+            self.current = {
+                key: torch.from_numpy(array).view(specs[key].shape).to(device)
+                for key, array in arrays.items()
+            }
+        return self.current
+
+    def _array(self, tensor: Tensor) -> Array:
+        if self._plain:
+            return tensor.numpy()
+        array = tensor.cpu().numpy()
+        return array if self.layout.batch_size else array[None]
+
+    def _zeros(self, specs: Specs) -> Arrays:
+        rank = len(self.layout.batch_size)
+        return {
+            key: np.zeros((self.count, *spec.shape[rank:]), numpy_dtype(spec.dtype))
+            for key, spec in specs.items()
+        }

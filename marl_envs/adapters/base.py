@@ -1,0 +1,84 @@
+"""What all simulators' engines share: the env around them, their seeds and their refusals."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from marl_envs.core.engine import Engine
+from marl_envs.core.env import Env
+from marl_envs.core.errors import InputError
+from marl_envs.core.keys import ROOT, Key
+from marl_envs.core.layout import Layout, Specs, flag_specs
+from marl_envs.core.seeding import Seeding, checked_seed, digest, simulator_seed
+
+
+class SimulatorEngine(Engine):
+    simulator: Any
+
+    def __init__(self, layout: Layout, seed: int | None) -> None:
+        self.layout, self.current = layout, {}
+        self.count = layout.batch_size.numel()
+        self._seed = None if seed is None else checked_seed(seed)
+        # Simulators are seeded by a reset, so each row's seed waits here for its next one.
+        self.seeds: dict[int, int] = {}
+        self.seed(Seeding(None))
+
+    def seed(self, seeding: Seeding) -> None:
+        self._seed = self._seed if seeding.seed is None else seeding.seed
+        if self._seed is not None:
+            seed = self._seed if self._seed < 2**31 else digest(self._seed) % 2**31
+            self.seeds = {
+                row: simulator_seed(seed, seeding.first_row + row) for row in range(self.count)
+            }
+
+    def take_seeds(self) -> list[int]:
+        """Every row's seed, if they wait, for a simulator that is only seeded as a whole."""
+        seeds, self.seeds = self.seeds, {}
+        return list(seeds.values())
+
+
+class SimulatorEnv(Env):
+    """An outside simulator under our rules. It is `env.simulator`."""
+
+    def __init__(self, engine: SimulatorEngine) -> None:
+        super().__init__(batch_size=engine.layout.batch_size, device=engine.layout.device)
+        self._attach(engine)
+
+    @property
+    def simulator(self) -> Any:
+        engine = self._edge.engine
+        assert isinstance(engine, SimulatorEngine)
+        return engine.simulator
+
+
+def flat_layout(
+    size: torch.Size, device: torch.device, observations: Specs, rewards: Specs, actions: Specs
+) -> Layout:
+    """The layout of an env with no groups, from one row's specs."""
+    nodes: dict[Key, torch.Size] = {
+        key[:end]: size for key in {**observations, **actions} for end in range(len(key))
+    }
+    return Layout(
+        batch_size=size,
+        device=device,
+        nodes=nodes,
+        observations=batched(observations, size, device),
+        flags=flag_specs(ROOT, (*size, 1), device),
+        rewards=batched(rewards, size, device),
+        actions=batched(actions, size, device),
+    )
+
+
+def batched(specs: Specs, size: torch.Size, device: torch.device) -> Specs:
+    return {key: x.to(device).expand(torch.Size((*size, *x.shape))) for key, x in specs.items()}
+
+
+def cannot_wait(source: str, row: int, ended: bool, way_out: str = "") -> InputError:
+    cause = (
+        f"row {row}, which has ended, can't wait. Reset it, or use step_and_maybe_reset"
+        if ended
+        else f"'_step' can't freeze row {row}. Leave '_step' out"
+    )
+    return InputError(f"{source} steps all of its rows at once, so {cause}.{way_out}")

@@ -1,0 +1,1 @@
+"""EnvPool's pools."""

@@ -1,0 +1,1 @@
+"""Gymnasium's single and vector envs."""

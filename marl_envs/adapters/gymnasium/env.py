@@ -1,0 +1,172 @@
+"""`from_gymnasium`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from marl_envs.adapters import factories
+from marl_envs.adapters.base import SimulatorEngine, SimulatorEnv
+from marl_envs.adapters.extras import require
+from marl_envs.adapters.gymnasium import native, vector
+from marl_envs.adapters.gymnasium.rows import RowsEngine
+from marl_envs.adapters.spaces import leaves_of
+from marl_envs.core.env import Env
+from marl_envs.core.errors import InputError
+from marl_envs.core.keys import OBSERVATION
+
+# Gymnasium's vector wrappers that go wrong when only some rows are reset, or change the results'
+# form, with what to do instead.
+_REFUSED_WRAPPERS = {
+    "NormalizeObservation": "Use a transform such as VecNormV2",
+    "NormalizeReward": "Use a transform such as VecNormV2",
+    "RecordEpisodeStatistics": "Use the RewardSum and StepCounter transforms",
+    "RecordVideo": "Wrap a single env",
+    "DictInfoToList": "Leave it out",
+    "ArrayConversion": "Leave it out",
+}
+
+
+def from_gymnasium(
+    env: Any,
+    *,
+    num_envs: int | None = None,
+    num_workers: int = 0,
+    seed: int | None = None,
+    info_keys: Any = (),
+) -> Env:
+    """A Gymnasium env, with the keys "observation", "action" and "reward".
+
+    Args:
+        env: a single env, for batch size `()`; a vector env in any autoreset mode; a function that
+            makes a single env; or a list of such functions, one for each row.
+        num_envs: the total number of rows to make with the function.
+        num_workers: the number of worker processes to spread them over.
+        seed: seeds every row. By default the envs keep their own random state.
+        info_keys: what to keep under "info": names of single numbers, or names with their spaces.
+    """
+    gymnasium = require("gymnasium", "gymnasium")
+    settings = {"seed": seed, "info_keys": info_keys}
+    if factories.is_factory(env):
+        return factories.from_factories(partial(_rows, **settings), env, num_envs, num_workers)
+    factories.require_no_counts("from_gymnasium", num_envs, num_workers)
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        return SimulatorEnv(_vector_engine(env, settings))
+    return SimulatorEnv(_rows([env], (), **settings))
+
+
+def make_gymnasium(
+    name: str,
+    num_envs: int,
+    seed: int | None = None,
+    device: Any = None,
+    info_keys: Any = (),
+    **options: Any,
+) -> Env:
+    gymnasium = require("gymnasium", "gymnasium")
+    if name.startswith("ALE/") or "NoFrameskip" in name:
+        require("ale_py", "atari")  # Importing it registers its games.
+
+    def make() -> Any:
+        try:
+            return gymnasium.make(name, **deepcopy(options))
+        except (gymnasium.error.Error, TypeError) as error:
+            raise InputError(f"Can't make gymnasium/{name}: {error}") from error
+
+    engine = partial(_rows, seed=seed, info_keys=info_keys, device=device)
+    return factories.in_this_process(engine, [make] * num_envs)
+
+
+def _rows(envs: list[Any], size: tuple[int, ...], **settings: Any) -> SimulatorEngine:
+    gymnasium = require("gymnasium", "gymnasium")
+    for env in envs:
+        if isinstance(env, gymnasium.vector.VectorEnv):
+            raise InputError(
+                "The function must make a single env. For vector envs in workers, use "
+                "ParallelEnv(n, lambda: from_gymnasium(vector_env_factory()))."
+            )
+        if not isinstance(env, gymnasium.Env):
+            raise InputError(
+                f"from_gymnasium takes a gymnasium.Env, a vector env or a function that makes an "
+                f"env; got {type(env).__name__}. For an id, use make('gymnasium/ID')."
+            )
+        if hasattr(env.unwrapped, "_reset_idx"):
+            raise InputError("This is a batched Isaac Lab env. Use from_isaaclab.")
+    return RowsEngine(envs, size, **settings)
+
+
+def _vector_engine(env: Any, settings: dict[str, Any]) -> SimulatorEngine:
+    stock = require("gymnasium.vector", "gymnasium")
+    base, size = env.unwrapped, (env.num_envs,)
+    kinds = {kind.__name__ for kind in type(base).__mro__}
+    _check_wrappers(env)
+    if "EnvPoolMixin" in kinds:
+        raise InputError("This is an EnvPool pool. Use from_envpool, with no wrapper.")
+    if type(env) is stock.SyncVectorEnv:
+        # Its own loop adds nothing but the autoreset, and can't leave a row out.
+        return RowsEngine(env.envs, size, env, **settings)
+    if isinstance(base, stock.SyncVectorEnv | stock.AsyncVectorEnv):
+        _check_stock(base)
+        return vector.StockVectorEngine(env, **settings)
+    if "AtariVectorEnv" in kinds:
+        if base.batch_size != base.num_envs:
+            raise InputError(
+                "This AtariVectorEnv is asynchronous: each call returns whichever rows are ready, "
+                "and a step here is of all rows. Leave batch_size out."
+            )
+        return vector.AtariEngine(env, **settings)
+    if type(env).__name__ == "CartPoleVectorEnv" and type(env).__module__.startswith("gymnasium."):
+        return native.CartPoleEngine(env, **settings)
+    if "FunctionalJaxVectorEnv" in kinds:
+        return RowsEngine(native.single_envs(env), size, env, **settings)
+    if native.honours_reset_mask(env):
+        return vector.UnknownVectorEngine(env, **settings)
+    return RowsEngine([native.OneRow(env, row) for row in range(*size)], size, env, **settings)
+
+
+def _wrappers(env: Any) -> Iterator[type]:
+    while env is not env.unwrapped:
+        yield from type(env).__mro__
+        env = env.env
+
+
+def _check_wrappers(env: Any) -> None:
+    for kind in _wrappers(env):
+        if kind.__module__.startswith("gymnasium.") and kind.__name__ in _REFUSED_WRAPPERS:
+            raise InputError(
+                f"The vector wrapper {kind.__name__} can't be used where rows are reset one by "
+                f"one and read as NumPy arrays. {_REFUSED_WRAPPERS[kind.__name__]}."
+            )
+
+
+def _check_stock(base: Any) -> None:
+    """Refuse the two set-ups in which Gymnasium's own vector envs give wrong data."""
+    name = type(base).__name__
+    if base.autoreset_mode.name == "NEXT_STEP" and not getattr(base, "shared_memory", True):
+        raise InputError(
+            f"{name}(shared_memory=False) in NEXT_STEP mode resets a row again after each reset. "
+            "Set shared_memory=True, or autoreset_mode=AutoresetMode.DISABLED."
+        )
+    if base.autoreset_mode.name == "SAME_STEP" and _reuses_observations(base):
+        raise InputError(
+            f"These envs reuse their observation arrays, so {name} in SAME_STEP mode overwrites "
+            "each last observation with the next first one. Choose another autoreset_mode."
+        )
+
+
+def _reuses_observations(base: Any) -> bool:
+    env = base.env_fns[0]()
+    try:
+        env.reset()
+        last, first = env.step(deepcopy(env.action_space).sample())[0], env.reset()[0]
+        leaves = leaves_of(base.single_observation_space, (OBSERVATION,))
+        return (isinstance(last, dict | list) and last is first) or any(
+            np.may_share_memory(leaf.pick(last), leaf.pick(first)) for leaf in leaves
+        )
+    finally:
+        if not any(env is own for own in getattr(base, "envs", ())):
+            env.close()

@@ -1,0 +1,53 @@
+"""Single Gymnasium envs, one for each row."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from marl_envs.adapters.arrays import Arrays
+from marl_envs.adapters.single_agent import SingleAgentEngine, common_spaces
+from marl_envs.adapters.spaces import Array
+
+
+class RowsEngine(SingleAgentEngine):
+    """`owner` is the vector env that `envs` stand for, if any."""
+
+    def __init__(
+        self, envs: list[Any], size: tuple[int, ...], owner: Any = None, **settings: Any
+    ) -> None:
+        if owner is None:
+            spaces = common_spaces((env.observation_space, env.action_space) for env in envs)
+            self.simulator = envs if size else envs[0]
+        else:
+            spaces = owner.single_observation_space, owner.single_action_space
+            self.simulator = owner
+        super().__init__(size, spaces, **settings)
+        self._envs, self._owner = envs, owner
+
+    def reset_rows(self, rows: Array) -> Arrays:
+        arrays = self._observations()
+        for row in rows.tolist():
+            self.write_row(arrays, row, *self._envs[row].reset(seed=self.seeds.pop(row, None)))
+        return {**arrays, **self.restarted(rows)}
+
+    def step_rows(self, rows: Array, actions: Arrays) -> Arrays:
+        arrays, envs, write = self._observations(), self._envs, self.write_row
+        chosen = self.actions.by_row(list(actions.values()))
+        rewards, terminations, truncations = [], [], []
+        for row in rows.tolist():
+            observation, reward, terminated, truncated, info = envs[row].step(chosen[row])
+            write(arrays, row, observation, info)  # Now: envs may share or reuse their arrays.
+            rewards.append(reward)
+            terminations.append(terminated)
+            truncations.append(truncated)
+        return {**arrays, **self.results(rows, rewards, terminations, truncations)}
+
+    def close(self) -> None:
+        if self._owner is not None:
+            self._owner.close()
+        if self._envs is not getattr(self._owner, "envs", None):
+            for env in self._envs:
+                env.close()
+
+    def _observations(self) -> Arrays:
+        return {key: self.shown[key].copy() for key in self.layout.observations}

@@ -1,0 +1,1 @@
+"""Isaac Lab's direct, manager-based and multi-agent envs."""

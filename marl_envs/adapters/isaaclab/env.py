@@ -1,0 +1,166 @@
+"""`from_isaaclab`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from marl_envs.adapters.base import SimulatorEngine, SimulatorEnv, cannot_wait
+from marl_envs.adapters.isaaclab.tasks import (
+    OBSERVATION_VALID,
+    MultiAgentTask,
+    SingleAgentTask,
+    Task,
+)
+from marl_envs.core.engine import NO_ARGS, ResetArgs
+from marl_envs.core.env import Env
+from marl_envs.core.errors import ContractError, InputError
+from marl_envs.core.keys import DONE, ROOT, Frame
+from marl_envs.core.layout import zeros
+from marl_envs.core.masks import Masks, align
+
+# The wrappers that `gymnasium.make` adds, which change no data.
+_PASSIVE = ("OrderEnforcing", "PassiveEnvChecker")
+
+
+def from_isaaclab(
+    env: Any, *, seed: int | None = None, group_map: Any = None, compute_final_obs: bool = False
+) -> Env:
+    """An Isaac Lab env, with batch size `(env.num_envs,)`, on its own device.
+
+    Args:
+        env: a `DirectRLEnv`, `ManagerBasedRLEnv` or `DirectMARLEnv`.
+        seed: for Isaac Lab's `reset`, which seeds the global generators.
+        group_map: for a `DirectMARLEnv`, as for `from_pettingzoo`.
+        compute_final_obs: observe once more before each reset within a step, as the option of this
+            name in newer configurations does. With neither, an episode's last observation is lost:
+            it is NaN, and "observation_valid" is false.
+    """
+    base = getattr(env, "unwrapped", env)
+    if not all(hasattr(base, name) for name in ("_reset_idx", "num_envs", "cfg")):
+        raise InputError(
+            "from_isaaclab takes a DirectRLEnv, ManagerBasedRLEnv or DirectMARLEnv; got "
+            f"{type(base).__name__}."
+        )
+    layer = env
+    while layer is not base:
+        if type(layer).__name__ not in _PASSIVE:
+            raise InputError(
+                f"The wrapper {type(layer).__name__} would miss last observations and resets of "
+                "some rows. Pass env.unwrapped, and use transforms."
+            )
+        layer = layer.env
+    several = hasattr(base, "possible_agents")
+    if group_map is not None and not several:
+        raise InputError(f"group_map is for a DirectMARLEnv; {type(base).__name__} has one agent.")
+    if compute_final_obs and hasattr(base.cfg, "compute_final_obs"):
+        base.cfg.compute_final_obs = True
+    task = MultiAgentTask(base, group_map) if several else SingleAgentTask(base)
+    return SimulatorEnv(_IsaacEngine(task, seed, compute_final_obs))
+
+
+class _IsaacEngine(SimulatorEngine):
+    """Isaac Lab resets rows inside its step. Their first observations wait here for our reset."""
+
+    def __init__(self, task: Task, seed: int | None, compute_final_obs: bool) -> None:
+        super().__init__(task.layout, seed)
+        self.simulator, self._task, self._compute = task.base, task, compute_final_obs
+        layout = self.layout
+        self._running = zeros(layout.flags)
+        self._restarted = self._nowhere = self._running[DONE,]
+        self._running.update({x.alive: ~self._running[x.done] for x in layout.tree.below})
+        self._running[OBSERVATION_VALID] = ~self._nowhere
+        self._firsts: Frame = {}
+
+    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
+        task = self._task
+        if masks is None:
+            values, _ = self.simulator.reset(seed=next(iter(self.take_seeds()), None))
+            self._restarted = self._nowhere
+            self.current = {**task.observations(values), **self._running}
+        elif ROOT in masks.given:
+            mask = masks.given[ROOT]
+            fresh = self._firsts
+            ids = (mask > self._restarted)[:, 0].nonzero()[:, 0]
+            if len(ids):
+                fresh = task.observations(task.restart(ids))
+                if self._firsts:
+                    fresh = _mixed(self._restarted, self._firsts, fresh)
+            self._restarted = self._restarted > mask
+            fresh = {**self.current, **fresh, **self._running}
+            self.current = {
+                key: masks.blend(key, fresh[key], self.current[key]) for key in self.layout.observed
+            }
+        return self.current
+
+    def step(self, inputs: Frame, active: Tensor | None) -> Frame:
+        task, before = self._task, self.current
+        if active is not None and not active.any():
+            self.current = {**before, **self.layout.no_rewards}
+            return self.current
+        waiting = before[DONE,] if active is None else before[DONE,] | ~active
+        if waiting.any():
+            row = int(waiting.nonzero()[0, 0])
+            raise cannot_wait("Isaac Lab", row, ended=bool(before[DONE,][row]))
+        restarted = self._nowhere.clone()
+        finals: list[Frame] = []
+
+        def before_reset(ids: Any) -> None:
+            restarted[slice(None) if ids is None else ids] = True
+            if not finals:
+                finals.append(self._finals())
+
+        with _watching_resets(self.simulator, before_reset):
+            values, *results, _ = self.simulator.step(task.actions(inputs, before))
+        self._restarted, self._firsts = restarted, task.observations(values)
+        frame = {**self._firsts, OBSERVATION_VALID: self._running[OBSERVATION_VALID]}
+        if finals:
+            last = finals[0] or {key: _unknown(value) for key, value in self._firsts.items()}
+            frame.update(_mixed(restarted, last, self._firsts))
+            if not finals[0]:
+                frame[OBSERVATION_VALID] = ~restarted
+        self.current = {**frame, **task.results(results, before, restarted)}
+        return self.current
+
+    def close(self) -> None:
+        self.simulator.close()
+
+    def _finals(self) -> Frame:
+        """Copied on the way into the reset, which overwrites what the observations may alias."""
+        task = self._task
+        if getattr(self.simulator.cfg, "compute_final_obs", False):
+            kept = task.kept_finals()
+            if kept is None:
+                raise ContractError("cfg.compute_final_obs is on, but extras has no 'final_obs'.")
+            return task.observations(kept)
+        return task.observations(task.sense()) if self._compute else {}
+
+
+@contextmanager
+def _watching_resets(base: Any, call: Callable[[Any], None]) -> Iterator[None]:
+    reset, was_own = base._reset_idx, "_reset_idx" in vars(base)
+
+    def watched(env_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        call(env_ids)
+        return reset(env_ids, *args, **kwargs)
+
+    base._reset_idx = watched
+    try:
+        yield
+    finally:
+        if was_own:
+            base._reset_idx = reset
+        else:
+            del base._reset_idx
+
+
+def _mixed(rows: Tensor, chosen: Frame, other: Frame) -> Frame:
+    return {key: torch.where(align(rows, x.shape), chosen[key], x) for key, x in other.items()}
+
+
+def _unknown(like: Tensor) -> Tensor:
+    return torch.full_like(like, torch.nan if like.is_floating_point() else 0)

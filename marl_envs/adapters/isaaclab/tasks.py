@@ -1,0 +1,193 @@
+"""Isaac Lab's kinds of env: their layouts, and their values as frames."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchrl.data import Unbounded
+
+from marl_envs.adapters.base import flat_layout
+from marl_envs.adapters.groups import group_layout, groups_by_name, slot
+from marl_envs.adapters.spaces import Actions, Leaf, leaves_of
+from marl_envs.core.conform import conform
+from marl_envs.core.env import default_device
+from marl_envs.core.errors import ContractError
+from marl_envs.core.keys import (
+    ACTION,
+    ALIVE,
+    DONE,
+    FLAGS,
+    OBSERVATION,
+    REWARD,
+    STATE,
+    TERMINATED,
+    TRUNCATED,
+    Frame,
+    Key,
+)
+from marl_envs.core.layout import Layout, Specs, flag_spec, zeros
+from marl_envs.core.masks import align, derived_ending
+
+OBSERVATION_VALID: Key = ("observation_valid",)
+
+
+class Task(ABC):
+    """Every tensor that these methods return is new: Isaac Lab overwrites its own."""
+
+    layout: Layout
+
+    def __init__(self, base: Any) -> None:
+        self.base = base
+        self._size, self._device = torch.Size([base.num_envs]), default_device(base.device)
+        self._valid: Specs = {OBSERVATION_VALID: flag_spec((1,), self._device)}
+
+    @abstractmethod
+    def actions(self, inputs: Frame, before: Frame) -> Any: ...
+
+    @abstractmethod
+    def observations(self, values: Any) -> Frame: ...
+
+    @abstractmethod
+    def results(self, values: list[Any], before: Frame, restarted: Tensor) -> Frame:
+        """Rewards and flags, from the three middle results of a step."""
+
+    @abstractmethod
+    def kept_finals(self) -> Any:
+        """What `compute_final_obs` has just left in the extras."""
+
+    def sense(self) -> Any:
+        manager = getattr(self.base, "observation_manager", None)
+        return self.base._get_observations() if manager is None else manager.compute()
+
+    def restart(self, ids: Tensor) -> Any:
+        """Reset some rows, and observe all."""
+        base = self.base
+        if hasattr(base, "observation_manager"):
+            return base.reset(env_ids=ids)[0]
+        base._reset_idx(ids)
+        base.scene.write_data_to_sim()
+        base.sim.forward()
+        # Newer versions add their observation noise in a method of its own.
+        return getattr(base, "_compute_observations", base._get_observations)()
+
+    def _copy(self, value: Any, key: Key, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        form = torch.Size((*self._size, *shape)), dtype, self._device
+        return conform(value, key, form, ContractError, "Isaac Lab's ").clone()
+
+    def _read(self, leaf: Leaf, value: Any) -> Tensor:
+        return self._copy(leaf.pick(value), leaf.key, leaf.shape, leaf.spec.dtype)
+
+    def _results(self, reward: Any, terminated: Any, truncated: Any) -> dict[str, Tensor]:
+        return {
+            REWARD: self._copy(reward, (REWARD,), (1,), torch.float32),
+            TERMINATED: self._copy(terminated, (TERMINATED,), (1,), torch.bool),
+            TRUNCATED: self._copy(truncated, (TRUNCATED,), (1,), torch.bool),
+        }
+
+
+class SingleAgentTask(Task):
+    def __init__(self, base: Any) -> None:
+        super().__init__(base)
+        self._leaves = leaves_of(base.single_observation_space, (OBSERVATION,))
+        self._actions = Actions(base.single_action_space, (ACTION,))
+        self.layout = flat_layout(
+            self._size,
+            self._device,
+            {**_specs(self._leaves), **self._valid},
+            {(REWARD,): Unbounded((1,), dtype=torch.float32)},
+            _specs(self._actions.leaves),
+        )
+
+    def actions(self, inputs: Frame, before: Frame) -> Any:
+        return self._actions.as_tensors([inputs[leaf.key] for leaf in self._actions.leaves])
+
+    def observations(self, values: Any) -> Frame:
+        return {leaf.key: self._read(leaf, values) for leaf in self._leaves}
+
+    def results(self, values: list[Any], before: Frame, restarted: Tensor) -> Frame:
+        own = self._results(*values)
+        own[TRUNCATED] |= restarted > own[TERMINATED]
+        own[DONE] = own[TERMINATED] | own[TRUNCATED]
+        return {(name,): value for name, value in own.items()}
+
+    def kept_finals(self) -> Any:
+        return self.base.extras.get("final_obs")
+
+
+class MultiAgentTask(Task):
+    def __init__(self, base: Any, group_map: Any) -> None:
+        super().__init__(base)
+        names = list(base.possible_agents)
+        self._groups = groups_by_name(names, group_map)
+        self._leaves = {x: leaves_of(base.observation_spaces[x], (OBSERVATION,)) for x in names}
+        self._actions = {x: Actions(base.action_spaces[x], (ACTION,)) for x in names}
+        space = base.cfg.state_space
+        self._state = leaves_of(base.state_space, (STATE,)) if space else []
+        self._state_is_observations = isinstance(space, int) and space < 0
+        self.layout = group_layout(
+            self._size,
+            self._device,
+            self._groups,
+            {name: _specs(leaves) for name, leaves in self._leaves.items()},
+            {name: _specs(actions.leaves) for name, actions in self._actions.items()},
+            {**_specs(self._state), **self._valid},
+        )
+        self._idle = zeros(self.layout.actions)
+
+    def actions(self, inputs: Frame, before: Frame) -> Any:
+        """Isaac Lab needs an action for every agent, so those that have ended are given zeros."""
+        actions = {}
+        for group, names in self._groups.items():
+            for place, name in enumerate(names):
+                own = []
+                for leaf in self._actions[name].leaves:
+                    key, at = slot(self.layout.actions, group, place, leaf.key)
+                    alive = align(before[group, ALIVE][:, place], inputs[key][:, at].shape)
+                    own.append(torch.where(alive, inputs[key][:, at], self._idle[key][:, at]))
+                actions[name] = self._actions[name].as_tensors(own)
+        return {name: actions[name] for name in self._actions}
+
+    def observations(self, values: Any) -> Frame:
+        parts: dict[Key, list[Tensor]] = {}
+        for group, names in self._groups.items():
+            for place, name in enumerate(names):
+                if name not in values:
+                    raise ContractError(f"Isaac Lab returned no observation for {name!r}.")
+                for leaf in self._leaves[name]:
+                    key, _ = slot(self.layout.observations, group, place, leaf.key)
+                    parts.setdefault(key, []).append(self._read(leaf, values[name]))
+        frame = {k: x[0] if isinstance(k[1], int) else torch.stack(x, 1) for k, x in parts.items()}
+        state: Any
+        if self._state_is_observations:  # `state()` would join the observations of the last step.
+            state = torch.cat([values[x].reshape(*self._size, -1) for x in self._leaves], -1)
+        else:
+            state = self.base.state() if self._state else None
+        return {**frame, **{leaf.key: self._read(leaf, state) for leaf in self._state}}
+
+    def results(self, values: list[Any], before: Frame, restarted: Tensor) -> Frame:
+        frame: Frame = {}
+        for group, names in self._groups.items():
+            agents = [self._results(*(value[name] for value in values)) for name in names]
+            own = {name: torch.stack([agent[name] for agent in agents], 1) for name in agents[0]}
+            own[TRUNCATED] |= restarted[:, None] > own[TERMINATED]
+            alive = before[group, ALIVE]
+            frame[group, REWARD] = torch.where(alive, own[REWARD], 0)
+            for name in TERMINATED, TRUNCATED:
+                frame[group, name] = torch.where(alive, own[name], before[group, name])
+            frame[group, DONE] = frame[group, TERMINATED] | frame[group, TRUNCATED]
+            frame[group, ALIVE] = ~frame[group, DONE]
+        terminated, truncated = derived_ending(self.layout.tree.below, frame, False, True)
+        assert truncated is not None
+        flags = terminated | truncated, terminated, truncated
+        return {**frame, **{(name,): flag for name, flag in zip(FLAGS, flags, strict=True)}}
+
+    def kept_finals(self) -> Any:
+        finals = {name: self.base.extras[name].get("final_obs") for name in self._leaves}
+        return None if any(final is None for final in finals.values()) else finals
+
+
+def _specs(leaves: list[Leaf]) -> Specs:
+    return {leaf.key: leaf.spec for leaf in leaves}

@@ -1,0 +1,1 @@
+"""PettingZoo's parallel and turn-based envs."""

@@ -1,0 +1,100 @@
+"""Simulators with one agent and Gymnasium's spaces, under TorchRL's flat keys."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torchrl.data import Unbounded
+
+from marl_envs.adapters.arrays import ArrayEngine, Arrays
+from marl_envs.adapters.base import flat_layout
+from marl_envs.adapters.infos import info_entries
+from marl_envs.adapters.spaces import Actions, Array, fitted, leaves_of
+from marl_envs.core.env import default_device
+from marl_envs.core.errors import InputError
+from marl_envs.core.keys import ACTION, DONE, OBSERVATION, REWARD, TERMINATED, TRUNCATED
+
+_FLOAT, _BOOL = np.dtype(np.float32), np.dtype(np.bool_)
+
+
+class SingleAgentEngine(ArrayEngine):
+    """`spaces` are one row's, for observations and for actions."""
+
+    def __init__(
+        self,
+        size: Sequence[int],
+        spaces: tuple[Any, Any],
+        seed: int | None,
+        info_keys: Any,
+        device: Any = None,
+    ) -> None:
+        self.leaves = leaves_of(spaces[0], (OBSERVATION,))
+        self.actions = Actions(spaces[1], (ACTION,))
+        self.infos = info_entries(info_keys)
+        observed = {leaf.key: leaf.spec for leaf in self.leaves}
+        for entry in self.infos:
+            observed.update(entry.specs)
+        layout = flat_layout(
+            torch.Size(size),
+            default_device(device),
+            observed,
+            {(REWARD,): Unbounded((1,), dtype=torch.float32)},
+            {leaf.key: leaf.spec for leaf in self.actions.leaves},
+        )
+        super().__init__(layout, seed)
+
+    def write_row(self, arrays: Arrays, row: int, observation: Any, info: Any) -> None:
+        for leaf in self.leaves:
+            arrays[leaf.key][row] = leaf.read(observation)
+        for entry in self.infos:
+            for key, value in entry.of_row(info).items():
+                arrays[key][row] = value
+
+    def read_batch(self, observations: Any, infos: Any, count: int) -> Arrays:
+        """New arrays from the results of `count` rows."""
+        arrays = {leaf.key: leaf.read(observations, (count,)).copy() for leaf in self.leaves}
+        for entry in self.infos:
+            arrays.update(entry.of_batch(infos, count))
+        return arrays
+
+    def results(self, rows: Array, rewards: Any, terminated: Any, truncated: Any) -> Arrays:
+        """Whole arrays of rewards and flags, from those of `rows`."""
+        terminated = _column(terminated, TERMINATED, len(rows), _BOOL)
+        truncated = _column(truncated, TRUNCATED, len(rows), _BOOL)
+        new: Arrays = {
+            (DONE,): terminated | truncated,
+            (TERMINATED,): terminated,
+            (TRUNCATED,): truncated,
+            (REWARD,): _column(rewards, REWARD, len(rows), _FLOAT),
+        }
+        return self.placed(rows, new)
+
+    def restarted(self, rows: Array) -> Arrays:
+        """The flags after a reset of `rows`."""
+        return self.placed(rows, {key: self.blank[key][: len(rows)] for key in self.layout.flags})
+
+
+def common_spaces(spaces: Iterable[Any]) -> Any:
+    """The spaces that every row must have."""
+    first, *others = spaces
+    for row, own in enumerate(others, 1):
+        if own != first:
+            raise InputError(
+                f"The envs of a batch must have the same spaces: env 0 has {first}, env {row} has "
+                f"{own}. Pad them to one form, or batch them apart."
+            )
+    return first
+
+
+def _column(values: Any, name: str, count: int, dtype: np.dtype[Any]) -> Array:
+    if isinstance(values, list):
+        try:
+            values = np.array(values)
+        except ValueError:  # Some are numbers, and some arrays of one number.
+            values = np.array([fitted(value, (name,), (), dtype) for value in values])
+    if type(values) is np.ndarray and values.shape == (count,) and values.dtype.kind in "biuf":
+        return values.astype(dtype)[:, None]
+    return fitted(values, (name,), (count, 1), dtype)

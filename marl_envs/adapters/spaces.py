@@ -1,0 +1,193 @@
+"""Gymnasium spaces as specs, and their values as flat arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, TensorSpec, Unbounded
+
+from marl_envs.adapters.extras import require
+from marl_envs.core.errors import ContractError, InputError
+from marl_envs.core.keys import Key, show
+
+Array = NDArray[Any]
+
+# Torch can hold these, but hardly compute with them.
+_WIDER = {"uint16": "int32", "uint32": "int64"}
+
+
+class Leaf:
+    """One array of a space: its key in our data, and its `route` in the simulator's values."""
+
+    def __init__(self, key: Key, route: tuple[Any, ...], spec: TensorSpec) -> None:
+        self.key, self.route, self.spec = key, route, spec
+        self.shape, self.dtype = tuple(spec.shape), numpy_dtype(spec.dtype)
+
+    def pick(self, value: Any) -> Any:
+        try:
+            for part in self.route:
+                value = value[part]
+        except (KeyError, IndexError, TypeError):
+            raise ContractError(
+                f"The simulator returned no {show(self.key)}, though its space declares it."
+            ) from None
+        return value
+
+    def read(self, value: Any, lead: tuple[int, ...] = ()) -> Array:
+        """This leaf of `value`, with the batch dimensions `lead`. It may be the simulator's own."""
+        return self.fit(self.pick(value) if self.route else value, lead)
+
+    def fit(self, value: Any, lead: tuple[int, ...]) -> Array:
+        shape = lead + self.shape
+        if type(value) is np.ndarray and value.shape == shape and value.dtype == self.dtype:
+            return value
+        return fitted(value, self.key, shape, self.dtype)
+
+
+def fitted(value: Any, key: Key, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """`value` in this form. NumPy's own assignment would broadcast and round without a word."""
+    array = np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
+    if array.dtype.kind in "biuf" and shape in (array.shape, (*array.shape, 1), array.shape[:-1]):
+        cast = array.astype(dtype)
+        if cast.size == np.prod(shape) and (dtype.kind == "f" or np.array_equal(cast, array)):
+            return cast.reshape(shape)
+    raise ContractError(
+        f"The simulator's {show(key)} must have shape {shape} and fit {dtype}; got "
+        f"{type(value).__name__} of shape {array.shape} and {array.dtype}. Declare a space that "
+        "describes it."
+    )
+
+
+class Actions:
+    """An action space. Discrete actions count from 0 on our side, whatever their `start`."""
+
+    def __init__(self, space: Any, key: Key) -> None:
+        parts = list(_parts(space, key, ()))
+        self.leaves = [Leaf(k, route, _spec(part, k, action=True)) for k, route, part in parts]
+        self._forms = [(part.dtype, _start(part)) for _, _, part in parts]
+        self._whole = [isinstance(part, _spaces().Discrete) for _, _, part in parts]
+        self._assemble = _assembler(space)
+        self._nested = bool(parts[0][1])
+
+    def batched(self, arrays: Sequence[Array]) -> Any:
+        """The simulator's action for a batch, in new arrays, from an array for each leaf."""
+        return self._assemble(iter(self._converted(arrays)))
+
+    def by_row(self, arrays: Sequence[Array]) -> list[Any]:
+        """The simulator's action for each row."""
+        columns = [
+            array.tolist() if whole else [array[row, ...] for row in range(len(array))]
+            for array, whole in zip(self._converted(arrays), self._whole, strict=True)
+        ]
+        if not self._nested:
+            return columns[0]
+        return [self._assemble(iter(values)) for values in zip(*columns, strict=True)]
+
+    def as_tensors(self, tensors: Sequence[Tensor]) -> Any:
+        """As `batched`, for a simulator in torch, which takes a Discrete as a column."""
+        parts = []
+        for tensor, (_, start), whole in zip(tensors, self._forms, self._whole, strict=True):
+            own = tensor.clone() if start is None else tensor + tensor.new_tensor(start)
+            parts.append(own[:, None] if whole else own)
+        return self._assemble(iter(parts))
+
+    def _converted(self, arrays: Sequence[Array]) -> list[Array]:
+        return [
+            (array if start is None else array + start).astype(dtype, order="C")
+            for array, (dtype, start) in zip(arrays, self._forms, strict=True)
+        ]
+
+
+def leaves_of(space: Any, key: Key, route: tuple[Any, ...] = ()) -> list[Leaf]:
+    """The arrays of an observation. A Tuple's parts are named "0", "1" and so on."""
+    return [
+        Leaf(k, way, _spec(part, k, action=False)) for k, way, part in _parts(space, key, route)
+    ]
+
+
+def leaves_like(value: Any, key: Key, route: tuple[Any, ...] = ()) -> list[Leaf]:
+    """As `leaves_of`, from an example, where there is no space."""
+    if isinstance(value, Mapping):
+        parts = (leaves_like(x, (*key, str(name)), (*route, name)) for name, x in value.items())
+        return [leaf for part in parts for leaf in part]
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{show(key)} is a {type(value).__name__}, which no tensor can hold.")
+    like = torch.tensor(array.astype(_WIDER.get(array.dtype.name, array.dtype)))
+    return [Leaf(key, route, Unbounded(like.shape, dtype=like.dtype))]
+
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    return torch.empty(0, dtype=dtype).numpy().dtype
+
+
+def _spaces() -> Any:
+    return require("gymnasium.spaces", "gymnasium")
+
+
+def _children(space: Any) -> dict[Any, Any]:
+    if isinstance(space, _spaces().Dict):
+        return dict(space.spaces)
+    return dict(enumerate(space.spaces)) if isinstance(space, _spaces().Tuple) else {}
+
+
+def _parts(space: Any, key: Key, route: tuple[Any, ...]) -> Iterator[tuple[Key, Any, Any]]:
+    children = _children(space)
+    if not children:
+        yield key, route, space
+    for name, child in children.items():
+        yield from _parts(child, (*key, str(name)), (*route, name))
+
+
+def _assembler(space: Any) -> Callable[[Iterator[Any]], Any]:
+    children = {name: _assembler(child) for name, child in _children(space).items()}
+    if not children:
+        return next
+    if isinstance(space, _spaces().Tuple):
+        return lambda values: tuple(build(values) for build in children.values())
+    return lambda values: {name: build(values) for name, build in children.items()}
+
+
+def _start(space: Any) -> Array | None:
+    start = np.asarray(getattr(space, "start", 0), dtype=np.int64)
+    return start if start.any() else None
+
+
+def _spec(space: Any, key: Key, action: bool) -> TensorSpec:
+    spaces = _spaces()
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        single = isinstance(space, spaces.Discrete)
+        counts = torch.tensor(np.asarray(space.n if single else space.nvec, dtype=np.int64))
+        start = _start(space)
+        if start is not None and not action:
+            low = torch.tensor(start)
+            return Bounded(low, low + counts - 1, counts.shape, dtype=torch.int64)
+        return Categorical(int(counts)) if single else MultiCategorical(counts, counts.shape)
+    if isinstance(space, spaces.MultiBinary):
+        return Binary(shape=torch.Size(space.shape), dtype=torch.int8)
+    if isinstance(space, spaces.Box) and space.dtype.name not in ("uint64", "float128"):
+        return _box_spec(space, action)
+    name = type(space).__name__ if hasattr(space, "sample") else repr(space)
+    detail = f" of {space.dtype}" if isinstance(space, spaces.Box) else ""
+    empty = "empty " * isinstance(space, spaces.Dict | spaces.Tuple)
+    raise InputError(
+        f"{show(key)} has the {empty}space {name}{detail}, which no tensor can hold. Wrap the env "
+        "so that it uses Gymnasium's Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple."
+    )
+
+
+def _box_spec(space: Any, action: bool) -> TensorSpec:
+    dtype = _WIDER.get(space.dtype.name, space.dtype.name)
+    low, high = (torch.tensor(bound.astype(dtype)) for bound in (space.low, space.high))
+    if low.dtype == torch.bool:
+        return Categorical(2, low.shape, dtype=torch.bool)
+    finite = torch.stack([low, high]).isfinite()
+    # A random action can't be drawn between infinite bounds.
+    if not (finite.all() if action else finite.any()):
+        return Unbounded(low.shape, dtype=low.dtype)
+    return Bounded(low, high, low.shape, dtype=low.dtype)

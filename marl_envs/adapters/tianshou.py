@@ -1,0 +1,69 @@
+"""`from_tianshou`."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from marl_envs.adapters.arrays import Arrays
+from marl_envs.adapters.base import SimulatorEnv
+from marl_envs.adapters.extras import require
+from marl_envs.adapters.single_agent import SingleAgentEngine, common_spaces
+from marl_envs.adapters.spaces import Array
+from marl_envs.core.env import Env
+from marl_envs.core.errors import InputError
+
+
+def from_tianshou(env: Any, *, seed: int | None = None, info_keys: Any = ()) -> Env:
+    """A Tianshou vector env, with batch size `(len(env),)`.
+
+    Args:
+        env: the vector env. Step and reset it only through the env returned.
+        seed: seeds every row. By default the envs keep their own random state.
+        info_keys: as for `from_gymnasium`.
+    """
+    if not isinstance(env, require("tianshou.env", "tianshou").BaseVectorEnv):
+        raise InputError(
+            f"from_tianshou takes a vector env such as DummyVectorEnv; got {type(env).__name__}."
+        )
+    if env.is_async:
+        raise InputError(
+            "This vector env is asynchronous: each call returns whichever rows are ready, and a "
+            "step here is of all rows. Leave wait_num and timeout out."
+        )
+    with suppress(AttributeError):
+        if any(env.get_env_attr("agent_idx")):
+            raise InputError("This vector env holds PettingZoo games. Use from_pettingzoo.")
+    return SimulatorEnv(_TianshouEngine(env, seed, info_keys))
+
+
+class _TianshouEngine(SingleAgentEngine):
+    def __init__(self, env: Any, seed: int | None, info_keys: Any) -> None:
+        spaces = common_spaces(zip(env.observation_space, env.action_space, strict=True))
+        super().__init__((len(env),), spaces, seed, info_keys)
+        self.simulator = env
+
+    def reset_rows(self, rows: Array) -> Arrays:
+        arrays = self.copies(rewards=False)
+        # One call gives all of its rows the same seed.
+        calls = [([x], {"seed": self.seeds.pop(x)}) for x in rows.tolist() if x in self.seeds]
+        others = sorted(set(rows.tolist()) - {ids[0] for ids, _ in calls})
+        for ids, options in [*calls, (others, {})] if others else calls:
+            for result in zip(ids, *self.simulator.reset(ids, **options), strict=True):
+                self.write_row(arrays, *result)
+        return {**arrays, **self.restarted(rows)}
+
+    def step_rows(self, rows: Array, actions: Arrays) -> Arrays:
+        arrays, ids = self.copies(rewards=False), rows.tolist()
+        chosen = self.actions.by_row([array[rows] for array in actions.values()])
+        observations, *results, infos = self.simulator.step(chosen, ids)
+        for result in zip(ids, observations, infos, strict=True):
+            self.write_row(arrays, *result)
+        return {**arrays, **self.results(rows, *results)}
+
+    def close(self) -> None:
+        base = self.simulator
+        while hasattr(base, "venv"):
+            base = base.venv
+        if not base.is_closed:
+            self.simulator.close()
