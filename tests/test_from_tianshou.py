@@ -1,16 +1,24 @@
+from functools import partial
+
 import gymnasium
 import pytest
 import torch
 from by_hand import assert_rows_match, counts, seeds
 from pettingzoo.classic.tictactoe import tictactoe
-from tianshou.env import DummyVectorEnv, PettingZooEnv, ShmemVectorEnv, SubprocVectorEnv
+from tianshou.env import DummyVectorEnv, PettingZooEnv, SubprocVectorEnv
 from torchrl.envs.utils import check_env_specs
 
 from marl_envs import InputError, from_tianshou
 
 
 @pytest.mark.filterwarnings("ignore:os.fork:RuntimeWarning")
-@pytest.mark.parametrize("kind", [DummyVectorEnv, SubprocVectorEnv, ShmemVectorEnv])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        DummyVectorEnv,
+        *(partial(SubprocVectorEnv, context="fork", share_memory=x) for x in (False, True)),
+    ],
+)
 def test_rows_step_freeze_and_reset_by_id(kind, closing):
     env = closing(from_tianshou(kind(counts(reuse=True)), seed=7))
     singles = [factory() for factory in counts()]

@@ -39,8 +39,7 @@ def from_tianshou(env: Any, *, seed: int | None = None, info_keys: Any = ()) -> 
 
 class _TianshouEngine(SingleAgentEngine):
     def __init__(self, env: Any, seed: int | None, info_keys: Any) -> None:
-        spaces = common_spaces(zip(env.observation_space, env.action_space, strict=True))
-        super().__init__((len(env),), spaces, seed, info_keys)
+        super().__init__((len(env),), common_spaces(_spaces(env)), seed, info_keys)
         self.simulator = env
 
     def reset_rows(self, rows: Array) -> Arrays:
@@ -62,8 +61,17 @@ class _TianshouEngine(SingleAgentEngine):
         return {**arrays, **self.results(rows, *results)}
 
     def close(self) -> None:
-        base = self.simulator
-        while hasattr(base, "venv"):
-            base = base.venv
-        if not base.is_closed:
+        if not _base(self.simulator).is_closed:
             self.simulator.close()
+
+
+def _base(env: Any) -> Any:
+    return _base(env.venv) if hasattr(env, "venv") else env
+
+
+def _spaces(env: Any) -> list[tuple[Any, Any]]:
+    singles: list[Any] = [getattr(worker, "env", None) for worker in _base(env).workers]
+    if all(hasattr(single, "observation_space") for single in singles):
+        # Asked for its spaces, a DummyVectorEnv gives those under its envs' wrappers.
+        return [(single.observation_space, single.action_space) for single in singles]
+    return list(zip(env.observation_space, env.action_space, strict=True))
