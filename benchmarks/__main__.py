@@ -2,12 +2,15 @@
 
 import sys
 
-from benchmarks import counting, vmas_resets
+from benchmarks import counting, simulators, vmas_resets
 
 BENCHMARKS = {
     "counting-speed": counting.speed,
     "counting-scaling": counting.scaling,
     "counting-memory": counting.memory,
+    "gymnasium-speed": simulators.gymnasium_speed,
+    "pettingzoo-speed": simulators.pettingzoo_speed,
+    "envpool-speed": simulators.envpool_speed,
     "vmas-speed": vmas_resets.speed,
     "vmas-half-reset": vmas_resets.half_reset,
 }

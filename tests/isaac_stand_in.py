@@ -10,7 +10,7 @@ import gymnasium
 import torch
 from gymnasium import spaces
 
-SEEN, ACTION = spaces.Box(0, 99, (3,)), spaces.Box(-1, 1, (2,))
+SEEN, ACTION = spaces.Box(-99, 99, (3,)), spaces.Box(-1, 1, (2,))
 
 
 class Base(gymnasium.Env):

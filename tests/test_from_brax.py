@@ -61,10 +61,10 @@ def test_rows_match_an_unwrapped_env(apart):
 
 
 def test_physics():
-    name, limit = "inverted_pendulum", 7
+    name, limit = "inverted_pendulum", 12
     env = from_brax(envs.create(name, episode_length=limit, batch_size=3, backend="spring"), seed=1)
     singles = alone(envs.get_environment(name, backend="spring"), limit, 3)
-    lengths = assert_rows_match(env, singles, seeds(1, 3), 25, atol=2e-3)
+    lengths = assert_rows_match(env, singles, seeds(1, 3), 40, atol=2e-3)
     assert len({x for own in lengths for x in own}) > 1
 
 

@@ -8,6 +8,7 @@ from torchrl.envs.utils import check_env_specs
 
 from marl_envs import InputError, from_gymnasium, from_isaaclab
 
+ONE_GROUP = {"all": ["cart", "arm_1", "arm_0"]}
 kinds = pytest.mark.parametrize("kind", [Direct, ManagerBased])
 
 
@@ -99,7 +100,9 @@ def test_agents_in_groups_with_every_kind_of_ending(option, state_space):
 
 
 def test_unlike_agents_in_one_group_and_zeros_for_those_that_have_ended():
-    env = from_isaaclab(several(state_space=0), group_map={"all": ["cart", "arm_1", "arm_0"]})
+    simulator = several(state_space=0)
+    simulator.action_spaces["cart"] = gymnasium.spaces.Box(-1, 1, (1,))
+    env = from_isaaclab(simulator, group_map=ONE_GROUP)
     data = env.rollout(2, break_when_any_done=False)[:, 1]
     sent = env.simulator.actions
     assert torch.equal(sent["arm_1"], data["all"][:, 1]["action"]) and "state" not in data
@@ -112,6 +115,7 @@ def test_unlike_agents_in_one_group_and_zeros_for_those_that_have_ended():
         (lambda: from_isaaclab(gymnasium.make("CartPole-v1")), "got CartPoleEnv"),
         (lambda: from_isaaclab(gymnasium.Wrapper(Direct())), "env.unwrapped"),
         (lambda: from_isaaclab(Direct(), group_map={}), "one agent"),
+        (lambda: from_isaaclab(several(), group_map=ONE_GROUP), "Categorical .* for 'cart'"),
         (lambda: from_gymnasium(Direct()), "from_isaaclab"),
     ],
 )

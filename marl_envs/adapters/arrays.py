@@ -31,14 +31,19 @@ class ArrayEngine(SimulatorEngine):
         self.blank, self.no_rewards = self._zeros(layout.observed), self._zeros(layout.rewards)
         self.shown = self.blank
         self._plain = len(layout.batch_size) == 1 and layout.device.type == "cpu"
+        self._running = {key: self.blank[key] for key in layout.flags}
+        self._running_frame = self.tensors(self._running)
 
     @abstractmethod
     def reset_rows(self, rows: Array) -> Arrays:
-        """All observations and flags. `rows` is `every_row` itself in a reset with no mask."""
+        """All observations. `rows` is `every_row` itself in a reset with no mask.
+
+        Flags that are left out become false for `rows`.
+        """
 
     @abstractmethod
     def step_rows(self, rows: Array, actions: Arrays) -> Arrays:
-        """The same, with rewards. `actions` has every row, and is the caller's memory."""
+        """All observations, flags and rewards. `actions` has every row, and is the caller's memory."""
 
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
         if masks is None:
@@ -47,18 +52,20 @@ class ArrayEngine(SimulatorEngine):
             mask = masks.given.get(ROOT)
             if mask is None or not len(rows := self._array(mask).nonzero()[0]):
                 return self.current
-        return self._show(self.reset_rows(rows))
+        return self.show_firsts(rows, self.reset_rows(rows))
 
     def step(self, inputs: Frame, active: Tensor | None) -> Frame:
+        return self.show(self.stepped(inputs, active))
+
+    def stepped(self, inputs: Frame, active: Tensor | None) -> Arrays:
         rows, waiting = self.every_row, self.shown[DONE,]
         if active is not None:
             waiting = waiting | ~self._array(active)
-        if np.count_nonzero(waiting):
+        if waiting is not self.blank[DONE,] and np.count_nonzero(waiting):
             rows = np.flatnonzero(~waiting)
             if not len(rows):
-                return self._show({**self.shown, **self.no_rewards})
-        actions = {key: self._array(inputs[key]) for key in self.layout.actions}
-        return self._show(self.step_rows(rows, actions))
+                return {**self.shown, **self.no_rewards}
+        return self.step_rows(rows, {key: self._array(inputs[key]) for key in self.layout.actions})
 
     def copies(self, rewards: bool) -> Arrays:
         """The current frame, to be written to row by row."""
@@ -66,6 +73,10 @@ class ArrayEngine(SimulatorEngine):
         if rewards:
             arrays.update({key: zeros.copy() for key, zeros in self.no_rewards.items()})
         return arrays
+
+    def observations(self) -> Arrays:
+        """Copies of the current observations alone."""
+        return {key: self.shown[key].copy() for key in self.layout.observations}
 
     def placed(self, rows: Array, new: Arrays) -> Arrays:
         """Whole arrays from `new`, which holds only `rows` and is given up."""
@@ -77,17 +88,29 @@ class ArrayEngine(SimulatorEngine):
             arrays[key][rows] = values
         return arrays
 
-    def _show(self, arrays: Arrays) -> Frame:
-        self.shown = arrays
-        if self._plain:
-            self.current = dict(zip(arrays, map(torch.from_numpy, arrays.values()), strict=True))
-        else:
-            specs, device = self.layout.outputs, self.layout.device
-            self.current = {
-                key: torch.from_numpy(array).view(specs[key].shape).to(device)
-                for key, array in arrays.items()
-            }
+    def show(self, arrays: Arrays) -> Frame:
+        self.shown, self.current = arrays, self.tensors(arrays)
         return self.current
+
+    def show_firsts(self, rows: Array, arrays: Arrays) -> Frame:
+        if (DONE,) in arrays:
+            return self.show(arrays)
+        done = self.shown[DONE,]
+        if np.count_nonzero(done) > np.count_nonzero(done[rows]):
+            cleared = {key: zeros[: len(rows)] for key, zeros in self._running.items()}
+            return self.show({**arrays, **self.placed(rows, cleared)})
+        self.shown = {**arrays, **self._running}
+        self.current = {**self.tensors(arrays), **self._running_frame}
+        return self.current
+
+    def tensors(self, arrays: Arrays) -> Frame:
+        if self._plain:
+            return {key: torch.from_numpy(array) for key, array in arrays.items()}
+        specs, device = self.layout.outputs, self.layout.device
+        return {
+            key: torch.from_numpy(array).view(specs[key].shape).to(device)
+            for key, array in arrays.items()
+        }
 
     def _array(self, tensor: Tensor) -> Array:
         if self._plain:

@@ -11,7 +11,18 @@ from torchrl.data import Composite, Unbounded
 from marl_envs.adapters.base import batched
 from marl_envs.adapters.vmas.agents import group_agents
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ACTING, ALIVE, FLAGS, NEXT, REWARD, ROOT, STATE, Key, nested_key
+from marl_envs.core.keys import (
+    ACTING,
+    ALIVE,
+    FLAGS,
+    NEXT,
+    REWARD,
+    ROOT,
+    STATE,
+    Key,
+    nested_key,
+    show,
+)
 from marl_envs.core.layout import Layout, Specs, flag_spec, flag_specs
 from marl_envs.core.specs import SpecReader
 
@@ -47,6 +58,7 @@ def group_layout(
     reader.nodes.update({key[:end]: size for key in shared for end in range(len(key))})
 
     def read(specs: Mapping[str, Specs], group: str) -> Specs:
+        _require_stackable(group, {name: specs[name] for name in groups[group]})
         own = [Composite({nested_key(k): x for k, x in specs[a].items()}) for a in groups[group]]
         found = reader.read_agents([x.expand(size) for x in own], len(size), (group,))
         return {key: spec.to(device) for key, spec in found.items()}
@@ -80,3 +92,19 @@ def group_layout(
 def slot(specs: Specs, group: str, place: int, key: Key) -> tuple[Key, Any]:
     """Where an agent's value is: a key, and the index that follows the row's."""
     return ((group, *key), place) if (group, *key) in specs else ((group, place, *key), ...)
+
+
+def _require_stackable(group: str, agents: Mapping[str, Specs]) -> None:
+    """Agents of a group may differ in sizes and bounds. TorchRL can't stack other differences."""
+    kinds: dict[Key, tuple[str, str]] = {}
+    for name, specs in agents.items():
+        for key, spec in specs.items():
+            kind = f"{type(spec).__name__} of {spec.dtype} in {spec.ndim} dimensions"
+            found = [(key[:end], "nested") for end in range(1, len(key))] + [(key, kind)]
+            for path, own in found:
+                first, theirs = kinds.setdefault(path, (name, own))
+                if own != theirs:
+                    raise InputError(
+                        f"In the group {group!r}, {show(path)} is {theirs} for {first!r} and {own} "
+                        f"for {name!r}. Pass a group_map that puts them in different groups."
+                    )

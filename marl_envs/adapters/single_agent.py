@@ -72,10 +72,6 @@ class SingleAgentEngine(ArrayEngine):
         }
         return self.placed(rows, new)
 
-    def restarted(self, rows: Array) -> Arrays:
-        """The flags after a reset of `rows`."""
-        return self.placed(rows, {key: self.blank[key][: len(rows)] for key in self.layout.flags})
-
 
 def common_spaces(spaces: Iterable[Any]) -> Any:
     """The spaces that every row must have."""

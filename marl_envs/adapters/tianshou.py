@@ -43,17 +43,17 @@ class _TianshouEngine(SingleAgentEngine):
         self.simulator = env
 
     def reset_rows(self, rows: Array) -> Arrays:
-        arrays = self.copies(rewards=False)
+        arrays = self.observations()
         # One call gives all of its rows the same seed.
         calls = [([x], {"seed": self.seeds.pop(x)}) for x in rows.tolist() if x in self.seeds]
         others = sorted(set(rows.tolist()) - {ids[0] for ids, _ in calls})
         for ids, options in [*calls, (others, {})] if others else calls:
             for result in zip(ids, *self.simulator.reset(ids, **options), strict=True):
                 self.write_row(arrays, *result)
-        return {**arrays, **self.restarted(rows)}
+        return arrays
 
     def step_rows(self, rows: Array, actions: Arrays) -> Arrays:
-        arrays, ids = self.copies(rewards=False), rows.tolist()
+        arrays, ids = self.observations(), rows.tolist()
         chosen = self.actions.by_row([array[rows] for array in actions.values()])
         observations, *results, infos = self.simulator.step(chosen, ids)
         for result in zip(ids, observations, infos, strict=True):

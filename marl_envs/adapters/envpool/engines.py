@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from marl_envs.adapters.arrays import ArrayEngine, Arrays
 from marl_envs.adapters.envpool.pool import Pool
@@ -13,6 +14,7 @@ from marl_envs.adapters.groups import group_layout
 from marl_envs.adapters.infos import info_entries
 from marl_envs.adapters.single_agent import SingleAgentEngine
 from marl_envs.adapters.spaces import Actions, Array, leaves_of
+from marl_envs.core.engine import Outcome
 from marl_envs.core.env import default_device
 from marl_envs.core.errors import ContractError
 from marl_envs.core.keys import (
@@ -25,11 +27,14 @@ from marl_envs.core.keys import (
     REWARD,
     TERMINATED,
     TRUNCATED,
+    Frame,
 )
 from marl_envs.core.layout import flag_spec
+from marl_envs.core.masks import automatic_masks
 from marl_envs.core.seeding import Seeding, digest
 
 _GROUP = "player"
+_RESULTS = {REWARD: "reward", DONE: "done", TRUNCATED: "trunc"}
 
 
 class _PoolEngine(ArrayEngine):
@@ -57,7 +62,8 @@ class OnePlayerEngine(_PoolEngine, SingleAgentEngine):
         super().__init__((spec.config.num_envs,), spaces, **settings)
         self._observed = list(zip(self.leaves, self._pool.places(self.leaves), strict=True))
         self._info_places = self._pool.info_places(self.infos)
-        self._results = [self._pool.names[name] for name in ("reward", "done", "trunc")]
+        self._results = [((key,), self._pool.names[name]) for key, name in _RESULTS.items()]
+        self._on_cpu = self.layout.device.type == "cpu"
         self._episodic_life = getattr(spec.config, "episodic_life", False)
 
     def reset_rows(self, rows: Array) -> Arrays:
@@ -68,9 +74,10 @@ class OnePlayerEngine(_PoolEngine, SingleAgentEngine):
             # After a lost life, the pool's own reset goes on with the game; one by id doesn't.
             idle = np.zeros(np.count_nonzero(ended), np.int32)
             pool.start_step(ids[ended], ids[ended], idle)
-            self.shown = self._started(rows[ended])
+            firsts = self._started(rows[ended])
             if ended.all():
-                return self.shown
+                return firsts
+            self.shown = {**self.shown, **firsts}
             rows, ids = rows[~ended], ids[~ended]
         pool.start_reset(ids)
         return self._started(rows)
@@ -81,17 +88,33 @@ class OnePlayerEngine(_PoolEngine, SingleAgentEngine):
             ids, chosen = rows.astype(np.int32), [array[rows] for array in chosen]
         self._pool.start_step(ids, ids, self.actions.batched(chosen))
         state = self._pool.receive()
-        reward, done, truncated = (state[at][:, None] for at in self._results)
-        arrays = self._observations(state, len(rows))
-        arrays[DONE,], arrays[TERMINATED,], arrays[TRUNCATED,] = done, done > truncated, truncated
-        arrays[REWARD,] = reward
+        arrays = self._read(state, len(rows))
+        for key, at in self._results:
+            arrays[key] = state[at][:, None]
+        arrays[TERMINATED,] = arrays[DONE,] > arrays[TRUNCATED,]
         return self.placed(rows, arrays)
 
-    def _started(self, rows: Array) -> Arrays:
-        flags = self.restarted(rows)  # while the pool works
-        return {**self.placed(rows, self._observations(self._pool.receive(), len(rows))), **flags}
+    def step_and_reset(self, inputs: Frame, active: Tensor | None) -> Outcome:
+        """As the base class's, but with our share of the work done while the pool resets."""
+        if active is not None or self._episodic_life:
+            return super().step_and_reset(inputs, active)
+        arrays = self.stepped(inputs, None)
+        rows = arrays[DONE,].nonzero()[0]
+        if not len(rows):
+            after = self.show(arrays)
+            return Outcome(after, after, None)
+        self._pool.start_reset(rows.astype(np.int32))
+        after, firsts = self.show(arrays), self.observations()
+        masks, first = automatic_masks(self.layout.tree, after), self.show_firsts(rows, firsts)
+        for key, values in self._read(self._pool.receive(), len(rows)).items():
+            firsts[key][rows] = values
+        # On the CPU, the tensors share their memory with `firsts`.
+        return Outcome(after, first if self._on_cpu else self.show(self.shown), masks)
 
-    def _observations(self, state: list[Array], count: int) -> Arrays:
+    def _started(self, rows: Array) -> Arrays:
+        return self.placed(rows, self._read(self._pool.receive(), len(rows)))
+
+    def _read(self, state: list[Array], count: int) -> Arrays:
         arrays = {leaf.key: leaf.fit(state[at], (count,)) for leaf, at in self._observed}
         for entry in self.infos:
             info = {name: state[at] for name, at in self._info_places.items()}

@@ -38,7 +38,7 @@ class CartPoleEngine(SingleAgentEngine):
                 self._generators[row] = np.random.default_rng(self.seeds.pop(row))
             env.state[:, row] = self._generators[row].uniform(env.low, env.high, 4)
         env.steps[rows] = 0
-        return {**self._observations({}), **self.restarted(rows)}
+        return self._from_state({})
 
     def step_rows(self, rows: Array, actions: Arrays) -> Arrays:
         env = self.simulator
@@ -49,12 +49,12 @@ class CartPoleEngine(SingleAgentEngine):
             state[:, rows], steps[rows] = env.state[:, rows], env.steps[rows]
             env.state, env.steps = state, steps
             results = [values[rows] for values in results]
-        return {**self._observations(info), **self.results(rows, *results)}
+        return {**self._from_state(info), **self.results(rows, *results)}
 
     def close(self) -> None:
         self.simulator.close()
 
-    def _observations(self, info: Any) -> Arrays:
+    def _from_state(self, info: Any) -> Arrays:
         return self.read_batch(self.simulator.state.T.astype(np.float32), info, self.count)
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from marl_envs.adapters.arrays import Arrays
 from marl_envs.adapters.single_agent import SingleAgentEngine, common_spaces
 from marl_envs.adapters.spaces import Array
@@ -25,18 +27,25 @@ class RowsEngine(SingleAgentEngine):
         self._envs, self._owner = envs, owner
 
     def reset_rows(self, rows: Array) -> Arrays:
-        arrays = self._observations()
+        arrays = self.observations()
         for row in rows.tolist():
             self.write_row(arrays, row, *self._envs[row].reset(seed=self.seeds.pop(row, None)))
-        return {**arrays, **self.restarted(rows)}
+        return arrays
 
     def step_rows(self, rows: Array, actions: Arrays) -> Arrays:
-        arrays, envs, write = self._observations(), self._envs, self.write_row
+        arrays, envs, leaf = self.observations(), self._envs, self.leaves[0]
+        # The usual observation, one array of the declared form, is stored with no further call.
+        plain = None if leaf.route or self.infos else np.ndarray
+        target, shape, dtype = arrays[leaf.key], leaf.shape, leaf.dtype
         chosen = self.actions.by_row(list(actions.values()))
         rewards, terminations, truncations = [], [], []
         for row in rows.tolist():
-            observation, reward, terminated, truncated, info = envs[row].step(chosen[row])
-            write(arrays, row, observation, info)  # Now: envs may share or reuse their arrays.
+            seen, reward, terminated, truncated, info = envs[row].step(chosen[row])
+            # At once, since envs may share or reuse their arrays.
+            if type(seen) is plain and seen.shape == shape and seen.dtype is dtype:
+                target[row] = seen
+            else:
+                self.write_row(arrays, row, seen, info)
             rewards.append(reward)
             terminations.append(terminated)
             truncations.append(truncated)
@@ -48,6 +57,3 @@ class RowsEngine(SingleAgentEngine):
         if self._envs is not getattr(self._owner, "envs", None):
             for env in self._envs:
                 env.close()
-
-    def _observations(self) -> Arrays:
-        return {key: self.shown[key].copy() for key in self.layout.observations}

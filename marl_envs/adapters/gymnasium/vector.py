@@ -58,8 +58,8 @@ class VectorEngine(SingleAgentEngine):
         if rows is self.every_row:
             observations, info = self.simulator.reset(seed=self.seed_for(rows))
             self._restarted[:] = False
-            return {**self.read_batch(observations, info, self.count), **self.restarted(rows)}
-        arrays = {key: self.shown[key].copy() for key in self.layout.observations}
+            return self.read_batch(observations, info, self.count)
+        arrays = self.observations()
         ready = np.array([self._restarted[x] and not self.waits_for_seed(x) for x in rows.tolist()])
         sources = [(rows[ready], self._firsts)] if ready.any() else []
         if not ready.all():
@@ -68,7 +68,7 @@ class VectorEngine(SingleAgentEngine):
             for key, array in arrays.items():
                 array[chosen] = source[key][chosen]
         self._restarted[rows] = False
-        return {**arrays, **self.restarted(rows)}
+        return arrays
 
     def step_rows(self, rows: Array, actions: Arrays) -> Arrays:
         env = self.simulator

@@ -12,7 +12,7 @@ from marl_envs.adapters.arrays import Arrays
 from marl_envs.adapters.groups import slot
 from marl_envs.adapters.infos import InfoEntry
 from marl_envs.adapters.spaces import Actions, fitted, leaves_of
-from marl_envs.core.keys import ACTION, ACTION_MASK, OBSERVATION, Key
+from marl_envs.core.keys import ACTION, ACTION_MASK, OBSERVATION, REWARD, Key
 from marl_envs.core.layout import Layout, Specs, flag_spec
 from marl_envs.core.sampling import mask_key, mask_shape
 
@@ -50,6 +50,8 @@ class Agent:
     def join(self, layout: Layout, group: str, place: int) -> None:
         self.group, self.place = group, place
         self._slots = {key: slot(layout.observations, group, place, key) for key in self.observed}
+        self._targets = [(leaf, *self._slots[leaf.key]) for leaf in self._leaves]
+        self.reward: Key = (group, REWARD)
         self._inputs = [slot(layout.actions, group, place, x.key) for x in self.actions.leaves]
 
     def chosen(self, actions: Arrays) -> list[Any]:
@@ -58,7 +60,15 @@ class Agent:
 
     def write(self, arrays: Arrays, row: int, observation: Any, info: Any, acts: bool) -> None:
         """An agent that `acts` and was given no mask may do anything."""
-        values: dict[Key, Any] = {leaf.key: leaf.read(observation) for leaf in self._leaves}
+        for leaf, key, at in self._targets:
+            arrays[key][row, at] = leaf.read(observation)
+        if self._masks or self._infos:
+            self._write_more(arrays, row, observation, info, acts)
+
+    def _write_more(
+        self, arrays: Arrays, row: int, observation: Any, info: Any, acts: bool
+    ) -> None:
+        values: dict[Key, Any] = {}
         for key, leaf, shape in self._masks:
             given = observation[ACTION_MASK] if self._mask_observed else info.get(ACTION_MASK)
             mask = None if given is None else leaf.pick(given)

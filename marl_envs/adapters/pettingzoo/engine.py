@@ -23,7 +23,6 @@ from marl_envs.core.keys import (
     ACTION_MASK,
     ALIVE,
     DONE,
-    REWARD,
     STATE,
     TERMINATED,
     TRUNCATED,
@@ -32,6 +31,7 @@ from marl_envs.core.keys import (
 from marl_envs.core.masks import Masks, derived_ending
 
 _FLOAT = np.dtype(np.float32)
+_NUMBERS = float, int, np.floating, np.integer
 
 
 class _Engine(ArrayEngine):
@@ -129,9 +129,9 @@ class _Engine(ArrayEngine):
     def _pay(self, arrays: Arrays, row: int, rewards: Mapping[Any, Any]) -> None:
         for id in self._alive[row]:
             agent, reward = self._agents[id], rewards.get(id, 0.0)
-            if not isinstance(reward, float | int):
-                reward = fitted(reward, (agent.group, REWARD), (), _FLOAT)
-            arrays[agent.group, REWARD][row, agent.place] = reward
+            if not isinstance(reward, _NUMBERS):
+                reward = fitted(reward, agent.reward, (), _FLOAT)
+            arrays[agent.reward][row, agent.place] = reward
 
     def _write_state(self, arrays: Arrays, row: int) -> None:
         state = self._envs[row].state() if self._state else None
@@ -179,6 +179,11 @@ class ParallelEngine(_Engine):
             {id: chosen[id][row] for id in acted}
         )
         self._pay(arrays, row, rewards)
+        self._write_state(arrays, row)
+        if env.agents == acted and not (any(terminations.values()) or any(truncations.values())):
+            for id in acted:
+                self._observe(arrays, row, id, observations, infos)
+            return
         for id in dict.fromkeys((*acted, *env.agents)):
             flags = bool(terminations.get(id)), bool(truncations.get(id))
             if id not in alive and any(flags):
@@ -188,7 +193,6 @@ class ParallelEngine(_Engine):
             if id in env.agents or any(flags):
                 self._observe(arrays, row, id, observations, infos)
         self._require_present(row)
-        self._write_state(arrays, row)
 
     def _observe(self, arrays: Arrays, row: int, id: Any, observations: Any, infos: Any) -> None:
         if id not in observations:
