@@ -31,6 +31,8 @@ class Base(gymnasium.Env):
     def reset(self, *, seed=None, options=None, env_ids=None):
         assert env_ids is None or hasattr(self, "observation_manager")
         self.seeds.append(seed)
+        if seed is not None:  # The episode's number stands for what is random.
+            self.physics[:, 1] = 0
         self._reset_idx(torch.arange(self.num_envs) if env_ids is None else env_ids)
         self._refresh()
         return self._observe(), self.extras
@@ -129,3 +131,9 @@ class MultiAgent(Base):
     def _keep(self, observations):
         for name, observation in observations.items():
             self.extras[name]["final_obs"] = observation
+
+
+def several(**settings):
+    """Rows in which all terminate at 2; all time out at 3; the two mix; agents end one by one."""
+    ends = [[2, 2, 2], [9, 9, 9], [4, 9, 4], [1, 5, 3]]
+    return MultiAgent(ends, [[9] * 3, [3] * 3, [9, 4, 9], [9] * 3], **settings)

@@ -10,6 +10,7 @@ from torchrl.envs.utils import check_env_specs
 
 from marl_envs import InputError, from_brax, make
 
+jax.config.update("jax_disable_most_optimizations", True)  # Compiling takes most of the time.
 pytestmark = pytest.mark.filterwarnings("ignore:Brax System")
 
 

@@ -13,7 +13,7 @@ from torchrl.envs.utils import check_env_specs
 from torchrl.modules import GRUModule
 from torchrl.objectives.value.functional import reward2go
 
-from marl_envs import InputError, ParallelEnv, TransformedEnv, from_envpool, from_gymnasium, make
+from marl_envs import InputError, SerialEnv, TransformedEnv, from_envpool, from_gymnasium, make
 from marl_envs.transforms import InitTracker
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")
@@ -64,6 +64,19 @@ def test_a_given_pool_keeps_its_seed_until_it_gets_another():
     assert_rows_match(env, singles, seeds(5, 3), 130, apart=True)
 
 
+@pytest.mark.parametrize("name", ["CartPole-v1", "KuhnPoker-v1"])
+def test_a_new_seed_reaches_each_row_with_its_next_reset(name):
+    env, old, new = (make(f"envpool/{name}", 3, seed=seed) for seed in (1, 1, 2))
+    for each in env, old, new:
+        each.reset()
+    env.set_seed(2)
+    env.reset({"_reset": torch.tensor([False, True, False])})
+    actions = old.rand_action()
+    ours, kept, fresh = (each.step(actions.clone())["next"] for each in (env, old, new))
+    assert (ours[::2] == kept[::2]).all() and (ours[1] == fresh[1]).all()
+    assert not (ours[::2] == fresh[::2]).all()
+
+
 def test_pong():
     env = from_envpool(pool("Pong-v5", num_envs=3, seed=0, max_episode_steps=4))
     singles = [Alone("Pong-v5", max_episode_steps=4) for _ in range(3)]
@@ -93,7 +106,7 @@ def test_a_reset_of_a_running_row_starts_a_new_game_beside_one_that_goes_on():
 def test_workers_change_no_row_and_unseeded_pools_differ(closing):
     alone, shared = (closing(make("envpool/CartPole-v1", 4, n, seed=3)) for n in (0, 2))
     assert torch.equal(alone.reset()["observation"], shared.reset()["observation"].view(4, 4))
-    env = closing(ParallelEnv(2, lambda: from_envpool(pool("CartPole-v1", num_envs=2))))
+    env = closing(SerialEnv(2, lambda: from_envpool(pool("CartPole-v1", num_envs=2))))
     assert len(env.reset()["observation"].view(4, 4).unique(dim=0)) == 4
 
 

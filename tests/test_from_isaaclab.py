@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 from by_hand import assert_rows_match, mask
-from isaac_stand_in import Direct, ManagerBased, MultiAgent
+from isaac_stand_in import Direct, ManagerBased, several
 from torchrl.envs.utils import check_env_specs
 
 from marl_envs import InputError, from_gymnasium, from_isaaclab
@@ -67,12 +67,6 @@ def test_one_mask_for_an_ended_row_and_a_running_one_while_another_ended_row_wai
     assert env.simulator.physics[:, :2].tolist() == [[0, 2], [0, 2], [0, 2], [2, 1]]
     assert torch.equal(first["observation", "policy"], env.simulator.physics)
     assert env.simulator.seeds[0] == 6
-
-
-def several(**settings):
-    """Rows in which all terminate at 2; all time out at 3; the two mix; agents end one by one."""
-    ends = [[2, 2, 2], [9, 9, 9], [4, 9, 4], [1, 5, 3]]
-    return MultiAgent(ends, [[9] * 3, [3] * 3, [9, 4, 9], [9] * 3], **settings)
 
 
 @pytest.mark.parametrize("option", [True, None])

@@ -43,7 +43,7 @@ class ArrayEngine(SimulatorEngine):
 
     @abstractmethod
     def step_rows(self, rows: Array, actions: Arrays) -> Arrays:
-        """All observations, flags and rewards. `actions` has every row, and is the caller's memory."""
+        """All observations, flags and rewards. `actions` is the caller's, and has every row."""
 
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
         if masks is None:

@@ -27,6 +27,7 @@ class Leaf:
     def __init__(self, key: Key, route: tuple[Any, ...], spec: TensorSpec) -> None:
         self.key, self.route, self.spec = key, route, spec
         self.shape, self.dtype = tuple(spec.shape), numpy_dtype(spec.dtype)
+        self.form = self.shape, self.dtype
 
     def pick(self, value: Any) -> Any:
         try:
@@ -81,7 +82,7 @@ class Actions:
     def by_row(self, arrays: Sequence[Array]) -> list[Any]:
         """The simulator's action for each row."""
         columns = [
-            array.tolist() if whole else [array[row, ...] for row in range(len(array))]
+            list(array) if whole or array.ndim > 1 else [x.reshape(()) for x in array[:, None]]
             for array, whole in zip(self._converted(arrays), self._whole, strict=True)
         ]
         if not self._nested:

@@ -42,7 +42,7 @@ class _PoolEngine(ArrayEngine):
 
     @property
     def simulator(self) -> Any:
-        return self._pool.made
+        return self._pool.newest
 
     def seed(self, seeding: Seeding) -> None:
         if seeding.first_row and seeding.seed is None and self._seed is None:
@@ -50,6 +50,8 @@ class _PoolEngine(ArrayEngine):
             config = self._pool.spec.config
             self._seed = digest(config.seed, config.env_seed) % 2**31
         super().seed(seeding)
+        if self.seeds:
+            self._pool.reseed(self.take_seeds())
 
     def close(self) -> None:
         self._pool.close()
@@ -68,9 +70,10 @@ class OnePlayerEngine(_PoolEngine, SingleAgentEngine):
 
     def reset_rows(self, rows: Array) -> Arrays:
         pool, ids = self._pool, rows.astype(np.int32)
-        if rows is self.every_row:
-            pool.reseed(self.take_seeds())
-        elif self._episodic_life and (ended := self.shown[DONE,][rows, 0]).any():
+        if (
+            self._episodic_life
+            and (ended := self.shown[DONE,][rows, 0] & ~pool.waits_for_seed(rows)).any()
+        ):
             # After a lost life, the pool's own reset goes on with the game; one by id doesn't.
             idle = np.zeros(np.count_nonzero(ended), np.int32)
             pool.start_step(ids[ended], ids[ended], idle)
@@ -155,8 +158,6 @@ class PlayersEngine(_PoolEngine):
         super().__init__(layout, seed)
 
     def reset_rows(self, rows: Array) -> Arrays:
-        if rows is self.every_row:
-            self._pool.reseed(self.take_seeds())
         self._pool.start_reset(rows.astype(np.int32))
         return self._collect(len(rows), rewards=False)
 
@@ -173,32 +174,28 @@ class PlayersEngine(_PoolEngine):
 
     def _collect(self, count: int, rewards: bool) -> Arrays:
         names, arrays = self._pool.names, self.copies(rewards)
-        answers = [self._pool.receive() for _ in range(count)]
-
-        def joined(at: int) -> Array:
-            return np.concatenate([answer[at] for answer in answers])
-
-        rows, lead = joined(names["info:env_id"]), (count, self._players)
-        if not np.array_equal(joined(names["info:players.env_id"]), rows.repeat(self._players)):
+        state = self._pool.receive()
+        rows, lead = state[names["info:env_id"]], (count, self._players)
+        if not np.array_equal(state[names["info:players.env_id"]], rows.repeat(self._players)):
             raise ContractError(
                 f"The pool must answer for all {self._players} players of each row. Set "
                 "max_num_players to the number that play."
             )
         for leaf, at in self._observed:
-            arrays[(_GROUP, *leaf.key)][rows] = joined(at).reshape(*lead, *leaf.shape)
-        done, truncated = (joined(names[name])[:, None] for name in ("done", "trunc"))
+            arrays[(_GROUP, *leaf.key)][rows] = state[at].reshape(*lead, *leaf.shape)
+        done, truncated = (state[names[name]][:, None] for name in ("done", "trunc"))
         for name, flag in (DONE, done), (TERMINATED, done > truncated), (TRUNCATED, truncated):
             arrays[name,][rows] = flag
         arrays[_GROUP, ALIVE][rows] = True
         if rewards:
-            arrays[_GROUP, REWARD][rows] = joined(names["reward"]).reshape(*lead, 1)
+            arrays[_GROUP, REWARD][rows] = state[names["reward"]].reshape(*lead, 1)
         if self._turns:
-            movers = joined(names["info:current_player"])[:, None]
+            movers = state[names["info:current_player"]][:, None]
             acting = ((movers == np.arange(self._players)) > done)[:, :, None]
             arrays[_GROUP, ACTING][rows] = acting
-            legal = joined(names["info:legal_action_mask"])
+            legal = state[names["info:legal_action_mask"]]
             arrays[_GROUP, ACTION_MASK][rows] = legal[:, None] & acting
-        info = {name: joined(at) for name, at in self._info_places.items()}
+        info = {name: state[at] for name, at in self._info_places.items()}
         for entry in self._infos:
             for key, values in entry.of_batch(info, count).items():
                 arrays[key][rows] = values

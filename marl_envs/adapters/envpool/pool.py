@@ -15,46 +15,75 @@ from marl_envs.core.errors import InputError, suggest
 
 
 class Pool:
-    """Seeds are fixed when a pool is made, so a new seed means a new pool, made when needed."""
+    """Seeds are fixed when a pool is made, so new seeds mean a new pool.
+
+    A row moves to it with its next reset, and plays out its episode in the old one until then.
+    """
 
     def __init__(self, pool: Any, **changes: Any) -> None:
         self.spec, self._kind = pool.spec, type(pool)
-        self._config = {**self.spec.config._asdict(), **changes}
-        self._pool = pool
         self.names = {name: at for at, name in enumerate(self.spec.state_array_spec)}
+        self._config = {**self.spec.config._asdict(), **changes}
         self._actions = list(self.spec.action_array_spec.items())[2:]
-        if changes:
-            self.close()
+        self._one_by_one = self._config["max_num_players"] > 1
+        self._newest = None if changes else pool
+        self._older: dict[int, Any] = {}  # by row
+        self._asked: list[tuple[Any, int]] = []  # each pool that is at work, and on how many rows
 
     @property
-    def made(self) -> Any:
-        if self._pool is None:
+    def newest(self) -> Any:
+        if self._newest is None:
             kind = type(self.spec)
-            self._pool = self._kind(kind(kind.gen_config(**self._config)))
-        return self._pool
+            self._newest = self._kind(kind(kind.gen_config(**self._config)))
+        return self._newest
 
     def reseed(self, seeds: list[int]) -> None:
-        if seeds:
-            self._config.update(seed=0, env_seed=seeds)
-            self.close()
+        self._config.update(seed=0, env_seed=seeds)
+        if self._newest is not None:
+            self._older = {row: self._older.get(row, self._newest) for row in range(len(seeds))}
+            self._newest = None
+
+    def waits_for_seed(self, rows: Array) -> Array:
+        return np.isin(rows, list(self._older))
 
     def start_reset(self, rows: Array) -> None:
-        self.made._reset(rows)
+        for row in rows.tolist() if self._older else ():
+            self._older.pop(row, None)
+        self.newest._reset(rows)
+        self._asked = [(self._newest, len(rows))]
 
     def start_step(self, rows: Array, players: Array, actions: Any) -> None:
-        """`players` has the row of each action. The pool keeps the arrays until it is done."""
-        arrays = [rows, players]
+        """`players` has the row of each action. The pool reads the arrays until it is done."""
+        arrays = [players]
         for name, spec in self._actions:
             value = actions
             for part in name.split(".") if len(self._actions) > 1 else ():
                 value = value[part]
             arrays.append(np.ascontiguousarray(value, spec.dtype))
-        self._pool._send(arrays)
+        if not self._older:
+            self.newest._send([rows, *arrays])
+            self._asked = [(self._newest, len(rows))]
+            return
+        pools = {row: self._older.get(row, self._newest) for row in rows.tolist()}
+        self._asked = []
+        for pool in {id(pool): pool for pool in pools.values()}.values():
+            own = np.array([row for row in pools if pools[row] is pool], np.int32)
+            pool._send([own, *(array[np.isin(players, own)] for array in arrays)])
+            self._asked.append((pool, len(own)))
 
     def receive(self) -> list[Array]:
-        """New arrays, in the order of `names`."""
-        state: list[Array] = self._pool._recv()
-        return state
+        """New arrays, in the order of `names`, with the rows in rising order."""
+        answers: list[list[Array]] = [
+            pool._recv()
+            for pool, count in self._asked
+            for _ in range(count if self._one_by_one else 1)
+        ]
+        if len(answers) == 1:
+            return answers[0]
+        ids = self.names["info:env_id"]
+        answers.sort(key=lambda answer: answer[ids][0])
+        state = [np.concatenate(parts) for parts in zip(*answers, strict=True)]
+        return state if self._one_by_one else [x[state[ids].argsort()] for x in state]
 
     def places(self, leaves: list[Leaf]) -> list[int]:
         """Where each leaf of the observation is."""
@@ -73,6 +102,7 @@ class Pool:
         return {name: known[name] for name in names}
 
     def close(self) -> None:
-        if self._pool is not None:
-            self._pool.close()
-            self._pool = None
+        """A pool's threads end with its last reference."""
+        if self._newest is not None:
+            self._newest.close()
+        self._newest, self._older, self._asked = None, {}, []

@@ -111,7 +111,7 @@ def _vector_engine(env: Any, settings: dict[str, Any]) -> SimulatorEngine:
         return RowsEngine(env.envs, size, env, **settings)
     if isinstance(base, stock.SyncVectorEnv | stock.AsyncVectorEnv):
         _check_stock(base)
-        return vector.StockVectorEngine(env, **settings)
+        return vector.VectorEngine(env, **settings)
     if "AtariVectorEnv" in kinds:
         if base.batch_size != base.num_envs:
             raise InputError(

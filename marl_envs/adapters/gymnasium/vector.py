@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ def final_observations(env: Any, same_step: bool, info: Any) -> Any:
 
 
 class VectorEngine(SingleAgentEngine):
-    """For an env that takes one seed for all rows."""
+    """For `SyncVectorEnv` and `AsyncVectorEnv`, which take a list of seeds."""
 
     def __init__(self, env: Any, **settings: Any) -> None:
         spaces = env.single_observation_space, env.single_action_space
@@ -49,10 +50,11 @@ class VectorEngine(SingleAgentEngine):
 
     def seed_for(self, rows: Array) -> Any:
         """The `seed` argument of a reset of `rows`."""
-        return next(iter(self.take_seeds()), None) if rows is self.every_row else None
+        seeds = {row: self.seeds.pop(row, None) for row in rows.tolist()}
+        return [seeds.get(row) for row in range(self.count)]
 
     def waits_for_seed(self, row: int) -> bool:
-        return False
+        return row in self.seeds
 
     def reset_rows(self, rows: Array) -> Arrays:
         if rows is self.every_row:
@@ -116,24 +118,23 @@ class VectorEngine(SingleAgentEngine):
         return arrays
 
 
-class StockVectorEngine(VectorEngine):
-    """For `SyncVectorEnv` and `AsyncVectorEnv`, which take a seed for each row."""
-
-    def seed_for(self, rows: Array) -> Any:
-        seeds = {row: self.seeds.pop(row, None) for row in rows.tolist()}
-        return [seeds.get(row) for row in range(self.count)]
-
-    def waits_for_seed(self, row: int) -> bool:
-        return row in self.seeds
-
-
-class AtariEngine(StockVectorEngine):
+class AtariEngine(VectorEngine):
     def seed_for(self, rows: Array) -> Any:
         return np.array([self.seeds.pop(row, -1) for row in rows.tolist()])
 
 
 class UnknownVectorEngine(VectorEngine):
     """For an env that honoured `reset_mask` in a trial, which is no proof that it always will."""
+
+    def __init__(self, env: Any, **settings: Any) -> None:
+        super().__init__(env, **settings)
+        self.layout = replace(self.layout, rows_interact="it takes one seed for all of its rows")
+
+    def seed_for(self, rows: Array) -> Any:
+        return next(iter(self.take_seeds()), None) if rows is self.every_row else None
+
+    def waits_for_seed(self, row: int) -> bool:
+        return False
 
     def _masked_reset(self, rows: Array) -> Arrays:
         arrays = super()._masked_reset(rows)

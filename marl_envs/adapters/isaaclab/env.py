@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -67,7 +68,7 @@ class _IsaacEngine(SimulatorEngine):
     """Isaac Lab resets rows inside its step. Their first observations wait here for our reset."""
 
     def __init__(self, task: Task, seed: int | None, compute_final_obs: bool) -> None:
-        super().__init__(task.layout, seed)
+        super().__init__(replace(task.layout, rows_interact="its rows share a random stream"), seed)
         self.simulator, self._task, self._compute = task.base, task, compute_final_obs
         layout = self.layout
         self._running = zeros(layout.flags)

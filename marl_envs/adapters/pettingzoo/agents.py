@@ -61,7 +61,9 @@ class Agent:
     def write(self, arrays: Arrays, row: int, observation: Any, info: Any, acts: bool) -> None:
         """An agent that `acts` and was given no mask may do anything."""
         for leaf, key, at in self._targets:
-            arrays[key][row, at] = leaf.read(observation)
+            value = leaf.pick(observation) if leaf.route else observation
+            ready = type(value) is np.ndarray and (value.shape, value.dtype) == leaf.form
+            arrays[key][row, at] = value if ready else leaf.fit(value, ())
         if self._masks or self._infos:
             self._write_more(arrays, row, observation, info, acts)
 

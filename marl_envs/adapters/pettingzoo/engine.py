@@ -180,9 +180,13 @@ class ParallelEngine(_Engine):
         )
         self._pay(arrays, row, rewards)
         self._write_state(arrays, row)
-        if env.agents == acted and not (any(terminations.values()) or any(truncations.values())):
+        if (
+            env.agents == acted
+            and observations.keys() >= alive
+            and not (any(terminations.values()) or any(truncations.values()))
+        ):  # As on most steps, nobody comes or goes.
             for id in acted:
-                self._observe(arrays, row, id, observations, infos)
+                self._agents[id].write(arrays, row, observations[id], infos.get(id, {}), True)
             return
         for id in dict.fromkeys((*acted, *env.agents)):
             flags = bool(terminations.get(id)), bool(truncations.get(id))
