@@ -14,6 +14,7 @@ from torchrl.modules import GRUModule
 from torchrl.objectives.value.functional import reward2go
 
 from marl_envs import InputError, SerialEnv, TransformedEnv, from_envpool, from_gymnasium, make
+from marl_envs.adapters.envpool.pool import Pool
 from marl_envs.transforms import InitTracker
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")
@@ -75,6 +76,19 @@ def test_a_new_seed_reaches_each_row_with_its_next_reset(name):
     ours, kept, fresh = (each.step(actions.clone())["next"] for each in (env, old, new))
     assert (ours[::2] == kept[::2]).all() and (ours[1] == fresh[1]).all()
     assert not (ours[::2] == fresh[::2]).all()
+
+
+def test_a_reset_after_an_interrupted_step_does_not_return_that_step(monkeypatch):
+    env = from_envpool(pool("CartPole-v1", num_envs=3), info_keys=["elapsed_step"])
+    env.reset()
+
+    def interrupt(self):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Pool, "receive", interrupt)
+        env.rand_step()
+    assert env.rollout(2)["info", "elapsed_step"][..., 0].tolist() == [[0, 1]] * 3
 
 
 def test_pong():

@@ -11,9 +11,11 @@ from by_hand import Count, assert_rows_match, assert_same, counts, mask, seeds
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers import vector as wrappers
+from torchrl.envs import ObservationNorm
 from torchrl.envs.utils import check_env_specs
 
-from marl_envs import ContractError, InputError, from_gymnasium, make
+from marl_envs import ContractError, InputError, TransformedEnv, from_gymnasium, make
+from marl_envs.transforms import RewardSum
 
 modes = pytest.mark.parametrize("mode", list(AutoresetMode), ids=lambda mode: mode.name)
 NEXT_STEP, SAME_STEP = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
@@ -96,6 +98,18 @@ def test_infos_belong_to_their_observation_and_say_where_they_are_missing(kind, 
         assert torch.equal(part["info", "count"], count) and part["info_valid", "count"].all()
         assert torch.equal(part["info_valid", "even"], even)
         assert torch.equal(part["info", "even"], torch.stack([count, -count], -1) * even)
+
+
+@modes
+def test_transforms_see_last_observations_and_no_filler_reward(mode):
+    source = VECTORS["wrapped"]([partial(Count, 4)] * 2, autoreset_mode=mode)
+    tenfold = ObservationNorm(loc=0, scale=10, in_keys=["observation"])
+    env = TransformedEnv(from_gymnasium(source), [tenfold, RewardSum()])
+    data = env.rollout(12, lambda x: x.set("action", torch.zeros(2)), break_when_any_done=False)
+    assert data["next", "reward"].flatten().tolist() == [1] * 24
+    assert data["next", "episode_reward"].flatten().tolist() == [1, 2, 3, 4] * 6
+    assert data["observation"][..., 0].flatten().tolist() == [0, 10, 20, 30] * 6
+    assert data["next", "observation"][..., 0].flatten().tolist() == [10, 20, 30, 40] * 6
 
 
 def test_a_listed_info_is_one_number():

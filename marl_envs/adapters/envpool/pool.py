@@ -47,10 +47,12 @@ class Pool:
         return np.isin(rows, list(self._older))
 
     def start_reset(self, rows: Array) -> None:
+        if self._asked:  # After an interrupt, the pool may still hold the answer to that call.
+            self.close()
         for row in rows.tolist() if self._older else ():
             self._older.pop(row, None)
+        self._asked = [(self.newest, len(rows))]
         self.newest._reset(rows)
-        self._asked = [(self._newest, len(rows))]
 
     def start_step(self, rows: Array, players: Array, actions: Any) -> None:
         """`players` has the row of each action. The pool reads the arrays until it is done."""
@@ -61,15 +63,14 @@ class Pool:
                 value = value[part]
             arrays.append(np.ascontiguousarray(value, spec.dtype))
         if not self._older:
+            self._asked = [(self.newest, len(rows))]
             self.newest._send([rows, *arrays])
-            self._asked = [(self._newest, len(rows))]
             return
-        pools = {row: self._older.get(row, self._newest) for row in rows.tolist()}
-        self._asked = []
+        pools: dict[int, Any] = {row: self._older.get(row, self._newest) for row in rows.tolist()}
         for pool in {id(pool): pool for pool in pools.values()}.values():
             own = np.array([row for row in pools if pools[row] is pool], np.int32)
-            pool._send([own, *(array[np.isin(players, own)] for array in arrays)])
             self._asked.append((pool, len(own)))
+            pool._send([own, *(array[np.isin(players, own)] for array in arrays)])
 
     def receive(self) -> list[Array]:
         """New arrays, in the order of `names`, with the rows in rising order."""
@@ -78,6 +79,7 @@ class Pool:
             for pool, count in self._asked
             for _ in range(count if self._one_by_one else 1)
         ]
+        self._asked = []
         if len(answers) == 1:
             return answers[0]
         ids = self.names["info:env_id"]
