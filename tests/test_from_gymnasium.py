@@ -11,6 +11,7 @@ from by_hand import Count, assert_rows_match, assert_same, counts, mask, seeds
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers import vector as wrappers
+from tensordict.nn import TensorDictModule
 from torchrl.envs import ObservationNorm
 from torchrl.envs.utils import check_env_specs
 
@@ -105,7 +106,8 @@ def test_transforms_see_last_observations_and_no_filler_reward(mode):
     source = VECTORS["wrapped"]([partial(Count, 4)] * 2, autoreset_mode=mode)
     tenfold = ObservationNorm(loc=0, scale=10, in_keys=["observation"])
     env = TransformedEnv(from_gymnasium(source), [tenfold, RewardSum()])
-    data = env.rollout(12, lambda x: x.set("action", torch.zeros(2)), break_when_any_done=False)
+    policy = TensorDictModule(lambda: torch.zeros(2), [], ["action"])
+    data = env.rollout(12, policy, break_when_any_done=False)
     assert data["next", "reward"].flatten().tolist() == [1] * 24
     assert data["next", "episode_reward"].flatten().tolist() == [1, 2, 3, 4] * 6
     assert data["observation"][..., 0].flatten().tolist() == [0, 10, 20, 30] * 6

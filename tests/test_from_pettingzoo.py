@@ -106,6 +106,17 @@ def test_all_of_mpe2(name, continuous):
     assert [set(own) for own in lengths] == [{1}, {2}]
 
 
+def test_the_state_of_a_wrapped_mpe2_env_is_not_taken_from_its_observations():
+    class Doubled(pettingzoo.utils.BaseParallelWrapper):
+        def step(self, actions):
+            seen, *rest = super().step(actions)
+            return {name: 2 * x for name, x in seen.items()}, *rest
+
+    env = from_pettingzoo(Doubled(import_module("mpe2.simple_spread_v4").parallel_env()))
+    after = env.rollout(2)["next"]
+    assert torch.equal(after["state"] * 2, after["agent", "observation"].flatten(1))
+
+
 def test_groups_by_name_or_as_given_with_unlike_agents_in_workers(closing):
     env = make("pettingzoo/mpe2.simple_tag_v4", 5)
     assert env.group_map == {

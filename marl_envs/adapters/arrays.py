@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Container
 
 import numpy as np
 import torch
@@ -29,10 +30,12 @@ class ArrayEngine(SimulatorEngine):
         super().__init__(layout, seed)
         self.every_row: Array = np.arange(self.count, dtype=np.int32)
         self.blank, self.no_rewards = self._zeros(layout.observed), self._zeros(layout.rewards)
-        self.shown = self.blank
+        self.shown: Arrays = {}
+        self._tensors: Frame = {}  # of `shown`
         self._plain = len(layout.batch_size) == 1 and layout.device.type == "cpu"
         self._running = {key: self.blank[key] for key in layout.flags}
-        self._running_frame = self.tensors(self._running)
+        self._blank_frame = self._as_frame(self.blank)
+        self._running_frame = {key: self._blank_frame[key] for key in layout.flags}
 
     @abstractmethod
     def reset_rows(self, rows: Array) -> Arrays:
@@ -47,7 +50,7 @@ class ArrayEngine(SimulatorEngine):
 
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
         if masks is None:
-            rows, self.shown = self.every_row, self.blank
+            rows, self.shown, self._tensors = self.every_row, self.blank, self._blank_frame
         else:
             mask = masks.given.get(ROOT)
             if mask is None or not len(rows := self._array(mask).nonzero()[0]):
@@ -67,9 +70,10 @@ class ArrayEngine(SimulatorEngine):
                 return {**self.shown, **self.no_rewards}
         return self.step_rows(rows, {key: self._array(inputs[key]) for key in self.layout.actions})
 
-    def copies(self, rewards: bool) -> Arrays:
-        """The current frame, to be written to row by row."""
-        arrays = {key: self.shown[key].copy() for key in self.blank}
+    def copies(self, rewards: bool, shared: Container[Key] = ()) -> Arrays:
+        """The current frame, to be written to row by row, except at the keys in `shared`."""
+        shown = self.shown
+        arrays = {key: shown[key] if key in shared else shown[key].copy() for key in self.blank}
         if rewards:
             arrays.update({key: zeros.copy() for key, zeros in self.no_rewards.items()})
         return arrays
@@ -89,7 +93,8 @@ class ArrayEngine(SimulatorEngine):
         return arrays
 
     def show(self, arrays: Arrays) -> Frame:
-        self.shown, self.current = arrays, self.tensors(arrays)
+        self.current = self._tensors = self._as_frame(arrays)
+        self.shown = arrays
         return self.current
 
     def show_firsts(self, rows: Array, arrays: Arrays) -> Frame:
@@ -99,13 +104,18 @@ class ArrayEngine(SimulatorEngine):
         if np.count_nonzero(done) > np.count_nonzero(done[rows]):
             cleared = {key: zeros[: len(rows)] for key, zeros in self._running.items()}
             return self.show({**arrays, **self.placed(rows, cleared)})
+        self.current = self._tensors = {**self._as_frame(arrays), **self._running_frame}
         self.shown = {**arrays, **self._running}
-        self.current = {**self.tensors(arrays), **self._running_frame}
         return self.current
 
-    def tensors(self, arrays: Arrays) -> Frame:
+    def _as_frame(self, arrays: Arrays) -> Frame:
         if self._plain:
-            return {key: torch.from_numpy(array) for key, array in arrays.items()}
+            # An unchanged array keeps its tensor, which a worker then needn't send again.
+            old, kept = self.shown, self._tensors
+            return {
+                key: kept[key] if array is old.get(key) else torch.from_numpy(array)
+                for key, array in arrays.items()
+            }
         specs, device = self.layout.outputs, self.layout.device
         return {
             key: torch.from_numpy(array).view(specs[key].shape).to(device)

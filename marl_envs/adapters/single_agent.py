@@ -62,10 +62,14 @@ class SingleAgentEngine(ArrayEngine):
 
     def results(self, rows: Array, rewards: Any, terminated: Any, truncated: Any) -> Arrays:
         """Whole arrays of rewards and flags, from those of `rows`."""
-        terminated = _column(terminated, TERMINATED, len(rows), _BOOL)
-        truncated = _column(truncated, TRUNCATED, len(rows), _BOOL)
+        done = terminated = _column(terminated, TERMINATED, len(rows), _BOOL)
+        if rows is self.every_row and type(truncated) is list and not any(truncated):
+            truncated = self.blank[TRUNCATED,]
+        else:
+            truncated = _column(truncated, TRUNCATED, len(rows), _BOOL)
+            done = terminated | truncated
         new: Arrays = {
-            (DONE,): terminated | truncated,
+            (DONE,): done,
             (TERMINATED,): terminated,
             (TRUNCATED,): truncated,
             (REWARD,): _column(rewards, REWARD, len(rows), _FLOAT),

@@ -80,7 +80,7 @@ class OnePlayerEngine(_PoolEngine, SingleAgentEngine):
             firsts = self._started(rows[ended])
             if ended.all():
                 return firsts
-            self.shown = {**self.shown, **firsts}
+            self.show({**self.shown, **firsts})
             rows, ids = rows[~ended], ids[~ended]
         pool.start_reset(ids)
         return self._started(rows)

@@ -13,8 +13,9 @@ from marl_envs.adapters.arrays import ArrayEngine, Arrays
 from marl_envs.adapters.groups import group_layout, groups_by_name
 from marl_envs.adapters.infos import info_entries
 from marl_envs.adapters.pettingzoo.agents import Agent
+from marl_envs.adapters.pettingzoo.state import state_is_observations, state_leaves
 from marl_envs.adapters.single_agent import common_spaces
-from marl_envs.adapters.spaces import Array, Leaf, fitted, leaves_like, leaves_of
+from marl_envs.adapters.spaces import Array, fitted
 from marl_envs.core.engine import NO_ARGS, ResetArgs, redraw_finished
 from marl_envs.core.env import default_device
 from marl_envs.core.errors import ContractError, InputError
@@ -23,7 +24,6 @@ from marl_envs.core.keys import (
     ACTION_MASK,
     ALIVE,
     DONE,
-    STATE,
     TERMINATED,
     TRUNCATED,
     Frame,
@@ -59,7 +59,8 @@ class _Engine(ArrayEngine):
         infos = [self._start(env, None)[1] for env in envs][0]  # noqa: RUF015
         masked = any(ACTION_MASK in infos.get(id, ()) for id in ids)
         self._agents = {id: Agent(envs[0], id, entries, masked) for id in ids}
-        self._state = _state_leaves(envs[0]) if return_state else []
+        self._state = state_leaves(envs[0]) if return_state else []
+        self._joins = bool(self._state) and all(map(state_is_observations, envs))
         named = dict(zip(names, self._agents.values(), strict=True))
         layout = group_layout(
             torch.Size(size),
@@ -75,6 +76,7 @@ class _Engine(ArrayEngine):
         for group, members in groups.items():
             for place, name in enumerate(members):
                 named[name].join(layout, group, place)
+        self._seldom_changed = {*layout.flags, *(level.alive for level in layout.tree.below)}
         self._alive: list[set[Any]] = [set() for _ in envs]
 
     @abstractmethod
@@ -102,7 +104,7 @@ class _Engine(ArrayEngine):
         return self._with_endings(arrays)
 
     def step_rows(self, rows: Array, actions: Arrays) -> Arrays:
-        arrays = self.copies(rewards=True)
+        arrays = self.copies(rewards=True, shared=self._seldom_changed)
         chosen = {id: agent.chosen(actions) for id, agent in self._agents.items()}
         for row in rows.tolist():
             self._advance(arrays, row, chosen)
@@ -123,7 +125,10 @@ class _Engine(ArrayEngine):
         agent, done = self._agent(id), terminated or truncated
         flags = {ALIVE: not done, DONE: done, TERMINATED: terminated, TRUNCATED: truncated}
         for name, value in flags.items():
-            arrays[agent.group, name][row, agent.place] = value
+            key = agent.group, name
+            if arrays[key] is self.shown[key]:
+                arrays[key] = arrays[key].copy()
+            arrays[key][row, agent.place] = value
         (self._alive[row].discard if done else self._alive[row].add)(id)
 
     def _pay(self, arrays: Arrays, row: int, rewards: Mapping[Any, Any]) -> None:
@@ -133,8 +138,11 @@ class _Engine(ArrayEngine):
                 reward = fitted(reward, agent.reward, (), _FLOAT)
             arrays[agent.reward][row, agent.place] = reward
 
-    def _write_state(self, arrays: Arrays, row: int) -> None:
-        state = self._envs[row].state() if self._state else None
+    def _write_state(self, arrays: Arrays, row: int, observations: Any = ()) -> None:
+        if self._joins and len(observations) == len(self._agents):
+            state = np.concatenate([observations[id] for id in self._agents], axis=None)
+        else:
+            state = self._envs[row].state() if self._state else None
         for leaf in self._state:
             arrays[leaf.key][row] = leaf.read(state)
 
@@ -179,7 +187,7 @@ class ParallelEngine(_Engine):
             {id: chosen[id][row] for id in acted}
         )
         self._pay(arrays, row, rewards)
-        self._write_state(arrays, row)
+        self._write_state(arrays, row, observations)
         if (
             env.agents == acted
             and observations.keys() >= alive
@@ -260,14 +268,3 @@ def _spaces(env: Any) -> dict[Any, tuple[Any, Any]]:
             "place for each agent. List every agent that may join."
         )
     return {id: (env.observation_space(id), env.action_space(id)) for id in ids}
-
-
-def _state_leaves(env: Any) -> list[Leaf]:
-    try:
-        state = env.state() if callable(env.unwrapped.state) else None
-    except NotImplementedError:
-        return []
-    if state is None:
-        return []
-    space = getattr(env, "state_space", None)
-    return leaves_like(state, (STATE,)) if space is None else leaves_of(space, (STATE,))
