@@ -2,15 +2,18 @@
 
 import sys
 
-from benchmarks import counting, simulators, vmas_resets
+from benchmarks import counting, episodes, simulators, vmas_resets
 
 BENCHMARKS = {
     "counting-speed": counting.speed,
+    "counting-respawns": counting.respawns,
     "counting-scaling": counting.scaling,
     "counting-memory": counting.memory,
     "gymnasium-speed": simulators.gymnasium_speed,
     "pettingzoo-speed": simulators.pettingzoo_speed,
     "envpool-speed": simulators.envpool_speed,
+    "episodes-speed": episodes.speed,
+    "episodes-memory": episodes.memory,
     "vmas-speed": vmas_resets.speed,
     "vmas-half-reset": vmas_resets.half_reset,
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -102,7 +103,9 @@ class _BraxEngine(SimulatorEngine):
         self.simulator = env
         self._keys = jax.random.split(jax.random.PRNGKey(0), count)
         shapes = jax.eval_shape(jax.vmap(env.reset), self._keys)
-        self._state = jax.tree.map(lambda x: jax.numpy.zeros(x.shape, x.dtype), shapes)
+        # Pinned to their device, as later results are, or the reset would be compiled twice.
+        self._pinned = partial(jax.device_put, device=self._keys.device)
+        self._state = jax.tree.map(lambda x: self._pinned(jax.numpy.zeros_like(x)), shapes)
         samples = {k: from_dlpack(x) for k, x in _flat(self._state.obs).items()}
         layout = flat_layout(
             torch.Size([count]),
@@ -122,7 +125,7 @@ class _BraxEngine(SimulatorEngine):
         if self.seeds:
             # A row's key only moves on with its own resets, so all can be replaced now.
             seeds = np.array(self.take_seeds(), np.int32)
-            self._keys = self._jax.vmap(self._jax.random.PRNGKey)(seeds)
+            self._keys = self._pinned(self._jax.vmap(self._jax.random.PRNGKey)(seeds))
         self._keys, self._state, results = self._reset(self._keys, self._state, self._to_jax(mask))
         return self._show(results)
 
