@@ -1,10 +1,11 @@
-"""`check_env` on each adapter. What it leaves untested is what the source can't do."""
+"""`check_env` and whole episodes on each adapter."""
 
 import envpool
 import gymnasium
 import pytest
+import torch
 from brax.envs.wrappers import training
-from by_hand import counts
+from by_hand import Count, counts
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from isaac_stand_in import Direct, several
 from test_from_brax import Drift
@@ -50,5 +51,32 @@ SOURCES = {
 @pytest.mark.parametrize("name", SOURCES)
 def test_the_rules_hold(name):
     factory, untestable = SOURCES[name]
-    report = m.check_env(factory)
+    report = m.check_env(factory)  # It leaves out only what the source can't do.
     assert report.untested.keys() - {"dead agents", "new lives"} == untestable
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_whole_episodes_whether_or_not_rows_can_wait(name):
+    data = m.collect_episodes(SOURCES[name][0](), episodes=7, seed=0)
+    ends = data["next", "done"][..., 0] & data["mask"]
+    assert ends.sum(1).tolist() == [1] * 7
+    assert torch.equal(ends.int().argmax(1) + 1, data["mask"].sum(1))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda n: m.from_gymnasium(counts()[:n]),
+        lambda n: m.from_gymnasium(
+            VectorWrapper(SyncVectorEnv(counts()[:n], autoreset_mode="SameStep"))
+        ),
+        lambda n: m.from_gymnasium(gymnasium.make_vec("CartPole-v1", n)),
+        lambda n: m.from_tianshou(DummyVectorEnv([lambda: Count(2)] * n)),
+        lambda n: m.from_brax(training.wrap(Drift(), 4), num_envs=n),
+        lambda n: m.make("pettingzoo/mpe2.simple_v3", n, max_cycles=2),
+    ],
+)
+def test_an_episodes_start_does_not_depend_on_the_batch_size(build):
+    few, many = (m.collect_episodes(build(n), episodes=7, seed=3)[:, 0] for n in (2, 3))
+    key = next(x for x in ("state", ("observation", "at"), "observation") if x in few.keys(True))
+    assert torch.equal(few[key], many[key]) and len(few[key].unique(dim=0)) == 7

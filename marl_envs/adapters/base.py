@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from marl_envs.core.engine import Engine
 from marl_envs.core.env import Env
@@ -28,10 +29,13 @@ class SimulatorEngine(Engine):
     def seed(self, seeding: Seeding) -> None:
         self._seed = self._seed if seeding.seed is None else seeding.seed
         if self._seed is not None:
-            seed = self._seed if self._seed < 2**31 else digest(self._seed) % 2**31
-            self.seeds = {
-                row: simulator_seed(seed, seeding.first_row + row) for row in range(self.count)
-            }
+            first = seeding.first_row
+            self.seeds = {row: _row_seed(self._seed, first + row) for row in range(self.count)}
+
+    def seed_episodes(self, seed: int, streams: Tensor) -> None:
+        if not self.layout.rows_interact:
+            chosen = enumerate(streams.flatten().tolist())
+            self.seeds.update({row: _row_seed(seed, x) for row, x in chosen if x >= 0})
 
     def take_seeds(self) -> list[int]:
         """Every row's seed, if they wait, for a simulator that is only seeded as a whole."""
@@ -51,6 +55,10 @@ class SimulatorEnv(Env):
         engine = self._edge.engine
         assert isinstance(engine, SimulatorEngine)
         return engine.simulator
+
+
+def _row_seed(seed: int, row: int) -> int:
+    return simulator_seed(seed if seed < 2**31 else digest(seed) % 2**31, row)
 
 
 def flat_layout(

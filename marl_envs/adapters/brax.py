@@ -123,9 +123,10 @@ class _BraxEngine(SimulatorEngine):
         if mask is None:
             return self.current
         if self.seeds:
-            # A row's key only moves on with its own resets, so all can be replaced now.
-            seeds = np.array(self.take_seeds(), np.int32)
-            self._keys = self._pinned(self._jax.vmap(self._jax.random.PRNGKey)(seeds))
+            # A row's key only moves on with its own resets, so any can be replaced now.
+            seeds = np.array([self.seeds.pop(row, -1) for row in range(self.count)], np.int32)
+            keys = self._pinned(self._jax.vmap(self._jax.random.PRNGKey)(seeds))
+            self._keys = self._where(seeds >= 0, keys, self._keys)
         self._keys, self._state, results = self._reset(self._keys, self._state, self._to_jax(mask))
         return self._show(results)
 

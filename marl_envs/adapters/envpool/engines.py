@@ -53,6 +53,9 @@ class _PoolEngine(ArrayEngine):
         if self.seeds:
             self._pool.reseed(self.take_seeds())
 
+    def seed_episodes(self, seed: int, streams: Tensor) -> None:
+        """Left out: it would take a new pool for each episode."""
+
     def close(self) -> None:
         self._pool.close()
 

@@ -68,7 +68,8 @@ class _IsaacEngine(SimulatorEngine):
     """Isaac Lab resets rows inside its step. Their first observations wait here for our reset."""
 
     def __init__(self, task: Task, seed: int | None, compute_final_obs: bool) -> None:
-        super().__init__(replace(task.layout, rows_interact="its rows share a random stream"), seed)
+        ties = "its rows share a random stream"
+        super().__init__(replace(task.layout, can_freeze=False, rows_interact=ties), seed)
         self.simulator, self._task, self._compute = task.base, task, compute_final_obs
         layout = self.layout
         self._running = zeros(layout.flags)
