@@ -12,10 +12,10 @@ from torch import Tensor
 from marl_envs.core.actions import ActionChecker
 from marl_envs.core.engine import Engine, ResetArgs
 from marl_envs.core.errors import CallOrderError, InputError
-from marl_envs.core.internals import clone_all, set_unchecked
+from marl_envs.core.internals import set_unchecked
 from marl_envs.core.keys import NEXT, RESET, Frame
 from marl_envs.core.masks import Masks, automatic_masks, passed_down, spawn_masks
-from marl_envs.core.packing import Packer
+from marl_envs.core.packing import Packer, cloner
 from marl_envs.core.requests import read_mask, read_options, take_reset_masks, take_step_mask
 
 Result = TypeVar("Result")
@@ -29,6 +29,7 @@ class Edge:
         self.layout = layout = engine.layout
         self.packer = Packer(layout)
         self.closed = False
+        self._clone = cloner(layout)
         self._actions = ActionChecker(layout)
         self._observed = tuple(layout.observed)
         self._observed_of = itemgetter(*self._observed)
@@ -153,7 +154,7 @@ class Edge:
     def _after(self, frame: Frame, given: Frame, may_be_done: bool = True) -> TensorDictBase:
         if may_be_done:
             frame = {**frame, **passed_down(self.layout.tree, frame)}
-        keys, values = tuple(frame), clone_all(tuple(frame.values()))
+        keys, values = tuple(frame), self._clone(tuple(frame.values()))
         for key, value in given.items():
             if key[0] == NEXT and key[1:] not in frame:  # left there by a recurrent policy
                 keys += (key[1:],)
@@ -163,7 +164,7 @@ class Edge:
     def _following(self, frame: Frame, given: Frame, may_be_done: bool = True) -> TensorDictBase:
         if may_be_done:
             frame = {**frame, **passed_down(self.layout.tree, frame)}
-        keys, values = self._observed, clone_all(self._observed_of(frame))
+        keys, values = self._observed, self._clone(self._observed_of(frame))
         for key, value in given.items():
             if key not in self._spent and key[0] != NEXT:
                 keys += (key,)

@@ -15,6 +15,7 @@ from marl_envs.core.keys import NEXT, ROOT, Frame, Key, is_under
 from marl_envs.core.layout import Layout
 
 _MOST_PLANS = 64
+_ONE_THREAD = range(2**15 + 1, 2**21)  # elements; below these, torch uses one thread itself
 
 
 class _Build(NamedTuple):
@@ -128,6 +129,25 @@ class Packer:
 
 def copied(frame: Frame) -> Frame:
     return dict(zip(frame, clone_all(tuple(frame.values())), strict=True))
+
+
+def cloner(layout: Layout) -> Callable[[tuple[Any, ...]], list[Any]]:
+    """How to copy a step's values.
+
+    Torch copies a large tensor in threads, which then spin on the cores that a simulator's own
+    threads or workers need. Up to a few megabytes, one thread is as fast.
+    """
+    sizes = [spec.shape.numel() for spec in layout.outputs.values()]
+    threaded = layout.device.type == "cpu" and any(size in _ONE_THREAD for size in sizes)
+    return _clone_in_one_thread if threaded else clone_all
+
+
+def _clone_in_one_thread(values: tuple[Any, ...]) -> list[Any]:
+    def is_large(value: Any) -> bool:
+        plain = type(value) is Tensor and value.is_cpu and not value.requires_grad
+        return plain and value.numel() in _ONE_THREAD and value.dtype != torch.bfloat16
+
+    return [torch.from_numpy(x.numpy().copy()) if is_large(x) else x.clone() for x in values]
 
 
 def _matters(key: Key, declared: set[Key]) -> bool:
