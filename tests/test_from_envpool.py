@@ -95,6 +95,8 @@ def test_pong():
     env = from_envpool(pool("Pong-v5", num_envs=3, seed=0, max_episode_steps=4))
     singles = [Alone("Pong-v5", max_episode_steps=4) for _ in range(3)]
     assert_rows_match(env, singles, [0, 1, 2], 30, freeze=True, interrupt=True)
+    env.reset()["observation"].zero_()
+    assert env.reset({"_reset": torch.zeros(3, dtype=torch.bool)})["observation"].any()
 
 
 @pytest.mark.parametrize("apart", [False, True])
