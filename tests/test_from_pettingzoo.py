@@ -276,6 +276,24 @@ def test_masks_in_infos_guide_random_actions(action):
     assert set(actions[..., 1:].flatten().tolist()) <= {0, 1} and "state" not in data
 
 
+def test_a_mask_for_one_part_of_an_action_inside_an_observation_of_several_parts():
+    class Parts(Lives):
+        def observation_space(self, agent):
+            legal = spaces.Dict(move=spaces.MultiBinary(4))
+            return spaces.Dict(action_mask=legal, at=spaces.Box(0, 99, (2,)), on=spaces.Discrete(2))
+
+        def _observe(self, actions):
+            assert all(x in self.action and x["move"] == 3 for x in actions.values())
+            seen, infos = super()._observe({})
+            more = {"on": 1, "action_mask": {"move": np.int8([0, 1, 0, 0])}}
+            return {name: {"at": x, **more} for name, x in seen.items()}, infos
+
+    action = spaces.Dict(move=spaces.Discrete(4, start=2), aim=spaces.Box(0, 1, (3,)))
+    data = from_pettingzoo(partial(Parts, action=action), num_envs=2).rollout(2)["unit"]
+    assert set(data["observation"].keys()) == {"at", "on"}
+    assert data["action", "move"].unique().tolist() == [1]
+
+
 def test_a_time_limit_reaches_only_the_living():
     env = make("pettingzoo/test_from_pettingzoo", max_steps=3)
     after = env.rollout(9)[0, -1]["next"]

@@ -139,6 +139,7 @@ class _Engine(ArrayEngine):
             arrays[agent.reward][row, agent.place] = reward
 
     def _write_state(self, arrays: Arrays, row: int, observations: Any = ()) -> None:
+        state: Any
         if self._joins and len(observations) == len(self._agents):
             state = np.concatenate([observations[id] for id in self._agents], axis=None)
         else:
