@@ -2,13 +2,16 @@
 
 import sys
 
-from benchmarks import counting, episodes, soak, vmas_resets, worlds
+from benchmarks import counting, episodes, simulators, soak, vmas_resets, worlds
 
 BENCHMARKS = {
     "counting-speed": counting.speed,
     "counting-respawns": counting.respawns,
     "counting-scaling": counting.scaling,
     "counting-memory": counting.memory,
+    "gymnasium-speed": simulators.gymnasium_speed,
+    "pettingzoo-speed": simulators.pettingzoo_speed,
+    "envpool-speed": simulators.envpool_speed,
     "episodes-speed": episodes.speed,
     "episodes-memory": episodes.memory,
     "faults-cost": soak.cost_of_restarts,
