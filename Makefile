@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: demo test lint bench
 
-demo: .venv/installed
+demo: .venv/base
 	$(BIN)/marl-envs run vmas/navigation --envs 128 --workers 2 --frames 51200 --max-steps 100 --seed 0
 
 test: .venv/installed
@@ -18,7 +18,12 @@ lint: .venv/installed
 bench: .venv/installed
 	$(BIN)/python -m benchmarks
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+# The tools, and every simulator that the tests use.
+.venv/installed: .venv/base
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@

@@ -159,6 +159,11 @@ def test_rollout_in_each_break_mode(batch, closing):
     assert flat(endless[1], "next", *SEEN)[2::3] == [1, 2, 3, 4] * 3 + [1]
 
 
+def test_a_plain_function_is_a_tensordict_policy_whatever_its_argument_is_called():
+    data = Walk(2).rollout(2, lambda anything: go_right(anything), break_when_any_done=False)
+    assert (data["walkers", "action"] == 2).all()
+
+
 def test_rollouts_can_be_chained_and_cut():
     env = CountingEnv([3, 4], **EARLY_DEATH)
     first = env.rollout(3, break_when_any_done=False)

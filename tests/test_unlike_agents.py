@@ -1,5 +1,7 @@
 """Agents of different shapes in one group, and the views."""
 
+import gc
+
 import pytest
 import torch
 import torchrl.envs
@@ -234,6 +236,13 @@ def test_agents_as_batch_over_plain_envs():
     assert flat(env.rollout(4, **ROLL)[1, 3, 2], "next", "done") == [0, 1, 0, 1]
     state = AgentsAsBatch(Walk(2)).reset()["state"]
     assert state.shape == (2, 3, 3) and torch.equal(state[:, 0], state[:, 2])
+
+
+def test_a_view_that_is_dropped_leaves_its_env_open():
+    env = Walk(2)
+    assert FlatBatch(env).batch_size == (2,)
+    gc.collect()
+    assert env.reset().shape == (2,)
 
 
 def test_agents_as_batch_refuses_what_it_cannot_show():

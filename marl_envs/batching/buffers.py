@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torchrl.data import NonTensor
 
-from marl_envs.core import internals
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import STEP, Frame, Key
 from marl_envs.core.layout import Layout, Specs
+from marl_envs.core.packing import cloner
 
 _CACHE_LINE = 64
 
@@ -87,6 +87,7 @@ class Region:
             self.views[key] = view if shard is None else view[shard]
         self._targets = tuple(self.views.values())
         self._written: Frame = {}
+        self._clone = cloner(view.shape for view in self._targets)
 
     def write(self, frame: Frame) -> None:
         """For a region's only writer. A frame's tensors never change, so repeats are skipped."""
@@ -96,7 +97,7 @@ class Region:
                 view.copy_(frame[key])
 
     def read(self) -> Frame:
-        return dict(zip(self.views, internals.clone_all(self._targets), strict=True))
+        return dict(zip(self.views, self._clone(self._targets), strict=True))
 
 
 class Buffers:

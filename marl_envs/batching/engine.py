@@ -29,7 +29,8 @@ class BatchEngine(Engine):
         self._count, self._rows_each = len(transport.layouts), first.batch_size.numel()
         self._everyone: dict[int, Tensor | None] = dict.fromkeys(range(self._count))
         self.recovery = Recovery(transport, max_restarts)
-        self.current = self._before = {}
+        self.current = {}
+        self._before: Frame = {}
         # Shards whose episodes were lost, until a step has said so or a reset has replaced them.
         self._lost: set[int] = set()
         self._ahead = False  # whether some shards show a new episode that `current` doesn't

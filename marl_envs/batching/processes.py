@@ -26,6 +26,10 @@ from marl_envs.core.layout import Layout
 
 
 class ProcessTransport(Transport):
+    _failures: dict[int, WorkerError]
+    # The replies and failures of a step that raised, which the same call can then finish.
+    _cut: tuple[dict[int, Any], dict[int, WorkerError]] | None = None
+
     def __init__(self, recipes: Sequence[Recipe], settings: PoolSettings) -> None:
         self._recipes, self._settings = [PackedRecipe.of(x) for x in recipes], settings
         self._seeding: Calls = {}
@@ -103,9 +107,7 @@ class ProcessTransport(Transport):
     def _launch(self) -> list[Layout]:
         self._owner: int | None = os.getpid()
         self._pool = Pool(self._recipes, self._settings)
-        self._failures: dict[int, WorkerError] = {}
-        # The replies and failures of a step that raised, which the same call can then finish.
-        self._cut: tuple[dict[int, Any], dict[int, WorkerError]] | None = None
+        self._failures = {}
         try:
             self._pool.start(range(len(self._recipes)), patient=False)
         except BaseException:

@@ -26,6 +26,9 @@ class View(Env):
         self.base_env = env
         self._attach(engine)
 
+    def __del__(self) -> None:
+        """TorchRL's would close the env inside, which others may still be using."""
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.base_env!r})"
 

@@ -31,7 +31,7 @@ class Edge:
         self.closed = self.failed = False
         self._why_not = _NOT_RESET
         self._unfinished: tuple[Callable[..., Any], tuple[Any, ...], Frame, Any] | None = None
-        self._clone = cloner(layout)
+        self._clone = cloner(spec.shape for spec in layout.outputs.values())
         self._actions = ActionChecker(layout)
         self._observed = tuple(layout.observed)
         self._observed_of = itemgetter(*self._observed)

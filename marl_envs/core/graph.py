@@ -41,7 +41,7 @@ _SETTINGS = (
     type(threading.Lock()),
     type(threading.RLock()),
 )
-_BY_REPR = (np.dtype, torch.dtype, slice, range)
+_BY_REPR = (np.dtype, slice, range)
 _DRAWING_OR_CODE = {"numba", "pygame", "pyglet"}
 _ELSEWHERE = {"concurrent", "multiprocessing", "queue", "ray", "socket", "subprocess", "threading"}
 
@@ -62,12 +62,7 @@ def fixed_label(value: Any, skip: Skip) -> str | None:
         return str(getattr(value, "__qualname__", "module"))
     package = type(value).__module__.partition(".")[0]
     lazy = isinstance(value, Tensor) and is_lazy(value)
-    if (
-        isinstance(value, (*_SETTINGS, torch.device))
-        or package in _DRAWING_OR_CODE
-        or lazy
-        or skip(value)
-    ):
+    if isinstance(value, _SETTINGS) or package in _DRAWING_OR_CODE or lazy or skip(value):
         return ""
     return None
 
@@ -115,6 +110,8 @@ def describe(root: Any, skip: Skip) -> list[Node]:
             return ["number", value.dtype.str, value.item()]
         if value is None or type(value) in (bool, int, float, str):
             return value
+        if isinstance(value, torch.device | torch.dtype):
+            return [type(value).__name__, str(value).removeprefix("torch.")]
         if isinstance(value, bytes):
             return ["bytes", value.hex()]
         if id(value) not in numbers and (label := fixed_label(value, skip)) is not None:

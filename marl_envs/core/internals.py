@@ -6,6 +6,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
+from inspect import Parameter, signature
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -96,6 +99,10 @@ def resets_by_itself(env: EnvBase) -> bool:
 def as_policy(env: EnvBase, policy: Any, trusted: bool) -> Any:
     """A function of TensorDicts, from any kind of policy that TorchRL's `rollout` takes."""
     spec = env.observation_spec
+    # TorchRL would pass a function every observation, so one with a single argument wants them all.
+    if isinstance(policy, FunctionType | MethodType | partial) and len(env.observation_keys) > 1:
+        kinds = [parameter.kind for parameter in signature(policy).parameters.values()]
+        trusted = trusted or kinds == [Parameter.POSITIONAL_OR_KEYWORD]
     return _make_compatible_policy(policy, spec, env=env, fast_wrap=True, trust_policy=trusted)
 
 

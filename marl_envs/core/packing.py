@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -131,14 +131,13 @@ def copied(frame: Frame) -> Frame:
     return dict(zip(frame, clone_all(tuple(frame.values())), strict=True))
 
 
-def cloner(layout: Layout) -> Callable[[tuple[Any, ...]], list[Any]]:
+def cloner(shapes: Iterable[torch.Size]) -> Callable[[tuple[Any, ...]], list[Any]]:
     """How to copy a step's values.
 
     Torch copies a large tensor in threads, which then spin on the cores that a simulator's own
     threads or workers need. Up to a few megabytes, one thread is as fast.
     """
-    sizes = [spec.shape.numel() for spec in layout.outputs.values()]
-    threaded = layout.device.type == "cpu" and any(size in _ONE_THREAD for size in sizes)
+    threaded = any(shape.numel() in _ONE_THREAD for shape in shapes)
     return _clone_in_one_thread if threaded else clone_all
 
 

@@ -35,6 +35,10 @@ class Span(NamedTuple):
     start: Fraction
     stop: Fraction
 
+    @property
+    def is_one_part(self) -> bool:
+        return self.start == 0 and self.stop == 1
+
     def share(self, index: int, count: int) -> Span:
         width = (self.stop - self.start) / count
         start, stop = self.start + index * width, self.start + (index + 1) * width
@@ -65,7 +69,7 @@ def save_part(layout: Layout, holdings: Holdings) -> Part:
 def load_part(layout: Layout, holdings: Holdings, span: Span) -> dict[str, dict[Any, Tensor]]:
     """Restore `holdings.root`, and return the frames."""
     first, size = span.parts[0], layout.batch_size
-    whole = (span.start, span.stop) == (0, 1)
+    whole = span.is_one_part
     if not whole and not holdings.rows_are_independent:
         raise InputError(
             "This simulator's rows share state, so its snapshot loads only on the number of "
@@ -113,7 +117,7 @@ class _Recut(Restorer):
             for mine, theirs in zip(self.nodes, part["graph"], strict=False):
                 if "state" in mine or mine.get("items") != theirs.get("items"):
                     raise _tied(mine["path"])
-        for node in self.nodes if (span.start, span.stop) != (0, 1) else ():
+        for node in self.nodes if not span.is_one_part else ():
             if node["kind"] == "random":
                 raise _tied(node["path"])
 
@@ -129,7 +133,7 @@ class _Recut(Restorer):
         return values[0]
 
     def plain(self, saved: Any, live: Any, path: str) -> Any:
-        if type(live) is not type(saved) or saved == live or self._span[1:] == (0, 1):
+        if type(live) is not type(saved) or saved == live or self._span.is_one_part:
             return saved
         if (saved, live) != (self._saved_size.numel(), self._size.numel()):
             raise _tied(path)

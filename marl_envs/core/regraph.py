@@ -18,6 +18,7 @@ from marl_envs.core.graph import Node, Skip, class_name, fixed_label, items_of, 
 from marl_envs.core.row_state import is_writable
 
 _MISSING: Any = object()
+_DTYPES = {name: x for name, x in vars(torch).items() if isinstance(x, torch.dtype)}
 
 
 class Restorer:
@@ -111,6 +112,7 @@ class Restorer:
             return _find_class(node["module"], name, (dict, list, set), node)()
         # Only classes of the packages that the env is made of, and none of their code is run.
         packages = {type(x).__module__.partition(".")[0] for x in self._live.values()}
+        packages.add("tensordict")
         if kind != "object" or node["module"].partition(".")[0] not in packages:
             raise _cannot_rebuild(node)
         return object.__new__(_find_class(node["module"], name, object, node))
@@ -125,14 +127,17 @@ class Restorer:
             return np.dtype(rest[0]).type(rest[1])
         if tag == "bytes":
             return bytes.fromhex(rest[0])
+        if tag == "device":  # The loading env may be on another.
+            return live if isinstance(live, torch.device) else torch.device(rest[0])
+        if tag == "dtype":
+            return _DTYPES[rest[0]]
         if tag == "fixed":
             if live is _MISSING or (rest[0] and fixed_label(live, self._skip) != rest[0]):
                 raise _cannot_rebuild(node)
             return live
         bases = enum.Enum if tag == "enum" else (tuple, frozenset)
-        kind: Any = (
-            type(live) if class_name(live) == rest[1] else _find_class(*rest[:2], bases, node)
-        )  # type: ignore[call-arg]
+        module, name = rest[:2]
+        kind = type(live) if class_name(live) == name else _find_class(module, name, bases, node)
         if tag == "enum":
             return kind[rest[2]]
         pairs = zip(rest[2], _parts(live, len(rest[2])), strict=True)
