@@ -15,7 +15,7 @@ from tianshou.env import DummyVectorEnv
 import marl_envs as m
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
-FROZEN = {"frozen rows"}
+FROZEN, STATE_IN_C = {"frozen rows"}, {"snapshots"}
 SHARED_STREAM = FROZEN | {"untouched rows", "no leak between episodes"}
 
 
@@ -38,11 +38,11 @@ SOURCES = {
         lambda: m.from_envpool(
             envpool.make_gymnasium("CartPole-v1", num_envs=3, max_episode_steps=12)
         ),
-        set(),
+        STATE_IN_C,
     ),
-    "players": (lambda: m.make("envpool/TicTacToe-v1", 3), set()),
+    "players": (lambda: m.make("envpool/TicTacToe-v1", 3), STATE_IN_C),
     "tianshou": (lambda: m.from_tianshou(DummyVectorEnv(counts())), set()),
-    "brax": (lambda: m.from_brax(training.wrap(Drift(), 4), num_envs=3), set()),
+    "brax": (lambda: m.from_brax(training.wrap(Drift(), 4), num_envs=3), STATE_IN_C),
     "isaaclab": (lambda: m.from_isaaclab(Direct()), SHARED_STREAM),
     "isaaclab agents": (lambda: m.from_isaaclab(several()), SHARED_STREAM),
 }

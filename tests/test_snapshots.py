@@ -109,6 +109,9 @@ ENVS = {
     "views": lambda: AgentsAsBatch(PaddedAgents(Unlike([2, 3, 5]))),
     "plain": lambda: SerialEnv(2, Hoarder),
     "kernel": lambda: make("arena/skirmish", 3, max_steps=6),
+    "gymnasium": lambda: make("gymnasium/CartPole-v1", 4, 2),
+    "pettingzoo": lambda: make("pettingzoo/mpe2.simple_reference_v3", 2, max_cycles=5),
+    "turns": lambda: make("pettingzoo/classic.connect_four_v3", 2),
     "vmas": lambda: make("vmas/discovery", 4, 2, max_steps=3),
     "vmas with a goal": lambda: make("vmas/simple_reference", 3, max_steps=3),
 }
@@ -159,6 +162,33 @@ def test_the_stored_sample_of_version_1_opens():
     assert env.transform[2].statistics["agents/reward"]["count"] == 12
     after = env.rand_step(data)["next"]
     assert flat(after, "agents", "episode_reward") == [1, 2, 5] and flat(after, "done") == [0, 0, 1]
+
+
+SAMPLED_IDS = [
+    "arena/skirmish",
+    "games/connect_four",
+    "gymnasium/CartPole-v1",
+    "mpe/simple_tag",
+    "pettingzoo/mpe2.simple_spread_v4",
+    "vmas/simple_reference",
+    "vmas/simple_spread",
+]
+
+
+def sampled(id):
+    parts = [transforms.InitTracker(), transforms.FrameStack(2), transforms.PreviousAction()]
+    return TransformedEnv(make(id, 2, max_steps=3), parts)
+
+
+@pytest.mark.parametrize("id", SAMPLED_IDS)
+def test_stored_samples_of_what_we_ship_go_on_as_they_did(id):
+    """Each is a snapshot, with the actions and results of the four steps that followed it."""
+    snapshot, steps = torch.load(SAMPLE.with_name("shipped_v1.pt"), weights_only=True)[id]
+    env = sampled(id)
+    env.load_state_dict(snapshot)
+    for actions, expected in steps:
+        transition, _ = env.step_and_maybe_reset(actions)
+        torch.testing.assert_close(transition["next"].to_dict(), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_in_a_new_process(tmp_path):

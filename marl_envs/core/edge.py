@@ -70,6 +70,11 @@ class Edge:
             after = {**after, **{key: first[key] for key in self._observed}}
         return self._after(after, given)
 
+    def step_frames(self, given: Frame, active: Tensor | None) -> Frame:
+        """A step for a caller that resets what is due. It gets the engine's own tensors."""
+        inputs = self._actions.read(given, self._require_started("step"), active)
+        return self._run(self.engine.step, inputs, active)
+
     def step_and_reset(self, data: TensorDictBase) -> TensorDictBase:
         """Add "next" to `data`, and return the next input."""
         given, inputs, active = self._read_step(data)
@@ -77,7 +82,8 @@ class Edge:
         # Most steps have no ending to pass down, and most endings are gone after the reset.
         lasting = active is not None or self.layout.tree.has_middle
         ended = masks is not None and masks.ends_episodes()
-        spare = {key: after[key] for key in self.engine.disposable if after[key] is not first[key]}
+        disposable = () if after is first else self.engine.disposable
+        spare = {key: after[key] for key in disposable if after[key] is not first[key]}
         set_unchecked(data, NEXT, self._after(after, given, lasting or ended, spare))
         return self._following(first, given, may_be_done=lasting)
 
@@ -128,10 +134,12 @@ class Edge:
         masks = automatic_masks(self.layout.tree, flags)
         return data if masks is None else self.apply_masks(masks, given)
 
-    def apply_masks(self, masks: Masks | None, given: Frame) -> TensorDictBase:
+    def apply_masks(
+        self, masks: Masks | None, given: Frame, may_be_done: bool = True
+    ) -> TensorDictBase:
         """The next input, once `masks`, if there are any, have been reset."""
         frame = self.engine.current if masks is None else self._run(self.engine.reset, masks)
-        return self._following(frame, given)
+        return self._following(frame, given, may_be_done)
 
     def set_options(self, options: Any, mask: Any) -> None:
         layout = self.layout

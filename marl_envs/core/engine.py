@@ -84,7 +84,13 @@ class Engine(ABC):
     def holdings(self) -> Holdings:
         """What a snapshot must have. By default, everything that can be reached from here."""
         current = self.current
-        return Holdings({"current": current}, self, lambda x: x is current or is_machinery(x))
+        constants = (*current.values(), *self.layout.no_rewards.values())
+        return Holdings(
+            {"current": current},
+            self,
+            lambda x: x is current or is_machinery(x),
+            constants=constants,
+        )
 
     def adopt(self, frames: dict[str, dict[Any, Tensor]]) -> None:
         """Take back the frames of `holdings`."""

@@ -141,7 +141,7 @@ _BOOKKEEPING = (vars(torch.nn.Module()).keys() - _MODULE_CONTENTS) | set(
 
 
 def is_bookkeeping(holder: object, name: str) -> bool:
-    """Whether an attribute is torch's, TorchRL's or our note about a module, and no state of it."""
+    """Whether an attribute is torch's, TorchRL's or our note about an object, and no state of it."""
     if isinstance(holder, torch.nn.Module):
         cached = (
             isinstance(holder, Transform)
@@ -149,7 +149,7 @@ def is_bookkeeping(holder: object, name: str) -> bool:
             and name.endswith(("_keys", "_key"))
         )
         return name in _BOOKKEEPING or cached
-    return False
+    return isinstance(holder, TensorDictBase) and name.startswith(("_last_op", "_lock", "_cache"))
 
 
 class OwnsRecurrentState:

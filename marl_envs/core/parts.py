@@ -26,6 +26,7 @@ class Holdings(NamedTuple):
     skip: Skip
     rows_are_independent: bool = False
     settings: str = ""  # what a load must find as it was
+    constants: tuple[Any, ...] = ()  # arrays that a load must not write to
 
 
 class Span(NamedTuple):
@@ -98,7 +99,7 @@ def load_part(layout: Layout, holdings: Holdings, span: Span) -> dict[str, dict[
             )
             if like is not None and (like.shape, like.dtype) != (value.shape, value.dtype):
                 raise InputError(f"The snapshot's {key} doesn't have this env's shape and dtype.")
-    settings = first["graph"], holdings.root, holdings.skip, layout.device
+    settings = first["graph"], holdings.root, holdings.skip, layout.device, holdings.constants
     if whole and list(size) == first["batch_size"]:
         Restorer(*settings).run()
     else:

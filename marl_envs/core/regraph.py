@@ -27,10 +27,13 @@ class Restorer:
     A subclass may adapt arrays and plain values on the way.
     """
 
-    def __init__(self, nodes: list[Node], root: Any, skip: Skip, device: torch.device) -> None:
+    def __init__(
+        self, nodes: list[Node], root: Any, skip: Skip, device: torch.device, constants: Any
+    ) -> None:
         self.nodes, self._root, self._skip, self._device = nodes, root, skip, device
         self._live: dict[int, Any] = {0: root}
-        self._claimed = {id(root)}
+        self._claimed = {id(root), *map(id, constants)}
+        self._unlike: list[tuple[Node, str]] = []
         self._targets: list[Any] = []
 
     def data(self, number: int, live: Any) -> Tensor:
@@ -46,6 +49,12 @@ class Restorer:
                 f"The snapshot is of a {self.nodes[0]['class']}, not a {class_name(self._root)}."
             )
         paired = [self._paired_items(number, node) for number, node in enumerate(self.nodes)]
+        classes = {class_name(live) for live in self._live.values()}
+        for node, name in (pair for pair in self._unlike if pair[0]["class"] not in classes):
+            raise InputError(
+                f"The snapshot is of another env: {node['path']} is a {node['class']} there, and "
+                f"a {name} here."
+            )
         made = [self._target(number, node) for number, node in enumerate(self.nodes)]
         self._targets = [target for target, _ in made]
         contents = [
@@ -76,6 +85,8 @@ class Restorer:
         elif isinstance(saved, list) and saved[0] == "node" and saved[1] not in self._live:
             node = self.nodes[saved[1]]
             alike = (kind_of(live), class_name(live)) == (node["kind"], node["class"])
+            if not alike and node["kind"] == "object" == kind_of(live) and live is not _MISSING:
+                self._unlike.append((node, class_name(live)))
             if alike and id(live) not in self._claimed and fixed_label(live, self._skip) is None:
                 self._live[saved[1]] = live
                 self._claimed.add(id(live))
@@ -101,9 +112,9 @@ class Restorer:
             if isinstance(node["state"], Tensor):
                 return torch.Generator("cpu" if len(node["state"]) > 64 else self._device)
             if name == "Generator":
-                bits = getattr(np.random, node["state"]["bit_generator"])
+                bits = node["state"]["bit_generator"]
                 return np.random.Generator(
-                    bits() if issubclass(bits, np.random.BitGenerator) else bits
+                    _find_class("numpy.random", bits, np.random.BitGenerator, node)()
                 )
             return np.random.RandomState() if name == "RandomState" else random.Random()
         if kind == "deque":

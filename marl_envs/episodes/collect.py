@@ -28,7 +28,7 @@ from marl_envs.episodes.play import (
     policy_seeded,
 )
 
-_STEPS_A_CHUNK = 16
+_STEPS_A_CHUNK = 32
 
 
 def collect_episodes(
@@ -97,14 +97,15 @@ class Recording:
         self._chunks: dict[Key, list[Tensor]] = {}
         self._places: list[Any] = []
         waiting: list[Moment] = []
+        idle = 0
         for moment in moments:
+            idle = np.count_nonzero(moment.episode == IDLE) + (idle if waiting else 0)
             waiting.append(moment)
-            if len(moment.spoilt):
+            spoilt = len(moment.spoilt)
+            if spoilt or len(waiting) == _STEPS_A_CHUNK or idle > 8 * len(moment.episode):
                 self._keep(waiting)
+            if spoilt:
                 self._drop(moment.spoilt)
-            idle = sum(np.count_nonzero(x.episode == IDLE) for x in waiting)
-            if len(waiting) == _STEPS_A_CHUNK or idle > 4 * len(moment.episode):
-                self._keep(waiting)
         self._keep(waiting)
         self._episode, self._time = torch.from_numpy(np.concatenate(self._places, 1)).to(
             layout.device

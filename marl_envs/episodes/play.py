@@ -15,8 +15,8 @@ from torchrl.envs import EnvBase
 
 from marl_envs.core.env import Env, require_env
 from marl_envs.core.errors import ContractError, InputError, suggest
-from marl_envs.core.keys import FAULTED, STEP, Frame, whole_number
-from marl_envs.core.masks import ended_rows, requested_masks, spawn_masks
+from marl_envs.core.keys import FAULTED, NEXT, Frame, whole_number
+from marl_envs.core.masks import ended_rows, passed_down, requested_masks, spawn_masks
 from marl_envs.transforms.env import TransformedEnv
 
 DEFAULT_MAX_STEPS = 10_000
@@ -82,6 +82,12 @@ def play(
     def shaped(values: NDArray[Any]) -> torch.Tensor:
         return torch.from_numpy(values.reshape(tree.row_shape)).to(layout.device)
 
+    def flat(mask: torch.Tensor) -> NDArray[np.bool_]:
+        return mask.cpu().numpy().reshape(-1)
+
+    def stepping(counted: NDArray[np.bool_]) -> torch.Tensor | None:
+        return shaped(counted) if layout.can_freeze and not counted.all() else None
+
     def start_in(free: NDArray[np.bool_]) -> NDArray[np.bool_]:
         nonlocal started
         count = quota.still_to_start(started, steps, int((episode != IDLE).sum()))
@@ -100,34 +106,43 @@ def play(
         env.set_seed(seed)
     start_in(episode == IDLE)
     data = env.reset()
-    while (counted := episode != IDLE).any():
-        data = act(data)
-        active = shaped(counted) if layout.can_freeze and not counted.all() else None
-        transition = edge.packer.unpack(
-            env.step(data if active is None else data.set(STEP, active))
-        )
-        transition.pop((STEP,), None)
-        current = edge.engine.current
-        ended = ended_rows(tree, current).cpu().numpy().reshape(-1)
-        faulted = current[(FAULTED,)].cpu().numpy().reshape(-1) if (FAULTED,) in current else False
-        lost = counted & faulted
-        yield Moment(transition, episode.copy(), time, ended & counted & ~lost, episode[lost])
-        steps += int(counted.sum() - (time[lost] + 1).sum())
-        time = (time + 1) * (counted & ~ended)
-        if time.max() >= quota.max_steps:
-            raise ContractError(
-                f"Episode {episode[time.argmax()]} has not ended after {quota.max_steps} steps. "
-                "Give the env a time limit, or raise max_steps."
-            )
+    ahead = {key: (NEXT, *key) for key in layout.outputs}
+    counted, nobody = episode != IDLE, episode[:0]
+    running, active = int(counted.sum()), stepping(counted)
+    while running:
+        given = edge.packer.unpack(act(data))
+        current = edge.step_frames(given, active)
+        ended = flat(ended_rows(tree, current))
+        shown = current
+        if (some_ended := np.count_nonzero(ended)) or tree.has_middle:
+            shown = {**current, **passed_down(tree, current)}
+        transition = {**given, **{key: shown[name] for name, key in ahead.items()}}
         masks = spawn_masks(tree, current, current, active) if layout.spawning else None
-        if ended.any():
-            episode[ended & ~lost] = IDLE
+        steps += running
+        ending = ended & counted
+        if not some_ended or (layout.can_freeze and not ending.any()):
+            yield Moment(transition, episode, time, ending, nobody)
+            time = time + counted
+        else:
+            faulted = flat(current[(FAULTED,)]) if (FAULTED,) in current else ended & False
+            lost = counted & faulted
+            finished = ending > lost
+            yield Moment(transition, episode, time, finished, episode[lost])
+            steps -= int((time[lost] + 1).sum())
+            time, episode = (time + 1) * (counted > ended), np.where(finished, IDLE, episode)
             seed_starts(lost)
             # Rows that can't wait play on, and their steps are dropped.
-            restart = start_in(ended & counted & ~lost) | (ended & (not layout.can_freeze))
-            whole = requested_masks(tree, {(): shaped(restart | faulted)})
+            restart = start_in(finished) | (faulted if layout.can_freeze else ended)
+            whole = requested_masks(tree, {(): shaped(restart)})
             masks = masks if whole is None else whole.joined(masks)
-        data = edge.apply_masks(masks, transition)
+            counted = episode != IDLE
+            running, active = int(counted.sum()), stepping(counted)
+        if time[longest := time.argmax()] >= quota.max_steps:
+            raise ContractError(
+                f"Episode {episode[longest]} has not ended after {quota.max_steps} steps. "
+                "Give the env a time limit, or raise max_steps."
+            )
+        data = edge.apply_masks(masks, given, active is not None or tree.has_middle)
     edge.mark_played_out()
 
 

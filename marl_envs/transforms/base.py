@@ -22,7 +22,7 @@ from marl_envs.core.engine import Engine, ResetArgs, is_machinery, with_frozen_r
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import FAULTED, Frame, Key, show
 from marl_envs.core.layout import Layout
-from marl_envs.core.masks import Masks, birth_masks, passed_down
+from marl_envs.core.masks import Masks, birth_masks, may_be_set, passed_down
 from marl_envs.core.outputs import OutputReader
 from marl_envs.core.packing import Packer
 from marl_envs.core.parts import Holdings
@@ -172,11 +172,12 @@ class Tracker:
 
     def stepped(self, after: Frame, inputs: Frame, active: Tensor | None) -> Frame:
         self.inputs, self.active = inputs, active
-        if self._may_fault:  # Nothing is learned or counted from a step that never happened.
+        faulted = self._may_fault and may_be_set(after[(FAULTED,)])
+        if faulted:  # Nothing is learned or counted from a step that never happened.
             self.active = ~after[(FAULTED,)] if active is None else active > after[(FAULTED,)]
         values = self.transform._next(self, after)
         if self.active is not None:
-            flags = {key: after[key] for key in self.below.flags} if self._may_fault else {}
+            flags = {key: after[key] for key in self.below.flags} if faulted else {}
             values = with_frozen_rows(self.layout, values, self.last, self.active)
             values.update({key: values[key] | x for key, x in flags.items() if key in values})
         self.last = values
