@@ -141,7 +141,7 @@ _BOOKKEEPING = (vars(torch.nn.Module()).keys() - _MODULE_CONTENTS) | set(
 
 
 def is_bookkeeping(holder: object, name: str) -> bool:
-    """Whether an attribute is torch's, TorchRL's or our note about an object, and no state of it."""
+    """Whether an attribute is a library's note about an object, and no state of it."""
     if isinstance(holder, torch.nn.Module):
         cached = (
             isinstance(holder, Transform)

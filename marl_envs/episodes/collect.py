@@ -99,7 +99,7 @@ class Recording:
         waiting: list[Moment] = []
         idle = 0
         for moment in moments:
-            idle = np.count_nonzero(moment.episode == IDLE) + (idle if waiting else 0)
+            idle = int(np.count_nonzero(moment.episode == IDLE)) + (idle if waiting else 0)
             waiting.append(moment)
             spoilt = len(moment.spoilt)
             if spoilt or len(waiting) == _STEPS_A_CHUNK or idle > 8 * len(moment.episode):
