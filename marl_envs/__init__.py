@@ -25,10 +25,17 @@ if TYPE_CHECKING:
     from marl_envs.episodes.collect import collect_episodes, iter_episodes
     from marl_envs.episodes.evaluate import evaluate
     from marl_envs.episodes.lives import split_lives
+    from marl_envs.exports.gymnasium import to_gymnasium
+    from marl_envs.exports.pettingzoo import to_pettingzoo
+    from marl_envs.exports.rllib import to_rllib
+    from marl_envs.exports.sb3 import to_sb3
+    from marl_envs.exports.skrl import to_skrl
+    from marl_envs.exports.tianshou import to_tianshou
     from marl_envs.registry import list_envs, make, register
     from marl_envs.testing.check import check_env
     from marl_envs.transforms.env import TransformedEnv
     from marl_envs.transforms.recurrent import InGroup
+    from marl_envs.viz.timeline import draw_timeline
 
 __all__ = [
     "AgentsAsBatch",
@@ -47,6 +54,7 @@ __all__ = [
     "WorkerError",
     "check_env",
     "collect_episodes",
+    "draw_timeline",
     "evaluate",
     "from_brax",
     "from_envpool",
@@ -60,6 +68,12 @@ __all__ = [
     "make",
     "register",
     "split_lives",
+    "to_gymnasium",
+    "to_pettingzoo",
+    "to_rllib",
+    "to_sb3",
+    "to_skrl",
+    "to_tianshou",
     "transforms",
 ]
 
@@ -82,6 +96,13 @@ _MODULES = {
     "episodes.collect": ["collect_episodes", "iter_episodes"],
     "episodes.evaluate": ["evaluate"],
     "episodes.lives": ["split_lives"],
+    "exports.gymnasium": ["to_gymnasium"],
+    "exports.pettingzoo": ["to_pettingzoo"],
+    "exports.rllib": ["to_rllib"],
+    "exports.sb3": ["to_sb3"],
+    "exports.skrl": ["to_skrl"],
+    "exports.tianshou": ["to_tianshou"],
+    "viz.timeline": ["draw_timeline"],
     "testing.check": ["check_env"],
     "transforms.recurrent": ["InGroup"],
     "core.errors": ["CallOrderError", "ContractError", "InputError", "WorkerError"],

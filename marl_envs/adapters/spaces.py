@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, TensorSpec, Unbounded
 
-from marl_envs.adapters.extras import require
+from marl_envs.core.extras import require
 from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import Key, show
 

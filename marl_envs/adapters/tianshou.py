@@ -7,7 +7,7 @@ from typing import Any
 
 from marl_envs.adapters.arrays import Arrays
 from marl_envs.adapters.base import SimulatorEnv
-from marl_envs.adapters.extras import require
+from marl_envs.core.extras import require
 from marl_envs.adapters.single_agent import SingleAgentEngine, common_spaces
 from marl_envs.adapters.spaces import Array
 from marl_envs.core.env import Env

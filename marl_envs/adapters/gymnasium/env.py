@@ -11,7 +11,7 @@ import numpy as np
 
 from marl_envs.adapters import factories
 from marl_envs.adapters.base import SimulatorEngine, SimulatorEnv
-from marl_envs.adapters.extras import require
+from marl_envs.core.extras import require
 from marl_envs.adapters.gymnasium import native, vector
 from marl_envs.adapters.gymnasium.rows import RowsEngine
 from marl_envs.adapters.spaces import leaves_of

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from marl_envs.adapters.arrays import Arrays
-from marl_envs.adapters.extras import require
+from marl_envs.core.extras import require
 from marl_envs.adapters.gymnasium.vector import final_observations, resets_in_step
 from marl_envs.adapters.single_agent import SingleAgentEngine
 from marl_envs.adapters.spaces import Array, leaves_of

@@ -1,4 +1,4 @@
-"""Imports a simulator's package, or says how to install it."""
+"""Imports an optional package, or says how to install it."""
 
 from __future__ import annotations
 

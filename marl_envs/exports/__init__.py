@@ -1,0 +1,1 @@
+"""Our envs in other libraries' trainers."""
