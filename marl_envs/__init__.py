@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from marl_envs.batching.agents_as_batch import AgentsAsBatch
     from marl_envs.batching.envs import ParallelEnv, SerialEnv
     from marl_envs.batching.padded_agents import PaddedAgents
+    from marl_envs.batching.ray.env import RayEnv
     from marl_envs.batching.views import FlatBatch
     from marl_envs.core.errors import CallOrderError, ContractError, InputError, WorkerError
     from marl_envs.episodes.collect import collect_episodes, iter_episodes
@@ -49,6 +50,7 @@ __all__ = [
     "MultiAgentEnv",
     "PaddedAgents",
     "ParallelEnv",
+    "RayEnv",
     "SerialEnv",
     "TransformedEnv",
     "WorkerError",
@@ -92,6 +94,7 @@ _MODULES = {
     "batching.envs": ["ParallelEnv", "SerialEnv"],
     "batching.agents_as_batch": ["AgentsAsBatch"],
     "batching.padded_agents": ["PaddedAgents"],
+    "batching.ray.env": ["RayEnv"],
     "batching.views": ["FlatBatch"],
     "episodes.collect": ["collect_episodes", "iter_episodes"],
     "episodes.evaluate": ["evaluate"],

@@ -79,17 +79,19 @@ def make(
         seed: seeds every row.
         max_steps: a time limit, reported as a truncation.
         device: where the env runs.
-        backend: "process", for workers on this machine.
-        worker_options: arguments of `ParallelEnv`, such as `on_failure` and `timeout`.
+        backend: "process", for workers on this machine; or "ray", for actors on a Ray cluster.
+        worker_options: arguments of `ParallelEnv` or `RayEnv`, such as `on_failure` and `timeout`.
         options: the env's own, such as a VMAS scenario's `n_agents`.
     """
     entry = require_id(id)
     from marl_envs.batching.envs import ParallelEnv
+    from marl_envs.batching.ray.env import RayEnv
     from marl_envs.core.keys import whole_number
 
     factory = entry.load()
-    if backend != "process":
-        raise InputError(f"Unknown backend {backend!r}. {suggest(backend, ['process'])}")
+    backends = {"process": ParallelEnv, "ray": RayEnv}
+    if backend not in backends:
+        raise InputError(f"Unknown backend {backend!r}. {suggest(backend, backends)}")
     total, workers = (
         whole_number("num_envs", num_envs, 1),
         whole_number("num_workers", num_workers, 0),
@@ -100,13 +102,14 @@ def make(
             f"{total} envs can't be shared equally by {workers} workers. The number of envs is "
             f"the total; try {nearest}."
         )
-    if worker_options and not workers:
-        raise InputError("worker_options needs workers; set num_workers.")
+    if not workers and (worker_options or backend != "process"):
+        name = "worker_options" if worker_options else f"backend={backend!r}"
+        raise InputError(f"{name} needs workers; set num_workers.")
     seed = None if seed is None else whole_number("seed", seed, 0)
     limit = None if max_steps is None else whole_number("max_steps", max_steps, 1)
     (entry.check_options or partial(_check_options, id, factory))(list(options))
     build = partial(_build, factory, total // max(workers, 1), seed, limit, device, options)
-    env: Env = ParallelEnv(workers, build, **(worker_options or {})) if workers else build()
+    env: Env = backends[backend](workers, build, **(worker_options or {})) if workers else build()
     if seed is not None:
         env.set_seed(seed)
     return env

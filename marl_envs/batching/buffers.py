@@ -27,7 +27,7 @@ class Place(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """Where each tensor lies. In `present`, a byte says which optional inputs a step has."""
+    """Where each tensor lies. From `present` on, bytes say which optional inputs each shard has."""
 
     actions: dict[Key, Place]
     optional: dict[Key, Place]
@@ -54,7 +54,8 @@ def plan_for(layout: Layout) -> Plan:
     actions, extra, after, first = map(
         place, (layout.actions, optional, layout.outputs, layout.observed)
     )
-    return Plan(actions, extra, after, first, present=end, size=end + len(optional))
+    size = end + len(extra) * layout.batch_size[0]
+    return Plan(actions, extra, after, first, present=end, size=size)
 
 
 def allocate(size: int) -> int:
@@ -103,22 +104,29 @@ class Region:
 class Buffers:
     """The whole batch's tensors, or one shard's rows of them."""
 
-    def __init__(self, descriptor: int, plan: Plan, shard: int | None = None) -> None:
-        self._map = mmap.mmap(descriptor, plan.size)
-        memory = torch.frombuffer(self._map, dtype=torch.uint8)
-        self._actions = Region(memory, plan.actions, shard).views
-        self.after = Region(memory, plan.after, shard)
-        self.first = Region(memory, plan.first, shard)  # always each shard's current frame
-        self._optional = Region(memory, plan.optional, shard).views
-        self._present = plan.present
+    def __init__(self, memory: mmap.mmap, plan: Plan, shard: int | None = None) -> None:
+        self._map, whole = memory, torch.frombuffer(memory, dtype=torch.uint8)
+        self._actions = Region(whole, plan.actions, shard).views
+        self.after = Region(whole, plan.after, shard)
+        self.first = Region(whole, plan.first, shard)  # always each shard's current frame
+        self._optional = Region(whole, plan.optional, shard).views
+        self._present = plan.present + (shard or 0) * len(plan.optional)
+        self._shards = (plan.size - plan.present) // len(plan.optional)
 
-    def write_inputs(self, inputs: Frame) -> None:
-        for key, view in self._actions.items():
-            view.copy_(inputs[key])
-        for at, (key, view) in enumerate(self._optional.items(), self._present):
-            self._map[at] = key in inputs
-            if key in inputs:
+    def write_inputs(self, inputs: Frame, shards: list[int] | None) -> None:
+        """For `shards`, or for all. The others may be reading theirs."""
+        present, start = bytes([key in inputs for key in self._optional]), self._present
+        views = {**self._actions, **{key: x for key, x in self._optional.items() if key in inputs}}
+        if shards is None:
+            self._map[start:] = present * self._shards
+            for key, view in views.items():
                 view.copy_(inputs[key])
+            return
+        for shard in shards:
+            self._map[start + shard * len(present) : start + (shard + 1) * len(present)] = present
+        index = torch.tensor(shards, dtype=torch.int64)
+        for key, view in views.items():
+            view.index_copy_(0, index, inputs[key].cpu().index_select(0, index))
 
     def read_inputs(self) -> Frame:
         """Views, which the next step overwrites."""
@@ -127,3 +135,8 @@ class Buffers:
             if self._map[at]:
                 inputs[key] = view
         return inputs
+
+    def write_results(self, after: Frame | None, first: Frame) -> None:
+        if after is not None:
+            self.after.write(after)
+        self.first.write(first)

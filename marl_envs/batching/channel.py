@@ -1,4 +1,4 @@
-"""The socket between a batch and one worker: single bytes for steps, pickles for the rest."""
+"""What a batch and one worker say to each other: single bytes for steps, pickles for the rest."""
 
 from __future__ import annotations
 
@@ -75,6 +75,11 @@ def framed(value: Any) -> bytes:
     """`value`, ready to send."""
     data = dumps(value)
     return MESSAGE + _LENGTH.pack(len(data)) + data
+
+
+def unframed(data: bytes) -> tuple[bytes, bytes | None]:
+    """The first byte of something that came in one piece, and the pickle if one follows."""
+    return data[:1], data[1 + _LENGTH.size :] or None
 
 
 def read_message(channel: socket.socket) -> bytes:

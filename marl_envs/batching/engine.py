@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -10,17 +11,38 @@ from torch import Tensor
 
 from marl_envs.batching.recovery import Recovery
 from marl_envs.batching.transport import Calls, Transport
-from marl_envs.core.engine import NO_ARGS, Engine, Outcome, ResetArgs
+from marl_envs.core.engine import NO_ARGS, Engine, Outcome, ResetArgs, with_frozen_rows
 from marl_envs.core.errors import InputError, WorkerError
 from marl_envs.core.keys import FAULTED, Frame
 from marl_envs.core.layout import flag_spec
 from marl_envs.core.masks import Masks, align, automatic_masks, cut_short, pick
 from marl_envs.core.parts import Layers, Span
+from marl_envs.core.pending import Sent, Workers
 from marl_envs.core.seeding import Seeding
+
+# A step's result, the next input if anything was reset, and the rows that took part.
+_Stepped = tuple[Frame, Frame | None, Tensor | None]
+
+
+class _ShardWorkers(Workers):
+    def __init__(self, transport: Transport) -> None:
+        super().__init__(len(transport.layouts))
+        self._transport = transport
+
+    def ready(self, least: int) -> list[int]:
+        try:
+            return self._transport.ready(self.pending, least)
+        except WorkerError as error:
+            if error.worker is not None and error.worker in self.pending:
+                self.pending.remove(error.worker)
+                self.failed.add(error.worker)
+            raise
 
 
 class BatchEngine(Engine):
     """With `max_restarts`, a shard that fails is rebuilt, and its rows end as "faulted"."""
+
+    workers: Workers
 
     def __init__(
         self, transport: Transport, device: torch.device | None, max_restarts: int | None = None
@@ -29,11 +51,12 @@ class BatchEngine(Engine):
         self._count, self._rows_each = len(transport.layouts), first.batch_size.numel()
         self._everyone: dict[int, Tensor | None] = dict.fromkeys(range(self._count))
         self.recovery = Recovery(transport, max_restarts)
+        self.workers = _ShardWorkers(transport)
         self.current = {}
         self._before: Frame = {}
         # Shards whose episodes were lost, until a step has said so or a reset has replaced them.
         self._lost: set[int] = set()
-        self._ahead = False  # whether some shards show a new episode that `current` doesn't
+        self._ahead: set[int] = set()  # shards that show a new episode which `current` doesn't
         transport.survives = max_restarts is not None
         self.move_to(device or first.device)
         transport.start(transport.layout)
@@ -52,6 +75,7 @@ class BatchEngine(Engine):
             spec = flag_spec(layout.tree.row_shape, device)
             self.layout = replace(layout, observations={**layout.observations, (FAULTED,): spec})
             self._sound = {(FAULTED,): spec.zero()}
+        self._sent = Sent(self.workers, self.layout)
         self.current = {key: value.to(device) for key, value in self.current.items()}
 
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
@@ -59,16 +83,17 @@ class BatchEngine(Engine):
         old, self.current = self.current, {}
         frame = self.transport.refresh("reset", calls)
         if lost := self.recovery.recover():
-            frame, self._ahead = self.transport.refresh("reset", {}), True
-            self._lost |= lost
+            frame = self.transport.refresh("reset", {})
+            self._lost, self._ahead = self._lost | lost, self._ahead | lost
         frame.update(self._sound)
         if masks is None:
-            self._lost, self._ahead = set(), False
-        elif self._ahead:
+            self._lost, self._ahead = set(), set()
+        elif self._ahead or self.workers.pending or self.workers.failed:
             rows = masks.rows()
             frame = {key: pick(align(rows, x.shape), x, old[key]) for key, x in frame.items()}
             whole = self._by_shard(masks.whole_rows())
-            self._lost = {index for index in self._lost if whole[index] < self._rows_each}
+            self._ahead = {index for index in self._ahead if whole[index] < self._rows_each}
+            self._lost &= self._ahead
         self.current = frame
         return frame
 
@@ -77,10 +102,18 @@ class BatchEngine(Engine):
         return self.current
 
     def step_and_reset(self, inputs: Frame, active: Tensor | None) -> Outcome:
-        after, first, active = self._step(inputs, active, then_reset=True)
-        self.current = after if first is None else first
-        masks = None if first is None else automatic_masks(self.layout.tree, after, active)
-        return Outcome(after, self.current, masks)
+        return self._outcome(*self._step(inputs, active, then_reset=True))
+
+    def send(self, inputs: Frame, active: Tensor | None, chosen: list[int]) -> None:
+        self.transport.send(inputs, self._stepping(active), then_reset=True)
+        self._sent.add(chosen, {}, active)
+
+    def receive(self, chosen: list[int]) -> Outcome:
+        active = self._sent.take(chosen)[1]
+        woken = self._stepping(active)
+        self._before, self.current = self.current, {}
+        after, first = self.transport.receive(woken)
+        return self._outcome(*self._completed(after, first, active, woken, chosen, True))
 
     def seed(self, seeding: Seeding) -> None:
         seedings = [seeding.of_child(index, self._rows_each) for index in range(self._count)]
@@ -94,7 +127,8 @@ class BatchEngine(Engine):
     def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
         calls = {
             index: ({name: value[index] for name, value in values.items()}, rows[index])
-            for index in range(self._count)
+            for index, count in enumerate(self._by_shard(rows))
+            if count
         }
         self.transport.call("set_options", calls)
         self.recovery.note_options(values, rows)
@@ -129,30 +163,53 @@ class BatchEngine(Engine):
     def close(self) -> None:
         self.transport.close()
 
-    def _step(
-        self, inputs: Frame, active: Tensor | None, then_reset: bool
-    ) -> tuple[Frame, Frame | None, Tensor | None]:
-        """The result, the next input if anything was reset, and the rows that took part."""
-        rows = self._stepping(active)
-        if self._lost:
-            rows = {index: mask for index, mask in rows.items() if index not in self._lost}
+    def _step(self, inputs: Frame, active: Tensor | None, then_reset: bool) -> _Stepped:
+        woken = self._stepping(active)
         # Empty until the step is through, so that an exception leaves the batch in need of a reset.
         self._before, self.current = self.current or self._before, {}
-        after, first = self.transport.step(inputs, rows, then_reset)
-        lost = self._lost | self.recovery.recover()
+        after, first = self.transport.step(inputs, woken, then_reset)
+        return self._completed(after, first, active, woken, self._everyone, then_reset)
+
+    def _completed(
+        self,
+        after: Frame,
+        first: Frame | None,
+        active: Tensor | None,
+        woken: Collection[int],
+        reporting: Collection[int],
+        then_reset: bool,
+    ) -> _Stepped:
+        """Fill in the shards that were not `woken`, and end those `reporting` that were lost."""
+        layout, lost = self.layout, self._lost | self.recovery.recover()
+        if lost or self._ahead:
+            self._lost = lost.difference(reporting)
+            lost -= self._lost
+            self._ahead = self._ahead.difference(woken, lost) | self._lost
+            if not then_reset:
+                self._ahead |= lost
+        if lost:
+            first = self.transport.refresh("reset", {})
+        if len(woken) < self._count:
+            moved = self.workers.rows(layout, {*woken, *lost})
+            if moved is not None:
+                after = with_frozen_rows(layout, after, self._before, moved)
+                first = first and with_frozen_rows(layout, first, self._before, moved)
         if self._sound:
             after.update(self._sound)
             first = first and {**first, **self._sound}
-        self._lost, self._ahead = set(), bool(lost) and not then_reset
         if not lost:
             return after, first, active
-        faulted = self.layout.step_mask_spec.zero()
+        faulted = layout.step_mask_spec.zero()
         faulted[sorted(lost)] = True
-        invented = cut_short(self.layout.tree, {**self._before, **self.layout.no_rewards})
+        invented = cut_short(layout.tree, {**self._before, **layout.no_rewards})
         invented[(FAULTED,)] = faulted
         after = {key: pick(align(faulted, x.shape), invented[key], x) for key, x in after.items()}
-        first = {**self.transport.refresh("reset", {}), **self._sound}
         return after, first, None if active is None else active | faulted
+
+    def _outcome(self, after: Frame, first: Frame | None, active: Tensor | None) -> Outcome:
+        self.current = after if first is None else first
+        masks = None if first is None else automatic_masks(self.layout.tree, after, active)
+        return Outcome(after, self.current, masks)
 
     def _reset_calls(self, masks: Masks | None, args: ResetArgs) -> Calls:
         kwargs = dict(args.kwargs)
@@ -167,18 +224,20 @@ class BatchEngine(Engine):
             given = {p: masks.given[p][index] for p in parts if masks and parts[p][index]}
             if masks is None or given:
                 data = {key: value[index] for key, value in args.data.items()}
-                calls[index] = given or None, ResetArgs(data, {**own_kwargs[index], **kwargs})
+                anew = not given or index in self.workers.failed
+                calls[index] = None if anew else given, ResetArgs(data, own_kwargs[index] | kwargs)
         return calls
 
     def _stepping(self, active: Tensor | None) -> dict[int, Tensor | None]:
-        """The shards with a row to step, each with its mask unless that is all true."""
-        if active is None:
-            return self._everyone
-        return {
-            index: None if count == self._rows_each else active[index]
-            for index, count in enumerate(self._by_shard(active))
-            if count
-        }
+        """The sound shards with a row to step, each with its mask unless that is all true."""
+        rows = self._everyone
+        if active is not None:
+            rows = {
+                index: None if count == self._rows_each else active[index]
+                for index, count in enumerate(self._by_shard(active))
+                if count
+            }
+        return {i: mask for i, mask in rows.items() if i not in self._lost} if self._lost else rows
 
     def _by_shard(self, mask: Tensor) -> list[int]:
         return mask.reshape(self._count, -1).sum(1).tolist()

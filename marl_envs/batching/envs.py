@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
+from functools import partial
 from typing import Any, Literal, Self
 
 from torchrl.envs import EnvBase
 
 from marl_envs.batching.attributes import look_up
 from marl_envs.batching.engine import BatchEngine
-from marl_envs.batching.pool import PoolSettings
-from marl_envs.batching.processes import ProcessTransport
-from marl_envs.batching.recipes import is_shared
+from marl_envs.batching.pool import Pool, PoolSettings
+from marl_envs.batching.processes import ProcessPool
+from marl_envs.batching.recipes import PackedRecipe, is_shared
+from marl_envs.batching.remote import RemoteTransport
 from marl_envs.batching.shard import Recipe
 from marl_envs.batching.transport import LocalTransport, Transport
 from marl_envs.core import internals
 from marl_envs.core.env import Env
-from marl_envs.core.errors import InputError, suggest
+from marl_envs.core.errors import InputError, WorkerError, suggest
 from marl_envs.core.keys import whole_number
+from marl_envs.core.requests import row_index
 
 # TorchRL's switches between its ways of moving data, and options for processes that a serial batch
 # doesn't have. They change no result, so they are accepted and ignored.
@@ -47,7 +51,7 @@ class BatchEnv(Env):
     ) -> None:
         n = torchrl_options.pop("num_workers", None) if n is None else n
         for name in torchrl_options.keys() - _IGNORED:
-            known = [*_IGNORED, "create_env_fn", "create_env_kwargs", "device", "mp_start_method"]
+            known = [*_IGNORED, *inspect.signature(type(self).__init__).parameters]
             raise InputError(
                 f"{type(self).__name__} has no option {name!r}. {suggest(name, known)}"
             )
@@ -85,6 +89,25 @@ class BatchEnv(Env):
             self._attach(self._batch)
         return self
 
+    def render(self, row: int | None = None, **kwargs: Any) -> Any:
+        """A picture of the row with this flat index, by default the first.
+
+        With no row, envs that are not ours give a list of what each renders, as in TorchRL.
+        """
+        batch = self._batch
+        if row is None and not all(batch.call_all("is_ours")):
+            return batch.call_all("invoke", ("render",), (), kwargs)
+        each = self.batch_size.numel() // self.num_workers
+        index, own = divmod(row_index(batch.layout, row or 0), each)
+        try:
+            return batch.transport.call("render", {index: (own, kwargs)})[0]
+        except WorkerError as error:
+            harmless = isinstance(error.__cause__, InputError | AttributeError)
+            raise (error.__cause__ if harmless and error.__cause__ else error) from None
+
+    def _title(self) -> str:
+        return f"{type(self).__name__}({self.num_workers})"
+
     def _for_each_inner(self, function: Callable[[EnvBase], None]) -> None:
         self._batch.call_all("apply", function)
 
@@ -113,7 +136,44 @@ class SerialEnv(BatchEnv):
         return LocalTransport([Recipe(x.factory, _own_copy(x.kwargs)) for x in recipes])
 
 
-class ParallelEnv(BatchEnv):
+class RemoteEnv(BatchEnv):
+    """A batch whose envs are in other processes."""
+
+    @property
+    def restarts(self) -> list[int]:
+        """How often each worker has been restarted."""
+        assert isinstance(self._edge.engine, BatchEngine)
+        return list(self._edge.engine.recovery.restarts)
+
+    def _configure(
+        self,
+        pool: Callable[..., Pool],
+        *,
+        timeout: float | None,
+        startup_timeout: float | None,
+        on_failure: str,
+        max_restarts: int,
+        num_sub_threads: int,
+        shutdown_timeout: float,
+    ) -> None:
+        if on_failure not in ("raise", "restart"):
+            raise InputError(f"on_failure must be 'raise' or 'restart'; got {on_failure!r}.")
+        most = whole_number("max_restarts", max_restarts, 0)
+        settings = PoolSettings(
+            whole_number("num_sub_threads", num_sub_threads, 1),
+            _seconds("timeout", timeout),
+            _seconds("startup_timeout", startup_timeout),
+            float(shutdown_timeout),
+        )
+        self.__dict__["_max_restarts"] = most if on_failure == "restart" else None
+        self.__dict__["_make_pool"] = partial(pool, settings=settings)
+
+    def _connect(self, recipes: list[Recipe]) -> Transport:
+        packed = [PackedRecipe.of(recipe) for recipe in recipes]
+        return RemoteTransport(len(packed), partial(self._make_pool, packed))
+
+
+class ParallelEnv(RemoteEnv):
     """`n` envs, each in a worker process, under a new leading batch dimension.
 
     It takes the arguments of `SerialEnv`, and:
@@ -145,27 +205,16 @@ class ParallelEnv(BatchEnv):
         shutdown_timeout: float = 5.0,
         **torchrl_options: Any,
     ) -> None:
-        if on_failure not in ("raise", "restart"):
-            raise InputError(f"on_failure must be 'raise' or 'restart'; got {on_failure!r}.")
-        most = whole_number("max_restarts", max_restarts, 0)
-        self.__dict__["_max_restarts"] = most if on_failure == "restart" else None
-        self.__dict__["_settings"] = PoolSettings(
-            mp_start_method,
-            whole_number("num_sub_threads", num_sub_threads, 1),
-            _seconds("timeout", timeout),
-            _seconds("startup_timeout", startup_timeout),
-            float(shutdown_timeout),
+        self._configure(
+            partial(ProcessPool, start_method=mp_start_method),
+            timeout=timeout,
+            startup_timeout=startup_timeout,
+            on_failure=on_failure,
+            max_restarts=max_restarts,
+            num_sub_threads=num_sub_threads,
+            shutdown_timeout=shutdown_timeout,
         )
         super().__init__(n, create_env_fn, create_env_kwargs, device=device, **torchrl_options)
-
-    @property
-    def restarts(self) -> list[int]:
-        """How often each worker has been restarted."""
-        assert isinstance(self._edge.engine, BatchEngine)
-        return list(self._edge.engine.recovery.restarts)
-
-    def _connect(self, recipes: list[Recipe]) -> Transport:
-        return ProcessTransport(recipes, self._settings)
 
 
 def _seconds(name: str, value: Any) -> float:

@@ -1,146 +1,171 @@
-"""A batch's worker processes: who owes a reply, and who has failed."""
+"""A batch's workers, wherever they run: who owes a reply, and who has failed."""
 
 from __future__ import annotations
 
 import contextlib
-import select
-import signal
 import time
-from collections.abc import Iterable, Sequence
-from multiprocessing.util import Finalize
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from marl_envs.batching import channel
-from marl_envs.batching.launch import Handle, launch, stop
+from marl_envs.batching.buffers import Buffers, Plan
+from marl_envs.batching.host import Failure
 from marl_envs.batching.recipes import PackedRecipe
-from marl_envs.batching.worker import Failure
 from marl_envs.core.errors import WorkerError
 
-_LIVENESS_MS = 250
+_LIVENESS_SECONDS = 0.25
+INTERRUPTED = "was cut off by an interrupt"
 
 
 class PoolSettings(NamedTuple):
-    start_method: str | None
     threads: int
     timeout: float
     startup_timeout: float
     shutdown_timeout: float
 
 
-class Pool:
+class Ticket:
+    """One message to one worker, and what came of it."""
+
+    __slots__ = ("failure", "limit", "open", "reply", "sent")
+
+    def __init__(self, limit: str, failure: WorkerError | None = None) -> None:
+        self.limit, self.sent = limit, time.monotonic()  # `limit` names a setting
+        self.open, self.failure = failure is None, failure
+        self.reply: Any = None
+
+
+class Pool(ABC):
+    """A worker has one message at a time. Subclasses start workers and carry the messages."""
+
     def __init__(self, recipes: Sequence[PackedRecipe], settings: PoolSettings) -> None:
         self._recipes, self._settings = recipes, settings
-        self.handles: dict[int, Handle] = {}  # of the living
-        self.replies: dict[int, Any] = {}  # to the latest exchange
-        self.failures: dict[int, WorkerError] = {}  # likewise
         self.dead: dict[int, WorkerError] = {}
         self.rows_each = 0  # once it is known
-        self._owed: set[int] = set()
-        self._limit = "timeout", settings.timeout
-        self._poll = select.poll()
-        self._index_of: dict[int, int] = {}
-        # Runs on garbage collection too, and at exit before multiprocessing waits for children.
-        self._stop = Finalize(
-            self, stop, (self.handles, settings.shutdown_timeout), exitpriority=10
-        )
+        self._owed: dict[int, Ticket] = {}
+        self._next_check = 0.0
 
-    def start(self, indices: Iterable[int], patient: bool) -> None:
+    def start(self, indices: Collection[int]) -> dict[int, Ticket]:
         """Launch workers, in place of any that are there. Each replies with its layout."""
-        settings = self._settings
-        self._begin("startup_timeout", settings.startup_timeout)
+        tickets = {}
         for index in indices:
             self._remove(index)
+            self._launch(index)
             self.dead.pop(index, None)
-            handle = launch(index, self._recipes[index], settings.start_method, settings.threads)
-            self.handles[index], self._index_of[handle.connection.fileno()] = handle, index
-            self._poll.register(handle.connection, select.POLLIN)
-            self._owed.add(index)
-        self.collect(patient)
+            tickets[index] = self._owed[index] = Ticket("startup_timeout")
+        return tickets
 
-    def exchange(self, messages: dict[int, bytes], patient: bool) -> dict[int, Any]:
-        self._begin("timeout", self._settings.timeout)
+    def settle(self, indices: Iterable[int]) -> None:
+        """Wait for replies that nobody wants any more, as after an interrupt."""
+        if self._owed:
+            self.wait([self._owed[x] for x in indices if x in self._owed], patient=True)
+
+    def post(self, messages: dict[int, bytes]) -> dict[int, Ticket]:
+        """Send each worker its message. They must owe nothing."""
+        tickets = {}
         for index, message in messages.items():
-            if index in self.handles:
+            tickets[index] = ticket = Ticket("timeout", self.dead.get(index))
+            if ticket.open:
                 try:
-                    self._owed.add(index)
-                    self.handles[index].connection.sendall(message)
-                except OSError:
-                    self._lose(index)
-                except BaseException:
-                    self._lose(index, "was cut off by an interrupt")
-                    raise
-        self.collect(patient)
-        return self.replies
+                    self._owed[index] = ticket
+                    self._send(index, message)
+                except BaseException as error:
+                    self._lose(
+                        index, INTERRUPTED if isinstance(error, KeyboardInterrupt) else error
+                    )
+                    if not isinstance(error, Exception):
+                        raise
+        return tickets
 
-    def collect(self, patient: bool) -> None:
-        """Wait for the replies that are owed. Unless `patient`, the first failure raises."""
-        name, limit = self._limit
-        deadline = time.monotonic() + limit
-        while self._owed and (patient or not self.failures):
-            ready = self._poll.poll(_LIVENESS_MS)
-            for descriptor, _ in ready:
-                self._receive(self._index_of[descriptor])
-            late = time.monotonic() > deadline
-            for index in sorted(self._owed) if not ready else ():
-                # A dead worker's own children can keep its socket open.
-                if not self.handles[index].process.is_alive() and not self._poll.poll(0):
-                    self._lose(index)
-                elif late:
-                    self._lose(index, f"did not answer within {name}={limit:g} s, and was killed")
-        if self.failures and not patient:
-            raise next(iter(self.failures.values()))
+    def wait(self, tickets: Collection[Ticket], patient: bool, least: int | None = None) -> None:
+        """Wait for all `tickets`, or for `least`. Unless `patient`, the first failure raises."""
+        if least is not None:
+            self._hear(0)  # Every reply that is in has its chance to be chosen.
+        spare = 0 if least is None else len(tickets) - least
+        while True:
+            waiting = 0
+            for ticket in tickets:
+                waiting += ticket.open
+                if ticket.failure is not None and not patient:
+                    raise ticket.failure
+            if waiting <= spare:
+                return
+            self._hear(_LIVENESS_SECONDS)
 
     def close(self) -> None:
         for index in list(self._owed):  # Nobody wants their results, and they may never finish.
             self._remove(index)
-        self._stop()
 
-    def _begin(self, name: str, limit: float) -> None:
-        if self._owed:  # The last exchange was cut short.
-            self.collect(patient=True)
-        self._limit, self.replies, self.failures = (name, limit), {}, {}
+    @abstractmethod
+    def allocate(self, plan: Plan) -> Buffers:
+        """The batch's buffers. By the time a reply is in, they have that worker's results."""
 
-    def _receive(self, index: int) -> None:
-        connection = self.handles[index].connection
-        try:
-            kind = connection.recv(1)
-            reply = channel.read_message(connection) if kind == channel.MESSAGE else kind
-            self._owed.discard(index)
-        except (EOFError, OSError):
-            kind = b""
-        except BaseException:
-            self._lose(index, "was cut off by an interrupt")
-            raise
-        if not kind:
-            self._lose(index)
+    @abstractmethod
+    def attach(self, index: int) -> None:
+        """Connect a worker that has just started to the buffers."""
+
+    @abstractmethod
+    def _launch(self, index: int) -> None: ...
+
+    @abstractmethod
+    def _send(self, index: int, message: bytes) -> None: ...
+
+    @abstractmethod
+    def _listen(self, seconds: float) -> None:
+        """Wait that long at most for a reply, and `_deliver` or `_lose` whatever has come."""
+
+    @abstractmethod
+    def _silent_fault(self, index: int) -> str | None:
+        """Why a worker that owes a reply will never give one, if that is known."""
+
+    @abstractmethod
+    def _cause_of_death(self, index: int, error: BaseException) -> str: ...
+
+    @abstractmethod
+    def _kill(self, index: int) -> None:
+        """End a worker at once, if there is one."""
+
+    def _hear(self, seconds: float) -> None:
+        self._listen(seconds)
+        now = time.monotonic()
+        if now < self._next_check:
             return
-        self.replies[index] = result = channel.loads(reply) if kind == channel.MESSAGE else reply
-        if isinstance(result, Failure):
-            del self.replies[index]
-            self._fail(index, f"raised {result.summary}", f"\n\nIn the worker:\n{result.trace}")
+        self._next_check = now + _LIVENESS_SECONDS
+        faults = {index: self._silent_fault(index) for index in self._owed}
+        self._listen(0)  # A reply that came in time counts, however late it is read.
+        for index, ticket in list(self._owed.items()):
+            limit = getattr(self._settings, ticket.limit)
+            if fault := faults[index]:
+                self._lose(index, fault)
+            elif now - ticket.sent > limit:
+                late = f"did not answer within {ticket.limit}={limit:g} s, and was killed"
+                self._lose(index, late)
+
+    def _deliver(self, index: int, kind: bytes, message: bytes | None) -> None:
+        ticket = self._owed.pop(index)
+        ticket.open = False
+        reply = kind if message is None else channel.loads(message)
+        if isinstance(reply, Failure):
+            trace = f"\n\nIn the worker:\n{reply.trace}"
+            ticket.failure = self._error(index, f"raised {reply.summary}", trace)
             with contextlib.suppress(Exception):
-                self.failures[index].__cause__ = channel.loads(result.error or b"")
+                ticket.failure.__cause__ = channel.loads(reply.error or b"")
+        else:
+            ticket.reply = reply
 
-    def _lose(self, index: int, how: str | None = None) -> None:
-        if how is None:
-            process = self.handles[index].process
-            process.join(0.5)
-            code = process.exitcode
-            how = f"died with exit code {code}"
-            if code is not None and code < 0:
-                how = f"died of signal {signal.Signals(-code).name} (exit code {code})"
-        self._remove(index)
-        self._fail(index, how)
-        self.dead[index] = self.failures[index]
+    def _lose(self, index: int, how: str | BaseException) -> None:
+        what = how if isinstance(how, str) else self._cause_of_death(index, how)
+        self.dead[index] = self._error(index, what)
+        self._remove(index, self.dead[index])
 
-    def _fail(self, index: int, what: str, details: str = "") -> None:
+    def _error(self, index: int, what: str, details: str = "") -> WorkerError:
         first, count = index * self.rows_each, self.rows_each
         rows = f"rows {first} to {first + count - 1}" if count > 1 else f"row {first}"
         where = f" [{rows}]" if count else ""
-        self.failures[index] = WorkerError(f"Worker {index} {what}{where}{details}", index)
+        return WorkerError(f"Worker {index} {what}{where}{details}", index)
 
-    def _remove(self, index: int) -> None:
-        self._owed.discard(index)
-        if index in self.handles:
-            self._poll.unregister(self.handles[index].connection)
-            stop({index: self.handles.pop(index)}, patience=0)
+    def _remove(self, index: int, failure: WorkerError | None = None) -> None:
+        if ticket := self._owed.pop(index, None):
+            ticket.open, ticket.failure = False, failure
+        self._kill(index)

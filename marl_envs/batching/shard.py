@@ -10,7 +10,8 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from marl_envs.core.engine import Outcome, ResetArgs
-from marl_envs.core.env import require_env
+from marl_envs.core.env import Env, require_env
+from marl_envs.core.errors import InputError
 from marl_envs.core.keys import Frame, Key
 from marl_envs.core.link import engine_of
 from marl_envs.core.masks import Masks
@@ -69,6 +70,16 @@ class Shard:
         """Call the attribute at `path`; for plain data, just return it."""
         target = self.attribute(path)
         return target(*args, **kwargs) if callable(target) or args or kwargs else target
+
+    def is_ours(self) -> bool:
+        return isinstance(self.env, Env)
+
+    def render(self, row: int, kwargs: dict[str, Any]) -> Any:
+        if self.is_ours():
+            return self.env.render(row, **kwargs)
+        if self.env.batch_size.numel() > 1:
+            raise InputError(f"{type(self.env).__name__} has many rows; call render() with none.")
+        return self.env.render(**kwargs)
 
     def apply(self, function: Callable[[EnvBase], None]) -> None:
         function(self.env)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from marl_envs.batching.shard import Recipe, Shard
+from marl_envs.core.engine import Outcome
 from marl_envs.core.errors import InputError, WorkerError
 from marl_envs.core.keys import Frame, Key
 from marl_envs.core.layout import Layout
@@ -37,14 +38,23 @@ class Transport(ABC):
     def refresh(self, method: str, calls: Calls) -> Frame:
         """Have some shards "reset" or "load", and return the current frame of all."""
 
-    @abstractmethod
     def step(
         self, inputs: Frame, rows: dict[int, Tensor | None], then_reset: bool
     ) -> tuple[Frame, Frame | None]:
-        """Step the shards in `rows`, each with its mask. The others wait.
+        self.send(inputs, rows, then_reset)
+        return self.receive(rows)
 
-        Returns the result, and the next input if anything was reset.
-        """
+    @abstractmethod
+    def send(self, inputs: Frame, rows: dict[int, Tensor | None], then_reset: bool) -> None:
+        """Start a step of the shards in `rows`, each with its mask."""
+
+    def ready(self, shards: list[int], least: int) -> list[int]:
+        """Those of `shards` that have no step under way, once there are `least`."""
+        return list(shards)
+
+    @abstractmethod
+    def receive(self, shards: Collection[int]) -> tuple[Frame, Frame | None]:
+        """The result, and the next input if anything was reset. Other shards' rows are junk."""
 
     def take_failures(self) -> dict[int, WorkerError]:
         """The shards that have failed, unless that was raised and has been dealt with."""
@@ -65,6 +75,7 @@ class LocalTransport(Transport):
 
     def __init__(self, recipes: Sequence[Recipe]) -> None:
         self._shards: list[Shard] = []
+        self._outcomes: dict[int, Outcome] = {}  # until they are received
         try:
             self._shards.extend(Shard(recipe) for recipe in recipes)
             if len({id(shard.env) for shard in self._shards}) < len(recipes):
@@ -95,19 +106,20 @@ class LocalTransport(Transport):
         frames = [shard.engine.current for shard in self._shards]
         return self._stack(frames, self.layout.observed) if all(frames) else {}
 
-    def step(
-        self, inputs: Frame, rows: dict[int, Tensor | None], then_reset: bool
-    ) -> tuple[Frame, Frame | None]:
+    def send(self, inputs: Frame, rows: dict[int, Tensor | None], then_reset: bool) -> None:
         split = {key: value.unbind(0) for key, value in inputs.items()}
         calls = {
             index: ({key: parts[index] for key, parts in split.items()}, active, then_reset)
             for index, active in rows.items()
         }
-        outcomes = dict(zip(rows, self.call("step", calls), strict=True))
+        self._outcomes.update(zip(rows, self.call("step", calls), strict=True))
+
+    def receive(self, shards: Collection[int]) -> tuple[Frame, Frame | None]:
+        outcomes = {index: self._outcomes.pop(index) for index in shards}
         engines = [shard.engine for shard in self._shards]
         after = [
             outcomes[index].after
-            if index in rows
+            if index in outcomes
             else {**engine.current, **engine.layout.no_rewards}
             for index, engine in enumerate(engines)
         ]

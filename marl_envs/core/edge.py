@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
@@ -16,9 +17,25 @@ from marl_envs.core.internals import set_unchecked
 from marl_envs.core.keys import NEXT, RESET, Frame
 from marl_envs.core.masks import Masks, automatic_masks, passed_down, spawn_masks
 from marl_envs.core.packing import Packer, cloner
+from marl_envs.core.pending import Workers
 from marl_envs.core.requests import read_mask, read_options, take_reset_masks, take_step_mask
 
 Result = TypeVar("Result")
+
+
+class Part(NamedTuple):
+    """Some of a batch: its `places` in dimension 0, or None if the batch has no dimension."""
+
+    packer: Packer
+    places: Tensor | None
+
+    def take(self, value: Any) -> Any:
+        """A copy of the part's rows."""
+        if self.places is None:
+            return value.clone()
+        if isinstance(value, Tensor):
+            return value.index_select(0, self.places)
+        return torch.stack([value[place].clone() for place in self.places.tolist()])
 
 
 class Edge:
@@ -28,11 +45,13 @@ class Edge:
         self.engine = engine
         self.layout = layout = engine.layout
         self.packer = Packer(layout)
+        self.workers = engine.workers or Workers(1)
+        self.mailbox: Any = None  # for `send` and `recv`, from their first use
         self.closed = self.failed = False
         self._why_not = _NOT_RESET
         self._unfinished: tuple[Callable[..., Any], tuple[Any, ...], Frame, Any] | None = None
         self._clone = cloner(spec.shape for spec in layout.outputs.values())
-        self._actions = ActionChecker(layout)
+        self.actions = ActionChecker(layout)
         self._observed = tuple(layout.observed)
         self._observed_of = itemgetter(*self._observed)
         # Only TorchRL code reads back the observations in a step's input.
@@ -62,30 +81,30 @@ class Edge:
         """What goes under "next"."""
         given, inputs, active = self._read_step(data)
         due = self.engine.current
-        after = self._run(self.engine.step, inputs, active)
+        after = self.run(self.engine.step, inputs, active)
         # A caller that never resets agents gets their new lives one step late.
         late = spawn_masks(self.layout.tree, due, after, active) if self._spawns else None
         if late is not None:
-            first = self._run(self.engine.reset, late)
+            first = self.run(self.engine.reset, late)
             after = {**after, **{key: first[key] for key in self._observed}}
-        return self._after(after, given)
+        return self.after(after, given)
 
     def step_frames(self, given: Frame, active: Tensor | None) -> Frame:
         """A step for a caller that resets what is due. It gets the engine's own tensors."""
-        inputs = self._actions.read(given, self._require_started("step"), active)
-        return self._run(self.engine.step, inputs, active)
+        inputs = self.actions.read(given, self._require_started("step"), active)
+        return self.run(self.engine.step, inputs, active)
 
     def step_and_reset(self, data: TensorDictBase) -> TensorDictBase:
         """Add "next" to `data`, and return the next input."""
         given, inputs, active = self._read_step(data)
-        after, first, masks = self._run(self.engine.step_and_reset, inputs, active)
+        after, first, masks = self.run(self.engine.step_and_reset, inputs, active)
         # Most steps have no ending to pass down, and most endings are gone after the reset.
         lasting = active is not None or self.layout.tree.has_middle
         ended = masks is not None and masks.ends_episodes()
         disposable = () if after is first else self.engine.disposable
         spare = {key: after[key] for key in disposable if after[key] is not first[key]}
-        set_unchecked(data, NEXT, self._after(after, given, lasting or ended, spare))
-        return self._following(first, given, may_be_done=lasting)
+        set_unchecked(data, NEXT, self.after(after, given, lasting or ended, spare))
+        return self.following(first, given, may_be_done=lasting)
 
     def reset(self, data: TensorDictBase | None, keep: bool, **kwargs: Any) -> TensorDictBase:
         """With `keep`, the result also has the input's other keys."""
@@ -98,21 +117,27 @@ class Edge:
             raise InputError(f"reset() of this env takes no {', '.join(map(repr, kwargs))}.")
         if masks is not None and self._unfinished is not None:
             self._finish_step(masks)
-        if masked and not engine.current:
-            if masks is None or not masks.covers_everything():
-                raise CallOrderError(self._why_not.format("reset only some rows"))
-            masked, masks = False, None
+        workers = self.workers
+        if masked and (workers.pending or not engine.current):
+            if masks is not None and masks.covers_everything():
+                masked, masks = False, None
+            else:
+                self.require_reset("reset only some rows")
+                if engine.workers is None:
+                    workers.require_idle("reset only some rows")
         if masked and masks is None:
-            return self._following(engine.current, given if keep else {})
+            return self.following(engine.current, given if keep else {})
+        mended = workers.before_reset(masks) if workers.pending or workers.failed else ()
         if options:
             self._set_options(options, None if masks is None else masks.rows())
         args = ResetArgs(given if layout.foreign else {}, kwargs)
-        first = self._run(engine.reset, masks, args)
+        first = self.run(engine.reset, masks, args)
         self.mark_sound()
-        return self._following(first, given if keep else {})
+        workers.failed.difference_update(mended)
+        return self.following(first, given if keep else {})
 
     def current_input(self) -> TensorDictBase:
-        return self._following(self._require_started("give its input"), {})
+        return self.following(self._require_started("give its input"), {})
 
     def mark_sound(self) -> None:
         self.failed, self._unfinished, self._why_not = False, None, _NOT_RESET
@@ -125,6 +150,8 @@ class Edge:
         self.require_open()
         if self.failed:
             raise CallOrderError(self._why_not.format(action))
+        self.workers.require_idle(action)
+        self.workers.require_sound(action)
 
     def maybe_reset(self, data: TensorDictBase) -> TensorDictBase:
         """Reset what the flags in `data` call for."""
@@ -138,8 +165,8 @@ class Edge:
         self, masks: Masks | None, given: Frame, may_be_done: bool = True
     ) -> TensorDictBase:
         """The next input, once `masks`, if there are any, have been reset."""
-        frame = self.engine.current if masks is None else self._run(self.engine.reset, masks)
-        return self._following(frame, given, may_be_done)
+        frame = self.engine.current if masks is None else self.run(self.engine.reset, masks)
+        return self.following(frame, given, may_be_done)
 
     def set_options(self, options: Any, mask: Any) -> None:
         layout = self.layout
@@ -159,19 +186,27 @@ class Edge:
             rows = next(iter(values.values())).new_ones(self.layout.tree.row_shape).bool()
         self.engine.set_options(values, rows)
 
-    def _require_started(self, action: str) -> Frame:
+    def require_reset(self, action: str) -> Frame:
         if self.closed or not self.engine.current:
             self.require_open()
             raise CallOrderError(self._why_not.format(action))
         return self.engine.current
 
+    def _require_started(self, action: str) -> Frame:
+        """The current frame, with no step under way."""
+        current, workers = self.require_reset(action), self.workers
+        if workers.pending or workers.failed:
+            workers.require_idle(action)
+            workers.require_sound(action)
+        return current
+
     def _read_step(self, data: TensorDictBase) -> tuple[Frame, Frame, Tensor | None]:
         current = self._require_started("step")
         given = self._unpack_step(data)
         active = take_step_mask(self.layout, given)
-        return given, self._actions.read(given, current, active), active
+        return given, self.actions.read(given, current, active), active
 
-    def _run(self, call: Callable[..., Result], *args: Any) -> Result:
+    def run(self, call: Callable[..., Result], *args: Any) -> Result:
         before = self.engine.current
         try:
             return call(*args)
@@ -192,15 +227,22 @@ class Edge:
         if not covered[int(failed[0] * len(covered)) : int(failed[1] * len(covered))].all():
             raise CallOrderError("Reset all the rows of the worker that failed, or every row.")
         self.engine.current, self._unfinished = before, None
-        self._run(call, *args)
+        self.run(call, *args)
 
-    def _after(
-        self, frame: Frame, given: Frame, may_be_done: bool = True, spare: Frame | None = None
+    def after(
+        self,
+        frame: Frame,
+        given: Frame,
+        may_be_done: bool = True,
+        spare: Frame | None = None,
+        part: Part | None = None,
     ) -> TensorDictBase:
-        """The tensors in `spare` are handed to the caller as they are."""
+        """What goes under "next". The tensors in `spare` are handed to the caller as they are."""
         if may_be_done:
             frame = {**frame, **passed_down(self.layout.tree, frame)}
-        if spare:
+        if part:
+            values = list(map(part.take, frame.values()))
+        elif spare:
             copies = iter(self._clone(tuple(x for key, x in frame.items() if key not in spare)))
             values = [spare[key] if key in spare else next(copies) for key in frame]
         else:
@@ -210,17 +252,21 @@ class Edge:
             if key[0] == NEXT and key[1:] not in frame:  # left there by a recurrent policy
                 keys += (key[1:],)
                 values.append(value)
-        return self.packer.pack_values(keys, values)
+        return (part or self).packer.pack_values(keys, values)
 
-    def _following(self, frame: Frame, given: Frame, may_be_done: bool = True) -> TensorDictBase:
+    def following(
+        self, frame: Frame, given: Frame, may_be_done: bool = True, part: Part | None = None
+    ) -> TensorDictBase:
+        """The next input."""
         if may_be_done:
             frame = {**frame, **passed_down(self.layout.tree, frame)}
-        keys, values = self._observed, self._clone(self._observed_of(frame))
+        keys, observed = self._observed, self._observed_of(frame)
+        values = list(map(part.take, observed)) if part else self._clone(observed)
         for key, value in given.items():
             if key not in self._spent and key[0] != NEXT:
                 keys += (key,)
                 values.append(value)
-        return self.packer.pack_values(keys, values)
+        return (part or self).packer.pack_values(keys, values)
 
 
 _NOT_RESET = "Can't {}: the env has not been reset, or its last call failed. Call env.reset()."

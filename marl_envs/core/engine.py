@@ -14,6 +14,7 @@ from marl_envs.core.keys import Frame, Key
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, align, automatic_masks, finished_starts, pick
 from marl_envs.core.parts import Holdings, Layers, Span, load_part, save_part
+from marl_envs.core.pending import Workers
 from marl_envs.core.seeding import Seeding
 
 MOST_DRAWS = 100
@@ -49,6 +50,7 @@ class Engine(ABC):
     current: Frame  # the latest frame; empty until the first reset, and after a failure
     # Keys whose tensors no layer holds any more once a reset has replaced them in `current`.
     disposable: frozenset[Key] = frozenset()
+    workers: Workers | None = None  # if there is a batch at or below this layer that has `send`
 
     @abstractmethod
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
@@ -62,6 +64,14 @@ class Engine(ABC):
         after = self.step(inputs, active)
         masks = automatic_masks(self.layout.tree, after, active)
         return Outcome(after, after if masks is None else self.reset(masks), masks)
+
+    def send(self, inputs: Frame, active: Tensor | None, chosen: list[int]) -> None:
+        """The way down of `step_and_reset`. `active` has rows of the `chosen` workers only."""
+        raise NotImplementedError
+
+    def receive(self, chosen: list[int]) -> Outcome:
+        """The way up, for workers that are ready. All other rows show as frozen."""
+        raise NotImplementedError
 
     @abstractmethod
     def seed(self, seeding: Seeding) -> None: ...

@@ -12,7 +12,7 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from marl_envs.core import internals, rollout, sampling, snapshots, specs, wrapped
+from marl_envs.core import internals, rollout, sampling, snapshots, specs, summary, wrapped
 from marl_envs.core.edge import Edge
 from marl_envs.core.engine import Engine
 from marl_envs.core.errors import InputError
@@ -20,6 +20,7 @@ from marl_envs.core.keys import NEXT, RESET, STEP
 from marl_envs.core.layout import zeros
 from marl_envs.core.requests import rows_mask
 from marl_envs.core.seeding import Seeding, checked_seed, digest
+from marl_envs.core.send_recv import Mailbox
 
 
 class Env(internals.EnvHooks):
@@ -69,14 +70,44 @@ class Env(internals.EnvHooks):
         """Reset the rows that `tensordict` shows as done, and spawn the agents that are due."""
         return self._edge.maybe_reset(self._edge.tensordict(tensordict))
 
+    @wrapped.not_forwarded
     def reset_rows(self, rows: Any) -> TensorDictBase:
         """`reset` for the rows with these flat indices. Returns the whole batch's next input."""
         return self.reset({RESET: rows_mask(self._edge.layout, rows)})
 
+    @wrapped.not_forwarded
     def step_rows(self, tensordict: TensorDictBase, rows: Any) -> TensorDictBase:
         """`step` for the rows with these flat indices, on a copy of `tensordict` with `_step`."""
         edge = self._edge
         return self.step(edge.tensordict(tensordict).copy().set(STEP, rows_mask(edge.layout, rows)))
+
+    @wrapped.not_forwarded
+    def send(self, tensordict: TensorDictBase, rows: Any = None, *, workers: Any = None) -> None:
+        """Start a step on some workers, or on all, and return at once.
+
+        Args:
+            tensordict: the input of those workers' rows alone, with the actions.
+            rows: their flat indices, as `recv` returns them.
+            workers: in place of `rows`, the workers' own indices.
+        """
+        edge = self._edge
+        Mailbox.of(edge).send(edge, tensordict, rows, workers)
+
+    @wrapped.not_forwarded
+    def recv(
+        self, num_workers: int | None = None
+    ) -> tuple[TensorDictBase, TensorDictBase, torch.Tensor]:
+        """The transitions, next inputs and flat row indices of workers that have finished a step.
+
+        It waits for exactly `num_workers`; by default for one, and takes all that are ready.
+        """
+        edge = self._edge
+        return Mailbox.of(edge).recv(edge, num_workers)
+
+    @property
+    def pending_workers(self) -> list[int]:
+        """The workers that have been sent a step which has not been received."""
+        return sorted(self._edge.workers.pending)
 
     def append_transform(self, transform: Any) -> Env:
         """This env in a `marl_envs.TransformedEnv` with `transform`."""
@@ -104,10 +135,15 @@ class Env(internals.EnvHooks):
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Add random actions to `tensordict`, legal ones where there is an "action_mask"."""
         edge = self._edge
+        if edge.workers.count > 1 and tensordict is not None:
+            places = Mailbox.of(edge).places_of(tensordict)
+            if places is not None:
+                return sampling.for_part(edge, self.full_action_spec, tensordict, places)
         data = None if tensordict is None else edge.tensordict(tensordict)
         actions = sampling.random_actions(edge, self.full_action_spec, data)
         return actions if data is None else data.update(actions)
 
+    @wrapped.not_forwarded
     def current_input(self) -> TensorDictBase:
         """The input for the next step, as after loading a snapshot."""
         return self._edge.current_input()
@@ -125,10 +161,12 @@ class Env(internals.EnvHooks):
         elif state_dict:
             super().load_state_dict(state_dict, **kwargs)
 
+    @wrapped.not_forwarded
     def save_snapshot(self, path: str | PathLike[str]) -> None:
         """Write `state_dict()` to a file, which is replaced only by a complete one."""
         snapshots.save_file(self.state_dict(), path)
 
+    @wrapped.not_forwarded
     def load_snapshot(self, path: str | PathLike[str]) -> TensorDictBase | None:
         """Go on from a file. Returns the current input, if the env had been reset."""
         self.load_state_dict(snapshots.load_file(path))
@@ -166,8 +204,10 @@ class Env(internals.EnvHooks):
         self.close()
 
     def __repr__(self) -> str:
-        groups = {group: len(names) for group, names in self.group_map.items()}
-        return f"{type(self).__name__}(batch_size={tuple(self.batch_size)}, groups={groups})"
+        return "\n  ".join([self._title(), *summary.describe(self._edge.layout)])
+
+    def _title(self) -> str:
+        return type(self).__name__
 
     def _for_each_inner(self, function: Callable[[EnvBase], None]) -> None:
         """Call `function` on the envs inside that are not submodules: those of a batch."""
@@ -196,6 +236,11 @@ def require_env(env: object, source: str) -> EnvBase:
     if not isinstance(env, EnvBase):
         raise InputError(f"{source} must be a torchrl.envs.EnvBase; got {type(env).__name__}.")
     return env
+
+
+def title_of(env: EnvBase) -> str:
+    """The name of `env` with those of its wrappers, on one line."""
+    return env._title() if isinstance(env, Env) else type(env).__name__
 
 
 def default_device(device: Any) -> torch.device:

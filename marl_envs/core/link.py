@@ -11,6 +11,7 @@ from torchrl.envs import EnvBase
 
 from marl_envs.core.engine import NO_ARGS, Engine, Outcome, ResetArgs
 from marl_envs.core.env import Env
+from marl_envs.core.errors import InputError
 from marl_envs.core.foreign import ForeignEngine
 from marl_envs.core.keys import Frame
 from marl_envs.core.masks import Masks
@@ -32,6 +33,7 @@ class _Link(Engine):
         self.env = env
         self.layout = env._edge.layout
         self.current = {}
+        self.workers = env._edge.engine.workers
 
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
         self.current = self._engine_for("reset").reset(masks, args)
@@ -43,6 +45,20 @@ class _Link(Engine):
 
     def step_and_reset(self, inputs: Frame, active: Tensor | None) -> Outcome:
         outcome = self._engine_for("step_and_maybe_reset").step_and_reset(inputs, active)
+        self.current = outcome.first
+        return outcome
+
+    def send(self, inputs: Frame, active: Tensor | None, chosen: list[int]) -> None:
+        engine = self._engine_for("step_and_maybe_reset")
+        if engine is not self.env._edge.engine:
+            raise InputError(
+                f"{type(self.env).__name__} overrides step_and_maybe_reset, which send would "
+                "skip. Move that code into the workers' envs, or into a transform."
+            )
+        engine.send(inputs, active, chosen)
+
+    def receive(self, chosen: list[int]) -> Outcome:
+        outcome = self.env._edge.engine.receive(chosen)
         self.current = outcome.first
         return outcome
 

@@ -46,6 +46,15 @@ def random_actions(edge: Edge, spec: Composite, data: TensorDictBase | None) -> 
     return edge.packer.pack(frame)
 
 
+def for_part(edge: Edge, spec: Composite, data: TensorDictBase, places: Tensor) -> TensorDictBase:
+    """Add random actions to `data`, which has only these `places` of the batch's dimension 0."""
+    whole = None
+    if any(mask_key(key) in edge.layout.observations for key in edge.layout.actions):
+        source = torch.zeros(edge.layout.batch_size[0], dtype=torch.int64)
+        whole = data[source.index_put_((places,), torch.arange(len(places)))]
+    return data.update(random_actions(edge, spec, whole)[places])
+
+
 def _legal_action(spec: TensorSpec, mask: Tensor) -> Tensor:
     # The best of random scores, not a draw from probabilities: an all-false mask then gives 0.
     scores = (torch.rand(mask.shape, device=mask.device) + 1) * mask

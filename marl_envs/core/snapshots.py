@@ -35,6 +35,7 @@ def take(edge: Edge) -> dict[str, Any]:
 def restore(edge: Edge, snapshot: Any) -> None:
     """All of it, or nothing."""
     edge.require_open()
+    edge.workers.require_idle("load a snapshot")
     _check(edge.layout, snapshot)
     backup, failed = edge.engine.save(), edge.failed
     if len(backup) != len(snapshot["layers"]):
@@ -50,6 +51,7 @@ def restore(edge: Edge, snapshot: Any) -> None:
             raise cause or error from None
         raise InputError(f"The snapshot is damaged, or is of another env: {cause!r}.") from error
     edge.mark_sound()
+    edge.workers.failed.clear()
 
 
 def save_file(snapshot: dict[str, Any], path: str | os.PathLike[str]) -> None:

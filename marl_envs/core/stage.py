@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from functools import cached_property
 
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from marl_envs.core.keys import Frame
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, automatic_masks
 from marl_envs.core.parts import Holdings, Layers, Span
+from marl_envs.core.pending import Sent
 from marl_envs.core.seeding import Seeding
 
 
@@ -24,6 +26,7 @@ class Stage(Engine):
         self.below = below
         self.layout = layout
         self.current = {}
+        self.workers = below.workers
 
     @abstractmethod
     def stepped(self, after: Frame, inputs: Frame, active: Tensor | None) -> Frame:
@@ -35,6 +38,10 @@ class Stage(Engine):
 
     def inputs_below(self, inputs: Frame, active: Tensor | None) -> tuple[Frame, Tensor | None]:
         return inputs, active
+
+    def remembered(self, inputs: Frame) -> Frame:
+        """What `stepped` is to be given, once `inputs_below` has returned `inputs`."""
+        return inputs
 
     def reset_below(self, masks: Masks | None, args: ResetArgs) -> Frame:
         return self.below.reset(masks, args)
@@ -48,24 +55,24 @@ class Stage(Engine):
 
     def step(self, inputs: Frame, active: Tensor | None) -> Frame:
         inputs, stepping = self.inputs_below(inputs, active)
-        self.current = self.stepped(self.below.step(inputs, stepping), inputs, active)
+        after = self.below.step(inputs, stepping)
+        self.current = self.stepped(after, self.remembered(inputs), active)
         return self.current
 
     def step_and_reset(self, inputs: Frame, active: Tensor | None) -> Outcome:
         if not self.forwards:
             return super().step_and_reset(inputs, active)
         inputs, stepping = self.inputs_below(inputs, active)
-        after, first, masks = self.below.step_and_reset(inputs, stepping)
-        self.current = after = self.stepped(after, inputs, active)
-        masks = self.masks_from_below(masks, after)
-        if self.may_end:
-            wanted = automatic_masks(self.layout.tree, after, active)
-            extra = wanted and wanted.without(masks)
-            if extra is not None:
-                first, masks = self.reset_below(extra, NO_ARGS), extra.joined(masks)
-        if masks is not None:
-            self.current = self.restarted(first, masks, NO_ARGS)
-        return Outcome(after, self.current, masks)
+        outcome = self.below.step_and_reset(inputs, stepping)
+        return self._lifted(outcome, self.remembered(inputs), active)
+
+    def send(self, inputs: Frame, active: Tensor | None, chosen: list[int]) -> None:
+        inputs, stepping = self.inputs_below(inputs, active)
+        self.below.send(inputs, stepping, chosen)
+        self._sent.add(chosen, self.remembered(inputs), active)
+
+    def receive(self, chosen: list[int]) -> Outcome:
+        return self._lifted(self.below.receive(chosen), *self._sent.take(chosen))
 
     def seed(self, seeding: Seeding) -> None:
         self.below.seed(seeding)
@@ -91,3 +98,21 @@ class Stage(Engine):
 
     def close(self) -> None:
         self.below.close()
+
+    @cached_property
+    def _sent(self) -> Sent:
+        assert self.workers is not None
+        return Sent(self.workers, self.layout)
+
+    def _lifted(self, outcome: Outcome, inputs: Frame, active: Tensor | None) -> Outcome:
+        after, first, masks = outcome
+        self.current = after = self.stepped(after, inputs, active)
+        masks = self.masks_from_below(masks, after)
+        if self.may_end:
+            wanted = automatic_masks(self.layout.tree, after, active)
+            extra = wanted and wanted.without(masks)
+            if extra is not None:
+                first, masks = self.reset_below(extra, NO_ARGS), extra.joined(masks)
+        if masks is not None:
+            self.current = self.restarted(first, masks, NO_ARGS)
+        return Outcome(after, self.current, masks)

@@ -2,15 +2,40 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from types import FrameType
+from typing import Any, TypeVar, cast
 
 from tensordict import TensorDictBase
 from torchrl.envs import Compose, EnvBase, TransformedEnv
 
+from marl_envs.core.errors import InputError
 from marl_envs.core.keys import nested_key
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import passed_down
+
+Method = TypeVar("Method")
+
+
+class _NotForwarded:
+    def __init__(self, method: Any) -> None:
+        self._method = method
+
+    def __get__(self, env: Any, owner: Any = None) -> Any:
+        caller = sys._getframe(1)
+        wrapper = caller.f_locals.get("self") if caller.f_code.co_name == "__getattr__" else None
+        if isinstance(wrapper, TransformedEnv) and wrapper is not env:
+            raise InputError(
+                f"TorchRL's TransformedEnv would pass {self._method.__name__} on to the env "
+                "inside it, and so skip its transforms. Use marl_envs.TransformedEnv."
+            )
+        return self._method.__get__(env, owner)
+
+
+def not_forwarded(method: Method) -> Method:
+    """For a method that TorchRL's wrapper lacks, and would look up in the env that it wraps."""
+    return cast(Method, _NotForwarded(method))
 
 
 def pass_endings_down(layout: Layout, after: TensorDictBase) -> None:

@@ -13,7 +13,7 @@ from torchrl.envs import Compose, EnvBase
 from marl_envs.core import internals, specs
 from marl_envs.core.edge import Edge
 from marl_envs.core.engine import Engine
-from marl_envs.core.env import Env, require_env
+from marl_envs.core.env import Env, require_env, title_of
 from marl_envs.core.errors import CallOrderError, ContractError, InputError
 from marl_envs.core.foreign import close_env
 from marl_envs.core.link import engine_of
@@ -126,9 +126,9 @@ class TransformedEnv(Env, torchrl.envs.TransformedEnv):
             self.transform.close()
             self.is_closed = True
 
-    def __repr__(self) -> str:
-        parts = ", ".join(map(repr, _flattened(self.transform)))
-        return f"TransformedEnv({self.base_env!r}, [{parts}])"
+    def _title(self) -> str:
+        parts = ", ".join(type(part).__name__ for part in _flattened(self.transform))
+        return f"TransformedEnv({title_of(self.base_env)}, [{parts}])"
 
 
 def _checked(transform: Any) -> Any:

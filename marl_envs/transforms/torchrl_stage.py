@@ -8,13 +8,14 @@ from dataclasses import replace
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.envs import CatFrames, Transform, VecNorm, VecNormV2
+from torchrl.data import TensorSpec
+from torchrl.envs import CatFrames, Compose, EnvBase, Transform, VecNorm, VecNormV2
 
 from marl_envs.core import internals, specs
 from marl_envs.core.actions import ActionChecker
-from marl_envs.core.engine import Engine, ResetArgs, is_machinery, with_frozen_rows
+from marl_envs.core.engine import Engine, Outcome, ResetArgs, is_machinery, with_frozen_rows
 from marl_envs.core.errors import ContractError, InputError
-from marl_envs.core.keys import NEXT, RESET, ROOT, STEP, Frame, nested_key, show
+from marl_envs.core.keys import NEXT, RESET, ROOT, Frame, nested_key, show
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, masks_of, passed_down, still_ended
 from marl_envs.core.outputs import OutputReader
@@ -41,33 +42,58 @@ class TorchRLStage(Stage):
         self._actions = ActionChecker(below.layout)
         # Running statistics are not per row, whatever their shape.
         self._per_row = [t for t in transforms if not isinstance(t, VecNorm | VecNormV2)]
-        self._input: TensorDictBase = None
+        self._given: Frame = {}
         self._reset_input: TensorDictBase = None
 
     def inputs_below(self, inputs: Frame, active: Tensor | None) -> tuple[Frame, Tensor | None]:
         observed = {key: self.current[key] for key in self.layout.observed}
         data = self._reader.packer.pack(copied({**observed, **inputs}))
+        saved = None if active is None else self._saved_rows()
         for transform in reversed(self._transforms):
             data = transform.inv(data)
-        self._input, below = data, self.below
-        given = self._inner.unpack(data)
+        if saved is not None and active is not None:
+            saved.restore_except(active)
+        below = self.below
+        self._given = given = self._inner.unpack(data)
         stepping = take_step_mask(below.layout, given)
         if active is not None:
             active = active.to(below.layout.device)
             stepping = active if stepping is None else stepping & active
         return self._actions.read(given, below.current, stepping), stepping
 
+    def remembered(self, inputs: Frame) -> Frame:
+        """The whole input, as the inverse transforms have left it."""
+        given, self._given = self._given, {}
+        return given
+
+    def send(self, inputs: Frame, active: Tensor | None, chosen: list[int]) -> None:
+        for transform in self._transforms:
+            name = type(transform).__name__
+            if isinstance(transform, VecNorm | VecNormV2) and not transform.frozen:
+                raise InputError(
+                    f"{name} would learn from the rows that are still waiting. With send, use "
+                    "marl_envs.transforms.NormalizeObservation and NormalizeReward."
+                )
+            if not self.forwards and not can_forward(transform):
+                raise InputError(
+                    f"send can't take a step past {name}, which may need to see it before the "
+                    "reset. Put that transform inside the workers; or, if it never steps the env "
+                    "or cancels an ending, set `forwardable = True` on it."
+                )
+        super().send(inputs, active, chosen)
+
+    def receive(self, chosen: list[int]) -> Outcome:
+        inputs, active = self._sent.take(chosen)  # Other workers' steps will need them unchanged.
+        return self._lifted(self.below.receive(chosen), copied(inputs), active)
+
     def stepped(self, after: Frame, inputs: Frame, active: Tensor | None) -> Frame:
-        given, self._input = self._input, None
-        layout, inputs = self.layout, self._inner.unpack(given)
+        layout, given = self.layout, self._inner.pack(inputs)
         lower = passed_down(self.below.layout.tree, after)
         shown = {**after, **lower}
         # A recurrent policy leaves its new state under "next", where primers look for it.
         ahead = {key[1:]: value for key, value in inputs.items() if key[0] == NEXT}
         data = self._inner.pack(copied({**ahead, **shown}))
-        buffers = [list(t.buffers()) for t in self._per_row] if active is not None else None
-        saved = None if buffers is None else SavedRows(buffers, layout.batch_size)
-        given.pop(STEP, None)
+        saved = None if active is None else self._saved_rows()
         for transform in self._transforms:
             data = internals.transform_step(transform, given, data)
         flags = {key: shown[key].to(layout.device) for key in self.below.layout.flags}
@@ -125,6 +151,14 @@ class TorchRLStage(Stage):
             {"current": self.current}, self._transforms, is_machinery, True, self._names
         )
 
+    def _saved_rows(self) -> SavedRows:
+        """TorchRL's own transforms keep their state in buffers; a user's may keep it anywhere."""
+        holders = [
+            list(x.buffers()) if type(x).__module__.startswith("torchrl.") else x
+            for x in self._per_row
+        ]
+        return SavedRows(holders, self.layout.batch_size, _is_outside_a_transform)
+
     def _reset_data(self, masks: Masks | None, args: ResetArgs) -> TensorDictBase:
         """What TorchRL would hand its transforms: state and masks."""
         known = args.data if masks is None else {**self.current, **args.data}
@@ -172,6 +206,10 @@ class TorchRLStage(Stage):
             can_freeze=below.can_freeze,
             rows_interact=below.rows_interact,
         )
+
+
+def _is_outside_a_transform(value: object) -> bool:
+    return isinstance(value, EnvBase | Compose | TensorSpec) or is_machinery(value)
 
 
 def _restack(stack: CatFrames, given: TensorDictBase, first: TensorDictBase) -> TensorDictBase:

@@ -1,0 +1,103 @@
+"""A shard in a process of its own: how it answers its batch's messages."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import traceback
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torchrl.data import NonTensor
+
+from marl_envs.batching import channel
+from marl_envs.batching.recipes import PackedRecipe
+from marl_envs.batching.shard import Shard
+from marl_envs.core.keys import STEP, Frame
+
+
+class Failure(NamedTuple):
+    """An exception on its way to the parent."""
+
+    summary: str
+    trace: str
+    error: bytes | None
+
+    @classmethod
+    def of(cls, error: BaseException) -> Failure:
+        data = None
+        with contextlib.suppress(Exception):
+            data = channel.dumps(error)
+        trace = "".join(traceback.format_exception(error))
+        return cls(f"{type(error).__name__}: {error}", trace, data)
+
+
+class Tensors(Protocol):
+    """The way that a shard's tensors take. Messages carry the rest."""
+
+    def read_inputs(self) -> Frame: ...
+
+    def write_results(self, after: Frame | None, first: Frame) -> None: ...
+
+
+class Host:
+    tensors: Tensors
+
+    def __init__(self, recipe: PackedRecipe, threads: int, dtype: torch.dtype) -> None:
+        torch.set_num_threads(threads)
+        torch.set_default_dtype(dtype)
+        # Forked workers would otherwise all draw the same numbers from the global generators.
+        torch.default_generator.seed()
+        np.random.seed()
+        random.seed()
+        self.shard = Shard(recipe.unpack())
+        outputs = self.shard.engine.layout.outputs
+        self._loose = [key for key, spec in outputs.items() if isinstance(spec, NonTensor)]
+
+    def answer(self, command: bytes, message: bytes | None) -> bytes:
+        try:
+            if message is None:
+                was_reset, _, _ = self.step({}, command == channel.STEP_AND_RESET)
+                return channel.STEPPED_AND_RESET if was_reset else channel.STEPPED
+            method, args = channel.loads(message)
+            own = method in ("step", "reset", "load", "attribute")
+            return channel.framed(getattr(self if own else self.shard, method)(*args))
+        except Exception as error:
+            return channel.framed(Failure.of(error))
+
+    def step(self, loose: Frame, then_reset: bool) -> tuple[bool, Frame, Frame]:
+        """`loose`, and the frames returned, have the values that are no tensors."""
+        inputs = {**self.tensors.read_inputs(), **loose}
+        active = inputs.pop((STEP,), None)
+        active = None if active is None or active.all() else active.clone()
+        after, first, masks = self.shard.step(inputs, active, then_reset)
+        self.tensors.write_results(after, first)
+        return masks is not None, self._loose_part(after), self._loose_part(first)
+
+    def reset(self, *args: Any) -> Frame:
+        return self._publish(self.shard.reset(*args))
+
+    def load(self, *args: Any) -> Frame:
+        return self._publish(self.shard.load(*args))
+
+    def attribute(self, path: tuple[str, ...]) -> Any:
+        """Plain data as it is. What is called, or can't travel, stays here."""
+        value = self.shard.attribute(path)
+        if isinstance(value, list) or not callable(value):
+            with contextlib.suppress(Exception):
+                channel.dumps(value)
+                return value
+        return stays_in_worker
+
+    def _publish(self, current: Frame) -> Frame:
+        if current:
+            self.tensors.write_results(None, current)
+        return self._loose_part(current)
+
+    def _loose_part(self, frame: Frame) -> Frame:
+        return {key: frame[key] for key in self._loose if key in frame}
+
+
+def stays_in_worker() -> None:
+    """Stands for an attribute that can only be called or looked into."""

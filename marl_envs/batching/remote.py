@@ -1,0 +1,180 @@
+"""Shards in other processes, here or on other machines, reached through a pool."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchrl.data import NonTensor
+
+from marl_envs.batching import channel
+from marl_envs.batching.buffers import Region, plan_for
+from marl_envs.batching.pool import Pool, Ticket
+from marl_envs.batching.transport import Calls, Transport
+from marl_envs.core.errors import CallOrderError, WorkerError
+from marl_envs.core.keys import STEP, Frame
+from marl_envs.core.layout import Layout
+
+
+class RemoteTransport(Transport):
+    _cut = False  # whether a step has raised, which the same call can then finish
+
+    def __init__(self, count: int, make_pool: Callable[[], Pool]) -> None:
+        self._count, self._make_pool = count, make_pool
+        self._seeding: Calls = {}
+        self.layouts = self._launch()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts workers of its own, with the same seed, when it is first used."""
+        kept = "_count", "_make_pool", "_seeding", "layouts", "layout", "survives"
+        return {**{name: getattr(self, name) for name in kept}, "_owner": None}
+
+    def start(self, layout: Layout) -> None:
+        super().start(layout)
+        self._pool.rows_each = self.layouts[0].batch_size.numel()
+        plan = plan_for(layout)
+        self._buffers = self._pool.allocate(plan)
+        for index in range(self._count):
+            self._pool.attach(index)
+        inputs = {**layout.actions, **layout.optional_inputs}
+        self._loose_inputs = [key for key, spec in inputs.items() if isinstance(spec, NonTensor)]
+        self._has_loose = bool(self._loose_inputs) or len(plan.after) < len(layout.outputs)
+        self._loose_current: list[Frame] = [{} for _ in range(self._count)]
+
+    def call(self, method: str, calls: Calls) -> list[Any]:
+        if method == "seed" and len(calls) == self._count:
+            self._seeding = calls
+        # A worker that is rebuilt is told these again; the caller needs every answer to the rest.
+        patient = self.survives and method in ("reset", "seed", "seed_episodes", "set_options")
+        messages = {index: channel.framed((method, args)) for index, args in calls.items()}
+        self._require_workers(calls, patient)
+        tickets = self._pool.post(messages)
+        self._pool.wait(tickets.values(), patient)
+        self._note_failures(tickets)
+        return [ticket.reply for ticket in tickets.values()]
+
+    def refresh(self, method: str, calls: Calls) -> Frame:
+        self._cut = False
+        for index, loose in zip(calls, self.call(method, calls), strict=True):
+            self._loose_current[index] = loose or self._loose_current[index]
+            self._steps.pop(index, None)
+        return self._read(self._buffers.first, self._loose_current)
+
+    def step(
+        self, inputs: Frame, rows: dict[int, Tensor | None], then_reset: bool
+    ) -> tuple[Frame, Frame | None]:
+        if self._cut:
+            self._require_workers(rows, patient=False)
+            self._cut = False
+            return self.receive(rows)
+        self.send(inputs, rows, then_reset)
+        try:
+            self._pool.wait([self._steps[index] for index in rows], self.survives)
+        except WorkerError as error:
+            self._cut, index = True, error.worker or 0
+            error._failed_share = Fraction(index, self._count), Fraction(index + 1, self._count)
+            raise
+        return self.receive(rows)
+
+    def send(self, inputs: Frame, rows: dict[int, Tensor | None], then_reset: bool) -> None:
+        self._require_workers(rows, self.survives)
+        if any(mask is not None for mask in rows.values()):
+            inputs = {**inputs, (STEP,): self._step_mask(rows)}
+        self._buffers.write_inputs(inputs, None if len(rows) == self._count else list(rows))
+        messages = dict.fromkeys(rows, channel.STEP_AND_RESET if then_reset else channel.STEP)
+        if self._has_loose:
+            keys = [key for key in self._loose_inputs if key in inputs]
+            loose = {index: {key: inputs[key][index] for key in keys} for index in rows}
+            messages = {i: channel.framed(("step", (own, then_reset))) for i, own in loose.items()}
+        self._steps.update(self._pool.post(messages))
+
+    def ready(self, shards: list[int], least: int) -> list[int]:
+        self._require_workers((), patient=True)
+        busy = {index: self._steps[index] for index in shards if index in self._steps}
+        self._pool.wait(busy.values(), self.survives, least - len(shards) + len(busy))
+        return [index for index in shards if index not in busy or not busy[index].open]
+
+    def receive(self, shards: Collection[int]) -> tuple[Frame, Frame | None]:
+        tickets = {index: self._steps.pop(index) for index in shards if index in self._steps}
+        loose_after, was_reset = list(self._loose_current), False
+        for index, ticket in tickets.items():
+            if ticket.failure is not None:
+                self._failures[index] = ticket.failure
+            elif self._has_loose:
+                shard_reset, loose_after[index], self._loose_current[index] = ticket.reply
+                was_reset |= shard_reset
+            else:
+                was_reset |= ticket.reply == channel.STEPPED_AND_RESET
+        first = self._read(self._buffers.first, self._loose_current) if was_reset else None
+        return self._read(self._buffers.after, loose_after), first
+
+    def take_failures(self) -> dict[int, WorkerError]:
+        failures, self._failures = {**self._pool.dead, **self._failures}, {}
+        return failures
+
+    def rebuild(self, index: int) -> bool:
+        tickets = self._pool.start([index])
+        self._pool.wait(tickets.values(), patient=True)
+        self._note_failures(tickets)
+        layout = tickets[index].reply
+        if layout is not None:
+            self.layouts[0].require_same(layout, index)
+            self._pool.attach(index)
+        return layout is not None
+
+    def close(self) -> None:
+        if self._owner == os.getpid():
+            self._pool.close()
+            vars(self).pop("_buffers", None)
+
+    def _launch(self) -> list[Layout]:
+        self._pool = self._make_pool()
+        self._owner: int | None = os.getpid()
+        self._failures: dict[int, WorkerError] = {}
+        self._steps: dict[int, Ticket] = {}  # until they are received
+        try:
+            tickets = self._pool.start(range(self._count)).values()
+            self._pool.wait(tickets, patient=False)
+        except BaseException:
+            self.close()
+            raise
+        return [ticket.reply for ticket in tickets]
+
+    def _note_failures(self, tickets: dict[int, Ticket]) -> None:
+        self._failures.update({i: x.failure for i, x in tickets.items() if x.failure is not None})
+
+    def _require_workers(self, shards: Collection[int], patient: bool) -> None:
+        """Have `shards` ready for a message."""
+        if self._owner is None:
+            self._launch()
+            self.start(self.layout)
+            self.call("seed", self._seeding)
+        if self._owner != os.getpid():
+            raise CallOrderError(
+                "This env's workers belong to the process that made it. Pass a factory instead."
+            )
+        self._pool.settle(shards)
+        for index, error in () if patient else self._pool.dead.items():
+            fix = (
+                "The next step restarts it" if self.survives else "Close this env and make another"
+            )
+            raise WorkerError(f"{error}. {fix}.", index)
+
+    def _step_mask(self, rows: dict[int, Tensor | None]) -> Tensor:
+        mask = torch.ones(self.layout.tree.row_shape, dtype=torch.bool)
+        for index, own in rows.items():
+            if own is not None:
+                mask[index] = own
+        return mask
+
+    def _read(self, region: Region, loose: list[Frame]) -> Frame:
+        frame = region.read()
+        if self.layout.device.type != "cpu":
+            frame = {key: value.to(self.layout.device) for key, value in frame.items()}
+        for key in loose[0] if all(loose) else ():
+            frame[key] = torch.stack([own[key] for own in loose])
+        return frame

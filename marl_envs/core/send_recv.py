@@ -1,0 +1,239 @@
+"""The TensorDict side of `send` and `recv`, which deal in some workers' rows of the batch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.data import NonTensor
+
+from marl_envs.core.conform import conform
+from marl_envs.core.edge import Edge, Part
+from marl_envs.core.engine import Outcome
+from marl_envs.core.errors import CallOrderError, InputError
+from marl_envs.core.internals import set_unchecked
+from marl_envs.core.keys import NEXT, STEP, Frame, Key, show, whole_number
+from marl_envs.core.masks import may_be_set
+from marl_envs.core.packing import Packer
+from marl_envs.core.requests import read_mask
+
+
+class Mailbox:
+    """Keeps each pending step's input, which comes back as a part of its transition."""
+
+    def __init__(self, edge: Edge) -> None:
+        self._layout = layout = edge.layout
+        self._workers = edge.workers
+        count, size = edge.workers.count, layout.batch_size
+        self._places = torch.arange(size[0] if size else 1).view(count, -1)  # in dimension 0
+        self._rows = torch.arange(size.numel()).view(size)
+        self._packers = {count: edge.packer}
+        inputs = {**layout.actions, **layout.optional_inputs}
+        self._read = {key: spec for key, spec in inputs.items() if not isinstance(spec, NonTensor)}
+        self._kept: dict[Key, Any] = {}  # whole tensors, and lists of rows for other values
+        self._step_mask = layout.step_mask_spec.zero()
+        self._masked: dict[int, bool] = {}  # whether a worker's input had a `_step`
+        self._outcome: Outcome | None = None  # of an env with no workers, which steps at once
+        self._token = object()
+        self._latest: list[int] = []  # the workers received last
+
+    @classmethod
+    def of(cls, edge: Edge) -> Mailbox:
+        if edge.mailbox is None:
+            edge.mailbox = cls(edge)
+        mailbox: Mailbox = edge.mailbox
+        return mailbox
+
+    def send(self, edge: Edge, data: Any, rows: Any, workers: Any) -> None:
+        current = edge.require_reset("send")
+        chosen = self._chosen(rows, workers)
+        if twice := sorted(set(chosen).intersection(self._workers.pending)):
+            raise CallOrderError(
+                f"Workers {twice} were sent a step that has not been received. Call env.recv(), "
+                "and send to the rows that it returns."
+            )
+        self._require_ours()
+        self._workers.require_sound("send", chosen)
+        part = self._part(chosen)
+        alone = isinstance(workers, Integral) and isinstance(data, TensorDictBase)
+        if alone and data.ndim == len(self._layout.batch_size) - 1:  # as in td[worker]
+            data = data.unsqueeze(0)
+        given = self._checked(data, part, len(chosen))
+        step_mask = given.pop((STEP,), None)
+        whole = self._keep(given, part)
+        active = self._workers.rows(self._layout, chosen)
+        if step_mask is not None:
+            self._step_mask = self._step_mask.clone()
+            self._put(self._step_mask, part, step_mask)
+            if may_be_set(~step_mask):
+                active = self._step_mask if active is None else active & self._step_mask
+        inputs = edge.actions.read(whole, current, active)
+        if edge.engine.workers is None:
+            self._outcome = edge.run(edge.engine.step_and_reset, inputs, active)
+        else:
+            edge.run(edge.engine.send, inputs, active, chosen)
+        self._workers.pending += chosen
+        self._workers.sender = self._token
+        self._masked.update(dict.fromkeys(chosen, step_mask is not None))
+
+    def recv(self, edge: Edge, count: Any) -> tuple[TensorDictBase, TensorDictBase, Tensor]:
+        edge.require_reset("receive")
+        pending = self._workers.pending
+        least = 1 if count is None else whole_number("num_workers", count, 1)
+        if len(pending) < least:
+            raise CallOrderError(
+                f"Can't receive from {least} worker(s): {len(pending) or 'none'} of the env's "
+                f"{self._workers.count} have a step pending. Call env.send() first."
+            )
+        self._require_ours()
+        self._latest = chosen = sorted(self._workers.ready(least)[:count])
+        after, first, masks = self._outcome or edge.run(edge.engine.receive, chosen)
+        pending[:] = [worker for worker in pending if worker not in chosen]
+        part, masked = self._part(chosen), [self._masked.pop(worker) for worker in chosen]
+        given = {key: self._get(value, part) for key, value in self._kept.items()}
+        lasting = any(masked) or self._layout.tree.has_middle
+        ended = masks is not None and masks.ends_episodes()
+        following = edge.following(first, given, lasting, part)
+        inputs = {key: value for key, value in given.items() if key[0] != NEXT}
+        if any(masked):
+            unmasked = [worker for worker, own in zip(chosen, masked, strict=True) if not own]
+            others = self._workers.rows(self._layout, unmasked)
+            inputs[(STEP,)] = self._get(self._step_mask | others, part)
+        transition = part.packer.pack(inputs)
+        set_unchecked(transition, NEXT, edge.after(after, given, lasting or ended, part=part))
+        rows = self._rows[self._places[chosen].flatten()] if self._rows.ndim else self._rows.clone()
+        return transition, following, rows
+
+    def places_of(self, data: Any) -> Tensor | None:
+        """Where `data` lies in dimension 0, if it has the size of some but not all workers."""
+        size, whole = getattr(data, "batch_size", ()), self._layout.batch_size
+        if not size or size[1:] != whole[1:] or not 0 < size[0] < whole[0]:
+            return None
+        count, rest = divmod(size[0], self._places.shape[1])
+        chosen = self._latest if len(self._latest) == count else list(range(count))
+        return None if rest else self._places[chosen].flatten()
+
+    def _require_ours(self) -> None:
+        if self._workers.pending and self._workers.sender is not self._token:
+            raise CallOrderError(
+                "The pending steps were sent through a wrapper of this env, or to the env inside "
+                "it. Call send and recv on the outermost env."
+            )
+
+    def _chosen(self, rows: Any, workers: Any) -> list[int]:
+        count = self._workers.count
+        if rows is not None and workers is not None:
+            raise InputError("Give send either rows or workers, and not both.")
+        if rows is None and workers is None:
+            return list(range(count))
+        given = workers if rows is None else rows
+        index = np.asarray(given.cpu() if isinstance(given, Tensor) else given).reshape(-1)
+        each = 1 if rows is None else self._rows.numel() // count
+        if index.dtype.kind in "iu" and index.size and not index.size % each:
+            chosen: list[int] = (index[::each] // each).tolist()
+            runs = np.array(chosen)[:, None] * each + np.arange(each)
+            distinct = len(set(chosen)) == len(chosen) and 0 <= min(chosen) <= max(chosen) < count
+            if distinct and np.array_equal(runs.reshape(-1), index):
+                return chosen
+        if rows is None:
+            raise InputError(f"workers must be distinct, from 0 to {count - 1}; got {given!r}.")
+        raise InputError(
+            f"rows must be flat indices of whole workers, {each} each, as recv returns them; got "
+            f"{given!r}. To name the workers themselves, pass workers=."
+        )
+
+    def _part(self, chosen: list[int]) -> Part:
+        layout, count = self._layout, len(chosen)
+        if count not in self._packers:
+            lead = count * self._places.shape[1]
+            nodes = {path: torch.Size((lead, *size[1:])) for path, size in layout.nodes.items()}
+            self._packers[count] = Packer(replace(layout, batch_size=nodes[()], nodes=nodes))
+        places = self._places[chosen].flatten().to(layout.device) if layout.batch_size else None
+        return Part(self._packers[count], places)
+
+    def _checked(self, data: Any, part: Part, workers: int) -> Frame:
+        """The entries of `data`, with those that the env reads in the form of their specs."""
+        whole, device = self._layout.batch_size, self._layout.device
+        lead = () if part.places is None else (len(part.places),)
+        size = torch.Size((*lead, *whole[1:]))
+        if not isinstance(data, Mapping | TensorDictBase):
+            raise InputError(f"The input must be a TensorDict; got {type(data).__name__}.")
+        data = data if isinstance(data, TensorDictBase) else TensorDict(dict(data))
+        if data.batch_size != size[: data.ndim]:
+            raise InputError(
+                f"For {workers} of {self._workers.count} workers, the input must have the batch "
+                f"size {tuple(size)}; got {tuple(data.batch_size)}. Pass the rows that recv "
+                "returned with it, or take the workers' part of a whole batch: td[workers]."
+            )
+        given = part.packer.unpack(data)
+        for key, value in given.items():
+            if key in self._read:
+                spec = self._read[key]
+                form = torch.Size((*lead, *spec.shape[len(lead) :])), spec.dtype, device
+                given[key] = conform(value, key, form, InputError)
+            elif key == (STEP,):
+                given[key] = read_mask(value, key, torch.Size((*size, 1)), device)
+            elif value.shape[: len(lead)] != lead:
+                raise InputError(f"{show(key)} must have a row for each of {tuple(size)}.")
+            elif value.requires_grad or value.device not in (device, None):
+                given[key] = value.detach().to(device)
+        return given
+
+    def _keep(self, given: Frame, part: Part) -> Frame:
+        """Store `given` among the other workers' inputs. Returns what the env reads of them all."""
+        kept, length = self._kept, self._places.numel()
+        if _forms(given) != _forms(kept):
+            if self._workers.pending:
+                differing = {key for key, _ in _forms(given).items() ^ _forms(kept).items()}
+                raise InputError(
+                    "This input differs from those of the pending steps in "
+                    f"{', '.join(sorted(map(show, differing)))}, so recv could not join them. "
+                    "Give every input the same entries, or receive the pending steps first."
+                )
+            # Until its own comes, a worker's place holds a copy of another's input.
+            self._kept = kept = {
+                key: [value[0]] * length
+                if not isinstance(value, Tensor)
+                else value[:1].expand(length, *value.shape[1:]).clone()
+                for key, value in (given.items() if part.places is not None else ())
+            }
+        for key, value in given.items():
+            if part.places is None:
+                kept[key] = value.clone()
+            else:
+                self._put(kept[key], part, value)
+        layout = self._layout
+        wanted = kept if layout.foreign else kept.keys() - (layout.outputs.keys() - layout.states)
+        return {
+            key: torch.stack(kept[key]) if isinstance(kept[key], list) else kept[key]
+            for key in wanted
+        }
+
+    @staticmethod
+    def _put(target: Any, part: Part, value: Any) -> None:
+        if part.places is None:
+            target.copy_(value)
+        elif isinstance(target, Tensor):
+            target.index_copy_(0, part.places, value)
+        else:
+            for place, row in zip(part.places.tolist(), value.clone().unbind(0), strict=True):
+                target[place] = row
+
+    @staticmethod
+    def _get(value: Any, part: Part) -> Any:
+        if isinstance(value, list) and part.places is not None:
+            return torch.stack([value[place] for place in part.places.tolist()])
+        return part.take(value)
+
+
+def _forms(values: dict[Key, Any]) -> dict[Key, Any]:
+    return {
+        key: (value.dtype, value.shape[1:]) if isinstance(value, Tensor) else None
+        for key, value in values.items()
+    }
