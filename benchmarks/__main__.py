@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import counting, episodes, simulators, soak, vmas_resets, worlds
+from benchmarks import counting, episodes, scaling, simulators, soak, vmas_resets, worlds
 
 BENCHMARKS = {
     "counting-speed": counting.speed,
@@ -16,6 +16,8 @@ BENCHMARKS = {
     "episodes-memory": episodes.memory,
     "faults-cost": soak.cost_of_restarts,
     "faults-soak": soak.long_run,
+    "scaling-async": scaling.asynchronous,
+    "scaling-ray": scaling.ray_steps,
     "vmas-speed": vmas_resets.speed,
     "vmas-half-reset": vmas_resets.half_reset,
     "worlds-vmas": worlds.versus_vmas,

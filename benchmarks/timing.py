@@ -10,17 +10,20 @@ class Result:
     work: str
     figures: str
     ratio: float
-    target: float
+    target: float | None
     at_most: bool = False
 
     @property
     def met(self):
+        if self.target is None:
+            return True
         return self.ratio <= self.target if self.at_most else self.ratio >= self.target
 
     def __str__(self):
         bound = "at most" if self.at_most else "at least"
         verdict = "met" if self.met else "MISSED"
-        cells = self.work, self.figures, f"{self.ratio:.3g}", f"{bound} {self.target:g}", verdict
+        cells = self.work, self.figures, f"{self.ratio:.3g}"
+        cells += ("", "") if self.target is None else (f"{bound} {self.target:g}", verdict)
         return f"| {' | '.join(cells)} |"
 
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from marl_envs.batching.views import FlatBatch
     from marl_envs.core.errors import CallOrderError, ContractError, InputError, WorkerError
     from marl_envs.episodes.collect import collect_episodes, iter_episodes
+    from marl_envs.episodes.distinct_ids import DistinctIds
     from marl_envs.episodes.evaluate import evaluate
     from marl_envs.episodes.lives import split_lives
     from marl_envs.exports.gymnasium import to_gymnasium
@@ -42,6 +43,7 @@ __all__ = [
     "AgentsAsBatch",
     "CallOrderError",
     "ContractError",
+    "DistinctIds",
     "FlatBatch",
     "Group",
     "InGroup",
@@ -97,6 +99,7 @@ _MODULES = {
     "batching.ray.env": ["RayEnv"],
     "batching.views": ["FlatBatch"],
     "episodes.collect": ["collect_episodes", "iter_episodes"],
+    "episodes.distinct_ids": ["DistinctIds"],
     "episodes.evaluate": ["evaluate"],
     "episodes.lives": ["split_lives"],
     "exports.gymnasium": ["to_gymnasium"],

@@ -1,5 +1,10 @@
+import os
+
 import pytest
 import torch
+
+# Ray would otherwise start a cluster with its own defaults if a test called it with none running.
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 
 torch.set_num_threads(1)
 

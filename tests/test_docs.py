@@ -14,14 +14,18 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob(
 TEXTS = {page: page.read_text(encoding="utf-8") for page in PAGES}
 
 
+def run_examples(page, folder, with_ray=False):
+    blocks = re.findall(r"```python\n(.*?)```", TEXTS[page], re.DOTALL)
+    script = folder / "example.py"
+    script.write_text("\n".join(x for x in blocks if ("import ray\n" in x) == with_ray), "utf-8")
+    runpy.run_path(str(script), run_name="__main__")
+
+
 @pytest.mark.parametrize(
     "page", [x for x in PAGES if "```python" in TEXTS[x]], ids=lambda x: x.name
 )
 def test_the_examples_run(page, tmp_path):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", TEXTS[page], re.DOTALL))
-    script = tmp_path / "example.py"
-    script.write_text(code, encoding="utf-8")
-    runpy.run_path(str(script), run_name="__main__")
+    run_examples(page, tmp_path)  # Those that need a cluster are run by test_ray.py.
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda x: x.name)

@@ -21,6 +21,7 @@ from marl_envs.core.layout import Layout
 
 
 class RemoteTransport(Transport):
+    _failures: dict[int, WorkerError]
     _cut = False  # whether a step has raised, which the same call can then finish
 
     def __init__(self, count: int, make_pool: Callable[[], Pool]) -> None:
@@ -134,7 +135,7 @@ class RemoteTransport(Transport):
     def _launch(self) -> list[Layout]:
         self._pool = self._make_pool()
         self._owner: int | None = os.getpid()
-        self._failures: dict[int, WorkerError] = {}
+        self._failures = {}
         self._steps: dict[int, Ticket] = {}  # until they are received
         try:
             tickets = self._pool.start(range(self._count)).values()

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from functools import partial
 from inspect import Parameter, signature
@@ -156,6 +157,12 @@ class OwnsRecurrentState:
     """Keeps TorchRL's collectors from asking for primers for a module's children."""
 
     _owns_tensordict_primers = True
+
+
+def numbers_alone(collector: Any) -> bool:
+    """Whether a collector is a later one of several that share no counter of trajectories."""
+    later = bool(getattr(collector, "_worker_idx", None))
+    return later and isinstance(collector._traj_pool.lock, contextlib.nullcontext)
 
 
 # Transforms.

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 from tensordict import TensorDictBase
 from torchrl.envs import Compose, EnvBase, TransformedEnv
 
+from marl_envs.core import internals
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import nested_key
 from marl_envs.core.layout import Layout
@@ -70,7 +71,16 @@ def check_wrapper(env: EnvBase, layout: Layout, caller: FrameType) -> None:
 
 
 def check_collector(env: EnvBase, layout: Layout) -> None:
-    if layout.tree.below and getattr(env.collector, "set_truncated", False):
+    collector = env.collector
+    if collector is None:
+        return
+    if internals.numbers_alone(collector) and getattr(collector, "postproc", None) is None:
+        warnings.warn(
+            "Each of these collectors numbers its trajectories from 0, so different episodes get "
+            "the same id. Give collector i of n the postproc marl_envs.DistinctIds(i, n).",
+            stacklevel=2,
+        )
+    if layout.tree.below and getattr(collector, "set_truncated", False):
         warnings.warn(
             "A collector's set_truncated=True marks the end of a batch at the root only; the "
             "agents' flags stay unset there. Cut sequences by the root's flags as well.",
