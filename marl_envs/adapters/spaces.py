@@ -1,4 +1,4 @@
-"""Gymnasium spaces as specs, and their values as flat arrays."""
+"""The values of Gymnasium spaces as flat arrays."""
 
 from __future__ import annotations
 
@@ -9,16 +9,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, TensorSpec, Unbounded
+from torchrl.data import TensorSpec, Unbounded
 
-from marl_envs.core.extras import require
+from marl_envs.adapters.space_specs import WIDER, spaces, spec_of, start_of
 from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import Key, show
 
 Array = NDArray[Any]
 
-# Torch can hold these, but hardly compute with them.
-_WIDER = {"uint16": "int32", "uint32": "int64"}
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    return torch.empty(0, dtype=dtype).numpy().dtype
 
 
 class Leaf:
@@ -69,9 +70,9 @@ class Actions:
 
     def __init__(self, space: Any, key: Key) -> None:
         parts = list(_parts(space, key, ()))
-        self.leaves = [Leaf(k, route, _spec(part, k, action=True)) for k, route, part in parts]
-        self._forms = [(part.dtype, _start(part)) for _, _, part in parts]
-        self._whole = [isinstance(part, _spaces().Discrete) for _, _, part in parts]
+        self.leaves = [Leaf(k, route, spec_of(part, k, action=True)) for k, route, part in parts]
+        self._forms = [(part.dtype, start_of(part)) for _, _, part in parts]
+        self._whole = [isinstance(part, spaces().Discrete) for _, _, part in parts]
         self._assemble = _assembler(space)
         self._nested = bool(parts[0][1])
 
@@ -107,7 +108,7 @@ class Actions:
 def leaves_of(space: Any, key: Key, route: tuple[Any, ...] = ()) -> list[Leaf]:
     """The arrays of an observation. A Tuple's parts are named "0", "1" and so on."""
     return [
-        Leaf(k, way, _spec(part, k, action=False)) for k, way, part in _parts(space, key, route)
+        Leaf(k, way, spec_of(part, k, action=False)) for k, way, part in _parts(space, key, route)
     ]
 
 
@@ -119,22 +120,14 @@ def leaves_like(value: Any, key: Key, route: tuple[Any, ...] = ()) -> list[Leaf]
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":
         raise InputError(f"{show(key)} is a {type(value).__name__}, which no tensor can hold.")
-    like = torch.tensor(array.astype(_WIDER.get(array.dtype.name, array.dtype)))
+    like = torch.tensor(array.astype(WIDER.get(array.dtype.name, array.dtype)))
     return [Leaf(key, route, Unbounded(like.shape, dtype=like.dtype))]
 
 
-def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
-    return torch.empty(0, dtype=dtype).numpy().dtype
-
-
-def _spaces() -> Any:
-    return require("gymnasium.spaces", "gymnasium")
-
-
 def _children(space: Any) -> dict[Any, Any]:
-    if isinstance(space, _spaces().Dict):
+    if isinstance(space, spaces().Dict):
         return dict(space.spaces)
-    return dict(enumerate(space.spaces)) if isinstance(space, _spaces().Tuple) else {}
+    return dict(enumerate(space.spaces)) if isinstance(space, spaces().Tuple) else {}
 
 
 def _parts(space: Any, key: Key, route: tuple[Any, ...]) -> Iterator[tuple[Key, Any, Any]]:
@@ -149,46 +142,6 @@ def _assembler(space: Any) -> Callable[[Iterator[Any]], Any]:
     children = {name: _assembler(child) for name, child in _children(space).items()}
     if not children:
         return next
-    if isinstance(space, _spaces().Tuple):
+    if isinstance(space, spaces().Tuple):
         return lambda values: tuple(build(values) for build in children.values())
     return lambda values: {name: build(values) for name, build in children.items()}
-
-
-def _start(space: Any) -> Array | None:
-    start = np.asarray(getattr(space, "start", 0), dtype=np.int64)
-    return start if start.any() else None
-
-
-def _spec(space: Any, key: Key, action: bool) -> TensorSpec:
-    spaces = _spaces()
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        single = isinstance(space, spaces.Discrete)
-        counts = torch.tensor(np.asarray(space.n if single else space.nvec, dtype=np.int64))
-        start = _start(space)
-        if start is not None and not action:
-            low = torch.tensor(start)
-            return Bounded(low, low + counts - 1, counts.shape, dtype=torch.int64)
-        return Categorical(int(counts)) if single else MultiCategorical(counts, counts.shape)
-    if isinstance(space, spaces.MultiBinary):
-        return Binary(shape=torch.Size(space.shape), dtype=torch.int8)
-    if isinstance(space, spaces.Box) and space.dtype.name not in ("uint64", "float128"):
-        return _box_spec(space, action)
-    name = type(space).__name__ if hasattr(space, "sample") else repr(space)
-    detail = f" of {space.dtype}" if isinstance(space, spaces.Box) else ""
-    empty = "empty " * isinstance(space, spaces.Dict | spaces.Tuple)
-    raise InputError(
-        f"{show(key)} has the {empty}space {name}{detail}, which no tensor can hold. Wrap the env "
-        "so that it uses Gymnasium's Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple."
-    )
-
-
-def _box_spec(space: Any, action: bool) -> TensorSpec:
-    dtype = _WIDER.get(space.dtype.name, space.dtype.name)
-    low, high = (torch.tensor(bound.astype(dtype)) for bound in (space.low, space.high))
-    if low.dtype == torch.bool:
-        return Categorical(2, low.shape, dtype=torch.bool)
-    finite = torch.stack([low, high]).isfinite()
-    # A random action can't be drawn between infinite bounds.
-    if not (finite.all() if action else finite.any()):
-        return Unbounded(low.shape, dtype=low.dtype)
-    return Bounded(low, high, low.shape, dtype=low.dtype)

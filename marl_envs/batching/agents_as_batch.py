@@ -11,7 +11,7 @@ from torchrl.envs import EnvBase
 from marl_envs.batching.views import View
 from marl_envs.core.engine import Engine, ResetArgs, with_frozen_rows
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ALIVE, FLAGS, NEXT, ROOT, SPAWNING, Frame, Key, is_under, show
+from marl_envs.core.keys import ALIVE, DONE, FLAGS, NEXT, ROOT, SPAWNING, Frame, Key, is_under, show
 from marl_envs.core.layout import Layout, Specs, flag_spec, flag_specs
 from marl_envs.core.masks import (
     Masks,
@@ -34,10 +34,12 @@ class AgentsAsBatch(View):
     """
 
     def __init__(self, env: EnvBase) -> None:
-        super().__init__(env, _AgentRows)
+        super().__init__(env, AgentRows)
 
 
-class _AgentRows(Stage):
+class AgentRows(Stage):
+    """The view's engine, which the exports to single-agent trainers use as well."""
+
     def __init__(self, below: Engine) -> None:
         old = below.layout
         self._group = group = _only_group(old)
@@ -103,6 +105,10 @@ class _AgentRows(Stage):
         # An empty place ends on every step, so that nothing is carried into the life that follows.
         empty = ~(self.current[(ALIVE,)] & frame[(ALIVE,)] | frame[(FLAGS[0],)])
         frame.update({(name,): frame[(name,)] | empty for name in FLAGS[:2]})
+        if self.layout.foreign:  # Such an env may go on paying the dead, or the whole team.
+            for key in self.layout.rewards:
+                there = align(self.current[(ALIVE,)], frame[key].shape)
+                frame[key] = torch.where(there, frame[key], self.layout.no_rewards[key])
         self._active = active
         return (
             frame if active is None else with_frozen_rows(self.layout, frame, self.current, active)
@@ -111,12 +117,20 @@ class _AgentRows(Stage):
     def masks_from_below(self, masks: Masks | None, after: Frame) -> Masks | None:
         return automatic_masks(self.layout.tree, after, self._active)
 
-    def reset_below(self, masks: Masks | None, args: ResetArgs) -> Frame:
+    def masks_below(self, masks: Masks) -> Masks | None:
+        """What a reset of these rows resets in the env below."""
         below = self.below
-        inner = masks and agent_rows_below(below.layout.tree, self._level, below.current, masks)
+        if below.layout.births_in_step:
+            # An agent that joined within the last step is done and alive: its life has just begun.
+            joined = self.current[(ALIVE,)] & self.current[(DONE,)]
+            masks = Masks(masks.tree, {ROOT: masks.given[ROOT] > joined})
+        return agent_rows_below(below.layout.tree, self._level, below.current, masks)
+
+    def reset_below(self, masks: Masks | None, args: ResetArgs) -> Frame:
+        inner = masks and self.masks_below(masks)
         if masks is not None and inner is None:
-            return below.current
-        return below.reset(inner, ResetArgs({}, args.kwargs))
+            return self.below.current
+        return self.below.reset(inner, ResetArgs({}, args.kwargs))
 
     def restarted(self, first: Frame, masks: Masks | None, args: ResetArgs) -> Frame:
         frame = self._lift(first, self.layout.observed)
