@@ -1,0 +1,141 @@
+"""How an export steps, resets and seeds an env: in frames, through the edge's own checks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+from marl_envs.adapters.spaces import Array
+from marl_envs.batching.agents_as_batch import AgentRows, AgentsAsBatch
+from marl_envs.batching.views import FlatBatch
+from marl_envs.core.edge import Edge, Result
+from marl_envs.core.engine import Outcome
+from marl_envs.core.env import Env, require_env
+from marl_envs.core.errors import CallOrderError, InputError
+from marl_envs.core.keys import Frame
+from marl_envs.core.link import engine_of
+from marl_envs.core.masks import Masks, passed_down
+from marl_envs.core.requests import read_options
+from marl_envs.core.seeding import Seeding, checked_seed
+from marl_envs.core.specs import groups_of
+
+
+class Driver(Edge):
+    """An edge that takes and gives frames. Their tensors are the engine's: copy what goes out.
+
+    `sims` is the env with one batch dimension. With `agent_rows`, the frames are instead those of
+    `AgentsAsBatch`, if the env has a group.
+    """
+
+    def __init__(self, env: EnvBase, agent_rows: bool) -> None:
+        self.env = inner = require_env(env, "The env to export")
+        # Rows can wait only if it is known which of them share a simulation.
+        while agent_rows and type(inner) in (AgentsAsBatch, FlatBatch):
+            inner = inner.base_env
+        self.sims = engine_of(inner if len(inner.batch_size) == 1 else FlatBatch(inner))
+        self.sim_count = inner.batch_size.numel()
+        lifted = agent_rows and groups_of(self.sims.layout)
+        super().__init__(AgentRows(self.sims) if lifted else self.sims)
+        self._ours = inner if isinstance(inner, Env) else None
+        self._left: Frame | None = None  # the env's own current frame after our last call
+
+    @property
+    def current(self) -> Frame:
+        return self._require_started("go on")
+
+    @property
+    def started(self) -> bool:
+        """Whether the env is where this driver left it, and can take a step."""
+        moved = self._ours is not None and self._ours._edge.engine.current is not self._left
+        return bool(self.engine.current) and not moved
+
+    def shown(self, frame: Frame) -> Frame:
+        """`frame`, in which the agents have the endings of their episodes."""
+        return {**frame, **passed_down(self.layout.tree, frame)}
+
+    def idle_actions(self) -> Frame:
+        """Valid actions for every agent, to be written over for those that act."""
+        rules = self._actions.rules.items()
+        return {key: x.idle.clone(memory_format=torch.contiguous_format) for key, x in rules}
+
+    def check_actions(self, actions: Frame) -> Frame:
+        return self._actions.read(actions, self._require_started("step"), None)
+
+    def step_and_reset_frames(self, actions: Frame) -> Outcome:
+        return self._run(self.engine.step_and_reset, self.check_actions(actions), None)
+
+    def reset_frames(self, masks: Masks | None) -> Frame:
+        """Reset what `masks` select, if anything."""
+        return self.current if masks is None else self._run(self.engine.reset, masks)
+
+    def restart(
+        self,
+        masks: Masks | None = None,
+        seed: int | Sequence[int | None] | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Frame:
+        """A trainer's reset, of everything or of `masks`. A list has a seed for each simulation.
+
+        The seed and the options go to the simulations that start a new episode.
+        """
+        self.require_open()
+        values = read_options(self.sims.layout, options) if options else {}
+        whole = ~self.sims.layout.step_mask_spec.zero()
+        if masks is not None:
+            self._require_started("reset only some rows")
+            below = self.engine.masks_below(masks) if isinstance(self.engine, AgentRows) else masks
+            whole = ~whole if below is None else below.whole_rows()
+        if seed is not None:
+            self._seed(seed, whole)
+        if values:
+            self.sims.set_options(values, whole)
+        first = self._run(self.engine.reset, masks)
+        self.mark_sound()
+        return first
+
+    def row_mask(self, rows: Array) -> Tensor:
+        """A flat array, in the shape of the root's flags."""
+        return torch.from_numpy(rows).view(self.layout.tree.row_shape).to(self.layout.device)
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self.sims.close()
+
+    def _seed(self, seed: int | Sequence[int | None], whole: Tensor) -> None:
+        layout, sims = self.sims.layout, np.flatnonzero(whole.cpu()).tolist()
+        if isinstance(seed, Sequence):
+            # Each is seeded as an env of its own would be.
+            seeds = [(checked_seed(seed[x]), {x: 0}) for x in sims if seed[x] is not None]
+        else:
+            seeds = [(checked_seed(seed), {x: x for x in sims})] if sims else []
+        if len(seeds) == 1 and len(seeds[0][1]) == self.sim_count:
+            return self.sims.seed(Seeding(seeds[0][0]))
+        if seeds and (layout.rows_interact or (layout.foreign and not layout.can_freeze)):
+            raise InputError(
+                "This env takes one seed for all of its rows. Give one number, in a reset of every "
+                "row, and no seed in other resets."
+            )
+        for number, own in seeds:
+            streams = torch.full(whole.shape, -1)
+            streams[list(own), 0] = torch.tensor(list(own.values()))
+            self.sims.seed_episodes(number, streams.to(layout.device))
+
+    def _require_started(self, action: str) -> Frame:
+        current = super()._require_started(action)
+        if not self.started:
+            raise CallOrderError(
+                f"Can't {action}: the env has been stepped or reset other than through this "
+                "export. Call reset(), and give each export an env of its own."
+            )
+        return current
+
+    def _run(self, call: Callable[..., Result], *args: Any) -> Result:
+        result = super()._run(call, *args)
+        self._left = None if self._ours is None else self._ours._edge.engine.current
+        return result
