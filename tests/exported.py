@@ -93,11 +93,8 @@ class Nested(MultiAgentEnv):
     """Two agents with dicts for observations and actions, who observe what they last did."""
 
     def __init__(self, batch_size=(), action=None):
-        action = (
-            {"say": MultiCategorical([2, 3]), "push": Bounded(-1, 1, (2,))}
-            if action is None
-            else action
-        )
+        if action is None:
+            action = {"say": MultiCategorical([2, 3]), "push": Bounded(-1, 1, (2,))}
         seen = {"own": {"said": Unbounded(2), "pushed": Unbounded(2)}, "step": Categorical(4)}
         masked = ["say"] if isinstance(action, dict) else False
         group = Group(2, seen, action, action_mask=masked, info={"level": Unbounded(1)})

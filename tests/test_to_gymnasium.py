@@ -23,6 +23,7 @@ from exported import (
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import vector as wrappers
+from torchrl.data import Categorical, Composite
 from torchrl.envs import GymEnv, PendulumEnv
 from tree_env import TreeEnv
 
@@ -133,6 +134,15 @@ def test_workers_transforms_and_views(closing):
     assert [picture[0, 0, 0] for picture in env.render()] == np.repeat(LENGTHS, 3).tolist()
     env.close()
     assert env.closed and workers.is_closed
+
+
+def test_transforms_over_agents_as_rows():
+    def arena():
+        return Arena(**LIVES["deaths"])
+
+    env = to_gymnasium(TransformedEnv(AgentsAsBatch(arena()), RewardSum()), "SAME_STEP")
+    assert collect(env, 16) == native(arena(), 16)
+    assert [picture.max() for picture in env.render()] == np.repeat(LENGTHS, 3).tolist()
 
 
 def test_filler_steps_reach_no_transform():
@@ -249,9 +259,8 @@ def test_an_outside_env_pays_no_dead_agent():
     class Team(TreeEnv):
         def __init__(self):
             super().__init__({(): None, ("red",): 2}, (2,), first_row=4)
-            action = self.full_action_spec["action"].unsqueeze(-1).expand(2, 2)
-            self.full_action_spec = type(self.full_action_spec)(
-                {("red", "action"): action}, shape=(2,)
+            self.full_action_spec = Composite(
+                {("red", "action"): Categorical(2, (2, 2))}, shape=(2,)
             )
 
     env = to_gymnasium(Team(), "SAME_STEP")

@@ -83,7 +83,8 @@ def test_the_env_runner_collects_our_transitions(kind):
         .debugging(seed=SEED)
     )
     runner = MultiAgentEnvRunner(config)
-    found = stored(runner.sample(num_episodes=3))
+    # In two parts, so that an episode is cut just as an agent respawns.
+    found = stored([*runner.sample(num_timesteps=7), *runner.sample(num_timesteps=8)])
     runner.stop()
 
     twin, queues = Arena(7, **SETTINGS[kind]), {x: iter(own) for x, own in found.items()}

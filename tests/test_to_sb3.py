@@ -63,6 +63,7 @@ def test_nested_observations_and_sb3s_wrappers():
     PPO("MultiInputPolicy", env, n_steps=7, batch_size=28, n_epochs=1, **SMALL).learn(28)
     infos = [env.step(np.zeros((4, 2)))[3] for _ in range(2)][-1]
     assert infos[3]["terminal_observation"]["step"] == 3 and infos[3]["level"] == 3.5
+    assert env.unwrapped.reset_infos[3] == {"level": 0.5}
 
     stacked = VecFrameStack(to_sb3(CountingEnv([2, 3])), 2)
     stacked.reset()

@@ -38,6 +38,8 @@ from marl_envs import (
     to_tianshou,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:Tianshou counts each step")
+
 
 @pytest.fixture(autouse=True)
 def _tianshou_uncompiled(monkeypatch):
@@ -111,6 +113,12 @@ def test_rows_are_stepped_and_reset_by_id_in_the_order_given():
     assert [picture.max() for picture in env.render()] == LENGTHS
     env.close()
     assert env.is_closed and env.base_env.is_closed
+
+
+def test_steps_of_empty_places_are_announced_once():
+    with pytest.warns(UserWarning, match="episode of return 0") as caught:
+        collector(to_tianshou(Arena(**LIVES["deaths"]))).collect(n_step=60)
+    assert len(caught) == 1
 
 
 def test_rows_that_cannot_wait_are_refused():

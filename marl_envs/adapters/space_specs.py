@@ -125,8 +125,9 @@ def _choice_space(spec: TensorSpec, key: Key, shape: tuple[int, ...]) -> Any:
 def _box_space(spec: TensorSpec, shape: tuple[int, ...]) -> Any:
     dtype = torch.float32 if spec.dtype == torch.bfloat16 else spec.dtype
     if isinstance(spec, Bounded):
-        low, high = (x.expand(spec.shape).reshape(-1, *shape) for x in (spec.low, spec.high))
-        ends = low.amin(0).to(dtype), high.amax(0).to(dtype)
+        low, high = (x.expand(1, *spec.shape) for x in (spec.low, spec.high))
+        lead = tuple(range(low.ndim - len(shape)))
+        ends = low.amin(lead).to(dtype), high.amax(lead).to(dtype)
     else:
         whole = None if dtype.is_floating_point else torch.iinfo(dtype)
         least, most = (-np.inf, np.inf) if whole is None else (whole.min, whole.max)

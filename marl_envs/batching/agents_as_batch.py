@@ -19,6 +19,7 @@ from marl_envs.core.masks import (
     align,
     automatic_masks,
     expand,
+    may_be_set,
     passed_down,
 )
 from marl_envs.core.seeding import Seeding
@@ -49,6 +50,8 @@ class AgentRows(Stage):
         assert level is not None
         self._level, self._shape = level, torch.Size((*size, 1))
         self._sources: dict[Key, Key] = {}
+        # The root's entries, with the two shapes that repeat them for each agent.
+        self._shared: dict[Key, tuple[tuple[int, ...], tuple[int, ...]]] = {}
 
         def lifted(specs: Specs) -> Specs:
             # The group's own entries come last, and so hide the root's of the same name.
@@ -56,9 +59,9 @@ class AgentRows(Stage):
             for key in sorted(specs, key=lambda key: is_under(key, group)):
                 spec, name = specs[key], self._name(key)
                 if not is_under(key, group):
-                    spec = spec.reshape(self._widened(spec.shape)).expand(
-                        self._repeated(spec.shape)
-                    )
+                    widened, repeated = self._widened(spec.shape), self._repeated(spec.shape)
+                    self._shared[key] = tuple(widened), tuple(repeated)
+                    spec = spec.reshape(widened).expand(repeated)
                 if name not in ((ALIVE,), (SPAWNING,)):
                     lifted[name], self._sources[name] = spec, key
             return lifted
@@ -103,8 +106,9 @@ class AgentRows(Stage):
     def stepped(self, after: Frame, inputs: Frame, active: Tensor | None) -> Frame:
         frame = self._lift(after, self.layout.outputs)
         # An empty place ends on every step, so that nothing is carried into the life that follows.
-        empty = ~(self.current[(ALIVE,)] & frame[(ALIVE,)] | frame[(FLAGS[0],)])
-        frame.update({(name,): frame[(name,)] | empty for name in FLAGS[:2]})
+        if may_be_set(broken := ~(self.current[(ALIVE,)] & frame[(ALIVE,)])):
+            empty = broken > frame[(DONE,)]
+            frame.update({(name,): frame[(name,)] | empty for name in FLAGS[:2]})
         if self.layout.foreign:  # Such an env may go on paying the dead, or the whole team.
             for key in self.layout.rewards:
                 there = align(self.current[(ALIVE,)], frame[key].shape)
@@ -146,8 +150,9 @@ class AgentRows(Stage):
         self.below.seed(replace(seeding, first_row=seeding.first_row // agents))
 
     def _lift(self, frame: Frame, keys: Specs) -> Frame:
-        level, shape = self._level, self._shape
-        frame = {**frame, **passed_down(self.below.layout.tree, frame)}
+        level, shape, tree = self._level, self._shape, self.below.layout.tree
+        if tree.has_middle or any(may_be_set(frame[top.done]) for top in tree.tops):
+            frame = {**frame, **passed_down(tree, frame)}
         lifted: Frame = {
             (name,): expand(frame[key], shape) for name, key in zip(FLAGS, level.flags, strict=True)
         }
@@ -157,10 +162,9 @@ class AgentRows(Stage):
         for key in keys.keys() - lifted.keys():
             source = self._sources[key]
             value = frame[source]
-            if not is_under(source, self._group):
-                value = value.reshape(self._widened(value.shape)).expand(
-                    self._repeated(value.shape)
-                )
+            if source in self._shared:
+                widened, repeated = self._shared[source]
+                value = value.reshape(widened).expand(repeated)
             lifted[key] = value
         return lifted
 

@@ -38,7 +38,7 @@ class Export(_LibraryEnv):
         """The first rows' pictures. Agents that are rows each show their simulation."""
         if self._artist is None:
             return [None] * rows
-        each = self._driver.layout.batch_size.numel() // self._driver.sim_count
+        each = self._driver.layout.batch_size.numel() // self._artist.batch_size.numel()
         drawn = pictures(self._artist, -(-rows // each))
         return [drawn[row // each].copy() for row in range(rows)]
 

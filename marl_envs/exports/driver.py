@@ -17,6 +17,7 @@ from marl_envs.core.edge import Edge, Result
 from marl_envs.core.engine import Outcome
 from marl_envs.core.env import Env, require_env
 from marl_envs.core.errors import CallOrderError, InputError
+from marl_envs.core.foreign import close_env
 from marl_envs.core.keys import Frame
 from marl_envs.core.link import engine_of
 from marl_envs.core.masks import Masks, passed_down
@@ -105,7 +106,7 @@ class Driver(Edge):
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            self.sims.close()
+            close_env(self.env)
 
     def _seed(self, seed: int | Sequence[int | None], whole: Tensor) -> None:
         layout, sims = self.sims.layout, np.flatnonzero(whole.cpu()).tolist()

@@ -141,7 +141,7 @@ class Match:
         after = driver.step_frames(actions, None)
         shown = driver.shown(after)
         for name, agent in list(self.living.items()):
-            earned = self.roles[agent].reward.array(after).item()
+            earned = self.roles[agent].reward.column(after).item()
             earlier = reports[name].reward if name in reports else 0.0
             reports[name] = self._report(agent, shown, earlier + earned)
             if reports[name].done:
@@ -160,7 +160,7 @@ class Match:
         self.movers = [
             name
             for name, agent in self.living.items()
-            if (acting := self.roles[agent].acting) is None or acting.array(frame).item()
+            if (acting := self.roles[agent].acting) is None or acting.column(frame).item()
         ]
 
     def _list(self, agent: str, life: int) -> str:
@@ -176,7 +176,7 @@ class Match:
         info = rows_of(role.info.read(frame), 0)
         if role.mask and not _is_one_choice(role):
             info[ACTION_MASK] = _sampling_mask(role, frame)
-        flags = (bool(part.array(frame).item()) for part in (role.terminated, role.truncated))
+        flags = (bool(part.column(frame).item()) for part in (role.terminated, role.truncated))
         return Report(rows_of(self._observed[agent].read(frame), 0), info, reward, *flags)
 
 

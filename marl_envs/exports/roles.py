@@ -64,8 +64,8 @@ class Role:
 
     def present(self, frame: Frame) -> Array:
         """In which rows there is an agent, whose next step counts."""
-        running = ~self.done.array(frame).reshape(-1)
-        return running if self.alive is None else running & self.alive.array(frame).reshape(-1)
+        done = self.done.column(frame)
+        return ~done if self.alive is None else self.alive.column(frame) > done
 
     def _entries(self, specs: Specs) -> dict[Route, Key]:
         """The agent's own entries by name, and those of the root that they don't hide."""

@@ -72,11 +72,11 @@ class Rows:
     def step(self, action: Any, ids: Array | None = None) -> Step:
         """The caller resets. With `ids`, `action` is for those rows, and the others wait."""
         driver, before, active = self.driver, self.driver.current, None
-        ended = self.role.done.array(before).reshape(-1)
+        ended = self.role.done.column(before)
         if ids is not None:
             active = np.zeros(self.count, bool)
             active[ids] = True
-            ended &= active
+            ended = ended & active
             self._require_can_wait(before, active)
         if ended.any():
             raise CallOrderError(f"Row {ended.argmax()} has ended. Reset it before its next step.")
@@ -138,11 +138,12 @@ class Rows:
 
     def _step(self, before: Frame, after: Frame, first: Frame) -> Step:
         role = self.role
-        parts = role.reward, role.terminated, role.truncated
-        rewards, terminated, truncated = (part.array(after).reshape(-1) for part in parts)
-        if rewards.dtype.kind != "f":
-            rewards = rewards.astype(np.float32)
-        return Step(after, first, rewards, terminated, truncated, ~role.present(before))
+        rewards = role.reward.column(after)
+        rewards = rewards.astype(np.result_type(rewards, np.float32))
+        terminated, truncated = role.terminated.column(after), role.truncated.column(after)
+        return Step(
+            after, first, rewards, terminated.copy(), truncated.copy(), ~role.present(before)
+        )
 
     def _masks(self, rows: Array) -> Masks | None:
         return requested_masks(self.driver.layout.tree, {ROOT: self.driver.row_mask(rows)})

@@ -12,7 +12,7 @@ from marl_envs.adapters.space_specs import spaces
 from marl_envs.adapters.spaces import Array
 from marl_envs.core.errors import InputError
 from marl_envs.core.extras import require
-from marl_envs.core.keys import show
+from marl_envs.core.keys import Frame, show
 from marl_envs.exports.base import subclass
 from marl_envs.exports.roles import Role
 from marl_envs.exports.rows import ABSENT, RowsExport, Step
@@ -40,6 +40,7 @@ class SB3Env(RowsExport):
         parts = rows.role.observation.parts.items()
         self._observation = Value({("/".join(at),) if at else at: part for at, part in parts})
         self._returns, self._lengths = np.zeros(rows.count), np.zeros(rows.count, np.int64)
+        self._has_entries = bool(rows.role.info or rows.role.mask)
         self._start = time.time()
         self.num_envs = rows.count
         super().__init__(rows.count, self._observation.make_space(), rows.role.action.make_space())
@@ -49,7 +50,7 @@ class SB3Env(RowsExport):
         self._reset_seeds()
         self._reset_options()
         self._returns[:] = self._lengths[:] = 0
-        self.reset_infos = by_row(self._rows.infos(first), self.num_envs)
+        self.reset_infos = by_row(self._entries(first), self.num_envs)
         return self._observation.read(first)
 
     def step_async(self, actions: Array) -> None:
@@ -94,14 +95,15 @@ class SB3Env(RowsExport):
         monitor = require("stable_baselines3.common.monitor", "sb3").Monitor
         return [wrapper_class is monitor for _ in self._get_indices(indices)]
 
+    def _entries(self, frame: Frame) -> dict[str, Any]:
+        """The env's own infos. "absent" goes only into the dicts in which it is true."""
+        return {name: x for name, x in self._rows.infos(frame).items() if name != ABSENT}
+
     def _infos(self, step: Step) -> list[dict[str, Any]]:
-        values = self._rows.infos(step.after, step.absent)
-        values.pop(ABSENT, None)
-        if values:
-            infos = by_row({**values, _CUT: [False] * self.num_envs}, self.num_envs)
-        else:  # The usual case, in which making these dicts is most of a step.
-            infos = [{_CUT: False} for _ in range(self.num_envs)]
-        return infos
+        if self._has_entries:
+            entries = self._entries(step.after)
+            return by_row({**entries, _CUT: [False] * self.num_envs}, self.num_envs)
+        return [{_CUT: False} for _ in range(self.num_envs)]
 
     def _note_endings(self, step: Step, ended: Array, infos: list[dict[str, Any]]) -> None:
         last = by_row(rows_of(self._observation.read(step.after), ended), len(ended))
@@ -118,6 +120,10 @@ class SB3Env(RowsExport):
             else:
                 info["episode"] = {"r": total, "l": length, "t": elapsed}
         self._returns[ended] = self._lengths[ended] = 0
+        if self._has_entries:
+            firsts = by_row(rows_of(self._entries(step.first), ended), len(ended))
+            for row, info in zip(ended.tolist(), firsts, strict=True):
+                self.reset_infos[row] = info
 
     def _options_by_sim(self) -> dict[str, Any]:
         given = self._options

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from functools import reduce
 from operator import getitem
@@ -41,6 +42,7 @@ class TianshouEnv(RowsExport):
         self._observation = masked if role.mask else role.observation
         self.workers = [None] * rows.count
         self._seed: Any = None
+        self._warned = False
         self._attributes = {
             "observation_space": self._observation.make_space(),
             "action_space": role.action.make_space(),
@@ -66,6 +68,13 @@ class TianshouEnv(RowsExport):
     def step(self, action: Any, id: Any = None) -> tuple[Array, Array, Array, Array, Array]:
         rows, ids = self._rows, self._ids(id)
         step = rows.step(self._batched(action), ids)
+        if not self._warned and step.absent[ids].any():
+            self._warned = True
+            warnings.warn(
+                "Tianshou counts each step of a dead or absent agent as an episode of return 0. "
+                "Leave out the steps whose info has 'absent', and score with marl_envs.evaluate.",
+                stacklevel=2,
+            )
         results = step.rewards[ids], step.terminated[ids], step.truncated[ids]
         infos = self._infos(rows.infos(step.after, step.absent), ids)
         return self._observations(step.after, ids), *results, infos

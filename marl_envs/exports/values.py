@@ -45,10 +45,18 @@ class Part:
 
     def array(self, frame: Frame) -> Array:
         """A new array."""
-        tensor, space = frame[self.key], self.space
-        values = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
-        own = values.reshape(self._grid)[:, self.place]
-        return own.astype(space.dtype, order="C").reshape(-1, *space.shape)
+        own = self._numpy(frame).astype(self.space.dtype, order="C")
+        return own.reshape(-1, *self.space.shape)
+
+    def column(self, frame: Frame) -> Array:
+        """One number for each row. It may share the frame's memory."""
+        return self._numpy(frame).reshape(-1)
+
+    def _numpy(self, frame: Frame) -> Array:
+        tensor = frame[self.key]
+        if not tensor.is_cpu or tensor.requires_grad or tensor.dtype is torch.bfloat16:
+            tensor = (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).detach().cpu()
+        return tensor.numpy().reshape(self._grid)[:, self.place]
 
     def action(self, value: Any, lead: tuple[int, ...], source: str) -> Tensor:
         """A trainer's action of shape `(*lead, *space.shape)`, as our values for those rows."""
@@ -87,7 +95,7 @@ class Value:
         return _dict_spaces(self.map(lambda part: leaf(deepcopy(part.space))))
 
     def map(self, function: Callable[[Part], Any]) -> Any:
-        return nested((route, function(part)) for route, part in self.parts.items())
+        return nested([(route, function(part)) for route, part in self.parts.items()])
 
     def read(self, frame: Frame) -> Any:
         """New arrays, each with a leading dimension of rows."""
