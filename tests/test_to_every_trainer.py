@@ -33,6 +33,7 @@ PACKAGES = {
     "skrl": "skrl",
     "tianshou": "tianshou",
 }
+EXPORTS = {name: getattr(marl_envs, f"to_{name}") for name in PACKAGES}
 
 
 @pytest.mark.parametrize("name", PACKAGES)
@@ -57,7 +58,7 @@ def test_several_rewards_are_refused(name):
             return spec
 
     with pytest.raises(InputError, match=r"one number as an agent's reward.*shape \(2,\)"):
-        getattr(marl_envs, f"to_{name}")(TransformedEnv(Arena(3), TwoRewards()))
+        EXPORTS[name](TransformedEnv(Arena(3), TwoRewards()))
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ class Export(_LibraryEnv):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Without it, pickle would ask skrl's `__getattr__`, which needs the state."""
-        vars(self).update(state)
+        self.__dict__ = state.copy()
 
 
 def subclass(ours: type[Kind], theirs: type) -> type[Kind]:
