@@ -11,7 +11,7 @@ from torchrl.envs import EnvBase
 from marl_envs.batching.views import View
 from marl_envs.core.engine import Engine, ResetArgs, with_frozen_rows
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ALIVE, FLAGS, NEXT, ROOT, SPAWNING, Frame, Key, is_under, show
+from marl_envs.core.keys import ALIVE, DONE, FLAGS, NEXT, ROOT, SPAWNING, Frame, Key, is_under, show
 from marl_envs.core.layout import Layout, Specs, flag_spec, flag_specs
 from marl_envs.core.masks import (
     Masks,
@@ -19,6 +19,7 @@ from marl_envs.core.masks import (
     align,
     automatic_masks,
     expand,
+    may_be_set,
     passed_down,
 )
 from marl_envs.core.seeding import Seeding
@@ -34,10 +35,12 @@ class AgentsAsBatch(View):
     """
 
     def __init__(self, env: EnvBase) -> None:
-        super().__init__(env, _AgentRows)
+        super().__init__(env, AgentRows)
 
 
-class _AgentRows(Stage):
+class AgentRows(Stage):
+    """The view's engine, which the exports to single-agent trainers use as well."""
+
     def __init__(self, below: Engine) -> None:
         old = below.layout
         self._group = group = _only_group(old)
@@ -47,6 +50,8 @@ class _AgentRows(Stage):
         assert level is not None
         self._level, self._shape = level, torch.Size((*size, 1))
         self._sources: dict[Key, Key] = {}
+        # The root's entries, with the two shapes that repeat them for each agent.
+        self._shared: dict[Key, tuple[tuple[int, ...], tuple[int, ...]]] = {}
 
         def lifted(specs: Specs) -> Specs:
             # The group's own entries come last, and so hide the root's of the same name.
@@ -54,9 +59,9 @@ class _AgentRows(Stage):
             for key in sorted(specs, key=lambda key: is_under(key, group)):
                 spec, name = specs[key], self._name(key)
                 if not is_under(key, group):
-                    spec = spec.reshape(self._widened(spec.shape)).expand(
-                        self._repeated(spec.shape)
-                    )
+                    widened, repeated = self._widened(spec.shape), self._repeated(spec.shape)
+                    self._shared[key] = tuple(widened), tuple(repeated)
+                    spec = spec.reshape(widened).expand(repeated)
                 if name not in ((ALIVE,), (SPAWNING,)):
                     lifted[name], self._sources[name] = spec, key
             return lifted
@@ -101,8 +106,13 @@ class _AgentRows(Stage):
     def stepped(self, after: Frame, inputs: Frame, active: Tensor | None) -> Frame:
         frame = self._lift(after, self.layout.outputs)
         # An empty place ends on every step, so that nothing is carried into the life that follows.
-        empty = ~(self.current[(ALIVE,)] & frame[(ALIVE,)] | frame[(FLAGS[0],)])
-        frame.update({(name,): frame[(name,)] | empty for name in FLAGS[:2]})
+        if may_be_set(broken := ~(self.current[(ALIVE,)] & frame[(ALIVE,)])):
+            empty = broken > frame[(DONE,)]
+            frame.update({(name,): frame[(name,)] | empty for name in FLAGS[:2]})
+        if self.layout.foreign:  # Such an env may go on paying the dead, or the whole team.
+            for key in self.layout.rewards:
+                there = align(self.current[(ALIVE,)], frame[key].shape)
+                frame[key] = torch.where(there, frame[key], self.layout.no_rewards[key])
         self._active = active
         return (
             frame if active is None else with_frozen_rows(self.layout, frame, self.current, active)
@@ -111,12 +121,20 @@ class _AgentRows(Stage):
     def masks_from_below(self, masks: Masks | None, after: Frame) -> Masks | None:
         return automatic_masks(self.layout.tree, after, self._active)
 
-    def reset_below(self, masks: Masks | None, args: ResetArgs) -> Frame:
+    def masks_below(self, masks: Masks) -> Masks | None:
+        """What a reset of these rows resets in the env below."""
         below = self.below
-        inner = masks and agent_rows_below(below.layout.tree, self._level, below.current, masks)
+        if below.layout.births_in_step:
+            # An agent that joined within the last step is done and alive: its life has just begun.
+            joined = self.current[(ALIVE,)] & self.current[(DONE,)]
+            masks = Masks(masks.tree, {ROOT: masks.given[ROOT] > joined})
+        return agent_rows_below(below.layout.tree, self._level, below.current, masks)
+
+    def reset_below(self, masks: Masks | None, args: ResetArgs) -> Frame:
+        inner = masks and self.masks_below(masks)
         if masks is not None and inner is None:
-            return below.current
-        return below.reset(inner, ResetArgs({}, args.kwargs))
+            return self.below.current
+        return self.below.reset(inner, ResetArgs({}, args.kwargs))
 
     def restarted(self, first: Frame, masks: Masks | None, args: ResetArgs) -> Frame:
         frame = self._lift(first, self.layout.observed)
@@ -132,8 +150,9 @@ class _AgentRows(Stage):
         self.below.seed(replace(seeding, first_row=seeding.first_row // agents))
 
     def _lift(self, frame: Frame, keys: Specs) -> Frame:
-        level, shape = self._level, self._shape
-        frame = {**frame, **passed_down(self.below.layout.tree, frame)}
+        level, shape, tree = self._level, self._shape, self.below.layout.tree
+        if tree.has_middle or any(may_be_set(frame[top.done]) for top in tree.tops):
+            frame = {**frame, **passed_down(tree, frame)}
         lifted: Frame = {
             (name,): expand(frame[key], shape) for name, key in zip(FLAGS, level.flags, strict=True)
         }
@@ -143,10 +162,9 @@ class _AgentRows(Stage):
         for key in keys.keys() - lifted.keys():
             source = self._sources[key]
             value = frame[source]
-            if not is_under(source, self._group):
-                value = value.reshape(self._widened(value.shape)).expand(
-                    self._repeated(value.shape)
-                )
+            if source in self._shared:
+                widened, repeated = self._shared[source]
+                value = value.reshape(widened).expand(repeated)
             lifted[key] = value
         return lifted
 
