@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import counting, episodes, scaling, simulators, soak, vmas_resets, worlds
+from benchmarks import counting, episodes, exports, scaling, simulators, soak, vmas_resets, worlds
 
 BENCHMARKS = {
     "counting-speed": counting.speed,
@@ -14,6 +14,8 @@ BENCHMARKS = {
     "envpool-speed": simulators.envpool_speed,
     "episodes-speed": episodes.speed,
     "episodes-memory": episodes.memory,
+    "exports-gymnasium": exports.gymnasium_speed,
+    "exports-sb3": exports.sb3_speed,
     "faults-cost": soak.cost_of_restarts,
     "faults-soak": soak.long_run,
     "scaling-async": scaling.asynchronous,

@@ -280,3 +280,24 @@ def test_names_that_would_be_ignored_are_refused():
         type("Habit", (Walk,), {"_step": lambda self, data: data})
     with pytest.raises(AttributeError, match=r"keeps self\.alive for you"):
         Walk().alive = torch.ones(3)
+
+
+@pytest.mark.parametrize("batch_size", [(), (1,), (2, 1)])
+@pytest.mark.parametrize("action_shape", [(), (1,)])
+def test_a_group_of_one_can_have_an_action_mask(batch_size, action_shape):
+    class Solo(MultiAgentEnv):
+        def __init__(self):
+            group = Group(1, Unbounded(1), Categorical(5, action_shape), action_mask=True)
+            super().__init__({"solo": group}, batch_size)
+
+        def on_reset(self, mask):
+            pass
+
+        def on_step(self, actions):
+            return {"solo": {"reward": torch.zeros(*batch_size, 1, 1)}}
+
+        def observe(self):
+            legal = (torch.arange(5) == 3).expand(*batch_size, 1, 5)
+            return {"solo": {"observation": torch.zeros(*batch_size, 1, 1), "action_mask": legal}}
+
+    assert (Solo().rollout(4)["solo", "action"] == 3).all()

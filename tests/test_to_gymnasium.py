@@ -176,11 +176,25 @@ def test_other_vector_wrappers_take_it():
 
 
 @MODES
-@pytest.mark.parametrize("kind", ["together", "deaths", "mixed", "respawns"])
+@pytest.mark.parametrize("kind", LIVES)
 def test_importing_again_changes_no_transition(mode, kind):
     exported = to_gymnasium(Arena(**LIVES[kind]), mode)
     env = from_gymnasium(exported, seed=SEED, info_keys=["absent"])
     assert played(env, 16) == native(Arena(**LIVES[kind]), 16)
+
+
+@MODES
+def test_importing_agents_that_are_only_reset_together(mode):
+    def spread():
+        return make("mpe/simple_spread_tensor", 2, max_cycles=3, seed=SEED)
+
+    twin = FlatBatch(AgentsAsBatch(spread()))
+    env = from_gymnasium(to_gymnasium(spread(), mode))
+    expected = twin.rollout(10, break_when_any_done=False)
+    actions = iter(expected["action"].unbind(1))
+    found = env.rollout(10, lambda td: td.set("action", next(actions)), break_when_any_done=False)
+    for key in "observation", *(("next", x) for x in ("observation", "reward", "truncated")):
+        assert torch.equal(found[key], expected[key])
 
 
 @MODES

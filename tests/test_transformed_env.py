@@ -196,6 +196,14 @@ def test_frame_skip_after_our_transforms_counts_each_inner_step():
     assert flat(data, "step_count") == [1, 2] * 3 + [1, 2, 3] * 2
 
 
+@pytest.mark.parametrize("batch", [None, SerialEnv])
+def test_frame_skip_leaves_frozen_rows_alone(batch):
+    env = TransformedEnv(counting(batch, [9, 9]), [RewardSum(), theirs.FrameSkipTransform(3)])
+    data = env.step_mdp(env.step_rows(env.rand_action(env.reset()), [0]))
+    after = env.rand_step(data.exclude("_step"))["next"]
+    assert flat(after, *SEEN) == flat(after, "agents", "episode_reward") == [6, 3]
+
+
 def test_cat_frames_works_over_workers_and_sims():
     env = TransformedEnv(
         CountingEnv([[2, 3], [5, 2]], 3), theirs.CatFrames(3, dim=-1, in_keys=[SEEN])

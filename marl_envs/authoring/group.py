@@ -110,7 +110,8 @@ def layout_of(
         if group.info is not None:
             observations.update(per_agent(group.info, path, "info"))
         for key in _masked_actions(group, path, own_actions):
-            observations[mask_key(key)] = flag_spec(mask_shape(actions[key]) or (), device)
+            size = mask_shape(actions[key], len(batch_size) + 1)
+            observations[mask_key(key)] = flag_spec(size or (), device)
             reader.nodes.update({mask_key(key[:n]): reader.nodes[key[:n]] for n in range(len(key))})
         present = [keys.ALIVE]
         present += [keys.SPAWNING] * (group.respawn or group.joins_late)

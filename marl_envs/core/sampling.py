@@ -16,14 +16,17 @@ def mask_key(action: Key) -> Key:
     return tuple(ACTION_MASK if part == ACTION else part for part in action)
 
 
-def mask_shape(spec: TensorSpec) -> torch.Size | None:
-    """The shape of a discrete action's mask: the choices of each part, side by side."""
+def mask_shape(spec: TensorSpec, leading: int = 0) -> torch.Size | None:
+    """The shape of a discrete action's mask: the choices of each part, side by side.
+
+    The `leading` dimensions count rows and agents, and stay even if their size is 1.
+    """
     if isinstance(spec, OneHot):
         return torch.Size(spec.shape)
     if isinstance(spec, MultiCategorical):
         return torch.Size((*spec.shape[:-1], sum(_choices(spec))))
     if type(spec) is Categorical:
-        single = spec.shape[-1:] == (1,)
+        single = spec.shape[leading:][-1:] == (1,)
         return torch.Size((*(spec.shape[:-1] if single else spec.shape), spec.space.n))
     return None
 

@@ -61,18 +61,18 @@ class Driver(Edge):
 
     def idle_actions(self) -> Frame:
         """Valid actions for every agent, to be written over for those that act."""
-        rules = self._actions.rules.items()
+        rules = self.actions.rules.items()
         return {key: x.idle.clone(memory_format=torch.contiguous_format) for key, x in rules}
 
     def check_actions(self, actions: Frame) -> Frame:
-        return self._actions.read(actions, self._require_started("step"), None)
+        return self.actions.read(actions, self._require_started("step"), None)
 
     def step_and_reset_frames(self, actions: Frame) -> Outcome:
-        return self._run(self.engine.step_and_reset, self.check_actions(actions), None)
+        return self.run(self.engine.step_and_reset, self.check_actions(actions), None)
 
     def reset_frames(self, masks: Masks | None) -> Frame:
         """Reset what `masks` select, if anything."""
-        return self.current if masks is None else self._run(self.engine.reset, masks)
+        return self.current if masks is None else self.run(self.engine.reset, masks)
 
     def restart(
         self,
@@ -95,7 +95,7 @@ class Driver(Edge):
             self._seed(seed, whole)
         if values:
             self.sims.set_options(values, whole)
-        first = self._run(self.engine.reset, masks)
+        first = self.run(self.engine.reset, masks)
         self.mark_sound()
         return first
 
@@ -136,7 +136,7 @@ class Driver(Edge):
             )
         return current
 
-    def _run(self, call: Callable[..., Result], *args: Any) -> Result:
-        result = super()._run(call, *args)
+    def run(self, call: Callable[..., Result], *args: Any) -> Result:
+        result = super().run(call, *args)
         self._left = None if self._ours is None else self._ours._edge.engine.current
         return result

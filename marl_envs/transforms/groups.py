@@ -19,7 +19,7 @@ from marl_envs.transforms.base import Transform
 class GroupTransform(Transform):
     """Works on every group, or on those named. An env with flat keys is a single group."""
 
-    def __init__(self, groups: Any = None) -> None:
+    def __init__(self, *, groups: Any = None) -> None:
         super().__init__()
         self._groups = None if groups is None else as_keys(groups)
 

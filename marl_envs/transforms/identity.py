@@ -20,7 +20,7 @@ class AgentId(GroupTransform):
     """Adds "agent_id", each agent's place in its group: as a number, or as one-hot floats."""
 
     def __init__(self, *, one_hot: bool = False, groups: Any = None) -> None:
-        super().__init__(groups)
+        super().__init__(groups=groups)
         self.one_hot = one_hot
 
     def _slots(self, layout: Layout) -> list[Slot]:

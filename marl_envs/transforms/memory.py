@@ -26,7 +26,7 @@ class FrameStack(GroupTransform):
     """
 
     def __init__(self, n: int, *, dim: int = -1, groups: Any = None) -> None:
-        super().__init__(groups)
+        super().__init__(groups=groups)
         if not isinstance(dim, int) or dim >= 0:
             raise InputError(f"dim counts from the end, so it must be negative; got {dim!r}.")
         self.n, self.dim = whole_number("n", n, 1), dim

@@ -26,7 +26,7 @@ class _Normalizer(GroupTransform):
     """Keeps a count, a mean and a variance for each feature, over a group's rows and agents."""
 
     def __init__(self, clip: float | None, eps: float, groups: Any) -> None:
-        super().__init__(groups)
+        super().__init__(groups=groups)
         if (clip is not None and clip <= 0) or eps <= 0:
             raise InputError(f"clip and eps must be above 0; got {clip} and {eps}.")
         self.clip, self.eps, self.frozen = clip, eps, False

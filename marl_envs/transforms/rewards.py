@@ -25,7 +25,7 @@ class TeamReward(GroupTransform):
     def __init__(
         self, share: float = 1.0, *, reduce: Literal["mean", "sum"] = "mean", groups: Any = None
     ) -> None:
-        super().__init__(groups)
+        super().__init__(groups=groups)
         if not 0 <= share <= 1 or reduce not in ("mean", "sum"):
             raise InputError(
                 f"share must be from 0 to 1, and reduce 'mean' or 'sum'; got {share}, {reduce!r}."

@@ -15,7 +15,7 @@ from marl_envs.core import internals, specs
 from marl_envs.core.actions import ActionChecker
 from marl_envs.core.engine import Engine, Outcome, ResetArgs, is_machinery, with_frozen_rows
 from marl_envs.core.errors import ContractError, InputError
-from marl_envs.core.keys import NEXT, RESET, ROOT, Frame, nested_key, show
+from marl_envs.core.keys import NEXT, RESET, ROOT, STEP, Frame, nested_key, show
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, masks_of, passed_down, still_ended
 from marl_envs.core.outputs import OutputReader
@@ -54,11 +54,13 @@ class TorchRLStage(Stage):
         if saved is not None and active is not None:
             saved.restore_except(active)
         below = self.below
-        self._given = given = self._inner.unpack(data)
+        given = self._inner.unpack(data)
         stepping = take_step_mask(below.layout, given)
         if active is not None:
             active = active.to(below.layout.device)
             stepping = active if stepping is None else stepping & active
+        # A transform that takes more steps, as a frame skip does, must leave frozen rows alone too.
+        self._given = given if stepping is None or self.forwards else {**given, (STEP,): stepping}
         return self._actions.read(given, below.current, stepping), stepping
 
     def remembered(self, inputs: Frame) -> Frame:

@@ -123,7 +123,8 @@ def _vector_engine(env: Any, settings: dict[str, Any]) -> SimulatorEngine:
         return native.CartPoleEngine(env, **settings)
     if "FunctionalJaxVectorEnv" in kinds:
         return RowsEngine(native.single_envs(env), size, env, **settings)
-    if native.honours_reset_mask(env):
+    # Our own export says so. The trial resets one row, which there may be one agent of several.
+    if base.metadata.get("honours_reset_mask") or native.honours_reset_mask(env):
         return vector.UnknownVectorEngine(env, **settings)
     return RowsEngine([native.OneRow(env, row) for row in range(*size)], size, env, **settings)
 
