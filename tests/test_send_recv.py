@@ -7,6 +7,7 @@ import signal
 import threading
 from functools import partial
 
+import psutil
 import pytest
 import torch
 import torchrl.envs
@@ -453,3 +454,34 @@ def test_a_hung_worker_is_found_while_the_others_keep_answering(closing):
         while True:
             _, data, rows = env.recv()
             env.send(env.rand_action(data), rows)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_workers_killed_at_any_moment(seed, closing):
+    """Idle, stepping or finished; with a limit outside, whose resets take a trip of their own."""
+    rng, lengths = random.Random(seed), [3, 9]
+    batch = closing(ParallelEnv(3, lambda: Count(lengths), on_failure="restart", max_restarts=99))
+    env = TransformedEnv(batch, [transforms.StepCounter(4), transforms.RewardSum()])
+    idle, ages = dict(enumerate(env.rand_action(env.reset()).unbind(0))), torch.zeros(3, 2)
+    pids, faults = batch.pid(), 0
+    for turn in range(150):
+        if turn % 25 == 10:
+            psutil.Process(rng.choice(pids)).kill()
+        for worker in rng.sample(sorted(idle), rng.randint(0, len(idle))):
+            env.send(idle.pop(worker), workers=worker)
+        if not env.pending_workers:
+            continue
+        transition, data, rows = env.recv(rng.randint(1, len(env.pending_workers)))
+        after, workers = transition["next"], rows[:, 0] // 2
+        faulted = after["faulted"].squeeze(-1)
+        age = ages[workers] + ~faulted
+        ended = faulted | (age >= torch.tensor(lengths).clamp(max=4))
+        ages[workers] = age * ~ended
+        assert flat(after, "done") == ended.flatten().tolist()
+        for key in SEEN, ("step_count",), ("agents", "episode_reward"):
+            assert flat(after, *key) == age.flatten().tolist()
+            assert flat(data, *key) == ages[workers].flatten().tolist()
+        idle.update(zip(workers.tolist(), data.unbind(0), strict=True))
+        if faulted.any():
+            faults, pids = faults + int(faulted.sum()) // 2, batch.pid()
+    assert faults == sum(batch.restarts) == 6

@@ -20,8 +20,15 @@ from torchrl.data import Composite, TensorSpec
 from torchrl.envs import EnvBase, Transform
 from torchrl.envs.utils import _make_compatible_policy
 
-# Takes `(source, batch_size, device, nested=False)`.
-unchecked_tensordict = TensorDict._new_unsafe
+
+def unchecked_tensordict(
+    source: dict[str, Any], batch_size: torch.Size, device: torch.device
+) -> TensorDict:
+    """A TensorDict around `source` itself, at a third of the cost of its own unchecked one."""
+    data = object.__new__(TensorDict)
+    data._tensordict, data._batch_size, data._device = source, batch_size, device
+    data._td_dim_names = None
+    return data
 
 
 def entries(data: TensorDictBase) -> Iterable[tuple[str, Any]]:

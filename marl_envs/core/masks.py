@@ -354,7 +354,10 @@ def passed_down(tree: DoneTree, frame: Frame) -> Frame:
         above = new if above_terminated in new else frame
         running = frame[level.alive] if level.has_alive else ~frame[done]
         for own, parent in (terminated, above_terminated), (truncated, above_truncated):
-            new[own] = torch.where(running, align(above[parent], level.shape), frame[own])
+            if may_be_set(above[parent]):
+                new[own] = torch.where(running, align(above[parent], level.shape), frame[own])
+            else:  # The same, and on a large batch many times faster.
+                new[own] = frame[own] > running
         new[done] = new[terminated] | new[truncated]
         if level.has_alive:
             new[level.alive] = running > new[done]

@@ -58,7 +58,7 @@ class Packer:
             self._plans[keys] = plan
         for names, get, size, agents, dim in plan:
             source = dict(zip(names, get(values)))  # noqa: B905
-            data = unchecked_tensordict(source, size, self._device, nested=False)
+            data = unchecked_tensordict(source, size, self._device)
             if agents:
                 parts = zip(agents, data.unbind(dim), strict=True)
                 data = LazyStackedTensorDict(
@@ -142,11 +142,18 @@ def cloner(shapes: Iterable[torch.Size]) -> Callable[[tuple[Any, ...]], list[Any
 
 
 def _clone_in_one_thread(values: tuple[Any, ...]) -> list[Any]:
-    def is_large(value: Any) -> bool:
-        plain = type(value) is Tensor and value.is_cpu and not value.requires_grad
-        return plain and value.numel() in _ONE_THREAD and value.dtype != torch.bfloat16
+    large = [at for at, x in enumerate(values) if x.numel() in _ONE_THREAD]
+    copies = clone_all(tuple(x for at, x in enumerate(values) if at not in large))
+    for at in large:
+        copies.insert(at, _through_numpy(values[at]))
+    return copies
 
-    return [torch.from_numpy(x.numpy().copy()) if is_large(x) else x.clone() for x in values]
+
+def _through_numpy(value: Any) -> Any:
+    try:
+        return torch.from_numpy(value.numpy().copy())
+    except (TypeError, RuntimeError, AttributeError):  # NumPy can't show it.
+        return value.clone()
 
 
 def _matters(key: Key, declared: set[Key]) -> bool:

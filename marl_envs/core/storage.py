@@ -70,7 +70,7 @@ class _Node:
         """One step, or all of them."""
         values = {name: part.read(at) for name, part in self._parts.items()}
         size = self._stacked_size if at is None else self._size
-        return unchecked_tensordict(values, size, self._device, nested=False)
+        return unchecked_tensordict(values, size, self._device)
 
 
 class _Leaf:

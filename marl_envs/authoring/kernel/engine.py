@@ -121,7 +121,7 @@ class KernelEngine(LivesEngine):
             allocate = np.zeros if zeros and rows is not None else np.empty
             outputs = {key: torch.from_numpy(allocate(*self._forms[key])) for key in plan.outputs}
         else:
-            outputs = {key: old[key].clone(memory_format=_CONTIGUOUS) for key in plan.outputs}
+            outputs = {key: torch.from_numpy(old[key].numpy().copy()) for key in plan.outputs}
         keys, episodes, steps, spawns = clock.terms()
         clock_terms = keys, episodes, steps, spawns if hook == "on_spawn" else self._no_spawns
         tensors = [
@@ -159,7 +159,7 @@ class KernelEngine(LivesEngine):
         self._variables = list(checked.values())
 
 
-_contiguous, _CONTIGUOUS = Tensor.contiguous, torch.contiguous_format
+_contiguous = Tensor.contiguous
 
 
 @cache
