@@ -42,24 +42,28 @@ def parse(words: list[str] | None) -> argparse.Namespace:
     parser.add_argument("parts", nargs="*", metavar="PART", default=PARTS)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--episodes", type=int, default=1000, help="for each reported return")
     parser.add_argument("--results", type=Path, default=ROOT / "build/learning")
     parser.add_argument("--picture", type=Path, default=ROOT / "docs/images/learning.png")
     arguments = parser.parse_args(words)
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"no part {min(unknown)!r}: choose from {', '.join(PARTS)}")
+    if arguments.episodes < 2:
+        parser.error("--episodes must be at least 2, to give an interval")
     return arguments
 
 
 def main(words: list[str] | None = None) -> int:
     arguments = parse(words)
-    folder, runs, times = arguments.results, [], []
+    folder, episodes, runs, times = arguments.results, arguments.episodes, [], []
     torch.set_num_threads(1)  # A seed's result depends on the number of threads.
     for task in arguments.tasks:
         if "curves" in arguments.parts:
             for seed in arguments.seeds:
-                runs.append(save(learn(task, seed), folder, f"curves-{task}-{seed}"))
+                runs.append(save(learn(task, seed, episodes), folder, f"curves-{task}-{seed}"))
         if "timing" in arguments.parts:
-            times.append(save(compare_times(task, arguments.seeds[0]), folder, f"timing-{task}"))
+            record = compare_times(task, arguments.seeds[0], episodes)
+            times.append(save(record, folder, f"timing-{task}"))
     if "report" in arguments.parts:
         runs, times = load(folder, "curves"), load(folder, "timing")
         if not runs and not times:

@@ -14,7 +14,7 @@ from tutorials.mappo import TASKS, Learner, Settings, collect
 
 Record = dict[str, Any]
 
-EPISODES, CURVE_EPISODES, CURVE_POINTS = 1000, 256, 10
+CURVE_EPISODES, CURVE_POINTS = 256, 10
 EVALUATION_SEED = 1000  # No training run has it, so the starts are new to the policy.
 
 # The peer for each task: a VMAS scenario, with the options that bring it nearest to the task.
@@ -44,12 +44,12 @@ class Setup:
         return asdict(result.groups[group].episode_return)
 
 
-def ours(task: str, settings: Settings | None = None) -> Setup:
-    return Setup(partial(marl_envs.make, task), settings or TASKS[task])
+def ours(task: str) -> Setup:
+    return Setup(partial(marl_envs.make, task), TASKS[task])
 
 
-def peer(task: str, settings: Settings | None = None) -> Setup:
-    return Setup(partial(VmasEnv, **PEERS[task]), replace(settings or TASKS[task], group="agents"))
+def peer(task: str) -> Setup:
+    return Setup(partial(VmasEnv, **PEERS[task]), replace(TASKS[task], group="agents"))
 
 
 def real_mpe2(num_envs: int, seed: int, max_steps: int) -> EnvBase:
@@ -65,20 +65,14 @@ def start(setup: Setup, seed: int) -> tuple[EnvBase, Learner]:
     return env, Learner(env, setup.settings)
 
 
-def learn(
-    task: str,
-    seed: int,
-    settings: Settings | None = None,
-    episodes: int = EPISODES,
-    points: int = CURVE_POINTS,
-) -> Record:
+def learn(task: str, seed: int, episodes: int) -> Record:
     """One training run. The last policy is the one reported, whatever the curve showed."""
-    setup = ours(task, settings)
+    setup = ours(task)
     settings = setup.settings
     env, learner = start(setup, seed)
     curve_episodes = min(episodes, CURVE_EPISODES)
     curve = [{"frames": 0, **setup.score(learner, curve_episodes)}]
-    marks = {settings.iterations * point // points for point in range(1, points + 1)}
+    marks = {settings.iterations * point // CURVE_POINTS for point in range(1, CURVE_POINTS + 1)}
     for iteration, batch in enumerate(collect(env, learner.actor, settings), 1):
         learner.update(batch)
         if iteration in marks:
@@ -91,7 +85,7 @@ def learn(
     return record
 
 
-def timed(setup: Setup, seed: int, episodes: int = EPISODES) -> Record:
+def timed(setup: Setup, seed: int, episodes: int) -> Record:
     """Seconds from making the env to the last update, and the part of them spent collecting."""
     # One iteration first, so that nobody's time has imports or Numba's compiler in it.
     for settings in replace(setup.settings, iterations=1), setup.settings:
@@ -106,8 +100,8 @@ def timed(setup: Setup, seed: int, episodes: int = EPISODES) -> Record:
     return {"total": total, "collecting": collecting, "trained": setup.score(learner, episodes)}
 
 
-def compare_times(task: str, seed: int) -> Record:
-    record = {"task": task, "ours": timed(ours(task), seed)}
+def compare_times(task: str, seed: int, episodes: int) -> Record:
+    record = {"task": task, "ours": timed(ours(task), seed, episodes)}
     if task in PEERS:
-        record["peer"] = timed(peer(task), seed)
+        record["peer"] = timed(peer(task), seed, episodes)
     return record
