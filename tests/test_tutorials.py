@@ -209,6 +209,14 @@ def test_dead_agents_data_changes_no_gradient_and_living_agents_data_does(skirmi
     assert not torch.allclose(gradient(learner, scrambled(batch, one_living)), expected)
 
 
+def test_more_dead_agents_dilute_no_gradient(skirmish):
+    learner, batch = skirmish
+    graveyard = batch.clone()
+    graveyard["red", "alive"][:] = False
+    both = torch.cat([batch, graveyard])
+    torch.testing.assert_close(gradient(learner, both), gradient(learner, batch))
+
+
 @pytest.mark.parametrize("world", ["skirmish", "respawning_at_once"])
 def test_advantages_stop_with_a_life_and_bootstrap_at_a_time_limit(world, request):
     learner, batch = request.getfixturevalue(world)
