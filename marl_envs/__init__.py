@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from marl_envs.episodes.distinct_ids import DistinctIds
     from marl_envs.episodes.evaluate import evaluate
     from marl_envs.episodes.lives import split_lives
+    from marl_envs.episodes.results import Evaluation
     from marl_envs.exports.gymnasium import to_gymnasium
     from marl_envs.exports.pettingzoo import to_pettingzoo
     from marl_envs.exports.rllib import to_rllib
@@ -44,6 +45,7 @@ __all__ = [
     "CallOrderError",
     "ContractError",
     "DistinctIds",
+    "Evaluation",
     "FlatBatch",
     "Group",
     "InGroup",
@@ -101,6 +103,7 @@ _MODULES = {
     "episodes.collect": ["collect_episodes", "iter_episodes"],
     "episodes.distinct_ids": ["DistinctIds"],
     "episodes.evaluate": ["evaluate"],
+    "episodes.results": ["Evaluation"],
     "episodes.lives": ["split_lives"],
     "exports.gymnasium": ["to_gymnasium"],
     "exports.pettingzoo": ["to_pettingzoo"],
