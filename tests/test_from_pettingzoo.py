@@ -14,6 +14,7 @@ from torchrl.envs.utils import check_env_specs
 
 from marl_envs import ContractError, InputError, TransformedEnv, from_pettingzoo, make
 from marl_envs.transforms import InitTracker, RewardSum
+from tutorials.bring_your_own import Candles
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 MPE = sorted(file.stem for file in Path(mpe2.__file__).parent.glob("*_v[0-9]*.py"))
@@ -347,3 +348,13 @@ def test_an_env_that_breaks_the_api_is_caught(fault, message):
 def test_refusals(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+def test_an_env_needs_no_metadata():
+    def bare():
+        env = Candles()
+        del env.metadata
+        return env
+
+    data = from_pettingzoo(bare, num_envs=2).rollout(20)
+    assert "state" not in data and data["next", "candle", "reward"][:, :, 0].sum() == 2 * 4

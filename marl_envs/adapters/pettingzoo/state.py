@@ -18,13 +18,13 @@ _PASSIVE = {
 
 def state_leaves(env: Any) -> list[Leaf]:
     """The state's arrays, if `env` has one. It must have been reset."""
-    method = env.unwrapped.state
-    # The stock method raises, and fails to word its error for an env with no metadata.
-    if not callable(method) or getattr(method, "__module__", "") == "pettingzoo.utils.env":
-        return []
     try:
-        state = env.state()
+        state = env.state() if callable(env.unwrapped.state) else None
     except NotImplementedError:
+        return []
+    except AttributeError as error:
+        if error.name != "metadata":  # The stock method needs it, just to say that it has no state.
+            raise
         return []
     if state is None:
         return []
