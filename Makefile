@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench check-install
 
 demo: .venv/base
 	$(BIN)/marl-envs run vmas/navigation --envs 128 --workers 2 --frames 51200 --max-steps 100 --seed 0
@@ -17,6 +17,10 @@ lint: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks
+
+# Slow: installs the wheel, the git URL and each extra into new environments. CHECKS picks some.
+check-install:
+	$(PYTHON) tests/check_install.py $(CHECKS)
 
 .venv/base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

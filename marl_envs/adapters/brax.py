@@ -13,10 +13,10 @@ from torch.utils.dlpack import from_dlpack
 from torchrl.data import Bounded, Unbounded
 
 from marl_envs.adapters.base import SimulatorEngine, SimulatorEnv, flat_layout
-from marl_envs.core.extras import require
 from marl_envs.core.engine import NO_ARGS, ResetArgs
 from marl_envs.core.env import Env, default_device
 from marl_envs.core.errors import InputError
+from marl_envs.core.extras import require
 from marl_envs.core.keys import (
     ACTION,
     DONE,

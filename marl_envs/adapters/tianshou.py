@@ -7,11 +7,11 @@ from typing import Any
 
 from marl_envs.adapters.arrays import Arrays
 from marl_envs.adapters.base import SimulatorEnv
-from marl_envs.core.extras import require
 from marl_envs.adapters.single_agent import SingleAgentEngine, common_spaces
 from marl_envs.adapters.spaces import Array
 from marl_envs.core.env import Env
 from marl_envs.core.errors import InputError
+from marl_envs.core.extras import require
 
 
 def from_tianshou(env: Any, *, seed: int | None = None, info_keys: Any = ()) -> Env:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import shlex
-from importlib import import_module
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from marl_envs.core.errors import InputError
+
+_NAME = "marl-envs"
 
 
 class MissingExtraError(InputError, ImportError):
@@ -18,9 +22,35 @@ def require(module: str, extra: str) -> Any:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        project = Path(__file__).parents[2]
-        place = project if (project / "pyproject.toml").exists() else "path/to/marl-envs"
         raise MissingExtraError(
             f"This needs {module}, which can't be imported ({error}). Install it with: "
-            f"pip install {shlex.quote(f'{place}[{extra}]')}"
+            f"{install_command(extra)}"
         ) from error
+
+
+def install_command(extra: str) -> str:
+    """It names where this copy came from: on PyPI, the bare name would be a stranger's package."""
+    return f"pip install {shlex.quote(_requirement(extra))}"
+
+
+def _requirement(extra: str) -> str:
+    project = Path(__file__).parents[2]
+    settings = project / "pyproject.toml"
+    if settings.is_file() and f'name = "{_NAME}"'.encode() in settings.read_bytes():
+        return f"{project}[{extra}]"
+    origin = _recorded_origin()
+    url = origin.get("url", "")
+    if vcs := origin.get("vcs_info"):
+        return f"{_NAME}[{extra}] @ {vcs['vcs']}+{url}@{vcs['commit_id']}"
+    if url and not url.startswith("file:"):
+        return f"{_NAME}[{extra}] @ {url}"
+    place = unquote(urlsplit(url).path)
+    return f"{place if place and Path(place).exists() else f'path/to/{_NAME}'}[{extra}]"
+
+
+def _recorded_origin() -> dict[str, Any]:
+    """What the installer noted about the path or the URL that it was given."""
+    try:
+        return dict(json.loads(metadata.distribution(_NAME).read_text("direct_url.json") or "{}"))
+    except (metadata.PackageNotFoundError, ValueError):
+        return {}

@@ -9,10 +9,10 @@ import numpy as np
 
 from marl_envs.adapters.arrays import Arrays
 from marl_envs.adapters.base import cannot_wait
-from marl_envs.core.extras import require
 from marl_envs.adapters.single_agent import SingleAgentEngine
 from marl_envs.adapters.spaces import Array
 from marl_envs.core.errors import ContractError
+from marl_envs.core.extras import require
 from marl_envs.core.keys import DONE
 
 

@@ -20,6 +20,7 @@ from marl_envs.authoring.kernel.memory import require_memory, row_bytes
 from marl_envs.authoring.kernel.plain import PlainKernel
 from marl_envs.core.env import default_device
 from marl_envs.core.errors import ContractError, InputError
+from marl_envs.core.extras import MissingExtraError, install_command
 from marl_envs.core.keys import whole_number
 
 
@@ -136,9 +137,9 @@ def _kernel(name: str, hook: Any, fields: Fields, rows: int, debug: bool) -> Ker
     if debug:
         return PlainKernel(hook, fields, rows)
     if find_spec("numba") is None:
-        raise ImportError(
-            f"{name} is compiled by Numba, which is not installed. In your checkout of marl_envs, "
-            'run: pip install ".[numba]". With debug=True it runs without, slowly.'
+        raise MissingExtraError(
+            f"{name} is compiled by Numba, which is not installed. With debug=True it runs "
+            f"without, slowly. Install it with: {install_command('numba')}"
         )
     from marl_envs.authoring.kernel.compiled import CompiledKernel
 

@@ -1,0 +1,225 @@
+"""`make check-install`: installs the package as users do, and runs it outside the checkout.
+
+    python tests/check_install.py [wheel] [git] [EXTRA ...]
+
+It needs the package index and some minutes, so it is no part of `make test`. Torch and the other
+base dependencies are installed once. Each check gets a new environment that sees only those.
+"""
+
+import argparse
+import hashlib
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+MAIN_JOB = "run vmas/navigation --envs 16 --workers 2 --frames 800 --max-steps 10 --seed 0 --json"
+
+# A small job for each extra, after `import marl_envs` and its `make`.
+_PLAY = "assert {}.rollout(3, break_when_any_done=False).shape[-1] == 3"
+_VMAS = "make('vmas/navigation', {}, max_steps=5)"
+JOBS = {
+    "atari": _PLAY.format("make('gymnasium/ALE/Pong-v5', 2)"),
+    "brax": _PLAY.format("make('brax/inverted_pendulum', 2)"),
+    "envpool": _PLAY.format("make('envpool/CartPole-v1', 2)"),
+    "gymnasium": _PLAY.format("make('gymnasium/CartPole-v1', 2)"),
+    "isaaclab": (ROOT / "tests" / "isaac_stand_in.py").read_text(encoding="utf-8")
+    + _PLAY.format("marl_envs.from_isaaclab(Direct())"),
+    "numba": _PLAY.format("make('games/connect_four', 2)"),
+    "pettingzoo": _PLAY.format("make('pettingzoo/mpe2.simple_tag_v4', 2)"),
+    "ray": "import ray; assert callable(marl_envs.RayEnv)",  # It starts no cluster.
+    "rllib": f"assert marl_envs.to_rllib({_VMAS.format(1)}).reset()[0]",
+    "sb3": f"assert len(to_sb3({_VMAS.format(2)}).reset()) == 8",
+    "skrl": f"assert marl_envs.to_skrl({_VMAS.format(2)}).reset()[0]",
+    "tianshou": "import gymnasium, tianshou.env\n"
+    + _PLAY.format(
+        "marl_envs.from_tianshou(tianshou.env.DummyVectorEnv([lambda: gymnasium.make('CartPole-v1')]))"
+    ),
+    "viz": "import os\nfrom marl_envs.cli.main import main\n"
+    "assert main('render vmas/balance --out a.gif --steps 3'.split()) == 0\n"
+    "assert main('run vmas/balance --frames 64 --timeline a.png'.split()) == 0\n"
+    "assert os.path.getsize('a.gif') and os.path.getsize('a.png')",
+}
+
+# Root may write to any folder, but not to a read-only mount.
+_MOUNTED = 'mount --bind "$0" "$0" && mount -o remount,bind,ro "$0" && exec "$@"'
+
+
+class Failure(Exception):
+    pass
+
+
+def expect(condition, message):
+    if not condition:
+        raise Failure(message)
+
+
+def copy_source(target):
+    """The files that git knows or would add, without what earlier builds left behind."""
+    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    for name in subprocess.check_output(listing, cwd=ROOT, text=True).split("\0"):
+        if (ROOT / name).is_file():
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, target / name)
+    return target
+
+
+def contents(folder):
+    files = (x for x in folder.rglob("*") if x.is_file())
+    return {x: (x.stat().st_mtime_ns, hashlib.sha256(x.read_bytes()).digest()) for x in files}
+
+
+class Environment:
+    """A new virtual environment, with a home and a working folder of its own."""
+
+    def __init__(self, folder, base=None):
+        self.folder, self.home = folder, folder / "home"
+        pip = ["--without-pip"] if base else []
+        subprocess.run([sys.executable, "-m", "venv", *pip, folder], check=True)
+        self.home.mkdir()
+        self.python, self.command = folder / "bin" / "python", folder / "bin" / "marl-envs"
+        self.packages = next(folder.glob("lib/python*/site-packages"))
+        if base:
+            (self.packages / "base.pth").write_text(f"{base.packages}\n")
+
+    def run(self, *command, status=0, **variables):
+        dropped = ("PYTHON", "NUMBA_", "DISPLAY", "WAYLAND_", "XDG_CACHE_HOME", "VIRTUAL_ENV")
+        kept = {k: x for k, x in os.environ.items() if not k.startswith(dropped)}
+        done = subprocess.run(
+            list(map(str, command)),
+            cwd=self.home,
+            env={**kept, **variables},
+            capture_output=True,
+            text=True,
+            timeout=1800,
+        )
+        output = (done.stdout + done.stderr)[-3000:]
+        expect(done.returncode == status, f"{shlex.join(done.args)[:300]} failed:\n{output}")
+        return done
+
+    def install(self, requirement, *options):
+        """With only torch pinned, so that the package's own ranges are what is tested."""
+        pins, log = self.folder / "pins.txt", self.folder / "pip.log"
+        pins.write_text(re.search(r"(?m)^torch==.*", (ROOT / "constraints.txt").read_text())[0])
+        pip = self.python, "-m", "pip", "install", "--quiet", "--constraint", pins, "--log", log
+        self.run(*pip, *options, requirement)
+        asked = re.search(r"(?i)search for versions of marl.envs", log.read_text())
+        expect(not asked, f"pip looked for marl-envs in an index to install {requirement}.")
+
+    def job(self, code, prefix=(), **variables):
+        (self.home / "job.py").write_text(f"import marl_envs\nfrom marl_envs import make\n{code}\n")
+        return self.run(*prefix, self.python, "job.py", **variables)
+
+    def read_only(self):
+        """Words before a command that make the package's folder read-only for it."""
+        folder, prefix = self.packages / "marl_envs", []
+        if os.geteuid() == 0:
+            prefix = ["unshare", "--mount", "sh", "-c", _MOUNTED, folder]
+        else:
+            self.run("chmod", "-R", "a-w", folder)
+        self.run(*prefix, "true")
+        self.run(*prefix, "touch", folder / "probe", status=1)
+        return prefix
+
+
+class Checks:
+    def __init__(self, scratch):
+        self.scratch, self.base = scratch, Environment(scratch / "base")
+        source = copy_source(scratch / "source")
+        self.base.run(self.base.python, "-m", "pip", "wheel", "--no-deps", "-w", scratch, source)
+        shutil.rmtree(source)
+        self.wheel = next(scratch.glob("marl_envs-*.whl"))
+        self.base.install(self.wheel)
+        self.base.run(self.base.python, "-m", "pip", "uninstall", "--yes", "marl-envs")
+
+    def check(self, name):
+        env = Environment(self.scratch / name, self.base)
+        try:
+            if name == "wheel":
+                self.main_job(env, self.wheel, f"{self.wheel}[numba]")
+            elif name == "git":
+                url = f"git+{ROOT.as_uri()}"
+                self.main_job(env, url, f"marl-envs[numba] @ {url}@")
+            elif name == "dev":  # `make test` is its job.
+                env.install(f"{self.wheel}[dev]", "--dry-run")
+            else:
+                env.install(f"{self.wheel}[{name}]", "--no-compile")
+                env.run(env.python, "-m", "pip", "check")
+                env.job(JOBS[name])
+        finally:
+            env.run("chmod", "-R", "u+w", env.packages)
+            shutil.rmtree(env.folder)
+
+    def main_job(self, env, requirement, hint):
+        # With no bytecode, so that Python too has something to write.
+        env.install(requirement, "--no-compile")
+        package = env.packages / "marl_envs"
+        expect((package / "py.typed").exists(), "py.typed was not installed.")
+        before, read_only = contents(package), env.read_only()
+
+        done = env.job(
+            "print(marl_envs.__file__); make('vmas/navigation', 2).rollout(2)", read_only
+        )
+        expect(done.stdout + done.stderr == f"{package}/__init__.py\n", f"It printed: {done}")
+        locked = json.loads(env.run(*read_only, env.command, *MAIN_JOB.split()).stdout)
+        expect((locked["frames"], locked["episodes"]) == (800, 80), f"The summary is {locked}.")
+        self.compiled_world(env, read_only, hint)
+        expect(contents(package) == before, "The package's folder has changed.")
+
+        env.run("chmod", "-R", "u+w", package)
+        free = json.loads(env.run(env.command, *MAIN_JOB.split()).stdout)
+        expect(free["mean_return"] == locked["mean_return"], f"{free} differs from {locked}.")
+
+    def compiled_world(self, env, read_only, hint):
+        """Numba is missing, comes with the command that the error gives, and finds a cache."""
+        job = *read_only, env.command, "run", "games/connect_four", "--frames", "64"
+        message = env.run(*job, status=2).stderr
+        given = shlex.split(re.search(r"pip install ('.*')", message)[1])[0]
+        expect(given.startswith(hint), f"The install command should name {hint}: {message}")
+        pip = env.python, "-m", "pip"
+        report = env.run(*pip, "install", "--dry-run", "--quiet", "--report", "-", given).stdout
+        adds = {x["metadata"]["name"]: x["metadata"] for x in json.loads(report)["install"]}
+        expect("numba" in adds, f"{given} would install only {list(adds)}.")
+        env.install(f"numba=={adds['numba']['version']}")
+
+        cache = {"HOME": str(env.home), "NUMBA_DEBUG_CACHE": "1"}
+        first, second = (env.run(*job, **cache).stdout for _ in range(2))
+        expect(f"data saved to '{env.home}" in first, f"Nothing was cached at home:\n{first}")
+        expect("data loaded" in second and "saved" not in second, f"No cache was used:\n{second}")
+        homeless = env.run(*job, **{**cache, "HOME": os.devnull}).stdout
+        expect("episodes" in homeless and "saved" not in homeless, homeless)
+
+
+def main():
+    known = ["wheel", "git", *PROJECT["optional-dependencies"]]
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("checks", nargs="*", help=f"some of {', '.join(known)}; by default all")
+    names = parser.parse_args().checks or known
+    if unknown := set(names) - set(known):
+        parser.error(f"no such check: {', '.join(sorted(unknown))}")
+    failed = []
+    with tempfile.TemporaryDirectory(prefix="marl-envs-install.") as scratch:
+        checks = Checks(Path(scratch).resolve())
+        for name in names:
+            start = time.monotonic()
+            try:
+                checks.check(name)
+            except Failure as failure:
+                failed.append(name)
+                print(failure)
+            result = "FAILED" if name in failed else "ok"
+            print(f"{name:<12}{result:<8}{time.monotonic() - start:.0f} s", flush=True)
+    return f"Failed: {', '.join(failed)}" if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
