@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from marl_envs.adapters.drawing import Image, row_to_draw
 from marl_envs.core.engine import Engine
 from marl_envs.core.env import Env
 from marl_envs.core.errors import InputError
@@ -37,6 +39,10 @@ class SimulatorEngine(Engine):
             chosen = enumerate(streams.flatten().tolist())
             self.seeds.update({row: _row_seed(seed, x) for row, x in chosen if x >= 0})
 
+    @abstractmethod
+    def render(self, row: int) -> Image:
+        """One row's frame; or an `InputError` that says why there is none."""
+
     def take_seeds(self) -> list[int]:
         """Every row's seed, if they wait, for a simulator that is only seeded as a whole."""
         seeds, self.seeds = self.seeds, {}
@@ -52,9 +58,17 @@ class SimulatorEnv(Env):
 
     @property
     def simulator(self) -> Any:
+        return self._engine.simulator
+
+    def render(self, row: int = 0) -> Image:
+        """The simulator's own picture of the row with this flat index, as RGB bytes."""
+        return self._engine.render(row_to_draw(self, row))
+
+    @property
+    def _engine(self) -> SimulatorEngine:
         engine = self._edge.engine
         assert isinstance(engine, SimulatorEngine)
-        return engine.simulator
+        return engine
 
 
 def _row_seed(seed: int, row: int) -> int:

@@ -13,6 +13,7 @@ from torch.utils.dlpack import from_dlpack
 from torchrl.data import Bounded, Unbounded
 
 from marl_envs.adapters.base import SimulatorEngine, SimulatorEnv, flat_layout
+from marl_envs.adapters.drawing import Image, guarded_frame
 from marl_envs.core.engine import NO_ARGS, ResetArgs
 from marl_envs.core.env import Env, default_device
 from marl_envs.core.errors import InputError
@@ -134,6 +135,13 @@ class _BraxEngine(SimulatorEngine):
         rows = self._to_jax(self._every_row if active is None else active)
         self._state, results = self._step(self._state, self._to_jax(inputs[ACTION,]), rows)
         return self._show(results)
+
+    def render(self, row: int) -> Image:
+        def draw() -> Any:
+            state = self._jax.tree.map(lambda x: x[row], self._state.pipeline_state)
+            return self.simulator.unwrapped.render([state])[0]
+
+        return guarded_frame("Brax", draw)
 
     def _traced_reset(self, keys: Any, old: Any, mask: Any) -> Any:
         jax = self._jax

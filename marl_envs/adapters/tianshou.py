@@ -7,6 +7,7 @@ from typing import Any
 
 from marl_envs.adapters.arrays import Arrays
 from marl_envs.adapters.base import SimulatorEnv
+from marl_envs.adapters.drawing import Image, guarded_frame, own_frame, require_rgb_mode
 from marl_envs.adapters.single_agent import SingleAgentEngine, common_spaces
 from marl_envs.adapters.spaces import Array
 from marl_envs.core.env import Env
@@ -59,6 +60,15 @@ class _TianshouEngine(SingleAgentEngine):
         for result in zip(ids, observations, infos, strict=True):
             self.write_row(arrays, *result)
         return {**arrays, **self.results(rows, *results)}
+
+    def render(self, row: int) -> Image:
+        base = _base(self.simulator)
+        worker = base.workers[row]
+        if hasattr(getattr(worker, "env", None), "unwrapped"):
+            return own_frame(worker.env)
+        name = f"The env in the {type(base).__name__}"
+        require_rgb_mode(name, base.get_env_attr("render_mode", row)[0])
+        return guarded_frame(name, worker.render)
 
     def close(self) -> None:
         if not _base(self.simulator).is_closed:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from marl_envs.adapters.arrays import ArrayEngine, Arrays
+from marl_envs.adapters.drawing import Image, guarded_frame
 from marl_envs.adapters.envpool.pool import Pool
 from marl_envs.adapters.groups import group_layout
 from marl_envs.adapters.infos import info_entries
@@ -55,6 +56,9 @@ class _PoolEngine(ArrayEngine):
 
     def seed_episodes(self, seed: int, streams: Tensor) -> None:
         """Left out: it would take a new pool for each episode."""
+
+    def render(self, row: int) -> Image:
+        return guarded_frame("This pool", lambda: self._pool.frame(row))
 
     def close(self) -> None:
         self._pool.close()

@@ -27,6 +27,7 @@ class Pool:
         self._actions = list(self.spec.action_array_spec.items())[2:]
         self._one_by_one = self._config["max_num_players"] > 1
         self._newest = None if changes else pool
+        self._view = pool._render_config()[2:]  # width, height and camera
         self._older: dict[int, Any] = {}  # by row
         self._asked: list[tuple[Any, int]] = []  # each pool that is at work, and on how many rows
 
@@ -86,6 +87,12 @@ class Pool:
         answers.sort(key=lambda answer: answer[ids][0])
         state = [np.concatenate(parts) for parts in zip(*answers, strict=True)]
         return state if self._one_by_one else [x[state[ids].argsort()] for x in state]
+
+    def frame(self, row: int) -> Array:
+        """The public `render` needs a mode, which a pool that we made again doesn't have."""
+        pool = self._older.get(row) or self.newest
+        frame: Array = pool._render(np.array([row], np.int32), *self._view)[0]
+        return frame
 
     def places(self, leaves: list[Leaf]) -> list[int]:
         """Where each leaf of the observation is."""

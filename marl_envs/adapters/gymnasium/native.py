@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from marl_envs.adapters.arrays import Arrays
+from marl_envs.adapters.drawing import Image, own_frame
 from marl_envs.adapters.gymnasium.vector import final_observations, resets_in_step
 from marl_envs.adapters.single_agent import SingleAgentEngine
 from marl_envs.adapters.spaces import Array, leaves_of
@@ -51,6 +52,9 @@ class CartPoleEngine(SingleAgentEngine):
             results = [values[rows] for values in results]
         return {**self._from_state(info), **self.results(rows, *results)}
 
+    def render(self, row: int) -> Image:
+        return own_frame(self.simulator, row)
+
     def close(self) -> None:
         self.simulator.close()
 
@@ -86,6 +90,9 @@ class OneRow:
             if finals is not None:
                 observation, info = self._own(finals), info.get("final_info", {})
         return observation, reward, terminated, truncated, self._own(info)
+
+    def frame(self) -> Image:
+        return own_frame(self._env, self._row)
 
     def close(self) -> None:
         self._env.close()

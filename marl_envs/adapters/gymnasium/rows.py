@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from marl_envs.adapters.arrays import Arrays
+from marl_envs.adapters.drawing import Image, own_frame
+from marl_envs.adapters.gymnasium.native import OneRow
 from marl_envs.adapters.single_agent import SingleAgentEngine, common_spaces
 from marl_envs.adapters.spaces import Array
 
@@ -50,6 +52,10 @@ class RowsEngine(SingleAgentEngine):
             terminations.append(terminated)
             truncations.append(truncated)
         return {**arrays, **self.results(rows, rewards, terminations, truncations)}
+
+    def render(self, row: int) -> Image:
+        env = self._envs[row]
+        return env.frame() if isinstance(env, OneRow) else own_frame(env)
 
     def close(self) -> None:
         if self._owner is not None:

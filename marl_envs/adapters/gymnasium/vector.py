@@ -9,9 +9,10 @@ import numpy as np
 
 from marl_envs.adapters.arrays import Arrays
 from marl_envs.adapters.base import cannot_wait
+from marl_envs.adapters.drawing import Image, own_frame, require_rgb_mode
 from marl_envs.adapters.single_agent import SingleAgentEngine
 from marl_envs.adapters.spaces import Array
-from marl_envs.core.errors import ContractError
+from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.extras import require
 from marl_envs.core.keys import DONE
 
@@ -92,6 +93,12 @@ class VectorEngine(SingleAgentEngine):
                 arrays = self._with_finals(ended_rows, finals, info.get("final_info"))
         return {**arrays, **flags}
 
+    def render(self, row: int) -> Image:
+        env = self.simulator
+        # The mode can't be lent to envs that may be in other processes.
+        require_rgb_mode(type(env.unwrapped).__name__, env.render_mode)
+        return own_frame(env, row)
+
     def close(self) -> None:
         self.simulator.close()
 
@@ -119,6 +126,11 @@ class VectorEngine(SingleAgentEngine):
 
 
 class AtariEngine(VectorEngine):
+    def render(self, row: int) -> Image:
+        raise InputError(
+            "AtariVectorEnv can't draw. Use single envs, as make('gymnasium/ALE/Pong-v5') does."
+        )
+
     def seed_for(self, rows: Array) -> Any:
         return np.array([self.seeds.pop(row, -1) for row in rows.tolist()])
 

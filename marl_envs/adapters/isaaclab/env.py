@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from marl_envs.adapters.base import SimulatorEngine, SimulatorEnv, cannot_wait
+from marl_envs.adapters.drawing import Image
 from marl_envs.adapters.isaaclab.tasks import (
     OBSERVATION_VALID,
     MultiAgentTask,
@@ -127,6 +128,12 @@ class _IsaacEngine(SimulatorEngine):
                 frame[OBSERVATION_VALID] = ~restarted
         self.current = {**frame, **task.results(results, before, restarted)}
         return self.current
+
+    def render(self, row: int) -> Image:
+        raise InputError(
+            "Isaac Lab can't draw a single row: its camera shows the whole scene. Make the task "
+            "with render_mode='rgb_array', and call env.simulator.render()."
+        )
 
     def close(self) -> None:
         self.simulator.close()

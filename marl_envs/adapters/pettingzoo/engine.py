@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from marl_envs.adapters.arrays import ArrayEngine, Arrays
+from marl_envs.adapters.drawing import Image, own_frame
 from marl_envs.adapters.groups import group_layout, groups_by_name
 from marl_envs.adapters.infos import info_entries
 from marl_envs.adapters.pettingzoo.agents import Agent
@@ -109,6 +110,9 @@ class _Engine(ArrayEngine):
         for row in rows.tolist():
             self._advance(arrays, row, chosen)
         return self._with_endings(arrays)
+
+    def render(self, row: int) -> Image:
+        return own_frame(self._envs[row])
 
     def close(self) -> None:
         for env in self._envs:

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from marl_envs.adapters.drawing import Image, row_to_draw
 from marl_envs.adapters.vmas.agents import Agents
 from marl_envs.adapters.vmas.catalogue import ROWS_INTERACT, check_options
+from marl_envs.adapters.vmas.picture import picture
 from marl_envs.adapters.vmas.resets import resetter_for, shipped_name
 from marl_envs.adapters.vmas.rows import SavedWorld
 from marl_envs.adapters.vmas.streams import PrivateStream
@@ -77,6 +79,12 @@ class VmasEnv(Env):
         super().__init__(batch_size=engine.layout.batch_size, device=engine.layout.device)
         self.simulator, self.scenario, self.world = simulator, simulator.scenario, simulator.world
         self._attach(engine)
+
+    def render(self, row: int = 0) -> Image:
+        """The row with this flat index, as RGB bytes. It needs no display and no OpenGL."""
+        index = row_to_draw(self, row)
+        with PrivateStream(0, self.device), torch.no_grad():
+            return picture(self.scenario, index)
 
 
 class _VmasEngine(Engine):

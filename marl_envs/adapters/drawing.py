@@ -1,0 +1,116 @@
+"""Frames from simulators that draw for themselves, by Gymnasium's convention."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from marl_envs.adapters.vmas.streams import PrivateStream
+from marl_envs.core.env import Env
+from marl_envs.core.errors import CallOrderError, ContractError, InputError
+from marl_envs.core.keys import whole_number
+
+Image = NDArray[np.uint8]
+RGB = "rgb_array"
+
+_OPENGL_FIX = (
+    "MuJoCo draws with OpenGL: with no display, install EGL or OSMesa, and set MUJOCO_GL=egl or "
+    "MUJOCO_GL=osmesa before Python starts."
+)
+
+
+def row_to_draw(env: Env, row: int) -> int:
+    env._edge.require_open()
+    rows = env.batch_size.numel()
+    if whole_number("row", row, 0) >= rows:
+        raise InputError(f"row must be below {rows}, the env's number of rows; got {row}.")
+    if not env._edge.engine.current:
+        raise CallOrderError("Can't render: the env has not been reset. Call env.reset().")
+    return int(row)
+
+
+def own_frame(env: Any, row: int | None = None) -> Image:
+    """What a Gymnasium or PettingZoo env draws. `row` picks one of a vector env's frames."""
+    base = env.unwrapped
+    name, mode = type(base).__name__, getattr(base, "render_mode", None)
+    offered = (getattr(env, "metadata", None) or {}).get("render_modes", ())
+    if mode is None and RGB not in offered:
+        raise InputError(
+            f"{name} can't draw: its metadata['render_modes'] has no {RGB!r}. Give it that mode, "
+            "or draw the observations yourself."
+        )
+    if mode is not None:
+        require_rgb_mode(name, mode)
+    fix = "" if mode else f"Try making it with render_mode={RGB!r}."
+    with _lent_mode(base), _own_generator_kept(base):
+        return guarded_frame(name, lambda: env.render() if row is None else env.render()[row], fix)
+
+
+def require_rgb_mode(name: str, mode: Any) -> None:
+    if mode != RGB:
+        raise InputError(
+            f"{name} has render_mode={mode!r}, which gives no frames. Make it with "
+            f"render_mode={RGB!r}."
+        )
+
+
+def guarded_frame(name: str, draw: Callable[[], Any], fix: str = "") -> Image:
+    """A copy of what `draw` returns. It leaves the global generators as they were."""
+    try:
+        with PrivateStream(0, torch.device("cpu")):
+            frame = draw()
+    except Exception as error:
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())}".rstrip(".")
+        if any(word in cause for word in ("OpenGL", "EGL", "GLFW", "OSMesa", "gladLoadGL")):
+            fix = _OPENGL_FIX
+        elif isinstance(error, ImportError) or isinstance(error.__cause__, ImportError):
+            fix = "Install what it needs."
+        raise InputError(f"{name} can't draw ({cause}). {fix}".rstrip()) from error
+    if frame is None:
+        raise InputError(f"{name} drew nothing. {fix or 'Have its render() return the frame.'}")
+    return _as_rgb(name, np.asarray(frame))
+
+
+def _as_rgb(name: str, frame: NDArray[Any]) -> Image:
+    image = frame[..., None] if frame.ndim == 2 else frame
+    is_bytes = image.dtype.kind in "iu" and image.size and 0 <= image.min() <= image.max() <= 255
+    if image.ndim != 3 or image.shape[2] not in (1, 3, 4) or not is_bytes:
+        raise ContractError(
+            f"{name}.render() must give bytes of shape (height, width, 3); got {frame.dtype} of "
+            f"shape {frame.shape}."
+        )
+    return np.array(np.broadcast_to(image[..., :3], (*image.shape[:2], 3)), np.uint8, order="C")
+
+
+@contextmanager
+def _lent_mode(base: Any) -> Iterator[None]:
+    """Only for the call: with a mode, some envs do more work on every step."""
+    if getattr(base, "render_mode", None) is not None:
+        yield
+        return
+    had_own = "render_mode" in vars(base)
+    vars(base)["render_mode"] = RGB
+    try:
+        yield
+    finally:
+        vars(base)["render_mode"] = None
+        if not had_own:
+            del vars(base)["render_mode"]
+
+
+@contextmanager
+def _own_generator_kept(base: Any) -> Iterator[None]:
+    generators = [
+        x.bit_generator for x in vars(base).values() if isinstance(x, np.random.Generator)
+    ]
+    states = [x.state for x in generators]
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.state = state
