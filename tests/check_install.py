@@ -41,9 +41,8 @@ JOBS = {
     "sb3": f"assert len(to_sb3({_VMAS.format(2)}).reset()) == 8",
     "skrl": f"assert marl_envs.to_skrl({_VMAS.format(2)}).reset()[0]",
     "tianshou": "import gymnasium, tianshou.env\n"
-    + _PLAY.format(
-        "marl_envs.from_tianshou(tianshou.env.DummyVectorEnv([lambda: gymnasium.make('CartPole-v1')]))"
-    ),
+    "envs = tianshou.env.DummyVectorEnv([lambda: gymnasium.make('CartPole-v1')])\n"
+    + _PLAY.format("marl_envs.from_tianshou(envs)"),
     "viz": "import os\nfrom marl_envs.cli.main import main\n"
     "assert main('render vmas/balance --out a.gif --steps 3'.split()) == 0\n"
     "assert main('run vmas/balance --frames 64 --timeline a.png'.split()) == 0\n"
@@ -147,8 +146,7 @@ class Checks:
             if name == "wheel":
                 self.main_job(env, self.wheel, f"{self.wheel}[numba]")
             elif name == "git":
-                url = f"git+{ROOT.as_uri()}"
-                self.main_job(env, url, f"marl-envs[numba] @ {url}@")
+                self.main_job(env, f"git+{ROOT.as_uri()}", "marl-envs[numba] @ git+file://")
             elif name == "dev":  # `make test` is its job.
                 env.install(f"{self.wheel}[dev]", "--dry-run")
             else:

@@ -1,11 +1,17 @@
 """The `marl-envs` command."""
 
 import json
+import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from matplotlib.figure import Figure
+from PIL import Image
+from PIL.ImageSequence import Iterator
 
 from marl_envs import register
 from marl_envs.cli.main import main
@@ -75,3 +81,136 @@ def test_the_installed_command_shows_progress_a_summary_and_no_banner():
     assert done.returncode == 0 and "mean return, agents" in done.stdout
     assert "40/40" in done.stderr
     assert all("frames/s" in line for line in done.stderr.splitlines() if line)
+
+
+class Shown(CountingEnv):
+    def render(self, row=0):
+        return np.full((20, 40, 3), 50 * int(self.count[row]), np.uint8)
+
+
+register("test/shown", lambda num_envs: Shown([2] * num_envs))
+register("test/never_made", lambda num_envs: pytest.fail("The slow work began."))
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", {**os.environ, "HOME": str(tmp_path)})
+    return tmp_path
+
+
+def frames_of(path):
+    with Image.open(path) as gif:
+        return [(np.array(x.convert("RGB")), x.info["duration"]) for x in Iterator(gif)]
+
+
+def test_a_gif_has_every_state_of_every_episode(folder, capsys):
+    assert main(shlex.split("render test/shown --out a.gif --steps 5 --fps 12.5 --size 80")) == 0
+    frames = frames_of("a.gif")
+    assert [x[0, 0, 0] // 50 for x, _ in frames] == [0, 1, 2, 0, 1, 2, 0, 1]
+    assert {(x.shape, duration) for x, duration in frames} == {((40, 80, 3), 80)}
+    assert capsys.readouterr().out.startswith("a.gif: 8 frames")
+
+
+@pytest.mark.parametrize("id", ["vmas/navigation", "pettingzoo/classic.connect_four_v3"])
+def test_a_seed_repeats_a_gif(id, folder):
+    for name, seed in ("a", 1), ("b", 1), ("c", 2):
+        assert main(f"render {id} --out {name} --steps 2 --size 64 --seed {seed}".split()) == 0
+    a, b, c = (Path(f"{name}.gif").read_bytes() for name in "abc")
+    assert a == b != c and len(frames_of("a.gif")) == 3
+
+
+@pytest.mark.parametrize(
+    ("given", "written"),
+    [
+        ("a", "a.gif"),
+        ("A b.GIF", "A b.GIF"),
+        ("~/new/er/a.gif", "new/er/a.gif"),
+        ("l.gif", "t.gif"),
+    ],
+)
+def test_ordinary_forms_of_a_path(given, written, folder):
+    Path("l.gif").symlink_to("t.gif")
+    assert main(["render", "test/shown", "--steps", "1", "--out", given]) == 0
+    assert len(frames_of(written)) == 2 and Path("l.gif").is_symlink()
+    assert not list(folder.rglob(".*"))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("render ID", "required: --out"),
+        ("render ID --out old.gif", "Add --force"),
+        ("render ID --out old", "old.gif exists"),
+        ("render ID --out a.mp4", "must end in .gif"),
+        ("render ID --out ''", "names no file"),
+        ("render ID --out new/", "such as new/picture.gif"),
+        ("render ID --out folder.gif --force", "names no file"),
+        ("render ID --out pipe.gif --force", "no ordinary file"),
+        ("render ID --out old.gif/a.gif", "Can't write old.gif/a.gif: Not a directory"),
+        ("render ID --out a.gif --fps 100", "from 0.1 to 50"),
+        ("render ID --out a.gif --fps nan", "got 'nan'"),
+        ("render ID --out a.gif --size 1e5", "4096 or less"),
+        ("render ID --out a.gif --steps 0", "1 or more"),
+        ("run ID --timeline old.png", "Add --force"),
+        ("run ID --timeline a.gif", "must end in .png"),
+        ("run ID --episodes 2 --out saved --timeline saved/a.png", "outside it"),
+    ],
+)
+def test_a_bad_picture_option_is_refused_before_the_work(line, message, folder, capsys):
+    Path("folder.gif").mkdir()
+    os.mkfifo("pipe.gif")
+    for name in "old.gif", "old.png":
+        Path(name).write_text("old")
+    before = set(folder.iterdir())
+    assert main(shlex.split(line.replace("ID", "test/never_made"))) == 2
+    err = capsys.readouterr().err
+    assert message in err and err.count("\n") == 1
+    assert set(folder.iterdir()) == before and Path("old.gif").read_text() == "old"
+
+
+@pytest.mark.parametrize(("error", "status"), [(OSError(28, "Full"), 2), (KeyboardInterrupt, 130)])
+def test_only_a_whole_gif_replaces_a_file(error, status, folder, monkeypatch):
+    def half_write(self, path, **options):
+        path.write_text("GIF89a")
+        raise error
+
+    line = shlex.split("render test/shown --out old.gif --steps 1 --force")
+    Path("old.gif").write_text("old")
+    with monkeypatch.context() as patch:
+        patch.setattr(Image.Image, "save", half_write)
+        assert main(line) == status
+    assert [x.read_text() for x in folder.iterdir()] == ["old"]
+    assert main(line) == 0 and len(frames_of("old.gif")) == 2
+
+
+def test_a_file_that_appears_during_the_work_is_kept(folder, monkeypatch):
+    def on_reset(self, mask):
+        Path("a.gif").write_text("theirs")
+
+    monkeypatch.setattr(Shown, "on_reset", on_reset)
+    assert main(shlex.split("render test/shown --out a.gif --steps 1")) == 2
+    assert Path("a.gif").read_text() == "theirs"
+
+
+@pytest.mark.parametrize(
+    ("options", "rows", "ends"),
+    [
+        ("--frames 180", 3, sorted(t for n in (2, 3, 5) for t in range(n, 61, n))),  # three batches
+        ("--frames 1560", 3, sorted(t for n in (2, 3, 5) for t in range(n, 501, n))),
+        ("--episodes 4", 4, [2, 2, 3, 5]),
+        ("--episodes 4 --out saved", 4, [2, 2, 3, 5]),
+    ],
+)
+def test_a_timeline_shows_the_run_and_leaves_its_summary(
+    options, rows, ends, folder, capsys, monkeypatch
+):
+    figures, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda *args: figures.append(args[0]) or save(*args))
+    got = summary(capsys, f"test/count --envs 3 {options} --timeline a.png")
+    plain = summary(capsys, f"test/count --envs 3 {options} --force")
+    assert all(got[name] == plain[name] for name in ("frames", "episodes", "mean_return"))
+    (axes,) = figures[0].axes
+    marks = {x.get_label(): sorted(x.get_xdata()) for x in axes.lines}
+    assert marks["terminated"] == ends and marks.keys() == {"terminated", "death"}
+    assert len(axes.get_yticks()) == rows and Image.open("a.png").format == "PNG"

@@ -19,8 +19,8 @@ Image = NDArray[np.uint8]
 RGB = "rgb_array"
 
 _OPENGL_FIX = (
-    "MuJoCo draws with OpenGL: with no display, install EGL or OSMesa, and set MUJOCO_GL=egl or "
-    "MUJOCO_GL=osmesa before Python starts."
+    "MuJoCo draws with OpenGL. With no display, install the mujoco package and an EGL driver, such "
+    "as Mesa's, and set MUJOCO_GL=egl before Python starts."
 )
 
 
@@ -70,6 +70,8 @@ def guarded_frame(name: str, draw: Callable[[], Any], fix: str = "") -> Image:
             fix = _OPENGL_FIX
         elif isinstance(error, ImportError) or isinstance(error.__cause__, ImportError):
             fix = "Install what it needs."
+        elif isinstance(error, NotImplementedError):
+            cause, fix = "it has no render()", "Give it one, or draw the observations yourself."
         raise InputError(f"{name} can't draw ({cause}). {fix}".rstrip()) from error
     if frame is None:
         raise InputError(f"{name} drew nothing. {fix or 'Have its render() return the frame.'}")

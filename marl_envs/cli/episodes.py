@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from marl_envs.cli.timeline import Excerpt
 from marl_envs.core.env import Env
 from marl_envs.core.errors import InputError
 from marl_envs.episodes.collect import Recording
@@ -21,14 +22,17 @@ from marl_envs.episodes.play import DEFAULT_MAX_STEPS, Quota, play, policy_seede
 def run_episodes(env: Env, args: argparse.Namespace, summary: dict[str, Any]) -> None:
     limit = max(DEFAULT_MAX_STEPS, args.max_steps or 0)
     start = time.perf_counter()
-    if args.out is None:
+    if args.out is None and args.timeline is None:
         result = evaluate(env, None, args.episodes, args.seed, max_steps=limit)
     else:
         layout, quota = env._edge.layout, Quota.of(args.episodes, None, limit)
         tally = Tally(layout, args.episodes, progress=None)
-        with _staged(args.out, args.force) as folder, policy_seeded(args.seed):
+        saving = _staged(args.out, args.force) if args.out else contextlib.nullcontext()
+        with saving as folder, policy_seeded(args.seed):
             recording = Recording(layout, tally.watch(play(env, None, quota, args.seed)))
-            recording.result(padded=True).memmap(folder)
+            episodes = recording.result(padded=True)
+            if folder:
+                episodes.memmap(folder)
         result = tally.result()
     seconds, frames = time.perf_counter() - start, int(result.lengths.sum())
     summary.update(
@@ -40,6 +44,10 @@ def run_episodes(env: Env, args: argparse.Namespace, summary: dict[str, Any]) ->
         **result.to_dict(),
     )
     print(json.dumps(summary) if args.json else result)
+    if args.timeline:
+        excerpt = Excerpt(args.timeline, args.id, args.episodes, unit="episode")
+        excerpt.add(episodes)
+        excerpt.draw()
 
 
 def check_target(target: Path, force: bool) -> None:

@@ -6,12 +6,16 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 from marl_envs.cli.check import check
 from marl_envs.core.errors import ContractError, InputError, WorkerError, suggest
+from marl_envs.core.extras import require
 from marl_envs.registry import list_envs, require_id
+from marl_envs.viz.files import TIMELINE_SUFFIXES, PictureFile
+from marl_envs.viz.gif import FASTEST_FPS, LARGEST_SIZE, SLOWEST_FPS
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,6 +36,15 @@ def _at_least(least: int) -> Callable[[str], int]:
         return int(value)
 
     return number
+
+
+def _frame_rate(text: str) -> float:
+    with suppress(ValueError):
+        if SLOWEST_FPS <= float(text) <= FASTEST_FPS:
+            return float(text)
+    raise argparse.ArgumentTypeError(
+        f"needs a number from {SLOWEST_FPS} to {FASTEST_FPS}; got {text!r}"
+    )
 
 
 def _parsers() -> tuple[_Parser, dict[str, tuple[_Parser, list[str]]]]:
@@ -66,10 +79,20 @@ def _parsers() -> tuple[_Parser, dict[str, tuple[_Parser, list[str]]]]:
     add("--frames", "steps of single rows, rounded up to whole steps (default: 10000)", 1)
     add("--episodes", "in place of --frames: play exactly this many, and evaluate them", 1)
     add("--out", "with --episodes: save them in this folder", type=Path, metavar="DIR")
-    add("--force", "let --out replace saved episodes", action="store_true")
+    add("--timeline", "draw rows against time, with episodes and lives", metavar="FILE.png")
+    add("--force", "let --out and --timeline replace what is there", action="store_true")
     add("--max-steps", "truncate episodes at this length", 1)
     add("--seed", "seed the env and the policy", 0)
     add("--json", "print the summary as JSON", action="store_true")
+    add = command("render", "Play one row at random, and save it as a GIF. Needs no display.")
+    add("id", "an id from 'marl-envs list'", metavar="ID")
+    add("--out", "the file to write", required=True, metavar="FILE.gif")
+    add("--force", "replace the file if it exists", action="store_true")
+    add("--steps", "steps to play, through as many episodes as they take", 1, default=100)
+    add("--max-steps", "truncate episodes at this length", 1)
+    add("--seed", "seed the env and the policy", 0)
+    add("--fps", "frames a second", type=_frame_rate, default=10, metavar="X")
+    add("--size", "pixels along the longer side (default: as the env draws)", 16)
     add = command("check", "Test an env's behaviour against the rules.")
     add("target", "an id, or module:factory for an env of your own", metavar="ID_OR_MODULE:FACTORY")
     add("--envs", "rows, for an id", 1, default=4)
@@ -102,10 +125,25 @@ def _dispatch(args: argparse.Namespace) -> None:
         check(args)
         return
     require_id(args.id)
+    if args.command == "render":
+        if args.size and args.size > LARGEST_SIZE:
+            raise InputError(f"--size must be {LARGEST_SIZE} or less; got {args.size}.")
+        from marl_envs.cli.render import render
+
+        render(args)
+        return
     if args.frames and args.episodes:
         raise InputError("Give either --frames or --episodes, and not both.")
     if args.out and not args.episodes:
         raise InputError("--out saves whole episodes; add --episodes N.")
+    if args.timeline is not None:
+        args.timeline = PictureFile(args.timeline, TIMELINE_SUFFIXES, args.force)
+        if args.out and args.out.resolve() in (
+            place := args.timeline.path.resolve(),
+            *place.parents,
+        ):
+            raise InputError("The folder of --out is replaced whole. Put --timeline outside it.")
+        require("matplotlib", "viz")
     from marl_envs.cli.run import run
 
     run(args)

@@ -13,6 +13,7 @@ from torchrl.collectors import Collector
 from tqdm import tqdm
 
 from marl_envs.cli.episodes import check_target, run_episodes
+from marl_envs.cli.timeline import Excerpt
 from marl_envs.core.keys import as_key
 from marl_envs.registry import make
 from marl_envs.transforms import InitTracker, RewardSum, StepCounter
@@ -36,11 +37,16 @@ def run(args: argparse.Namespace) -> None:
             run_episodes(env, args, summary)
             return
         steps = math.ceil((args.frames or _DEFAULT_FRAMES) / rows)
-        summary.update(_collect(env, steps, quiet=args.json))
+        excerpt = args.timeline and Excerpt(args.timeline, args.id, rows)
+        summary.update(_collect(env, steps, args.json, excerpt))
     print(json.dumps(summary) if args.json else _report(summary))
+    if excerpt:
+        excerpt.draw()
 
 
-def _collect(env: TransformedEnv, steps: int, quiet: bool) -> dict[str, Any]:
+def _collect(
+    env: TransformedEnv, steps: int, quiet: bool, excerpt: Excerpt | None
+) -> dict[str, Any]:
     rows = env.batch_size.numel()
     # The collector runs whole batches only, so their length must divide the steps.
     longest = max(1, min(25, _MOST_FRAMES_A_BATCH // rows))
@@ -61,6 +67,8 @@ def _collect(env: TransformedEnv, steps: int, quiet: bool) -> dict[str, Any]:
             for group in returns:
                 totals = after[(*as_key(group), "episode_reward")][ended]
                 returns[group] += float(totals.double().flatten(1).mean(1).sum())
+            if excerpt:
+                excerpt.add(batch)
             progress.update(batch.numel())
     seconds = time.perf_counter() - start
     collector.shutdown()

@@ -41,6 +41,7 @@ def _requirement(extra: str) -> str:
     origin = _recorded_origin()
     url = origin.get("url", "")
     if vcs := origin.get("vcs_info"):
+        url = url.replace("file:///", "file://localhost/")  # pip 23 wants a host after a name.
         return f"{_NAME}[{extra}] @ {vcs['vcs']}+{url}@{vcs['commit_id']}"
     if url and not url.startswith("file:"):
         return f"{_NAME}[{extra}] @ {url}"

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from marl_envs.adapters.envpool.opengl import require_opengl
 from marl_envs.adapters.infos import InfoEntry
 from marl_envs.adapters.spaces import Array, Leaf
 from marl_envs.core.errors import InputError, suggest
@@ -91,6 +92,8 @@ class Pool:
     def frame(self, row: int) -> Array:
         """The public `render` needs a mode, which a pool that we made again doesn't have."""
         pool = self._older.get(row) or self.newest
+        if any(kind.__module__.startswith("envpool.mujoco.") for kind in type(pool).__mro__):
+            require_opengl()
         frame: Array = pool._render(np.array([row], np.int32), *self._view)[0]
         return frame
 

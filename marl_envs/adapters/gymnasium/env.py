@@ -74,7 +74,7 @@ def make_gymnasium(
     def make() -> Any:
         try:
             return gymnasium.make(name, **deepcopy(options))
-        except (gymnasium.error.Error, TypeError) as error:
+        except (gymnasium.error.Error, ImportError, TypeError) as error:
             raise InputError(f"Can't make gymnasium/{name}: {error}") from error
 
     engine = partial(_rows, seed=seed, info_keys=info_keys, device=device)
