@@ -170,6 +170,9 @@ SOUND = {
     "frozen": lambda: tracked(respawning()).rollout(9, break_when_all_done=True),
     "lives": lambda: marl_envs.split_lives(played(tracked(respawning()))),
     "agents as rows": lambda: played(AgentsAsBatch(tracked(CountingEnv([4], 2, lifetimes=[2, 9])))),
+    "agents as rows, with the episode's sums": lambda: played(
+        AgentsAsBatch(TransformedEnv(respawning(), RewardSum(per="episode")))
+    ),
     "in TorchRL's wrapper": lambda: played(
         torchrl_envs.TransformedEnv(respawning(), torchrl_envs.StepCounter())
     ),

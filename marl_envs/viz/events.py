@@ -83,6 +83,7 @@ def find_events(data: Any) -> Events:
     after_done = seams.exist & seams.earlier(ended)
     going_on = seams.exist & ~after_done
 
+    # An agent stays if the same life goes on from the step before.
     presence = [_present(group) & stepped[..., None] for group in groups]
     staying = [
         going_on[..., None] & present & seams.earlier(present & ~group.is_set(*FLAGS, after=True))
@@ -93,6 +94,7 @@ def find_events(data: Any) -> Events:
     if root.flag(ALIVE) is None:  # Otherwise the rows are agents, and others may have spawned.
         newcomers = _any_agent([x & ~own for x, own in zip(presence, staying, strict=True)])
         unasked |= going_on & ~newcomers & _changed(root, seams, STATE)[..., 0]
+    # If no agent was spared, it is the row that restarted.
     spared = [own & ~restart for own, restart in zip(staying, restarts, strict=True)]
     unasked |= _any_agent(restarts) & ~_any_agent(spared)
 
@@ -111,8 +113,8 @@ def find_events(data: Any) -> Events:
         unasked_restart=unasked,
         missed_restart=after_done & missed,
         groups={
-            "/".join(map(str, group.path)): _lives(group, *own, inside, ended, seams)
-            for group, *own in zip(groups, presence, staying, restarts, strict=True)
+            "/".join(map(str, x.path)): _lives(x, present, stays, own, inside, ended, seams)
+            for x, present, stays, own in zip(groups, presence, staying, restarts, strict=True)
         },
     )
 
@@ -172,7 +174,9 @@ def _restarted(level: Level, seams: _Seams) -> Array:
 
 def _went_on(level: Level, seams: _Seams) -> Array:
     """Signs that a step's input is not the start of an episode."""
-    signs = level.is_set(*_COUNTERS, *(() if level.path else FLAGS))
+    # Where the rows are agents, a count may be of the episode, and so outlast a life.
+    counters = _COUNTERS if level.path or level.flag(ALIVE) is None else ()
+    signs = level.is_set(*counters, *(() if level.path else FLAGS))
     if (is_init := level.flag("is_init")) is not None:
         signs |= is_init == 0
     for ids in map(level.flag, (("collector", "traj_ids"), "life_id")):

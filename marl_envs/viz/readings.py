@@ -37,7 +37,8 @@ class Level:
     def is_set(self, *names: Any, after: bool = False) -> Array:
         """Whether any of these flags is there, and true."""
         found = [x for name in names if (x := self.flag(name, after)) is not None]
-        return np.any([np.zeros(self.shape, bool), *found], axis=0)
+        is_set: Array = np.any([np.zeros(self.shape, bool), *found], axis=0)
+        return is_set
 
     def pairs(self, name: str) -> Iterator[tuple[slice, Array, Array]]:
         """For each tensor under `name`: its agents, and its values before and after the steps.

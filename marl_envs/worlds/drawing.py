@@ -20,6 +20,7 @@ Colour = Sequence[float]  # red, green and blue, from 0 to 1
 
 def one_row(env: Env, tensors: dict[str, Tensor], row: int) -> dict[str, Any]:
     """The NumPy values of the row with this flat index."""
+    env._edge.require_open()
     rows = env.batch_size.numel()
     if whole_number("row", row, 0) >= rows:
         raise InputError(f"row must be below {rows}, the env's number of rows; got {row}.")

@@ -25,7 +25,7 @@ class Canvas:
         self._offset = self._size / 2 - centre * self._scale
 
     def image(self) -> Image:
-        return (self._pixels.clip(0, 1) * 255).round().astype(np.uint8)
+        return np.asarray((self._pixels.clip(0, 1) * 255).round(), np.uint8)
 
     def fill(self, corners: Points, paint: Paint) -> None:
         points = self._in_pixels(corners)
