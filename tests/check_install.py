@@ -38,7 +38,7 @@ JOBS = {
     "pettingzoo": _PLAY.format("make('pettingzoo/mpe2.simple_tag_v4', 2)"),
     "ray": "import ray; assert callable(marl_envs.RayEnv)",  # It starts no cluster.
     "rllib": f"assert marl_envs.to_rllib({_VMAS.format(1)}).reset()[0]",
-    "sb3": f"assert len(to_sb3({_VMAS.format(2)}).reset()) == 8",
+    "sb3": f"assert len(marl_envs.to_sb3({_VMAS.format(2)}).reset()) == 8",
     "skrl": f"assert marl_envs.to_skrl({_VMAS.format(2)}).reset()[0]",
     "tianshou": "import gymnasium, tianshou.env\n"
     "envs = tianshou.env.DummyVectorEnv([lambda: gymnasium.make('CartPole-v1')])\n"

@@ -184,6 +184,13 @@ def test_only_a_whole_gif_replaces_a_file(error, status, folder, monkeypatch):
     assert main(line) == 0 and len(frames_of("old.gif")) == 2
 
 
+@pytest.mark.parametrize("limit", [[], ["--max-steps", "3"]])
+def test_an_env_that_cannot_draw_gets_one_line_and_no_file(limit, folder, capsys):
+    assert main(["render", "test/count", "--out", "new/a.gif", *limit]) == 2
+    err = capsys.readouterr().err
+    assert "render(" in err and err.count("\n") == 1 and not list(folder.iterdir())
+
+
 def test_a_file_that_appears_during_the_work_is_kept(folder, monkeypatch):
     def on_reset(self, mask):
         Path("a.gif").write_text("theirs")

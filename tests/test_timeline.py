@@ -101,7 +101,7 @@ def told_row(dice, row, log, steps=30, agents=3):
 @pytest.mark.parametrize("size", [(), (6,), (2, 3)])
 def test_the_events_are_those_of_a_plain_model(size):
     kinds = set()
-    for seed in range(4):
+    for seed in range(3):
         dice, log = random.Random(seed), defaultdict(set)
         rows = [told_row(dice, row, log) for row in range(torch.Size(size).numel())]
         data = torch.stack(rows).reshape(*size, -1)

@@ -70,15 +70,17 @@ def guarded_frame(name: str, draw: Callable[[], Any], fix: str = "") -> Image:
             fix = _OPENGL_FIX
         elif isinstance(error, ImportError) or isinstance(error.__cause__, ImportError):
             fix = "Install what it needs."
-        elif isinstance(error, NotImplementedError):
-            cause, fix = "it has no render()", "Give it one, or draw the observations yourself."
+        elif isinstance(error, NotImplementedError) or "not implemented" in cause:
+            cause, fix = "it has no render()", "Draw the observations yourself."
         raise InputError(f"{name} can't draw ({cause}). {fix}".rstrip()) from error
     if frame is None:
         raise InputError(f"{name} drew nothing. {fix or 'Have its render() return the frame.'}")
-    return _as_rgb(name, np.asarray(frame))
+    return as_rgb(name, frame)
 
 
-def _as_rgb(name: str, frame: NDArray[Any]) -> Image:
+def as_rgb(name: str, drawn: Any) -> Image:
+    """A copy, with three channels for grey or RGBA too."""
+    frame = np.asarray(drawn)
     image = frame[..., None] if frame.ndim == 2 else frame
     is_bytes = image.dtype.kind in "iu" and image.size and 0 <= image.min() <= image.max() <= 255
     if image.ndim != 3 or image.shape[2] not in (1, 3, 4) or not is_bytes:

@@ -27,7 +27,7 @@ def render(args: argparse.Namespace) -> None:
     from marl_envs.episodes.play import policy_seeded
 
     with _drawing_env(args) as env, policy_seeded(args.seed):
-        count = write_gif(_frames(env, args.steps), file, args.fps, args.size)
+        count = write_gif(_frames(env, args.id, args.steps), file, args.fps, args.size)
     print(f"{file.path}: {count} frames, {file.path.stat().st_size / 1000:,.0f} KB")
 
 
@@ -48,13 +48,26 @@ def _drawing_env(args: argparse.Namespace) -> Any:
     return build()
 
 
-def _frames(env: Any, steps: int) -> Iterator[Any]:
+def _frames(env: Any, id: str, steps: int) -> Iterator[Any]:
     """Each episode is shown from its first state to its last."""
     data, ended = env.reset(), True
     for _ in trange(steps, unit=" steps", disable=None, leave=False):
         if ended:
-            yield env.render(0)
+            yield _frame(env, id)
         data = env.step(env.rand_action(data))
-        yield env.render(0)
+        yield _frame(env, id)
         ended = any(data["next"][key].any() for key in env.done_keys)
         data = env.maybe_reset(env.step_mdp(data))
+
+
+def _frame(env: Any, id: str) -> Any:
+    from marl_envs.adapters.drawing import as_rgb
+
+    try:
+        return as_rgb(id, env.render(0))
+    except AttributeError as error:
+        if "'render'" not in str(error):
+            raise
+        raise InputError(
+            f"{id} can't draw. Give it a method render(self, row=0) that returns RGB bytes."
+        ) from error

@@ -18,6 +18,7 @@ _MOST_LANES, _MOST_OF_A_GROUP = 200, 16  # in the whole chart; and for one group
 _WIDTH, _BAND, _LANE, _GAP = 9.0, 0.17, 0.06, 0.09
 _LEFT, _RIGHT, _ABOVE, _BELOW = 0.75, 0.25, 0.75, 0.5
 _DPI = 100
+_LETTERS_A_LINE = 125  # of the legend
 
 _SHADES = ("#c3ccd6", "#e3e8ee")  # of one episode and the next
 _GROUP_COLOURS = ("#86b6e2", "#eec27c", "#9bd0a8", "#c4aedd", "#c9b39c", "#8fd3d3")
@@ -67,6 +68,8 @@ def draw_chart(
     chart.episodes(events, tops)
     for at, (name, agent) in enumerate(lanes):
         chart.lives(events, name, agent, tops + _BAND + at * _LANE)
+    if lanes:
+        chart.cuts(events, tops + _BAND, len(lanes) * _LANE)
     steps = events.stepped.shape[1]
     axes.set(xlim=(-0.01 * steps, 1.01 * steps), ylim=(inner, 0), xlabel="step", ylabel=unit)
     axes.set_yticks(tops + _BAND / 2, list(map(str, labels)))
@@ -142,11 +145,18 @@ class _Chart:
         self._mark("late join", lives.joined[..., agent], middle, 0.3)
         self._mark("restart with no done", lives.unasked_restart[..., agent], middle, 0)
 
+    def cuts(self, events: Events, tops: Array, height: float) -> None:
+        """Through the lanes, or a life would seem to go on into the next episode."""
+        row, step = np.nonzero(np.diff(events.episode[self._rows]))
+        self._axes.vlines(step + 1, tops[row], tops[row] + height, "white", linewidths=1.2)
+
     def legend(self) -> None:
         entries = {**self._bars, **{x: self._marks[x] for x in _MARKS if x in self._marks}}
         style = {"frameon": False, "fontsize": 8, "handlelength": 1.2, "handletextpad": 0.4}
-        place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0, "ncols": 7}
-        self._axes.legend(entries.values(), entries.keys(), columnspacing=1.3, **style, **place)
+        place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0}
+        fits = sum(len(label) + 7 for label in entries) <= _LETTERS_A_LINE
+        lines = {"ncols": len(entries) if fits else (len(entries) + 1) // 2, "columnspacing": 1.3}
+        self._axes.legend(entries.values(), entries.keys(), **style, **place, **lines)
 
     def _bar(self, label: str, mask: Array, tops: Array, height: float, colour: str) -> None:
         edges = np.diff(np.pad(mask[self._rows], [(0, 0), (1, 1)]).astype(np.int8))
