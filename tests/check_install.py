@@ -111,8 +111,9 @@ class Environment:
         pins.write_text(re.search(r"(?m)^torch==.*", (ROOT / "constraints.txt").read_text())[0])
         pip = self.python, "-m", "pip", "install", "--quiet", "--constraint", pins, "--log", log
         self.run(*pip, *options, requirement)
-        asked = re.search(r"(?i)search for versions of marl.envs", log.read_text())
-        expect(not asked, f"pip looked for marl-envs in an index to install {requirement}.")
+        asked = set(re.findall(r"search for versions of ([\w-]+)", log.read_text()))
+        expect("marl-envs" not in asked, f"pip asked an index for marl-envs for {requirement}.")
+        return asked
 
     def job(self, code, prefix=(), **variables):
         (self.home / "job.py").write_text(f"import marl_envs\nfrom marl_envs import make\n{code}\n")
@@ -146,6 +147,9 @@ class Checks:
             if name == "wheel":
                 self.main_job(env, self.wheel, f"{self.wheel}[numba]")
             elif name == "git":
+                # An extra that includes another must find the package at the same URL.
+                atari = f"marl-envs[atari] @ git+{ROOT.as_uri().replace('///', '//localhost/')}"
+                expect("gymnasium" in env.install(atari, "--dry-run"), "Gymnasium was left out.")
                 self.main_job(env, f"git+{ROOT.as_uri()}", "marl-envs[numba] @ git+file://")
             elif name == "dev":  # `make test` is its job.
                 env.install(f"{self.wheel}[dev]", "--dry-run")
