@@ -11,12 +11,12 @@ import numpy as np
 
 from marl_envs.adapters import factories
 from marl_envs.adapters.base import SimulatorEngine, SimulatorEnv
-from marl_envs.core.extras import require
 from marl_envs.adapters.gymnasium import native, vector
 from marl_envs.adapters.gymnasium.rows import RowsEngine
 from marl_envs.adapters.spaces import leaves_of
 from marl_envs.core.env import Env
 from marl_envs.core.errors import InputError
+from marl_envs.core.extras import require
 from marl_envs.core.keys import OBSERVATION
 
 # Gymnasium's vector wrappers that go wrong when only some rows are reset, or change the results'
@@ -74,7 +74,7 @@ def make_gymnasium(
     def make() -> Any:
         try:
             return gymnasium.make(name, **deepcopy(options))
-        except (gymnasium.error.Error, TypeError) as error:
+        except (gymnasium.error.Error, ImportError, TypeError) as error:
             raise InputError(f"Can't make gymnasium/{name}: {error}") from error
 
     engine = partial(_rows, seed=seed, info_keys=info_keys, device=device)
