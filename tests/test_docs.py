@@ -11,6 +11,7 @@ from marl_envs import testing, transforms
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("specs/*.md"))]
+PAGES += [ROOT / "tutorials" / "README.md"]
 TEXTS = {page: page.read_text(encoding="utf-8") for page in PAGES}
 
 
@@ -39,6 +40,6 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("module", [marl_envs, transforms, testing])
-def test_every_public_name_exists_and_is_documented(module):
+def test_every_public_name_exists_and_is_on_the_api_page(module):
     for name in module.__all__:
-        assert getattr(module, name) and any(name in text for text in TEXTS.values()), name
+        assert getattr(module, name) and re.search(rf"[`.]{name}[`.]", TEXTS[ROOT / "docs/api.md"])

@@ -244,3 +244,27 @@ def test_a_mujoco_pool_with_no_opengl_raises_and_lives_on(monkeypatch):
     with pytest.raises(InputError, match="MUJOCO_GL=egl"):
         env.render()
     assert "next" in env.step(env.rand_action(data))
+
+
+def test_a_flat_row_reaches_its_simulation_through_workers_and_views(closing):
+    whole, split = (make("mpe/simple_spread", 6, workers, seed=0) for workers in (0, 2))
+    agents = closing(marl_envs.TransformedEnv(marl_envs.AgentsAsBatch(split)))
+    with pytest.raises(CallOrderError, match="has not been reset"):
+        split.render()
+    whole.reset()
+    agents.reset()
+    assert len({whole.render(row).tobytes() for row in range(6)}) == 6
+    for row in range(6):
+        assert (split.render(row) == whole.render(row)).all()
+        assert (agents.render(3 * row + 2) == whole.render(row)).all()
+    with pytest.raises(InputError, match="below 6"):
+        split.render(6)
+
+
+@pytest.mark.parametrize("id", ["gymnasium/CartPole-v1", "gymnasium/Pendulum-v1"])
+def test_a_snapshot_taken_after_drawing_loads_into_an_env_that_never_drew(id):
+    drawn, fresh = make(id, 2, seed=0), make(id, 2)
+    drawn.rollout(3)
+    frame = drawn.render(1)
+    fresh.load_state_dict(drawn.state_dict())
+    assert (fresh.render(1) == frame).all()

@@ -17,7 +17,9 @@ def test_it_names_the_layers_the_groups_and_one_agents_shapes():
 
 
 def test_unlike_agents_spawning_and_a_closed_env():
-    with make("vmas/simple_speaker_listener", group_map={"all": ["speaker_0", "listener_0"]}) as env:
+    with make(
+        "vmas/simple_speaker_listener", group_map={"all": ["speaker_0", "listener_0"]}
+    ) as env:
         pass
     assert "all (2): observation (3,) or (11,), action (5,) or (2,)" in repr(env)
     assert "agents (2, spawning)" in repr(CountingEnv(3, 2, respawn=True))

@@ -15,9 +15,10 @@ from skrl.models.torch import CategoricalMixin, DeterministicMixin, Model
 from skrl.multi_agents.torch.mappo import MAPPO
 from skrl.trainers.torch import SequentialTrainer
 from skrl.utils.spaces.torch import flatten_tensorized_space, unflatten_tensorized_space
+from test_render import Painter
 from torchrl.data import Binary
 
-from marl_envs import AgentsAsBatch, InputError, make, to_skrl
+from marl_envs import AgentsAsBatch, InputError, from_gymnasium, make, to_skrl
 
 STEPS = 16
 PER_AGENT = (
@@ -188,5 +189,12 @@ def test_unlike_groups_and_single_agents():
     seen = env.reset()[0]
     assert [x.shape for x in seen.values()] == [(2, 16)] * 3 + [(2, 14)]
     env = to_skrl(make("gymnasium/CartPole-v1", 3))
-    assert env.reset()[0].shape == (3, 4) and env.state() is None and env.render() is None
+    assert env.reset()[0].shape == (3, 4) and env.state() is None and env.render().ndim == 3
     assert [x.shape for x in env.step(torch.ones(3, 1))[:4]] == [(3, 4), (3, 1), (3, 1), (3, 1)]
+
+
+def test_an_env_that_cannot_draw_does_not_stop_a_trainer():
+    env = to_skrl(from_gymnasium(Painter(None, modes=())))
+    env.reset()
+    with pytest.warns(UserWarning, match="Nothing will be drawn"):
+        assert env.render() is None

@@ -11,9 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from marl_envs.adapters.vmas.streams import PrivateStream
-from marl_envs.core.env import Env
-from marl_envs.core.errors import CallOrderError, ContractError, InputError
-from marl_envs.core.keys import whole_number
+from marl_envs.core.errors import ContractError, InputError
 
 Image = NDArray[np.uint8]
 RGB = "rgb_array"
@@ -22,16 +20,6 @@ _OPENGL_FIX = (
     "MuJoCo draws with OpenGL. With no display, install the mujoco package and an EGL driver, such "
     "as Mesa's, and set MUJOCO_GL=egl before Python starts."
 )
-
-
-def row_to_draw(env: Env, row: int) -> int:
-    env._edge.require_open()
-    rows = env.batch_size.numel()
-    if whole_number("row", row, 0) >= rows:
-        raise InputError(f"row must be below {rows}, the env's number of rows; got {row}.")
-    if not env._edge.engine.current:
-        raise CallOrderError("Can't render: the env has not been reset. Call env.reset().")
-    return int(row)
 
 
 def own_frame(env: Any, row: int | None = None) -> Image:

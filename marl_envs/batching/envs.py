@@ -21,10 +21,10 @@ from marl_envs.batching.remote import RemoteTransport
 from marl_envs.batching.shard import Recipe
 from marl_envs.batching.transport import LocalTransport, Transport
 from marl_envs.core import internals
+from marl_envs.core.drawing import checked_row
 from marl_envs.core.env import Env
-from marl_envs.core.errors import InputError, WorkerError, suggest
+from marl_envs.core.errors import CallOrderError, InputError, WorkerError, suggest
 from marl_envs.core.keys import whole_number
-from marl_envs.core.requests import row_index
 
 # TorchRL's switches between its ways of moving data, and options for processes that a serial batch
 # doesn't have. They change no result, so they are accepted and ignored.
@@ -98,12 +98,15 @@ class BatchEnv(Env):
         if row is None and not all(batch.call_all("is_ours")):
             return batch.call_all("invoke", ("render",), (), kwargs)
         each = self.batch_size.numel() // self.num_workers
-        index, own = divmod(row_index(batch.layout, row or 0), each)
+        index, own = divmod(checked_row(self, 0 if row is None else row), each)
         try:
             return batch.transport.call("render", {index: (own, kwargs)})[0]
         except WorkerError as error:
-            harmless = isinstance(error.__cause__, InputError | AttributeError)
+            harmless = isinstance(error.__cause__, InputError | CallOrderError | AttributeError)
             raise (error.__cause__ if harmless and error.__cause__ else error) from None
+
+    def _can_draw(self) -> bool:
+        return all(self._batch.call_all("can_draw"))
 
     def _title(self) -> str:
         return f"{type(self).__name__}({self.num_workers})"

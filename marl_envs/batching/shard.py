@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torchrl.envs import EnvBase
 
+from marl_envs.core.drawing import can_draw
 from marl_envs.core.engine import Outcome, ResetArgs
 from marl_envs.core.env import Env, require_env
 from marl_envs.core.errors import InputError
@@ -74,8 +75,11 @@ class Shard:
     def is_ours(self) -> bool:
         return isinstance(self.env, Env)
 
+    def can_draw(self) -> bool:
+        return can_draw(self.env)
+
     def render(self, row: int, kwargs: dict[str, Any]) -> Any:
-        if self.is_ours():
+        if self.is_ours() or self.can_draw():
             return self.env.render(row, **kwargs)
         if self.env.batch_size.numel() > 1:
             raise InputError(f"{type(self.env).__name__} has many rows; call render() with none.")

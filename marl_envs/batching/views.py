@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torchrl.envs import EnvBase
 
+from marl_envs.core.drawing import checked_row
 from marl_envs.core.engine import Engine, ResetArgs
 from marl_envs.core.env import Env, require_env, title_of
 from marl_envs.core.keys import Frame
 from marl_envs.core.link import engine_of
 from marl_envs.core.masks import Masks
-from marl_envs.core.requests import row_index
 from marl_envs.core.stage import Stage
 
 
@@ -33,7 +33,7 @@ class View(Env):
     def render(self, row: int = 0) -> Any:
         """A picture of the simulation that the row with this flat index is in."""
         share = self.batch_size.numel() // self.base_env.batch_size.numel()
-        return self.base_env.render(row_index(self._edge.layout, row) // share)
+        return self.base_env.render(checked_row(self, row) // share)
 
     def _title(self) -> str:
         return f"{type(self).__name__}({title_of(self.base_env)})"

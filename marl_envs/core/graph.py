@@ -42,7 +42,7 @@ _SETTINGS = (
     type(threading.RLock()),
 )
 _BY_REPR = (np.dtype, slice, range)
-_DRAWING_OR_CODE = {"numba", "pygame", "pyglet"}
+DRAWING = "drawing"  # the label of a surface or the like, which an env may make only when it draws
 _ELSEWHERE = {"concurrent", "multiprocessing", "queue", "ray", "socket", "subprocess", "threading"}
 
 
@@ -61,8 +61,10 @@ def fixed_label(value: Any, skip: Skip) -> str | None:
     if isinstance(value, _CODE):
         return str(getattr(value, "__qualname__", "module"))
     package = type(value).__module__.partition(".")[0]
+    if package in ("pygame", "pyglet"):
+        return DRAWING
     lazy = isinstance(value, Tensor) and is_lazy(value)
-    if isinstance(value, _SETTINGS) or package in _DRAWING_OR_CODE or lazy or skip(value):
+    if isinstance(value, _SETTINGS) or package == "numba" or lazy or skip(value):
         return ""
     return None
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from marl_envs.core.errors import InputError
-from marl_envs.core.graph import Node, Skip, class_name, fixed_label, items_of, kind_of
+from marl_envs.core.graph import DRAWING, Node, Skip, class_name, fixed_label, items_of, kind_of
 from marl_envs.core.row_state import is_writable
 
 _MISSING: Any = object()
@@ -142,6 +142,8 @@ class Restorer:
             return live if isinstance(live, torch.device) else torch.device(rest[0])
         if tag == "dtype":
             return _DTYPES[rest[0]]
+        if saved == ["fixed", DRAWING]:
+            return None if live is _MISSING else live
         if tag == "fixed":
             if live is _MISSING or (rest[0] and fixed_label(live, self._skip) != rest[0]):
                 raise _cannot_rebuild(node)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -47,11 +46,6 @@ def rows_mask(layout: Layout, rows: Any) -> Tensor:
     mask = np.zeros(count, dtype=np.bool_)
     mask[index.astype(np.int64)] = True
     return torch.from_numpy(mask).view(layout.tree.row_shape).to(layout.device)
-
-
-def row_index(layout: Layout, row: Any) -> int:
-    """One flat row index, counted from the start."""
-    return int(rows_mask(layout, operator.index(row)).flatten().nonzero())
 
 
 def take_step_mask(layout: Layout, given: Frame) -> Tensor | None:

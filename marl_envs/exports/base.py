@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from torchrl.envs import EnvBase
 
 from marl_envs.adapters.spaces import Array
-from marl_envs.exports.drawing import artist_of, pictures
+from marl_envs.core.drawing import can_draw
 from marl_envs.exports.driver import Driver
 from marl_envs.exports.roles import Role
 
@@ -29,17 +29,16 @@ class Export(_LibraryEnv):
 
     def _attach(self, driver: Driver) -> None:
         self._driver, self.base_env = driver, driver.env
-        self._artist = artist_of(driver.env)
-        self.render_mode = None if self._artist is None else "rgb_array"
+        self.render_mode = "rgb_array" if can_draw(driver.env) else None
         modes = [self.render_mode] if self.render_mode else []
         self._metadata = {"name": type(driver.env).__name__, "render_modes": modes}
 
     def _pictures(self, rows: int) -> list[Array | None]:
         """The first rows' pictures. Agents that are rows each show their simulation."""
-        if self._artist is None:
+        if self.render_mode is None:
             return [None] * rows
-        each = self._driver.layout.batch_size.numel() // self._artist.batch_size.numel()
-        drawn = pictures(self._artist, -(-rows // each))
+        each = self._driver.layout.batch_size.numel() // self.base_env.batch_size.numel()
+        drawn = [self.base_env.render(row) for row in range(-(-rows // each))]
         return [drawn[row // each].copy() for row in range(rows)]
 
     def _read_state(self, role: Role) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -58,7 +59,12 @@ class _SkrlEnv(Export):
 
     def render(self, *args: Any, **kwargs: Any) -> Any:
         """The first simulation."""
-        return self._pictures(1)[0]
+        try:
+            return self._pictures(1)[0]
+        except InputError as error:  # The trainers draw unasked, which must not end a run.
+            warnings.warn(f"Nothing will be drawn. {error}", stacklevel=2)
+            self.render_mode = None
+            return None
 
     def _reset(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Only the first call resets: rows do that by themselves, and must not be disturbed."""

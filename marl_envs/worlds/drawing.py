@@ -10,9 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from marl_envs.core.drawing import row_to_draw
 from marl_envs.core.env import Env
-from marl_envs.core.errors import CallOrderError, InputError
-from marl_envs.core.keys import whole_number
 
 Image = NDArray[np.uint8]
 Colour = Sequence[float]  # red, green and blue, from 0 to 1
@@ -20,13 +19,7 @@ Colour = Sequence[float]  # red, green and blue, from 0 to 1
 
 def one_row(env: Env, tensors: dict[str, Tensor], row: int) -> dict[str, Any]:
     """The NumPy values of the row with this flat index."""
-    env._edge.require_open()
-    rows = env.batch_size.numel()
-    if whole_number("row", row, 0) >= rows:
-        raise InputError(f"row must be below {rows}, the env's number of rows; got {row}.")
-    if not env._edge.engine.current:
-        raise CallOrderError("Can't render: the env has not been reset. Call env.reset().")
-    index = tuple(map(int, np.unravel_index(row, env.batch_size)))
+    index = tuple(map(int, np.unravel_index(row_to_draw(env, row), env.batch_size)))
     return {name: torch.as_tensor(x)[index].cpu().numpy() for name, x in tensors.items()}
 
 

@@ -1,0 +1,38 @@
+"""What every `render(row)` has in common."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from torchrl.envs import EnvBase
+
+from marl_envs.core.env import Env
+from marl_envs.core.errors import CallOrderError, InputError
+from marl_envs.core.keys import whole_number
+
+
+def checked_row(env: Env, row: Any) -> int:
+    env._edge.require_open()
+    rows = env.batch_size.numel()
+    if whole_number("row", row, 0) >= rows:
+        raise InputError(f"row must be below {rows}, the env's number of rows; got {row}.")
+    return int(row)
+
+
+def row_to_draw(env: Env, row: Any) -> int:
+    """For the env that holds the simulation."""
+    index = checked_row(env, row)
+    if not env._edge.engine.current:
+        raise CallOrderError("Can't render: the env has not been reset. Call env.reset().")
+    return index
+
+
+def can_draw(env: Any) -> bool:
+    """Whether the envs inside all wrappers have a `render(row)`. Outside code's takes no row."""
+    while isinstance(inner := dict(env.named_children()).get("base_env"), EnvBase):
+        env = inner
+    if hasattr(type(env), "_can_draw"):  # A batch asks its envs.
+        return bool(env._can_draw())
+    method = getattr(type(env), "render", None)
+    return callable(method) and "row" in inspect.signature(method).parameters
