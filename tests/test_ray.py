@@ -306,7 +306,12 @@ def test_torchrls_ray_collector_gets_one_id_for_each_episode_and_life(cluster):
 
 
 def test_the_examples_in_the_docs(cluster, tmp_path):
-    quiet = partial(RayCollector, weight_sync_schemes={})
+    def quiet(*args, **kwargs):
+        """Without the exchange of weights, which listens on every interface."""
+        collector = RayCollector(*args, **kwargs, weight_sync_schemes={})
+        collector.update_policy_weights_ = lambda: None
+        return collector
+
     with mock.patch("ray.init"), mock.patch("torchrl.collectors.distributed.RayCollector", quiet):
         run_examples(ROOT / "docs" / "scaling.md", tmp_path, with_ray=True)
     wait_until(all_free)

@@ -2,6 +2,7 @@
 
 import math
 import multiprocessing
+import pickle
 import random
 import signal
 import threading
@@ -21,6 +22,7 @@ import marl_envs
 from marl_envs import (
     AgentsAsBatch,
     CallOrderError,
+    ContractError,
     FlatBatch,
     InputError,
     PaddedAgents,
@@ -485,3 +487,63 @@ def test_workers_killed_at_any_moment(seed, closing):
         if faulted.any():
             faults, pids = faults + int(faulted.sum()) // 2, batch.pid()
     assert faults == sum(batch.restarts) == 6
+
+
+class Centred(torchrl.envs.Transform):
+    mean, count = 0.0, 0
+
+    def _apply_transform(self, reward):
+        self.count += len(reward)
+        self.mean += (reward - self.mean).sum().item() / self.count
+        return reward - self.mean
+
+
+class Smoothed(torchrl.envs.Transform):
+    last = None
+
+    def _apply_transform(self, reward):
+        self.last = reward if self.last is None else 0.9 * self.last + 0.1 * reward
+        return self.last
+
+
+class Recent(torchrl.envs.Transform):
+    seen = ()
+
+    def _apply_transform(self, reward):
+        self.seen = (*self.seen[-4:], reward)
+        return sum(self.seen) / len(self.seen)
+
+
+@pytest.mark.parametrize("kind", [Centred, Smoothed, Recent])
+def test_state_that_would_take_in_waiting_rows_is_not_silent(kind):
+    rewards = [("agents", "reward")]
+    env = TransformedEnv(counting(SerialEnv, [7, 8, 9]), kind(rewards, rewards))
+    env.send(env.rand_action(env.reset()))
+    with pytest.raises(ContractError, match=f"{kind.__name__} has state.*inside the workers"):
+        env.recv(1)
+        env.recv(1)
+    env = TransformedEnv(CountingEnv([7, 8, 9]), kind(rewards, rewards))
+    with pytest.warns(UserWarning, match="rows that did not step"):
+        env.step_rows(env.rand_action(env.reset()), [0])
+        env.step_rows(env.rand_action(), [0])
+
+
+def test_random_actions_never_guess_whose_bounds_apply():
+    def shifted(low):
+        env = TwoAgentEnv()
+        env.action_spec = torchrl.data.Bounded(low, low + 1, (1,))
+        return env
+
+    env = SerialEnv(3, shifted, [{"low": low} for low in (0, 10, 20)])
+    env.send(env.rand_action(env.reset()))
+    earlier, latest = (env.recv(1)[1] for _ in range(2))
+    assert 10 <= env.rand_action(latest)["action"] <= 11
+    with pytest.raises(InputError, match="differ from worker to worker"):
+        env.rand_action(earlier)
+
+
+def test_a_copy_has_no_pending_steps(closing):
+    env = closing(counting(ParallelEnv, [3, 4]))
+    env.send(env.rand_action(env.reset()))
+    assert closing(pickle.loads(pickle.dumps(env))).pending_workers == []
+    assert env.pending_workers == [0, 1]

@@ -164,6 +164,27 @@ def test_torchrls_transforms_give_what_they_give_at_home(name):
     assert got["next", "done"].sum(-2).min() >= 3
 
 
+@pytest.mark.filterwarnings("error:.*rows that did not step")
+@pytest.mark.parametrize("name", SAME_AS_TORCHRL)
+def test_torchrls_transforms_hold_frozen_rows_still(name):
+    ones = torch.ones(3, dtype=torch.int64)
+
+    def make():
+        falling = theirs.ObservationNorm(9.0, -1.0, in_keys=["observation"])
+        rows = SerialEnv(3, TwoAgentEnv, [{"length": n} for n in (4, 6, 8)])
+        return TransformedEnv(rows, [falling, SAME_AS_TORCHRL[name]()])
+
+    expected = make().rollout(20, lambda td: td.set("action", ones), break_when_any_done=False)
+    env, taken = make(), torch.zeros(3, dtype=torch.int64)
+    data = env.reset()
+    for _ in range(20):
+        active = torch.rand(3) < 0.6
+        transition, data = env.step_and_maybe_reset(data.update({"action": ones, "_step": active}))
+        for row in active.nonzero().flatten():
+            assert same(transition[row]["next"], expected[row, taken[row]]["next"])
+        taken += active
+
+
 def test_an_inverse_transform_is_applied_and_its_result_is_checked():
     class Shift(Transform):
         def _inv_apply_transform(self, action):

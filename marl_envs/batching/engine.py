@@ -29,6 +29,11 @@ class _ShardWorkers(Workers):
         super().__init__(len(transport.layouts))
         self._transport = transport
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers' steps don't go with a copy."""
+        dropped = {} if self._transport.in_process else {"pending": [], "failed": set()}
+        return {**vars(self), **dropped}
+
     def ready(self, least: int) -> list[int]:
         try:
             return self._transport.ready(self.pending, least)

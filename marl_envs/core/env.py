@@ -138,7 +138,7 @@ class Env(internals.EnvHooks):
         if edge.workers.count > 1 and tensordict is not None:
             places = Mailbox.of(edge).places_of(tensordict)
             if places is not None:
-                return sampling.for_part(edge, self.full_action_spec, tensordict, places)
+                return sampling.for_part(edge, self.full_action_spec, tensordict, *places)
         data = None if tensordict is None else edge.tensordict(tensordict)
         actions = sampling.random_actions(edge, self.full_action_spec, data)
         return actions if data is None else data.update(actions)

@@ -27,6 +27,15 @@ def find_arrays(
     root: Any, batch_size: torch.Size, skip: Callable[[Any], bool] = lambda _: False
 ) -> Iterator[tuple[Path, Any]]:
     """Each array under `root` whose shape starts with `batch_size`, and the way to it."""
+    for path, value in find_values(root, skip, numbers=False):
+        if value.shape[: len(batch_size)] == batch_size:
+            yield path, value
+
+
+def find_values(
+    root: Any, skip: Callable[[Any], bool], numbers: bool = True
+) -> Iterator[tuple[Path, Any]]:
+    """Each array and number under `root`, and the way to it."""
     seen = {id(root)}
     queue: deque[tuple[Path, Any]] = deque([((), root)])
     while queue:
@@ -34,13 +43,13 @@ def find_arrays(
         container = _contents(holder)
         named = container.items() if isinstance(container, _NAMED) else enumerate(container)
         for place, (name, value) in enumerate(named):
-            if value is None or isinstance(value, _OPAQUE):
+            is_number = numbers and isinstance(value, int | float | np.number)
+            if not is_number and (value is None or isinstance(value, _OPAQUE)):
                 continue
             # By position where the key is an object, since a copy of `root` has other objects.
             here = (*path, name if isinstance(name, str) else place)
-            if isinstance(value, Tensor | np.ndarray):
-                lazy = isinstance(value, Tensor) and is_lazy(value)
-                if not lazy and value.shape[: len(batch_size)] == batch_size:
+            if is_number or isinstance(value, Tensor | np.ndarray):
+                if not (isinstance(value, Tensor) and is_lazy(value)):
                     yield here, value
             elif id(value) not in seen and not skip(value):
                 seen.add(id(value))

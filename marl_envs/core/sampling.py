@@ -5,10 +5,19 @@ from __future__ import annotations
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.data import Categorical, Composite, MultiCategorical, MultiOneHot, OneHot, TensorSpec
+from torchrl.data import (
+    Bounded,
+    Categorical,
+    Composite,
+    MultiCategorical,
+    MultiOneHot,
+    OneHot,
+    TensorSpec,
+)
 
 from marl_envs.core.edge import Edge
-from marl_envs.core.keys import ACTION, ACTION_MASK, Key
+from marl_envs.core.errors import InputError
+from marl_envs.core.keys import ACTION, ACTION_MASK, Key, nested_key
 
 
 def mask_key(action: Key) -> Key:
@@ -49,13 +58,39 @@ def random_actions(edge: Edge, spec: Composite, data: TensorDictBase | None) -> 
     return edge.packer.pack(frame)
 
 
-def for_part(edge: Edge, spec: Composite, data: TensorDictBase, places: Tensor) -> TensorDictBase:
-    """Add random actions to `data`, which has only these `places` of the batch's dimension 0."""
+def for_part(
+    edge: Edge, spec: Composite, data: TensorDictBase, places: Tensor, known: bool
+) -> TensorDictBase:
+    """Add random actions to `data`, which is of only some workers.
+
+    `places` are its own in the batch's dimension 0 if that is `known`, and else any.
+    """
+    if not known and not _alike_everywhere(edge, spec, data):
+        raise InputError(
+            "The legal actions differ from worker to worker, and this input doesn't show whose it "
+            "is. Pass the one that recv returned last, or take env.rand_action()[workers]."
+        )
     whole = None
     if any(mask_key(key) in edge.layout.observations for key in edge.layout.actions):
         source = torch.zeros(edge.layout.batch_size[0], dtype=torch.int64)
         whole = data[source.index_put_((places,), torch.arange(len(places)))]
     return data.update(random_actions(edge, spec, whole)[places])
+
+
+def _alike_everywhere(edge: Edge, spec: Composite, data: TensorDictBase) -> bool:
+    """Whether the same actions are legal in every worker, but for the masks in `data`."""
+    layout = edge.layout
+    for key, own in layout.actions.items():
+        if mask_key(key) in layout.observations:
+            if nested_key(mask_key(key)) not in data.keys(True):
+                return False
+        elif getattr(spec[nested_key(key)], "mask", None) is not None:
+            return False
+        if isinstance(own, Bounded):
+            ends = (end.reshape(edge.workers.count, -1) for end in (own.low, own.high))
+            if any((end != end[0]).any() for end in ends):
+                return False
+    return True
 
 
 def _legal_action(spec: TensorSpec, mask: Tensor) -> Tensor:

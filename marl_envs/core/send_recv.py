@@ -41,7 +41,7 @@ class Mailbox:
         self._masked: dict[int, bool] = {}  # whether a worker's input had a `_step`
         self._outcome: Outcome | None = None  # of an env with no workers, which steps at once
         self._token = object()
-        self._latest: list[int] = []  # the workers received last
+        self._latest: tuple[Any, Tensor | None] = None, None  # the last next input, and its places
 
     @classmethod
     def of(cls, edge: Edge) -> Mailbox:
@@ -73,7 +73,12 @@ class Mailbox:
             self._put(self._step_mask, part, step_mask)
             if may_be_set(~step_mask):
                 active = self._step_mask if active is None else active & self._step_mask
-        inputs = edge.actions.read(whole, current, active)
+        try:
+            inputs = edge.actions.read(whole, current, active)
+        except InputError as error:
+            if " at index " in str(error) and chosen != list(range(self._workers.count)):
+                raise InputError(f"{error} The index is into the whole batch.") from None
+            raise
         if edge.engine.workers is None:
             self._outcome = edge.run(edge.engine.step_and_reset, inputs, active)
         else:
@@ -92,7 +97,7 @@ class Mailbox:
                 f"{self._workers.count} have a step pending. Call env.send() first."
             )
         self._require_ours()
-        self._latest = chosen = sorted(self._workers.ready(least)[:count])
+        chosen = sorted(self._workers.ready(least)[:count])
         after, first, masks = self._outcome or edge.run(edge.engine.receive, chosen)
         pending[:] = [worker for worker in pending if worker not in chosen]
         part, masked = self._part(chosen), [self._masked.pop(worker) for worker in chosen]
@@ -100,6 +105,7 @@ class Mailbox:
         lasting = any(masked) or self._layout.tree.has_middle
         ended = masks is not None and masks.ends_episodes()
         following = edge.following(first, given, lasting, part)
+        self._latest = following, self._places[chosen].flatten()
         inputs = {key: value for key, value in given.items() if key[0] != NEXT}
         if any(masked):
             unmasked = [worker for worker, own in zip(chosen, masked, strict=True) if not own]
@@ -110,14 +116,15 @@ class Mailbox:
         rows = self._rows[self._places[chosen].flatten()] if self._rows.ndim else self._rows.clone()
         return transition, following, rows
 
-    def places_of(self, data: Any) -> Tensor | None:
-        """Where `data` lies in dimension 0, if it has the size of some but not all workers."""
+    def places_of(self, data: Any) -> tuple[Tensor, bool] | None:
+        """For `data` of only some workers: places in dimension 0, and whether they are its own."""
         size, whole = getattr(data, "batch_size", ()), self._layout.batch_size
         if not size or size[1:] != whole[1:] or not 0 < size[0] < whole[0]:
             return None
-        count, rest = divmod(size[0], self._places.shape[1])
-        chosen = self._latest if len(self._latest) == count else list(range(count))
-        return None if rest else self._places[chosen].flatten()
+        latest, places = self._latest
+        if data is latest and places is not None:
+            return places, True
+        return None if size[0] % self._places.shape[1] else (torch.arange(size[0]), False)
 
     def _require_ours(self) -> None:
         if self._workers.pending and self._workers.sender is not self._token:

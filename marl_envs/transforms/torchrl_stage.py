@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.data import TensorSpec
-from torchrl.envs import CatFrames, Compose, EnvBase, Transform, VecNorm, VecNormV2
+from torchrl.envs import CatFrames, Transform, VecNorm, VecNormV2
 
 from marl_envs.core import internals, specs
 from marl_envs.core.actions import ActionChecker
@@ -25,6 +26,7 @@ from marl_envs.core.requests import take_step_mask
 from marl_envs.core.row_state import SavedRows
 from marl_envs.core.stage import Stage
 from marl_envs.transforms.forwarding import can_forward
+from marl_envs.transforms.waiting_rows import WaitingRows
 
 
 class TorchRLStage(Stage):
@@ -40,19 +42,18 @@ class TorchRLStage(Stage):
         self._reader = OutputReader(self.layout, self._names)
         self._inner = Packer(below.layout)
         self._actions = ActionChecker(below.layout)
-        # Running statistics are not per row, whatever their shape.
-        self._per_row = [t for t in transforms if not isinstance(t, VecNorm | VecNormV2)]
+        self._is_sending = False
         self._given: Frame = {}
         self._reset_input: TensorDictBase = None
 
     def inputs_below(self, inputs: Frame, active: Tensor | None) -> tuple[Frame, Tensor | None]:
         observed = {key: self.current[key] for key in self.layout.observed}
         data = self._reader.packer.pack(copied({**observed, **inputs}))
-        saved = None if active is None else self._saved_rows()
+        saved = None if active is None else WaitingRows(self._transforms, self.layout.batch_size)
         for transform in reversed(self._transforms):
             data = transform.inv(data)
         if saved is not None and active is not None:
-            saved.restore_except(active)
+            self._restore(saved, active)
         below = self.below
         given = self._inner.unpack(data)
         stepping = take_step_mask(below.layout, given)
@@ -82,11 +83,13 @@ class TorchRLStage(Stage):
                     "reset. Put that transform inside the workers; or, if it never steps the env "
                     "or cancels an ending, set `forwardable = True` on it."
                 )
-        super().send(inputs, active, chosen)
+        with self._sending():
+            super().send(inputs, active, chosen)
 
     def receive(self, chosen: list[int]) -> Outcome:
         inputs, active = self._sent.take(chosen)  # Other workers' steps will need them unchanged.
-        return self._lifted(self.below.receive(chosen), copied(inputs), active)
+        with self._sending():
+            return self._lifted(self.below.receive(chosen), copied(inputs), active)
 
     def stepped(self, after: Frame, inputs: Frame, active: Tensor | None) -> Frame:
         layout, given = self.layout, self._inner.pack(inputs)
@@ -95,7 +98,7 @@ class TorchRLStage(Stage):
         # A recurrent policy leaves its new state under "next", where primers look for it.
         ahead = {key[1:]: value for key, value in inputs.items() if key[0] == NEXT}
         data = self._inner.pack(copied({**ahead, **shown}))
-        saved = None if active is None else self._saved_rows()
+        saved = None if active is None else WaitingRows(self._transforms, self.layout.batch_size)
         for transform in self._transforms:
             data = internals.transform_step(transform, given, data)
         flags = {key: shown[key].to(layout.device) for key in self.below.layout.flags}
@@ -111,7 +114,7 @@ class TorchRLStage(Stage):
                 alive = layout.tree.fit(self.current[level.alive], key, frame[key].shape)
                 frame[key] = torch.where(alive, frame[key], layout.no_rewards[key])
         if saved is not None and active is not None:
-            saved.restore_except(active)
+            self._restore(saved, active)
             frame = with_frozen_rows(layout, frame, self.current, active)
         return frame
 
@@ -153,13 +156,25 @@ class TorchRLStage(Stage):
             {"current": self.current}, self._transforms, is_machinery, True, self._names
         )
 
-    def _saved_rows(self) -> SavedRows:
-        """TorchRL's own transforms keep their state in buffers; a user's may keep it anywhere."""
-        holders = [
-            list(x.buffers()) if type(x).__module__.startswith("torchrl.") else x
-            for x in self._per_row
-        ]
-        return SavedRows(holders, self.layout.batch_size, _is_outside_a_transform)
+    @contextmanager
+    def _sending(self) -> Iterator[None]:
+        self._is_sending = True
+        try:
+            yield
+        finally:
+            self._is_sending = False
+
+    def _restore(self, saved: WaitingRows, active: Tensor) -> None:
+        name = saved.restore_except(active)
+        if name is None:
+            return
+        problem = (
+            f"{name} has state that is not one tensor by row, so it also takes in the rows that "
+            "did not step. Use marl_envs.transforms, which have AgentTransform and normalisers"
+        )
+        if self._is_sending:
+            raise ContractError(f"{problem}; or put it inside the workers.")
+        warnings.warn(f"{problem}.", stacklevel=2)
 
     def _reset_data(self, masks: Masks | None, args: ResetArgs) -> TensorDictBase:
         """What TorchRL would hand its transforms: state and masks."""
@@ -208,10 +223,6 @@ class TorchRLStage(Stage):
             can_freeze=below.can_freeze,
             rows_interact=below.rows_interact,
         )
-
-
-def _is_outside_a_transform(value: object) -> bool:
-    return isinstance(value, EnvBase | Compose | TensorSpec) or is_machinery(value)
 
 
 def _restack(stack: CatFrames, given: TensorDictBase, first: TensorDictBase) -> TensorDictBase:
