@@ -33,26 +33,30 @@ class Laborious(CountingEnv):
 
 
 def asynchronous(workers: int = 8, rows: int = 32) -> Iterator[Result]:
-    factory = partial(Uneven, lengths(rows), AGENTS)
-    with ours(ParallelEnv(workers, factory)) as env, ours(ParallelEnv(workers, factory)) as waiting:
-        key, actions = ("agents", "action"), env.rand_action()["agents", "action"]
+    batch = partial(ParallelEnv, workers, partial(Uneven, lengths(rows), AGENTS))
+    work = f"{workers} uneven workers of {rows} rows, send and recv over synchronous steps"
+    yield _over_synchronous(work, batch(), batch(), 2.5)
+    yield _over_synchronous("the same under three transforms", ours(batch()), ours(batch()), 2.5)
+
+
+def _over_synchronous(work: str, env: Any, waiting: Any, target: float) -> Result:
+    key, actions = ("agents", "action"), env.rand_action()["agents", "action"]
+    workers, surplus = len(actions), 0
+
+    def as_many_steps() -> None:
+        """As many steps of single workers as one synchronous step has."""
+        nonlocal surplus
+        while surplus < workers:
+            _, data, rows = env.recv()
+            env.send(data.set(key, actions[: len(data)]), rows)
+            surplus += len(data)
+        surplus -= workers
+
+    with env, waiting:
         env.send(env.reset().set(key, actions))
-        surplus = 0
-
-        def as_many_steps() -> None:
-            """As many steps of single workers as one synchronous step has."""
-            nonlocal surplus
-            while surplus < workers:
-                _, data, indices = env.recv()
-                env.send(data.set(key, actions[: len(data)]), indices)
-                surplus += len(data)
-            surplus -= workers
-
         fast, slow = in_turns(as_many_steps, stepper(waiting), rounds=7, seconds=1.5)
     figures = f"{workers / fast:,.0f} and {workers / slow:,.0f} worker steps/s"
-    yield Result(
-        "8 uneven workers, send and recv over synchronous steps", figures, slow / fast, 2.5
-    )
+    return Result(work, figures, slow / fast, target)
 
 
 def ray_steps() -> Iterator[Result]:

@@ -157,13 +157,16 @@ def skirmish_speed(slots=8_192, sizes=(4, 32, 512)):
 
 
 _PEAK = """
-import re, sys, marl_envs
+import ctypes, re, sys, marl_envs
 from benchmarks.timing import stepper
 def peak_after(rows):
     step = stepper(marl_envs.make(sys.argv[1], rows))
     for _ in range(60):
         step()
     return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+peak_after(1)
+ctypes.CDLL(None).malloc_trim(0)  # What starting up has freed would hide some of the rows.
+open("/proc/self/clear_refs", "w").write("5")  # The peak starts again from what is in use.
 before = peak_after(1)
 print(peak_after(int(sys.argv[2])) - before)
 """

@@ -30,6 +30,7 @@ from marl_envs import (
     WorkerError,
     transforms,
 )
+from marl_envs.batching.ray import pieces
 from marl_envs.testing import CountingEnv
 
 pytestmark = [
@@ -146,6 +147,16 @@ def test_the_cluster_keeps_to_this_machine(cluster, batches):
     sockets = [own for x in family if not gone(x.pid) for own in x.net_connections()]
     ends = {ipaddress.ip_address(end.ip) for x in sockets for end in (x.laddr, x.raddr) if end}
     assert ends and all((getattr(end, "ipv4_mapped", None) or end).is_loopback for end in ends)
+
+
+@pytest.mark.parametrize("size", [10, 97_990, 300_000, 2_000_000])
+@pytest.mark.parametrize("count", [None, 1, 5])
+def test_a_message_of_any_size_comes_together_again(size, count):
+    content = [b"S", [torch.randint(256, (size,), dtype=torch.uint8).numpy(), None, True]]
+    cut = pieces.cut(content, count or pieces.count_for(pieces.size_of(content)))
+    message, (data, *rest) = pieces.joined(cut)
+    assert (message, rest) == (b"S", [None, True]) and (data == content[1][0]).all()
+    assert len(cut) == count if count else size > 10**6 or max(map(len, cut)) < 100 * 1024
 
 
 def test_make_with_large_tensors_and_no_actor_left(cluster):

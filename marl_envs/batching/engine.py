@@ -59,6 +59,7 @@ class BatchEngine(Engine):
         self.workers = _ShardWorkers(transport)
         self.current = {}
         self._before: Frame = {}
+        self._woken: set[int] = set()  # by the latest step that each was sent
         # Shards whose episodes were lost, until a step has said so or a reset has replaced them.
         self._lost: set[int] = set()
         self._ahead: set[int] = set()  # shards that show a new episode which `current` doesn't
@@ -110,12 +111,14 @@ class BatchEngine(Engine):
         return self._outcome(*self._step(inputs, active, then_reset=True))
 
     def send(self, inputs: Frame, active: Tensor | None, chosen: list[int]) -> None:
-        self.transport.send(inputs, self._stepping(active), then_reset=True)
+        woken = self._stepping(active)
+        self.transport.send(inputs, woken, then_reset=True)
+        self._woken = self._woken.difference(chosen).union(woken)
         self._sent.add(chosen, {}, active)
 
     def receive(self, chosen: list[int]) -> Outcome:
         active = self._sent.take(chosen)[1]
-        woken = self._stepping(active)
+        woken = [index for index in chosen if index in self._woken and index not in self._lost]
         self._before, self.current = self.current, {}
         after, first = self.transport.receive(woken)
         return self._outcome(*self._completed(after, first, active, woken, chosen, True))

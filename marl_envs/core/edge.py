@@ -30,7 +30,7 @@ class Part(NamedTuple):
     places: Tensor | None
 
     def take(self, value: Any) -> Any:
-        """A copy of the part's rows."""
+        """A copy of the part's rows of a tensor, a TensorDict or a list."""
         if self.places is None:
             return value.clone()
         if isinstance(value, Tensor):

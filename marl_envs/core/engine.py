@@ -125,11 +125,15 @@ def is_machinery(value: Any) -> bool:
 
 def with_frozen_rows(layout: Layout, after: Frame, before: Frame, active: Tensor) -> Frame:
     """`after`, in which the rows that did not step show `before` and earn nothing."""
-    before = {**before, **layout.no_rewards}
-    return {
-        key: pick(align(active, value.shape), value, before[key]) if key in before else value
-        for key, value in after.items()
-    }
+    frame, rewards = dict(after), layout.no_rewards
+    masks: dict[int, Tensor] = {}  # by rank
+    for key, value in after.items():
+        old = rewards[key] if key in rewards else before.get(key, value)
+        if old is not value:
+            if (rank := value.ndim) not in masks:
+                masks[rank] = align(active, value.shape)
+            frame[key] = pick(masks[rank], value, old)
+    return frame
 
 
 def redraw_finished(

@@ -31,12 +31,14 @@ class Mailbox:
         self._layout = layout = edge.layout
         self._workers = edge.workers
         count, size = edge.workers.count, layout.batch_size
-        self._places = torch.arange(size[0] if size else 1).view(count, -1)  # in dimension 0
-        self._rows = torch.arange(size.numel()).view(size)
+        self._places = np.arange(size[0] if size else 1).reshape(count, -1)  # in dimension 0
+        self._rows = np.arange(size.numel()).reshape(count, -1)
         self._packers = {count: edge.packer}
         inputs = {**layout.actions, **layout.optional_inputs}
         self._read = {key: spec for key, spec in inputs.items() if not isinstance(spec, NonTensor)}
+        self._unread = layout.outputs.keys() - layout.states
         self._kept: dict[Key, Any] = {}  # whole tensors, and lists of rows for other values
+        self._forms: dict[Key, Any] = {}
         self._step_mask = layout.step_mask_spec.zero()
         self._masked: dict[int, bool] = {}  # whether a worker's input had a `_step`
         self._outcome: Outcome | None = None  # of an env with no workers, which steps at once
@@ -101,19 +103,19 @@ class Mailbox:
         after, first, masks = self._outcome or edge.run(edge.engine.receive, chosen)
         pending[:] = [worker for worker in pending if worker not in chosen]
         part, masked = self._part(chosen), [self._masked.pop(worker) for worker in chosen]
-        given = {key: self._get(value, part) for key, value in self._kept.items()}
+        given = {key: part.take(value) for key, value in self._kept.items()}
         lasting = any(masked) or self._layout.tree.has_middle
         ended = masks is not None and masks.ends_episodes()
         following = edge.following(first, given, lasting, part)
-        self._latest = following, self._places[chosen].flatten()
+        self._latest = following, part.places
         inputs = {key: value for key, value in given.items() if key[0] != NEXT}
         if any(masked):
             unmasked = [worker for worker, own in zip(chosen, masked, strict=True) if not own]
             others = self._workers.rows(self._layout, unmasked)
-            inputs[(STEP,)] = self._get(self._step_mask | others, part)
+            inputs[(STEP,)] = part.take(self._step_mask | others)
         transition = part.packer.pack(inputs)
         set_unchecked(transition, NEXT, edge.after(after, given, lasting or ended, part=part))
-        rows = self._rows[self._places[chosen].flatten()] if self._rows.ndim else self._rows.clone()
+        rows = torch.from_numpy(self._rows[chosen].reshape(following.batch_size))
         return transition, following, rows
 
     def places_of(self, data: Any) -> tuple[Tensor, bool] | None:
@@ -123,7 +125,7 @@ class Mailbox:
             return None
         latest, places = self._latest
         if data is latest and places is not None:
-            return places, True
+            return places.cpu(), True
         return None if size[0] % self._places.shape[1] else (torch.arange(size[0]), False)
 
     def _require_ours(self) -> None:
@@ -141,12 +143,11 @@ class Mailbox:
             return list(range(count))
         given = workers if rows is None else rows
         index = np.asarray(given.cpu() if isinstance(given, Tensor) else given).reshape(-1)
-        each = 1 if rows is None else self._rows.numel() // count
+        each = 1 if rows is None else self._rows.shape[1]
         if index.dtype.kind in "iu" and index.size and not index.size % each:
             chosen: list[int] = (index[::each] // each).tolist()
-            runs = np.array(chosen)[:, None] * each + np.arange(each)
             distinct = len(set(chosen)) == len(chosen) and 0 <= min(chosen) <= max(chosen) < count
-            if distinct and np.array_equal(runs.reshape(-1), index):
+            if distinct and (rows is None or (self._rows[chosen].reshape(-1) == index).all()):
                 return chosen
         if rows is None:
             raise InputError(f"workers must be distinct, from 0 to {count - 1}; got {given!r}.")
@@ -161,8 +162,10 @@ class Mailbox:
             lead = count * self._places.shape[1]
             nodes = {path: torch.Size((lead, *size[1:])) for path, size in layout.nodes.items()}
             self._packers[count] = Packer(replace(layout, batch_size=nodes[()], nodes=nodes))
-        places = self._places[chosen].flatten().to(layout.device) if layout.batch_size else None
-        return Part(self._packers[count], places)
+        if not layout.batch_size:
+            return Part(self._packers[count], None)
+        places = torch.from_numpy(self._places[chosen].reshape(-1))
+        return Part(self._packers[count], places.to(layout.device))
 
     def _checked(self, data: Any, part: Part, workers: int) -> Frame:
         """The entries of `data`, with those that the env reads in the form of their specs."""
@@ -194,15 +197,16 @@ class Mailbox:
 
     def _keep(self, given: Frame, part: Part) -> Frame:
         """Store `given` among the other workers' inputs. Returns what the env reads of them all."""
-        kept, length = self._kept, self._places.numel()
-        if _forms(given) != _forms(kept):
+        kept, length = self._kept, self._places.size
+        if (forms := _forms(given)) != self._forms:
             if self._workers.pending:
-                differing = {key for key, _ in _forms(given).items() ^ _forms(kept).items()}
+                differing = {key for key, _ in forms.items() ^ self._forms.items()}
                 raise InputError(
                     "This input differs from those of the pending steps in "
                     f"{', '.join(sorted(map(show, differing)))}, so recv could not join them. "
                     "Give every input the same entries, or receive the pending steps first."
                 )
+            self._forms = forms
             # Until its own comes, a worker's place holds a copy of another's input.
             self._kept = kept = {
                 key: [value[0]] * length
@@ -215,8 +219,7 @@ class Mailbox:
                 kept[key] = value.clone()
             else:
                 self._put(kept[key], part, value)
-        layout = self._layout
-        wanted = kept if layout.foreign else kept.keys() - (layout.outputs.keys() - layout.states)
+        wanted = kept if self._layout.foreign else kept.keys() - self._unread
         return {
             key: torch.stack(kept[key]) if isinstance(kept[key], list) else kept[key]
             for key in wanted
@@ -231,12 +234,6 @@ class Mailbox:
         else:
             for place, row in zip(part.places.tolist(), value.clone().unbind(0), strict=True):
                 target[place] = row
-
-    @staticmethod
-    def _get(value: Any, part: Part) -> Any:
-        if isinstance(value, list) and part.places is not None:
-            return torch.stack([value[place] for place in part.places.tolist()])
-        return part.take(value)
 
 
 def _forms(values: dict[Key, Any]) -> dict[Key, Any]:

@@ -10,7 +10,8 @@ import torch
 from marl_envs.batching import channel
 from marl_envs.batching.buffers import Plan
 from marl_envs.batching.host import Failure, Host
-from marl_envs.batching.ray.parcels import ActorSide, Parcel
+from marl_envs.batching.ray import pieces
+from marl_envs.batching.ray.parcels import ActorSide
 from marl_envs.batching.recipes import PackedRecipe
 
 
@@ -31,10 +32,12 @@ class Worker:
     def attach(self, plan: Plan) -> None:
         self._host.tensors = self._tensors = ActorSide(plan)
 
-    def answer(self, message: bytes, inputs: Parcel) -> list[Any]:
+    def answer(self, count: int, *arrived: Any) -> Any:
+        """The message and the reply are in pieces; the reply in `count`."""
         tensors = self._tensors
-        tensors.arrived, tensors.leaving = inputs, []
-        return [self._host.answer(*channel.unframed(message)), *tensors.leaving]
+        (message, tensors.arrived), tensors.leaving = pieces.joined(arrived), []
+        reply = pieces.cut([self._host.answer(*channel.unframed(message)), *tensors.leaving], count)
+        return reply[0] if count == 1 else reply
 
     def close(self) -> None:
         self._host.shard.close()

@@ -14,7 +14,7 @@ from marl_envs.core.keys import Frame, Key
 # One entry for each key of a part of the plan: its bytes, or None if there is nothing new.
 Parcel = list[Any]
 _AS_AFTER = True  # in place of the bytes of a current value that the step's result has too
-_MOST_INLINE = 2**15  # bytes. Ray encodes `bytes` fastest, but copies an array less often.
+_MOST_INLINE = 2**15  # bytes. `bytes` are pickled fastest, but an array is copied less often.
 
 
 def _encoded(tensor: Tensor) -> Any:

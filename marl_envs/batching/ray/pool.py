@@ -15,7 +15,7 @@ import torch
 from marl_envs.batching import channel
 from marl_envs.batching.buffers import Buffers, Plan
 from marl_envs.batching.pool import INTERRUPTED, Pool, PoolSettings, Ticket
-from marl_envs.batching.ray import cluster
+from marl_envs.batching.ray import cluster, pieces
 from marl_envs.batching.ray.actor import Worker
 from marl_envs.batching.ray.parcels import BatchSide
 from marl_envs.batching.recipes import PackedRecipe
@@ -38,14 +38,18 @@ class ActorPool(Pool):
         super().__init__(recipes, settings)
         self._ray, self._needs = cluster.join(), needs
         self._actors: dict[int, Any] = {}
-        self._awaited: dict[Any, int] = {}  # each reply's object reference, and its worker
+        # By the reference of a reply's last piece: its worker, and those of all its pieces.
+        self._awaited: dict[Any, tuple[int, list[Any]]] = {}
+        self._reply_size = 0.0  # the largest of late
+        self._methods: dict[tuple[int, int], Any] = {}  # by worker and number of pieces
 
     def start(self, indices: Collection[int]) -> dict[int, Ticket]:
         ray, restarting = self._ray, bool(self.rows_each)
         for index in indices:
             self._remove(index)
         lack = "Ray has been shut down" if not ray.is_initialized() else self._too_small()
-        lack = lack or cluster.too_busy(ray, self._needs, len(indices))
+        if not lack and (busy := cluster.too_busy(ray, self._needs, len(indices))):
+            lack = self._too_small() or busy  # By now Ray may have noticed that a node is gone.
         if lack and restarting:
             index = next(iter(indices))
             self.dead[index] = self._error(index, "can't be restarted", f": {lack}.")
@@ -85,32 +89,40 @@ class ActorPool(Pool):
         started = self._actors[index].start.remote(
             self._recipes[index], threads, torch.get_default_dtype(), paths
         )
-        self._awaited[started] = index
+        self._awaited[started] = index, [started]
 
     def _send(self, index: int, message: bytes) -> None:
         if not self._ray.is_initialized():
             self._lose(index, _SHUT_DOWN)
             return
-        reply = self._actors[index].answer.remote(message, self._sides[index].inputs())
-        self._awaited[reply] = index
+        content, count = [message, self._sides[index].inputs()], pieces.count_for(self._reply_size)
+        if (index, count) not in self._methods:
+            self._methods[index, count] = self._actors[index].answer.options(num_returns=count)
+        sent = pieces.cut(content, pieces.count_for(pieces.size_of(content)))
+        reply = self._methods[index, count].remote(count, *sent)
+        references = [reply] if count == 1 else reply
+        self._awaited[references[-1]] = index, references
 
     def _listen(self, seconds: float) -> None:
         ray = self._ray
         if not ray.is_initialized():
             for index in list(self._owed):
                 self._lose(index, _SHUT_DOWN)
-        if not self._awaited:
-            return
-        ready, rest = ray.wait(list(self._awaited), timeout=seconds)
-        if ready and rest:
-            ready += ray.wait(rest, num_returns=len(rest), timeout=0)[0]
+        ready = list(self._awaited)
+        if len(ready) > 1:  # For a single reply, `get` does the waiting, which saves a call.
+            ready, rest = ray.wait(ready, timeout=seconds)
+            if ready and len(rest) > 1:
+                ready += ray.wait(rest, num_returns=len(rest), timeout=0)[0]
         for reference in ready:
-            index = self._awaited[reference]
+            index, references = self._awaited[reference]
             try:
-                message, *tensors = ray.get(reference)
+                message, *tensors = pieces.joined(ray.get(references, timeout=seconds))
                 if tensors:
+                    self._reply_size = max(pieces.size_of(tensors), 0.99 * self._reply_size)
                     self._sides[index].store(*tensors)
                 del self._awaited[reference]
+            except ray.exceptions.GetTimeoutError:
+                continue
             except Exception as error:
                 self._lose(index, error)
             except BaseException:
@@ -128,7 +140,8 @@ class ActorPool(Pool):
         return f"was lost: {type(error).__name__}: {error}"
 
     def _kill(self, index: int) -> None:
-        self._awaited = {key: own for key, own in self._awaited.items() if own != index}
+        self._awaited = {key: own for key, own in self._awaited.items() if own[0] != index}
+        self._methods = {key: own for key, own in self._methods.items() if key[0] != index}
         actor = self._actors.pop(index, None)
         if actor is not None and self._ray.is_initialized():
             with contextlib.suppress(Exception):  # It may be of a cluster that is gone.
