@@ -1,7 +1,7 @@
 """Cuts a message into pieces that Ray sends inside the call itself.
 
-A value over 100 KiB goes through Ray's object store, which costs milliseconds whatever its size, and
-only pays from about a megabyte.
+A value over 100 KiB goes through Ray's object store, which costs milliseconds whatever its size,
+and only pays from about a megabyte.
 """
 
 from __future__ import annotations
