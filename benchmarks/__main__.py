@@ -1,5 +1,6 @@
 """`python -m benchmarks [NAME ...]` runs the benchmarks whose names contain a NAME, or all."""
 
+import subprocess
 import sys
 
 from benchmarks import counting, episodes, exports, scaling, simulators, soak, vmas_resets, worlds
@@ -29,11 +30,18 @@ BENCHMARKS = {
     "worlds-scaling": worlds.scaling,
 }
 
+
+def report(name: str) -> None:
+    for result in BENCHMARKS[name]():
+        print(result, flush=True)
+
+
 if __name__ == "__main__":
     chosen = [name for name in BENCHMARKS if any(word in name for word in sys.argv[1:] or [""])]
     if not chosen:
         sys.exit(f"No such benchmark. Choose from: {', '.join(BENCHMARKS)}.")
-    print("| work | measured | ratio | target | |\n|---|---|---|---|---|")
-    for name in chosen:
-        for result in BENCHMARKS[name]():
-            print(result, flush=True)
+    print("| work | measured | ratio | target | |\n|---|---|---|---|---|", flush=True)
+    # A process for each, so that none inherits another's heap or threads.
+    code = "import sys; from benchmarks.__main__ import report; report(sys.argv[1])"
+    statuses = [subprocess.call([sys.executable, "-c", code, name]) for name in chosen]
+    sys.exit(any(statuses))
