@@ -31,8 +31,9 @@ class _ShardWorkers(Workers):
 
     def __getstate__(self) -> dict[str, Any]:
         """Workers' steps don't go with a copy."""
-        dropped = {} if self._transport.in_process else {"pending": [], "failed": set()}
-        return {**vars(self), **dropped}
+        if self._transport.in_process:
+            return vars(self)
+        return {**vars(self), "pending": [], "failed": set()}
 
     def ready(self, least: int) -> list[int]:
         try:
