@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,10 @@ import torch
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else every full collection walks the million objects of the imported libraries.
 
 
 @pytest.fixture(autouse=True)

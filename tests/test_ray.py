@@ -46,7 +46,7 @@ class Placed(Armed, Walk):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 90
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.1)
@@ -228,6 +228,8 @@ def test_a_node_is_removed_in_the_middle_of_a_run(cluster, closing):
     pids = batch.pid()
     cluster.remove_node(spare)
     wait_until(lambda: any(map(gone, pids)))
+    # Ray counts a node that was killed until its health checks have failed.
+    wait_until(lambda: sum(node["Alive"] for node in ray.nodes()) == 2)
     with pytest.raises(WorkerError, match=r"can't be restarted.*room for 1 of 2 workers"):
         run(env, 1, data)
     cluster.remove_node(third)

@@ -50,7 +50,8 @@ def too_busy(ray: Any, needs: Needs, actors: int) -> str | None:
             left = {name: free.get(name, 0) for name in needs}
             return (
                 f"{actors} worker(s) need {_listed(needs)} each, but other work leaves only "
-                f"{_listed(left)} of the Ray cluster free. Ask for less, or close other envs"
+                f"{_listed(left)} of the Ray cluster free, or a node has just been lost. Ask for "
+                "less, close other envs, or add nodes"
             )
         time.sleep(0.1)
     return None
