@@ -35,11 +35,11 @@ class Laborious(CountingEnv):
 def asynchronous(workers: int = 8, rows: int = 32) -> Iterator[Result]:
     batch = partial(ParallelEnv, workers, partial(Uneven, lengths(rows), AGENTS))
     work = f"{workers} uneven workers of {rows} rows, send and recv over synchronous steps"
-    yield _over_synchronous(work, batch(), batch(), 2.5)
-    yield _over_synchronous("the same under three transforms", ours(batch()), ours(batch()), 2.5)
+    yield _over_synchronous(work, batch(), batch())
+    yield _over_synchronous("the same under three transforms", ours(batch()), ours(batch()))
 
 
-def _over_synchronous(work: str, env: Any, waiting: Any, target: float) -> Result:
+def _over_synchronous(work: str, env: Any, waiting: Any) -> Result:
     key, actions = ("agents", "action"), env.rand_action()["agents", "action"]
     workers, surplus = len(actions), 0
 
@@ -56,7 +56,7 @@ def _over_synchronous(work: str, env: Any, waiting: Any, target: float) -> Resul
         env.send(env.reset().set(key, actions))
         fast, slow = in_turns(as_many_steps, stepper(waiting), rounds=7, seconds=1.5)
     figures = f"{workers / fast:,.0f} and {workers / slow:,.0f} worker steps/s"
-    return Result(work, figures, slow / fast, target)
+    return Result(work, figures, slow / fast, 2.5)
 
 
 def ray_steps() -> Iterator[Result]:

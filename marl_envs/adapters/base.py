@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marl_envs.adapters.drawing import Image
-from marl_envs.core.drawing import row_to_draw
+from marl_envs.core.drawing import Image, row_to_draw
 from marl_envs.core.engine import Engine
 from marl_envs.core.env import Env
 from marl_envs.core.errors import InputError

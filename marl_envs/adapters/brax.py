@@ -13,7 +13,8 @@ from torch.utils.dlpack import from_dlpack
 from torchrl.data import Bounded, Unbounded
 
 from marl_envs.adapters.base import SimulatorEngine, SimulatorEnv, flat_layout
-from marl_envs.adapters.drawing import Image, guarded_frame
+from marl_envs.adapters.drawing import guarded_frame
+from marl_envs.core.drawing import Image
 from marl_envs.core.engine import NO_ARGS, ResetArgs
 from marl_envs.core.env import Env, default_device
 from marl_envs.core.errors import InputError

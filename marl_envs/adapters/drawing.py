@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from marl_envs.adapters.vmas.streams import PrivateStream
+from marl_envs.adapters.streams import PrivateStream
+from marl_envs.core.drawing import Image
 from marl_envs.core.errors import ContractError, InputError
 
-Image = NDArray[np.uint8]
 RGB = "rgb_array"
 
 _OPENGL_FIX = (

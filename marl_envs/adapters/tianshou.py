@@ -7,9 +7,10 @@ from typing import Any
 
 from marl_envs.adapters.arrays import Arrays
 from marl_envs.adapters.base import SimulatorEnv
-from marl_envs.adapters.drawing import Image, guarded_frame, own_frame, require_rgb_mode
+from marl_envs.adapters.drawing import guarded_frame, own_frame, require_rgb_mode
 from marl_envs.adapters.single_agent import SingleAgentEngine, common_spaces
 from marl_envs.adapters.spaces import Array
+from marl_envs.core.drawing import Image
 from marl_envs.core.env import Env
 from marl_envs.core.errors import InputError
 from marl_envs.core.extras import require

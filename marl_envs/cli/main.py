@@ -138,10 +138,7 @@ def _dispatch(args: argparse.Namespace) -> None:
         raise InputError("--out saves whole episodes; add --episodes N.")
     if args.timeline is not None:
         args.timeline = PictureFile(args.timeline, TIMELINE_SUFFIXES, args.force)
-        if args.out and args.out.resolve() in (
-            place := args.timeline.path.resolve(),
-            *place.parents,
-        ):
+        if args.out and args.timeline.path.resolve().is_relative_to(args.out.resolve()):
             raise InputError("The folder of --out is replaced whole. Put --timeline outside it.")
         require("matplotlib", "viz")
     from marl_envs.cli.run import run

@@ -5,11 +5,15 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from torchrl.envs import EnvBase
 
 from marl_envs.core.env import Env
 from marl_envs.core.errors import CallOrderError, InputError
 from marl_envs.core.keys import whole_number
+
+Image = NDArray[np.uint8]
 
 
 def checked_row(env: Env, row: Any) -> int:

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.envs import CatFrames, Transform, VecNorm, VecNormV2
+from torchrl.envs import CatFrames, Transform
 
 from marl_envs.core import internals, specs
 from marl_envs.core.actions import ActionChecker
@@ -26,7 +26,7 @@ from marl_envs.core.requests import take_step_mask
 from marl_envs.core.row_state import SavedRows
 from marl_envs.core.stage import Stage
 from marl_envs.transforms.forwarding import can_forward
-from marl_envs.transforms.waiting_rows import WaitingRows
+from marl_envs.transforms.waiting_rows import WaitingRows, learns_from_every_row
 
 
 class TorchRLStage(Stage):
@@ -49,11 +49,10 @@ class TorchRLStage(Stage):
     def inputs_below(self, inputs: Frame, active: Tensor | None) -> tuple[Frame, Tensor | None]:
         observed = {key: self.current[key] for key in self.layout.observed}
         data = self._reader.packer.pack(copied({**observed, **inputs}))
-        saved = None if active is None else WaitingRows(self._transforms, self.layout.batch_size)
+        waiting = self._waiting_rows(active)
         for transform in reversed(self._transforms):
             data = transform.inv(data)
-        if saved is not None and active is not None:
-            self._restore(saved, active)
+        self._restore(waiting)
         below = self.below
         given = self._inner.unpack(data)
         stepping = take_step_mask(below.layout, given)
@@ -72,7 +71,7 @@ class TorchRLStage(Stage):
     def send(self, inputs: Frame, active: Tensor | None, chosen: list[int]) -> None:
         for transform in self._transforms:
             name = type(transform).__name__
-            if isinstance(transform, VecNorm | VecNormV2) and not transform.frozen:
+            if learns_from_every_row(transform):
                 raise InputError(
                     f"{name} would learn from the rows that are still waiting. With send, use "
                     "marl_envs.transforms.NormalizeObservation and NormalizeReward."
@@ -98,7 +97,7 @@ class TorchRLStage(Stage):
         # A recurrent policy leaves its new state under "next", where primers look for it.
         ahead = {key[1:]: value for key, value in inputs.items() if key[0] == NEXT}
         data = self._inner.pack(copied({**ahead, **shown}))
-        saved = None if active is None else WaitingRows(self._transforms, self.layout.batch_size)
+        waiting = self._waiting_rows(active)
         for transform in self._transforms:
             data = internals.transform_step(transform, given, data)
         flags = {key: shown[key].to(layout.device) for key in self.below.layout.flags}
@@ -113,8 +112,8 @@ class TorchRLStage(Stage):
             if level is not None and level.has_alive:
                 alive = layout.tree.fit(self.current[level.alive], key, frame[key].shape)
                 frame[key] = torch.where(alive, frame[key], layout.no_rewards[key])
-        if saved is not None and active is not None:
-            self._restore(saved, active)
+        self._restore(waiting)
+        if active is not None:
             frame = with_frozen_rows(layout, frame, self.current, active)
         return frame
 
@@ -164,8 +163,13 @@ class TorchRLStage(Stage):
         finally:
             self._is_sending = False
 
-    def _restore(self, saved: WaitingRows, active: Tensor) -> None:
-        name = saved.restore_except(active)
+    def _waiting_rows(self, active: Tensor | None) -> WaitingRows | None:
+        if active is None:
+            return None
+        return WaitingRows(self._transforms, self.layout.batch_size, active)
+
+    def _restore(self, waiting: WaitingRows | None) -> None:
+        name = None if waiting is None else waiting.restore()
         if name is None:
             return
         problem = (

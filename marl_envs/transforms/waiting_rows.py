@@ -19,17 +19,17 @@ from marl_envs.core.row_state import Path, SavedRows, find_values
 class WaitingRows:
     """The transforms' state before a call, of which the per-row arrays can be put back."""
 
-    def __init__(self, transforms: Sequence[Transform], batch_size: torch.Size) -> None:
-        self._transforms, self._size = transforms, batch_size
+    def __init__(self, transforms: Sequence[Transform], size: torch.Size, active: Tensor) -> None:
+        self._transforms, self._size, self._active = transforms, size, active
         self._holders = [_holder(transform) for transform in transforms]
-        self._saved = SavedRows(self._holders, batch_size, _is_outside)
+        self._saved = SavedRows(self._holders, size, _is_outside)
         self._outline = self._read()
 
-    def restore_except(self, active: Tensor) -> str | None:
+    def restore(self) -> str | None:
         """Returns the name of a transform that has changed in a way that can't be undone."""
-        self._saved.restore_except(active)
+        self._saved.restore_except(self._active)
         for transform in self._transforms:
-            if isinstance(transform, VecNorm | VecNormV2) and not transform.frozen:
+            if learns_from_every_row(transform):
                 return type(transform).__name__
         for path, new in self._read().items():
             old = self._outline.get(path)
@@ -52,6 +52,10 @@ class WaitingRows:
 
 
 _PER_ROW = object()
+
+
+def learns_from_every_row(transform: Transform) -> bool:
+    return isinstance(transform, VecNorm | VecNormV2) and not transform.frozen
 
 
 def _holder(transform: Transform) -> Any:

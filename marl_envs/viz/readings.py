@@ -13,7 +13,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ALIVE, DONE, NEXT, OBSERVATION, REWARD, Key
+from marl_envs.core.keys import ALIVE, DONE, NEXT, OBSERVATION, REWARD, STATE, TERMINATED, Key
 
 Array = NDArray[Any]
 
@@ -90,7 +90,7 @@ def _groups(node: TensorDictBase, path: Key, rank: int) -> list[tuple[Key, Tenso
     names, nested = set(node.keys()), set(node.keys()) - set(node.keys(leaves_only=True))
     inner = [
         group
-        for name in sorted(nested - {OBSERVATION, "state", "info", "info_valid"})
+        for name in sorted(nested - {OBSERVATION, STATE, "info", "info_valid"})
         if isinstance(child := node.get(name), TensorDictBase)
         for group in _groups(child, (*path, name), rank)
     ]
@@ -98,11 +98,11 @@ def _groups(node: TensorDictBase, path: Key, rank: int) -> list[tuple[Key, Tenso
         return inner
     if node.ndim > rank:
         return [(path, node, node.shape[rank:].numel())] if names & _OF_AGENTS else []
-    flags = [node.get(name) for name in (ALIVE, DONE, "terminated") if name in names]
+    flags = [node.get(name) for name in (ALIVE, DONE, TERMINATED) if name in names]
     return [(path, node, flags[0].shape[rank:].numel())] if flags else []
 
 
-_OF_AGENTS = {ALIVE, DONE, "terminated", OBSERVATION, REWARD}
+_OF_AGENTS = {ALIVE, DONE, TERMINATED, OBSERVATION, REWARD}
 
 
 def _common(

@@ -7,13 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from marl_envs.core.drawing import row_to_draw
+from marl_envs.core.drawing import Image, row_to_draw
 from marl_envs.core.env import Env
 
-Image = NDArray[np.uint8]
 Colour = Sequence[float]  # red, green and blue, from 0 to 1
 
 

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from marl_envs.adapters.arrays import ArrayEngine, Arrays
-from marl_envs.adapters.drawing import Image, guarded_frame
+from marl_envs.adapters.drawing import guarded_frame
 from marl_envs.adapters.envpool.pool import Pool
 from marl_envs.adapters.groups import group_layout
 from marl_envs.adapters.infos import info_entries
 from marl_envs.adapters.single_agent import SingleAgentEngine
 from marl_envs.adapters.spaces import Actions, Array, leaves_of
+from marl_envs.core.drawing import Image
 from marl_envs.core.engine import Outcome
 from marl_envs.core.env import default_device
 from marl_envs.core.errors import ContractError

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from marl_envs.adapters.arrays import Arrays
-from marl_envs.adapters.drawing import Image, own_frame
+from marl_envs.adapters.drawing import own_frame
 from marl_envs.adapters.gymnasium.native import OneRow
 from marl_envs.adapters.single_agent import SingleAgentEngine, common_spaces
 from marl_envs.adapters.spaces import Array
+from marl_envs.core.drawing import Image
 
 
 class RowsEngine(SingleAgentEngine):

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from marl_envs.adapters.base import SimulatorEngine, SimulatorEnv, cannot_wait
-from marl_envs.adapters.drawing import Image
 from marl_envs.adapters.isaaclab.tasks import (
     OBSERVATION_VALID,
     MultiAgentTask,
     SingleAgentTask,
     Task,
 )
+from marl_envs.core.drawing import Image
 from marl_envs.core.engine import NO_ARGS, ResetArgs
 from marl_envs.core.env import Env
 from marl_envs.core.errors import ContractError, InputError

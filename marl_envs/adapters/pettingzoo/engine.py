@@ -10,13 +10,14 @@ import numpy as np
 import torch
 
 from marl_envs.adapters.arrays import ArrayEngine, Arrays
-from marl_envs.adapters.drawing import Image, own_frame
+from marl_envs.adapters.drawing import own_frame
 from marl_envs.adapters.groups import group_layout, groups_by_name
 from marl_envs.adapters.infos import info_entries
 from marl_envs.adapters.pettingzoo.agents import Agent
 from marl_envs.adapters.pettingzoo.state import state_is_observations, state_leaves
 from marl_envs.adapters.single_agent import common_spaces
 from marl_envs.adapters.spaces import Array, fitted
+from marl_envs.core.drawing import Image
 from marl_envs.core.engine import NO_ARGS, ResetArgs, redraw_finished
 from marl_envs.core.env import default_device
 from marl_envs.core.errors import ContractError, InputError

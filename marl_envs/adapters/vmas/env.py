@@ -12,14 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marl_envs.adapters.drawing import Image
+from marl_envs.adapters.streams import PrivateStream
 from marl_envs.adapters.vmas.agents import Agents
 from marl_envs.adapters.vmas.catalogue import ROWS_INTERACT, check_options
 from marl_envs.adapters.vmas.picture import picture
 from marl_envs.adapters.vmas.resets import resetter_for, shipped_name
 from marl_envs.adapters.vmas.rows import SavedWorld
-from marl_envs.adapters.vmas.streams import PrivateStream
-from marl_envs.core.drawing import row_to_draw
+from marl_envs.core.drawing import Image, row_to_draw
 from marl_envs.core.engine import NO_ARGS, Engine, ResetArgs, is_machinery, with_frozen_rows
 from marl_envs.core.env import Env, default_device
 from marl_envs.core.errors import InputError

@@ -12,9 +12,10 @@ from torchrl.data import Bounded, Categorical, Unbounded
 from marl_envs.authoring.group import Group
 from marl_envs.authoring.kernel.env import KernelEnv
 from marl_envs.authoring.kernel.memory import COPIES, require_memory
+from marl_envs.core.drawing import Image
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import whole_number
-from marl_envs.worlds.drawing import Colour, Image, canvas, disc, one_row
+from marl_envs.worlds.drawing import Colour, canvas, disc, one_row
 from marl_envs.worlds.mpe.physics import MOVES
 from marl_envs.worlds.options import switch
 
