@@ -52,7 +52,8 @@ def set_unchecked(data: TensorDictBase, name: str, value: TensorDictBase) -> Non
 def clone_all(values: tuple[Any, ...]) -> list[Any]:
     try:
         return list(torch._foreach_clone(values))
-    except (TypeError, RuntimeError):  # Not all are tensors, or there are none.
+    except (AttributeError, TypeError, RuntimeError):
+        # torch 2.11 has no such function; or not all are tensors, or there are none.
         return [value.clone() for value in values]
 
 
