@@ -4,14 +4,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import FLAGS, TwoAgentEnv, flag, flat
-from torchrl.data import Categorical, Composite, Unbounded
+from scripted import BACK_ENDS, FLAG_TYPES, LIMIT
+from support import FLAGS, TwoAgentEnv, flag
+from torchrl.data import Composite
 from tree_env import TreeEnv
 
-from marl_envs import Group, MultiAgentEnv, SerialEnv, TransformedEnv
+from marl_envs import SerialEnv, TransformedEnv
+from marl_envs.core import rules
 
 RULES = (Path(__file__).parents[1] / "specs" / "rules.md").read_text(encoding="utf-8")
 SIZES = {(): None, ("red",): 2, ("team",): None, ("team", "blue"): 2}
+every_back_end = pytest.mark.parametrize("back_end", BACK_ENDS.values(), ids=BACK_ENDS)
 
 
 def cases(heading):
@@ -65,34 +68,57 @@ def test_requested_masks(given, expected):
     assert_masks(inner, expected)
 
 
+@every_back_end
 @cases("Agents' endings in, the derived ending out")
-def test_derived_endings(given, expected):
-    ends_when, limit, *endings = given
+def test_derived_endings(back_end, given, expected):
+    ends_when, limit, red, blue = given
+    row = back_end(ends_when)
+    for _ in range(LIMIT - 1 if limit == "T" else 0):
+        row.step()
+    shown = row.step(agents=red + blue)
+    assert [shown.root, shown.agents[:2], shown.agents[2:]] == expected
 
-    class Scripted(MultiAgentEnv):
-        def on_reset(self, mask):
-            pass
 
-        def on_step(self, actions):
-            return {
-                name: {
-                    "reward": 0.0,
-                    "terminated": torch.tensor([letter == "X" for letter in cell]),
-                    "truncated": torch.tensor([letter == "C" for letter in cell]),
-                }
-                for name, cell in zip(("red", "blue"), endings, strict=True)
-            }
+@every_back_end
+@cases("An agent and a step in, its life out")
+def test_lives(back_end, given, expected):
+    respawn, agent, reports, spawn, root = given
+    at = 1 if respawn == "T" else 3
 
-        def observe(self):
-            return {"red": torch.zeros(2, 1), "blue": torch.zeros(2, 1)}
+    def only(letter, others):
+        return "".join(letter if place == at else others for place in range(4))
 
-    groups = {name: Group(2, Unbounded(1), Categorical(2)) for name in ("red", "blue")}
-    env = Scripted(groups, ends_when=ends_when, max_steps=1 if limit == "T" else None)
-    after = env.rand_step(env.reset())["next"]
-    for path, cell in zip([(), ("red",), ("blue",)], expected, strict=True):
-        assert flat(after, *path, "terminated") == [letter in "XB" for letter in cell]
-        assert flat(after, *path, "truncated") == [letter in "CB" for letter in cell]
-        assert flat(after, *path, "done") == [letter != "." for letter in cell]
+    row = back_end(None, absent=agent == "-")
+    row.step(agents=only(agent.replace("-", "."), "."))
+    shown = row.step(root, only(reports, "."), only(spawn, "F"), autoreset=True)
+    got = shown.agents[at], shown.alive[at], str(shown.rewards[at]), shown.spawns[at]
+    assert list(got) == expected
+    assert shown.rewards[0] == 1 and shown.agents[0] == root
+
+
+@every_back_end
+@pytest.mark.parametrize("autoreset", [False, True])
+@cases("A row and a step in, its ending and reset out")
+def test_rows(back_end, autoreset, given, expected):
+    steps, ended, step_mask, reports = given
+    row = back_end(None)
+    for step in range(1, int(steps) + 1):
+        shown = row.step(ended if step == int(steps) < LIMIT else ".")
+    assert shown.root == ended
+    shown = row.step(reports, step_mask=step_mask == "T", autoreset=autoreset)
+    assert [str(shown.steps), shown.root, str(shown.rewards[0])] == expected[:3]
+    assert shown.resets == (autoreset and expected[3] == "T")
+
+
+@pytest.mark.parametrize("flag_of", FLAG_TYPES.values(), ids=FLAG_TYPES)
+@cases("Some flags in, all three out")
+def test_completed_flags_by_the_functions(flag_of, given, expected):
+    done, terminated, truncated = (flag_of(cell == "T") for cell in given)
+    if given[1] == "-":
+        terminated = rules.implied_terminated(done, truncated)
+    truncated = truncated | rules.implied_truncated(done, terminated)
+    got = rules.is_done(terminated, truncated), terminated, truncated
+    assert list(map(bool, got)) == bools(expected)
 
 
 @cases("Some flags in, all three out")

@@ -151,7 +151,20 @@ SAME_AS_TORCHRL = {
 }
 
 
-@pytest.mark.parametrize("name", SAME_AS_TORCHRL)
+def test_frame_skip_gives_what_it_gives_at_home_until_that_plays_past_an_ending():
+    def played(kind, length):
+        env = kind(TwoAgentEnv(length), theirs.FrameSkipTransform(2))
+        return env.rollout(6, break_when_any_done=False)["next"].select(
+            "observation", "reward", "done"
+        )
+
+    assert same(played(TransformedEnv, 4), played(theirs.TransformedEnv, 4))
+    assert flat(played(theirs.TransformedEnv, 3), "observation") == [2, 4] * 3
+    assert flat(played(TransformedEnv, 3), "observation") == [2, 3] * 3
+    assert flat(played(TransformedEnv, 3), "reward") == [2, 1] * 3
+
+
+@pytest.mark.parametrize("name", [name for name in SAME_AS_TORCHRL if name != "FrameSkip"])
 def test_torchrls_transforms_give_what_they_give_at_home(name):
     def policy(td):
         return td.set("action", torch.ones(5, dtype=torch.long))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from marl_envs.adapters.base import SimulatorEngine
 from marl_envs.adapters.spaces import Array, numpy_dtype
+from marl_envs.core import rules
 from marl_envs.core.engine import NO_ARGS, ResetArgs, is_machinery
 from marl_envs.core.keys import DONE, ROOT, Frame, Key
 from marl_envs.core.layout import Layout, Specs
@@ -80,7 +81,7 @@ class ArrayEngine(SimulatorEngine):
     def stepped(self, inputs: Frame, active: Tensor | None) -> Arrays:
         rows, waiting = self.every_row, self.shown[DONE,]
         if active is not None:
-            waiting = waiting | ~self._array(active)
+            waiting = ~rules.takes_step(self._array(active), waiting)
         if waiting is not self.blank[DONE,] and np.count_nonzero(waiting):
             rows = np.flatnonzero(~waiting)
             if not len(rows):

@@ -14,6 +14,7 @@ from torchrl.data import Bounded, Unbounded
 
 from marl_envs.adapters.base import SimulatorEngine, SimulatorEnv, flat_layout
 from marl_envs.adapters.drawing import guarded_frame
+from marl_envs.core import rules
 from marl_envs.core.drawing import Image
 from marl_envs.core.engine import NO_ARGS, ResetArgs
 from marl_envs.core.env import Env, default_device
@@ -153,7 +154,7 @@ class _BraxEngine(SimulatorEngine):
 
     def _traced_step(self, old: Any, action: Any, active: Any) -> Any:
         jax = self._jax
-        moves = active & (old.done[:, None] == 0)
+        moves = rules.takes_step(active, old.done[:, None] != 0)
         # Tasks write to the dicts of the state that they are given.
         new = jax.vmap(self.simulator.step)(jax.tree.map(lambda x: x, old), action)
         state = self._where(moves, new, old)
@@ -170,7 +171,8 @@ class _BraxEngine(SimulatorEngine):
     def _results(self, state: Any) -> dict[Key, Any]:
         done = state.done[:, None] != 0
         truncated = done & (state.info.get("truncation", state.done * 0)[:, None] != 0)
-        flags = {DONE: done, TERMINATED: done & ~truncated, TRUNCATED: truncated}
+        terminated = rules.implied_terminated(done, truncated)
+        flags = {DONE: done, TERMINATED: terminated, TRUNCATED: truncated}
         return {**_flat(state.obs), **_flat(flags, ROOT)}
 
     def _to_jax(self, tensor: Tensor) -> Any:

@@ -13,6 +13,7 @@ from marl_envs.adapters.arrays import ArrayEngine, Arrays
 from marl_envs.adapters.base import flat_layout
 from marl_envs.adapters.infos import info_entries
 from marl_envs.adapters.spaces import Actions, Array, fitted, leaves_of
+from marl_envs.core import rules
 from marl_envs.core.env import default_device
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ACTION, DONE, OBSERVATION, REWARD, TERMINATED, TRUNCATED
@@ -67,7 +68,7 @@ class SingleAgentEngine(ArrayEngine):
             truncated = self.blank[TRUNCATED,]
         else:
             truncated = _column(truncated, TRUNCATED, len(rows), _BOOL)
-            done = terminated | truncated
+            done = rules.is_done(terminated, truncated)
         new: Arrays = {
             (DONE,): done,
             (TERMINATED,): terminated,

@@ -12,9 +12,18 @@ from torchrl.data import TensorSpec
 
 from marl_envs.authoring.group import Group
 from marl_envs.authoring.results import HookReader
+from marl_envs.core import rules
 from marl_envs.core.actions import ActionRule, counted_actions
 from marl_envs.core.edge import Edge
-from marl_envs.core.engine import NO_ARGS, Engine, ResetArgs, redraw_finished, with_frozen_rows
+from marl_envs.core.engine import (
+    NO_ARGS,
+    Engine,
+    ResetArgs,
+    no_row_stepped,
+    paid,
+    redraw_finished,
+    with_frozen_rows,
+)
 from marl_envs.core.errors import ContractError, InputError, suggest
 from marl_envs.core.keys import ACTION, REWARD, ROOT, Frame, Key, as_key, nested_key, show
 from marl_envs.core.layout import Layout, zeros
@@ -90,7 +99,7 @@ class LivesEngine(Engine):
     def step(self, inputs: Frame, active: Tensor | None) -> Frame:
         layout, before, clock = self.layout, self.current, self.clock
         if active is not None and not may_be_set(active):
-            return {**before, **layout.no_rewards}
+            return no_row_stepped(layout, before)
         saved = None if active is None else self._saved_rows()
         clock.steps = clock.steps + (clock.one if active is None else active)
         clock.enter("step")
@@ -213,22 +222,23 @@ class LivesEngine(Engine):
         if self._nobody_left(level):
             frame[reward] = result[reward].clone()
         else:
-            frame[reward] = torch.where(alive, result[reward], self.layout.no_rewards[reward])
+            frame[reward] = paid(self.layout, reward, result[reward], before)
         done, terminated, truncated = level.flags
         for key in terminated, truncated:
             frame[key] = (
-                torch.where(alive, result[key], before[key]) if key in result else before[key]
+                rules.end_flag(before[key], alive, result[key]) if key in result else before[key]
             )
         cut = None if frame[truncated] is false else frame[truncated]
         frame[done], _, _ = complete_flags(None, frame[terminated], cut, false)
-        frame[level.alive] = alive if frame[done] is false else alive > frame[done]
+        frame[level.alive] = alive if frame[done] is false else rules.lives_on(alive, frame[done])
         if level.spawns:
             respawn, asked = self._groups[path].respawn, result.get((*path, SPAWN))
             if asked is None:
                 frame[level.spawning] = frame[done] if respawn else before[level.spawning]
             else:
-                taken = frame[level.alive] if respawn else frame[level.alive] | frame[done]
-                frame[level.spawning] = before[level.spawning] | (asked > taken)
+                frame[level.spawning] = rules.spawning(
+                    before[level.spawning], asked, frame[level.alive], frame[done], respawn
+                )
 
     def _advance_root(self, result: Frame, frame: Frame) -> None:
         done, terminated, truncated = self._root.flags
@@ -240,7 +250,7 @@ class LivesEngine(Engine):
             derived = derived_ending(self._deciders, frame, self._ends_when == "any", may_truncate)
             ended, cut = _either(ended, derived[0]), _either(cut, derived[1])
         if self._max_steps is not None:
-            cut = _either(cut, self.clock.steps >= self._max_steps)
+            cut = _either(cut, rules.out_of_time(self.clock.steps, self._max_steps))
         frame[done], frame[terminated], frame[truncated] = complete_flags(
             None, ended, cut, self._false[ROOT]
         )

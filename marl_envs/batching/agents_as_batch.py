@@ -9,7 +9,8 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from marl_envs.batching.views import View
-from marl_envs.core.engine import Engine, ResetArgs, with_frozen_rows
+from marl_envs.core import rules
+from marl_envs.core.engine import Engine, ResetArgs, paid, with_frozen_rows
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ALIVE, DONE, FLAGS, NEXT, ROOT, SPAWNING, Frame, Key, is_under, show
 from marl_envs.core.layout import Layout, Specs, flag_spec, flag_specs
@@ -22,6 +23,7 @@ from marl_envs.core.masks import (
     may_be_set,
     passed_down,
 )
+from marl_envs.core.rules import and_not
 from marl_envs.core.seeding import Seeding
 from marl_envs.core.specs import groups_of
 from marl_envs.core.stage import Stage
@@ -95,8 +97,9 @@ class AgentRows(Stage):
         stepping = None
         if active is not None:
             stepping = align(active, self.below.layout.tree.row_shape)
-            waiting = self.current[(ALIVE,)] > active
-            if (waiting & align(stepping, self._shape)).any():
+            # A row that is done may wait on its own: its place is empty, or has just been taken.
+            living = rules.lives_on(self.current[(ALIVE,)], self.current[(DONE,)])
+            if (and_not(living, active) & align(stepping, self._shape)).any():
                 raise InputError(
                     "'_step' must be the same for all living agents of one simulation."
                 )
@@ -107,16 +110,19 @@ class AgentRows(Stage):
         frame = self._lift(after, self.layout.outputs)
         # An empty place ends on every step, so that nothing is carried into the life that follows.
         if may_be_set(broken := ~(self.current[(ALIVE,)] & frame[(ALIVE,)])):
-            empty = broken > frame[(DONE,)]
+            empty = and_not(broken, frame[(DONE,)])
             frame.update({(name,): frame[(name,)] | empty for name in FLAGS[:2]})
         if self.layout.foreign:  # Such an env may go on paying the dead, or the whole team.
             for key in self.layout.rewards:
-                there = align(self.current[(ALIVE,)], frame[key].shape)
-                frame[key] = torch.where(there, frame[key], self.layout.no_rewards[key])
+                frame[key] = paid(self.layout, key, frame[key], self.current)
         self._active = active
-        return (
-            frame if active is None else with_frozen_rows(self.layout, frame, self.current, active)
-        )
+        if active is None:
+            return frame
+        # A waiting row still shows who has come or gone, since its reset depends on that.
+        changed = frame[(ALIVE,)] ^ self.current[(ALIVE,)]
+        shown = with_frozen_rows(self.layout, frame, self.current, active)
+        shown[(ALIVE,)] = shown[(ALIVE,)] ^ and_not(changed & self.current[(DONE,)], active)
+        return shown
 
     def masks_from_below(self, masks: Masks | None, after: Frame) -> Masks | None:
         return automatic_masks(self.layout.tree, after, self._active)
@@ -127,7 +133,7 @@ class AgentRows(Stage):
         if below.layout.births_in_step:
             # An agent that joined within the last step is done and alive: its life has just begun.
             joined = self.current[(ALIVE,)] & self.current[(DONE,)]
-            masks = Masks(masks.tree, {ROOT: masks.given[ROOT] > joined})
+            masks = Masks(masks.tree, {ROOT: and_not(masks.given[ROOT], joined)})
         return agent_rows_below(below.layout.tree, self._level, below.current, masks)
 
     def reset_below(self, masks: Masks | None, args: ResetArgs) -> Frame:
@@ -142,7 +148,7 @@ class AgentRows(Stage):
         running = frame[(ALIVE,)]
         for key in self.layout.flags:
             old = self._false if masks is None else masks.blend(key, self._false, self.current[key])
-            frame[key] = old > running
+            frame[key] = and_not(old, running)
         return frame
 
     def seed(self, seeding: Seeding) -> None:

@@ -11,7 +11,14 @@ from torch import Tensor
 
 from marl_envs.batching.recovery import Recovery
 from marl_envs.batching.transport import Calls, Transport
-from marl_envs.core.engine import NO_ARGS, Engine, Outcome, ResetArgs, with_frozen_rows
+from marl_envs.core.engine import (
+    NO_ARGS,
+    Engine,
+    Outcome,
+    ResetArgs,
+    no_row_stepped,
+    with_frozen_rows,
+)
 from marl_envs.core.errors import InputError, WorkerError
 from marl_envs.core.keys import FAULTED, Frame
 from marl_envs.core.layout import flag_spec
@@ -150,7 +157,9 @@ class BatchEngine(Engine):
 
     def save(self) -> Layers:
         if self._lost or self._ahead:
-            raise InputError("A worker has just been restarted. Take a step first, then save.")
+            raise InputError(
+                "A worker has just been restarted. Call step_and_maybe_reset first, then save."
+            )
         try:
             shards = self.call_all("save")
         except WorkerError as error:
@@ -190,16 +199,22 @@ class BatchEngine(Engine):
     ) -> _Stepped:
         """Fill in the shards that were not `woken`, and end those `reporting` that were lost."""
         layout, lost = self.layout, self._lost | self.recovery.recover()
+        partly: set[int] = set()  # their waiting rows must not show the new episode yet
         if lost or self._ahead:
             self._lost = lost.difference(reporting)
             lost -= self._lost
-            self._ahead = self._ahead.difference(woken, lost) | self._lost
+            if active is not None:
+                counts = self._by_shard(active)
+                partly = {i for i in self._ahead - lost if 0 < counts[i] < self._rows_each}
+            self._ahead = self._ahead.difference(woken, lost) | self._lost | partly
             if not then_reset:
                 self._ahead |= lost
         if lost:
             first = self.transport.refresh("reset", {})
-        if len(woken) < self._count:
-            moved = self.workers.rows(layout, {*woken, *lost})
+        if len(woken) < self._count or partly:
+            moved = self.workers.rows(layout, {*woken, *lost} - partly)
+            if partly and moved is not None and active is not None:
+                moved = moved | active
             if moved is not None:
                 after = with_frozen_rows(layout, after, self._before, moved)
                 first = first and with_frozen_rows(layout, first, self._before, moved)
@@ -210,7 +225,7 @@ class BatchEngine(Engine):
             return after, first, active
         faulted = layout.step_mask_spec.zero()
         faulted[sorted(lost)] = True
-        invented = cut_short(layout.tree, {**self._before, **layout.no_rewards})
+        invented = cut_short(layout.tree, no_row_stepped(layout, self._before))
         invented[(FAULTED,)] = faulted
         after = {key: pick(align(faulted, x.shape), invented[key], x) for key, x in after.items()}
         return after, first, None if active is None else active | faulted

@@ -18,7 +18,7 @@ from torchrl.data import (
     TensorSpec,
 )
 
-from marl_envs.core import internals
+from marl_envs.core import internals, rules
 from marl_envs.core.conform import conform, form_of
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ACTING, Frame, Key, show
@@ -72,6 +72,13 @@ class ActionRule:
         return InputError(f"{show(self.key)} must be {expected}; got {got} at index {at}.{hint}")
 
 
+_Doubt = tuple[ActionRule, Tensor, Tensor]  # an action, and where it is at fault
+
+
+def _first_refusal(doubtful: list[_Doubt]) -> InputError:
+    return next(rule.refusal(action, bad) for rule, action, bad in doubtful if bad.any())
+
+
 class ActionChecker:
     """Turns a caller's input into valid values of what the env reads."""
 
@@ -84,6 +91,26 @@ class ActionChecker:
         }
 
     def read(self, given: Frame, current: Frame, active: Tensor | None) -> Frame:
+        inputs, doubtful = self._read(given, current, active)
+        # One question to the device, however many actions there are.
+        if doubtful and torch.stack([bad.any() for _, _, bad in doubtful]).any():
+            raise _first_refusal(doubtful)
+        return inputs
+
+    def read_and_look(
+        self, given: Frame, current: Frame, active: Tensor | None, mask: Tensor
+    ) -> tuple[Frame, bool]:
+        """`read`, and whether any of `mask` is set, in the same question to the device."""
+        inputs, doubtful = self._read(given, current, active)
+        faults = torch.stack([mask.any(), *(bad.any() for _, _, bad in doubtful)])
+        refused, is_set = divmod(int(2 * faults[1:].any() + faults[0]), 2)
+        if refused:
+            raise _first_refusal(doubtful)
+        return inputs, bool(is_set)
+
+    def _read(
+        self, given: Frame, current: Frame, active: Tensor | None
+    ) -> tuple[Frame, list[_Doubt]]:
         layout = self._layout
         inputs = self._other_inputs(given) if layout.foreign or layout.states else {}
         doubtful = []
@@ -106,10 +133,7 @@ class ActionChecker:
                 whole = bad.any(-1, keepdim=True) if rule.one_hot else bad
                 inputs[key], bad = torch.where(whole, rule.idle, action), bad & counts
             doubtful.append((rule, action, bad))
-        # One question to the device, however many actions there are.
-        if doubtful and torch.stack([bad.any() for _, _, bad in doubtful]).any():
-            raise next(rule.refusal(action, bad) for rule, action, bad in doubtful if bad.any())
-        return inputs
+        return inputs, doubtful
 
     def _other_inputs(self, given: Frame) -> Frame:
         layout = self._layout
@@ -141,7 +165,7 @@ def counted_actions(
         for mask in present, current.get((*level.path, ACTING)):
             if mask is not None and mask.dtype == torch.bool:
                 mask = layout.tree.fit(mask, key, shape)
-                counts = mask if counts is None else counts & mask
+                counts = mask if counts is None else rules.acts(counts, mask)
     return counts
 
 

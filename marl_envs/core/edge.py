@@ -11,14 +11,23 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from marl_envs.core.actions import ActionChecker
-from marl_envs.core.engine import Engine, ResetArgs
+from marl_envs.core.engine import Engine, Outcome, ResetArgs, with_frozen_rows
 from marl_envs.core.errors import CallOrderError, InputError, WorkerError
 from marl_envs.core.internals import set_unchecked
-from marl_envs.core.keys import NEXT, RESET, Frame
-from marl_envs.core.masks import Masks, automatic_masks, passed_down, spawn_masks
+from marl_envs.core.keys import NEXT, RESET, Frame, Key, nested_key
+from marl_envs.core.masks import (
+    Masks,
+    automatic_masks,
+    finished_rows,
+    may_be_set,
+    passed_down,
+    spawn_masks,
+    without_rows,
+)
 from marl_envs.core.packing import Packer, cloner
 from marl_envs.core.pending import Workers
 from marl_envs.core.requests import read_mask, read_options, take_reset_masks, take_step_mask
+from marl_envs.core.rules import and_not
 
 Result = TypeVar("Result")
 
@@ -57,7 +66,14 @@ class Edge:
         # Only TorchRL code reads back the observations in a step's input.
         unread = () if layout.foreign else layout.observed.keys() - layout.states.keys()
         self._unpack_step = Packer(layout, skip=unread).unpack
-        self._spawns = any(level.spawns for level in layout.tree.below)
+        tree = layout.tree
+        self._spawning = [level for level in tree.below if level.spawns]
+        self._input_flags = [key for top in tree.tops for key in top.flags]
+        self._input_flags += [level.spawning for level in self._spawning]
+        # Most envs have one flag for a whole row, which is quicker to read than a reduction.
+        whole = [top.shape for top in tree.tops] == [tree.row_shape]
+        self._row_done = tree.tops[0].done if whole else None
+        self._cancelled: Tensor | None = None  # endings that a wrapper of TorchRL's has cleared
         # What an input doesn't hand on to the next input.
         self._spent = {*layout.outputs, *((*path, RESET) for path in layout.nodes)}
 
@@ -79,25 +95,73 @@ class Edge:
 
     def step(self, data: TensorDictBase) -> TensorDictBase:
         """What goes under "next"."""
-        given, inputs, active = self._read_step(data)
-        due = self.engine.current
-        after = self.run(self.engine.step, inputs, active)
-        # A caller that never resets agents gets their new lives one step late.
-        late = spawn_masks(self.layout.tree, due, after, active) if self._spawns else None
-        if late is not None:
-            first = self.run(self.engine.reset, late)
-            after = {**after, **{key: first[key] for key in self._observed}}
+        current, given, step_mask = self._read_step(data)
+        inputs, active = self.read_inputs(given, current, step_mask)
+        return self.after(self._step_and_spawn(inputs, active, current), given)
+
+    def step_in_wrapper(self, data: TensorDictBase) -> TensorDictBase:
+        """`step` beneath TorchRL's transforms, which may end rows, or step again with one input."""
+        layout, tree = self.layout, self.layout.tree
+        current, given, step_mask = self._read_step(data)
+        ended, cancelled, self._cancelled = self.ended_rows(current), self._cancelled, None
+        if ended is not None and cancelled is not None:
+            ended = and_not(ended, cancelled)
+        shown = {**current, **self._flags_in(data, self._input_flags)}
+        outside = and_not(finished_rows(tree, shown), finished_rows(tree, current))
+        if layout.can_freeze:
+            ended = outside if ended is None else ended | outside
+        inputs, active = self._without_ended(given, current, step_mask, ended)
+        # A new life waits until the caller has seen the old one end.
+        due = {x.spawning: current[x.spawning] & shown[x.spawning] for x in self._spawning}
+        after = self._step_and_spawn(inputs, active, due)
+        if (active is not None or not layout.can_freeze) and may_be_set(outside):
+            after = with_frozen_rows(layout, after, shown, ~outside)
         return self.after(after, given)
+
+    def note_outer_ending(self, after: TensorDictBase) -> None:
+        """Let the rows go on whose ending a transform outside has cleared in `after`."""
+        tree, current = self.layout.tree, self.engine.current
+        if current:
+            shown = {**current, **self._flags_in(after, [top.done for top in tree.tops])}
+            self._cancelled = and_not(finished_rows(tree, current), finished_rows(tree, shown))
 
     def step_frames(self, given: Frame, active: Tensor | None) -> Frame:
         """A step for a caller that resets what is due. It gets the engine's own tensors."""
-        inputs = self.actions.read(given, self._require_started("step"), active)
+        inputs, active = self.read_inputs(given, self._require_started("step"), active)
         return self.run(self.engine.step, inputs, active)
+
+    def ended_rows(self, current: Frame) -> Tensor | None:
+        """The rows that wait for their reset; None if there are known to be none."""
+        ended = (
+            current[self._row_done] if self._row_done else finished_rows(self.layout.tree, current)
+        )
+        return ended if may_be_set(ended) else None
+
+    def read_inputs(
+        self, given: Frame, current: Frame, step_mask: Tensor | None
+    ) -> tuple[Frame, Tensor | None]:
+        """The checked inputs, and the rows that step: `step_mask` itself unless some have ended.
+
+        Only the outermost layer makes rows wait, so that a transform can still cancel an ending.
+        """
+        return self._without_ended(given, current, step_mask, self.ended_rows(current))
+
+    def step_then_reset(
+        self, inputs: Frame, active: Tensor | None, step_mask: Tensor | None
+    ) -> Outcome:
+        """The engine's `step_and_reset`, which also resets the rows of `step_mask` that waited."""
+        engine = self.engine
+        if active is step_mask:
+            return engine.step_and_reset(inputs, active)
+        after = engine.step(inputs, active)
+        masks = automatic_masks(self.layout.tree, after, step_mask)
+        return Outcome(after, after if masks is None else engine.reset(masks), masks)
 
     def step_and_reset(self, data: TensorDictBase) -> TensorDictBase:
         """Add "next" to `data`, and return the next input."""
-        given, inputs, active = self._read_step(data)
-        after, first, masks = self.run(self.engine.step_and_reset, inputs, active)
+        current, given, step_mask = self._read_step(data)
+        inputs, active = self.read_inputs(given, current, step_mask)
+        after, first, masks = self.run(self.step_then_reset, inputs, active, step_mask)
         # Most steps have no ending to pass down, and most endings are gone after the reset.
         lasting = active is not None or self.layout.tree.has_middle
         ended = masks is not None and masks.ends_episodes()
@@ -201,10 +265,41 @@ class Edge:
         return current
 
     def _read_step(self, data: TensorDictBase) -> tuple[Frame, Frame, Tensor | None]:
+        """The current frame, the input's entries, and its `_step`."""
         current = self._require_started("step")
         given = self._unpack_step(data)
-        active = take_step_mask(self.layout, given)
-        return given, self.actions.read(given, current, active), active
+        return current, given, take_step_mask(self.layout, given)
+
+    def _without_ended(
+        self, given: Frame, current: Frame, step_mask: Tensor | None, ended: Tensor | None
+    ) -> tuple[Frame, Tensor | None]:
+        if ended is None:
+            return self.actions.read(given, current, step_mask), step_mask
+        active = without_rows(step_mask, ended)
+        waiting = ended if step_mask is None else ended & step_mask
+        if waiting.is_cpu:
+            inputs, some_wait = self.actions.read(given, current, active), may_be_set(waiting)
+        else:
+            inputs, some_wait = self.actions.read_and_look(given, current, active, waiting)
+        return inputs, active if some_wait else step_mask
+
+    def _step_and_spawn(self, inputs: Frame, active: Tensor | None, due: Frame) -> Frame:
+        """A caller that never resets agents gets the lives that were `due` one step late."""
+        after = self.run(self.engine.step, inputs, active)
+        late = spawn_masks(self.layout.tree, due, after, active) if self._spawning else None
+        if late is None:
+            return after
+        first = self.run(self.engine.reset, late)
+        return {**after, **{key: first[key] for key in self._observed}}
+
+    def _flags_in(self, data: TensorDictBase, keys: list[Key]) -> Frame:
+        """Those of `keys` that no transform outside has renamed, dropped or reshaped."""
+        specs, found = self.layout.observed, {key: data.get(nested_key(key), None) for key in keys}
+        return {
+            key: flag.to(self.layout.device)
+            for key, flag in found.items()
+            if flag is not None and (flag.shape, flag.dtype) == (specs[key].shape, torch.bool)
+        }
 
     def run(self, call: Callable[..., Result], *args: Any) -> Result:
         before = self.engine.current

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from marl_envs.core.errors import ContractError
@@ -121,6 +122,20 @@ def is_machinery(value: Any) -> bool:
     return (
         type(value).__module__.startswith("marl_envs.core.") and type(value).__name__ != "SavedRows"
     )
+
+
+def no_row_stepped(layout: Layout, before: Frame) -> Frame:
+    """The result of a step that every row sat out."""
+    return {**before, **layout.no_rewards}
+
+
+def paid(layout: Layout, key: Key, reward: Tensor, before: Frame) -> Tensor:
+    """The reward at `key`, with 0 for the agents that were not alive `before` the step."""
+    level = layout.tree.owner(key)
+    if level is None or not level.has_alive:
+        return reward
+    alive = layout.tree.fit(before[level.alive], key, reward.shape)
+    return torch.where(alive, reward, layout.no_rewards[key])
 
 
 def with_frozen_rows(layout: Layout, after: Frame, before: Frame, active: Tensor) -> Frame:

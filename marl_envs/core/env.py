@@ -216,7 +216,7 @@ class Env(internals.EnvHooks):
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         wrapped.check_wrapper(self, self._edge.layout, sys._getframe(1))
-        return self._edge.step(tensordict)
+        return self._edge.step_in_wrapper(tensordict)
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         wrapped.check_collector(self, self._edge.layout)
@@ -228,6 +228,7 @@ class Env(internals.EnvHooks):
     def _after_outer_step(
         self, transition: TensorDictBase, following: TensorDictBase
     ) -> tuple[TensorDictBase, TensorDictBase]:
+        self._edge.note_outer_ending(transition[NEXT])
         wrapped.pass_endings_down(self._edge.layout, transition[NEXT])
         return transition, following
 

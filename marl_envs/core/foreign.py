@@ -16,6 +16,7 @@ from marl_envs.core.engine import (
     Outcome,
     ResetArgs,
     is_machinery,
+    no_row_stepped,
     redraw_finished,
     with_frozen_rows,
 )
@@ -60,7 +61,7 @@ class ForeignEngine(Engine):
     def step(self, inputs: Frame, active: Tensor | None) -> Frame:
         layout = self.layout
         if active is not None and not active.any():
-            return {**self.current, **layout.no_rewards}
+            return no_row_stepped(layout, self.current)
         given = self._step_input(inputs)
         if active is not None:
             given[(STEP,)] = watched = active.clone().as_subclass(_Watched)

@@ -46,6 +46,7 @@ class Layout:
     foreign: bool = False  # TorchRL code below may read any key of a step's input
     births_in_step: bool = False  # agents may come alive with no reset
     can_freeze: bool = True  # known to honour a false `_step` in any row
+    can_wait: bool = True  # can step some rows while others have ended by its own flags
     rows_interact: str = ""  # how the simulator ties its rows together, if it does
 
     @cached_property
@@ -112,6 +113,7 @@ class Layout:
             whole_rows_only=frozenset().union(*(x.whole_rows_only for x in layouts)),
             bounded=frozenset().union(*(x.bounded for x in layouts)),
             can_freeze=all(x.can_freeze for x in layouts),
+            can_wait=all(x.can_wait for x in layouts),
             foreign=any(x.foreign for x in layouts),
             births_in_step=any(x.births_in_step for x in layouts),
         )

@@ -1,6 +1,6 @@
 """The reset rule: how done flags and `_reset` masks decide what ends and what restarts.
 
-No other module decides this. Everything here is pure: tensors in, new tensors out.
+This applies the functions of `rules` over the tree of levels. Nothing here writes to a tensor.
 """
 
 from __future__ import annotations
@@ -8,12 +8,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
-from operator import or_
+from operator import and_, or_
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from marl_envs.core import rules
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import (
     ALIVE,
@@ -26,6 +27,7 @@ from marl_envs.core.keys import (
     Key,
     is_under,
 )
+from marl_envs.core.rules import and_not
 
 _MANY = 2**15  # elements
 
@@ -168,7 +170,7 @@ class Masks:
         """The part of a level's own mask that no level above covers."""
         own, parent = self.given[path], self.tree.levels[path].parent
         above = None if parent is None else self.covering(parent)
-        return own if above is None else own > align(above, own.shape)
+        return own if above is None else and_not(own, align(above, own.shape))
 
     def covers_everything(self) -> bool:
         return all(
@@ -182,7 +184,7 @@ class Masks:
         left = {}
         for path, mask in self.given.items():
             served = other.covering(path)
-            left[path] = mask if served is None else mask > align(served, mask.shape)
+            left[path] = mask if served is None else and_not(mask, align(served, mask.shape))
         return masks_of(self.tree, left)
 
     def joined(self, other: Masks | None) -> Masks:
@@ -220,7 +222,9 @@ def automatic_masks(tree: DoneTree, frame: Frame, active: Tensor | None = None) 
     """What a step's flags reset: ended episodes, and agents due to spawn. No frozen row."""
     given = {}
     for path, key in tree.triggers.items():
-        mask = frame[key] if active is None else frame[key] & align(active, frame[key].shape)
+        mask = frame[key]
+        if active is not None:
+            mask = rules.autoresets(align(active, mask.shape), mask)
         if may_be_set(mask):
             given[path] = mask
     return Masks(tree, given) if given else None
@@ -230,23 +234,20 @@ def spawn_masks(
     tree: DoneTree, due: Frame, frame: Frame, active: Tensor | None = None
 ) -> Masks | None:
     """The agents that were `due` to spawn, in rows whose episode goes on in `frame`."""
-    running = ~ended_rows(tree, frame)
-    if active is not None:
-        running = running & active
-    return masks_of(
-        tree,
-        {
-            level.path: due[level.spawning] & align(running, level.shape)
-            for level in tree.below
-            if level.spawns
-        },
-    )
+    ended, given = ended_rows(tree, frame), {}
+    for level in tree.below:
+        if level.spawns:
+            mask = rules.spawns(due[level.spawning], align(ended, level.shape))
+            if active is not None:
+                mask = rules.autoresets(align(active, level.shape), mask)
+            given[level.path] = mask
+    return masks_of(tree, given)
 
 
 def birth_masks(tree: DoneTree, before: Frame, after: Frame) -> Masks | None:
     """The agents that came alive within a step, as they may in an env that is not ours."""
     levels = [level for level in tree.below if level.has_alive]
-    return masks_of(tree, {x.path: after[x.alive] > before[x.alive] for x in levels})
+    return masks_of(tree, {x.path: and_not(after[x.alive], before[x.alive]) for x in levels})
 
 
 def agent_rows_below(tree: DoneTree, level: Level, frame: Frame, masks: Masks) -> Masks | None:
@@ -262,8 +263,9 @@ def agent_rows_below(tree: DoneTree, level: Level, frame: Frame, masks: Masks) -
     living = expand(frame[level.alive] if level.has_alive else ~frame[level.done], mask.shape)
     due = frame[level.spawning] if level.spawns else torch.zeros_like(mask)
     ended = frame[top.done] & align(mask, top.shape)
-    whole = ended | (align(mask & living, top.shape) > align(living > mask, top.shape))
-    agents = mask > align(whole, mask.shape)
+    left_out = align(and_not(living, mask), top.shape)
+    whole = ended | and_not(align(mask & living, top.shape), left_out)
+    agents = and_not(mask, align(whole, mask.shape))
     if (level is top or not level.resettable) and (agents & living).any():
         raise InputError(
             "'_reset' selects only some of a simulation's living agents, but this env resets them "
@@ -286,7 +288,7 @@ def finished_starts(tree: DoneTree, frame: Frame, masks: Masks | None) -> Masks 
 def still_ended(masks: Masks, frame: Frame) -> bool:
     """Whether `frame` shows every episode that `masks` has reset as done. Unchecked off the CPU."""
     ended = [(masks.given[x.path], frame[x.done]) for x in masks.tree.tops if x.path in masks.given]
-    return not any(mask.is_cpu and (mask > done).any() for mask, done in ended)
+    return not any(mask.is_cpu and and_not(mask, done).any() for mask, done in ended)
 
 
 def ended_rows(tree: DoneTree, frame: Frame) -> Tensor:
@@ -294,25 +296,40 @@ def ended_rows(tree: DoneTree, frame: Frame) -> Tensor:
     return reduce(or_, (align(frame[top.done], tree.row_shape) for top in tree.tops))
 
 
+def finished_rows(tree: DoneTree, frame: Frame) -> Tensor:
+    """The rows that wait for a reset, as `(*B, 1)`: those in which every top flag is true."""
+    shape = tree.row_shape
+    flags = [frame[top.done] for top in tree.tops]
+    return reduce(and_, [x if x.shape == shape else ~align(~x, shape) for x in flags])
+
+
+def without_rows(active: Tensor | None, ended: Tensor) -> Tensor:
+    """The rows that take a step: those in `active`, or all, that have not `ended`."""
+    stepping: Tensor = ~ended if active is None else rules.takes_step(active, ended)
+    return stepping
+
+
 def complete_flags(
     done: Tensor | None, terminated: Tensor | None, truncated: Tensor | None, false: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """All three flags from those that an env gave. No ending is lost."""
     if terminated is None:
-        terminated = false if done is None else done if truncated is None else done > truncated
+        terminated = false if done is None else done
+        if done is not None and truncated is not None:
+            terminated = rules.implied_terminated(done, truncated)
     elif done is not None:
-        unexplained = done > terminated
+        unexplained = rules.implied_truncated(done, terminated)
         truncated = unexplained if truncated is None else truncated | unexplained
     if truncated is None:
         return terminated, terminated, false
-    return terminated | truncated, terminated, truncated
+    return rules.is_done(terminated, truncated), terminated, truncated
 
 
 def keep_cancelled(level: Level, before: Frame, after: Frame) -> None:
     """A transform that clears `done` cancels the ending, whatever it left in the other flags."""
     if level.done in before and level.done in after:
-        cancelled = before[level.done] > after[level.done]
-        after.update({key: after[key] > cancelled for key in level.flags[1:] if key in after})
+        cancelled = and_not(before[level.done], after[level.done])
+        after.update({k: and_not(after[k], cancelled) for k in level.flags[1:] if k in after})
 
 
 def cut_short(tree: DoneTree, frame: Frame) -> Frame:
@@ -328,16 +345,33 @@ def derived_ending(
     if any_agent:
         ended = reduce(or_, (frame[group.done].any(-2) for group in groups))
     else:
-        # An agent about to join for the first time keeps the episode going.
         present = (
-            frame[x.alive] | (frame[x.spawning] > frame[x.done]) if x.spawns else frame[x.alive]
+            rules.keeps_episode_open(frame[x.alive], frame[x.spawning], frame[x.done])
+            if x.spawns
+            else frame[x.alive]
             for x in groups
         )
         ended = ~reduce(or_, (agents.any(-2) for agents in present))
     if not may_truncate:
         return ended, None
-    cut = reduce(or_, ((frame[x.done] > frame[x.flags[1]]).any(-2) for x in groups))
-    return ended > cut, ended & cut
+    cut = (rules.implied_truncated(frame[x.done], frame[x.flags[1]]).any(-2) for x in groups)
+    return rules.derived_ending(ended, reduce(or_, cut))
+
+
+def next_lives(level: Level, before: Frame, terminated: Tensor, truncated: Tensor) -> Frame:
+    """A level's flags and `alive`, once the living have ended as the last two arguments say."""
+    done, own_terminated, own_truncated = level.flags
+    alive = before[level.alive] if level.has_alive else ~before[done]
+    new = {
+        key: rules.end_flag(before[key], alive, align(cause, level.shape))
+        if may_be_set(cause)
+        else before[key]  # The same, and on a large batch many times faster.
+        for key, cause in ((own_terminated, terminated), (own_truncated, truncated))
+    }
+    new[done] = rules.is_done(new[own_terminated], new[own_truncated])
+    if level.has_alive:
+        new[level.alive] = rules.lives_on(alive, new[done])
+    return new
 
 
 def passed_down(tree: DoneTree, frame: Frame) -> Frame:
@@ -349,21 +383,12 @@ def passed_down(tree: DoneTree, frame: Frame) -> Frame:
     new: Frame = {}
     for level in tree.below:
         assert level.parent is not None
-        done, terminated, truncated = level.flags
-        _, above_terminated, above_truncated = tree.levels[level.parent].flags
-        above = new if above_terminated in new else frame
-        running = frame[level.alive] if level.has_alive else ~frame[done]
-        for own, parent in (terminated, above_terminated), (truncated, above_truncated):
-            if may_be_set(above[parent]):
-                new[own] = torch.where(running, align(above[parent], level.shape), frame[own])
-            else:  # The same, and on a large batch many times faster.
-                new[own] = frame[own] > running
-        new[done] = new[terminated] | new[truncated]
-        if level.has_alive:
-            new[level.alive] = running > new[done]
+        done, terminated, truncated = tree.levels[level.parent].flags
+        above = new if terminated in new else frame
+        new.update(next_lives(level, frame, above[terminated], above[truncated]))
         if level.spawns:
-            over = align(above[tree.levels[level.parent].done], level.shape)
-            new[level.spawning] = frame[level.spawning] > over
+            over = align(above[done], level.shape)
+            new[level.spawning] = rules.spawns(frame[level.spawning], over)
     return new
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from marl_envs.core import rules
 from marl_envs.core.conform import conform, form_of
 from marl_envs.core.errors import ContractError
 from marl_envs.core.keys import NEXT, RESET, STEP, Frame, Key, show
@@ -70,7 +71,7 @@ class OutputReader:
                 frame.get(done), frame.get(terminated), frame.get(truncated), self._blank[done]
             )
             if level.has_alive and level.alive in frame:
-                frame[level.alive] = frame[level.alive] > frame[done]
+                frame[level.alive] = rules.lives_on(frame[level.alive], frame[done])
         return frame
 
     def _missing(self, key: Key) -> ContractError:

@@ -13,6 +13,7 @@ from marl_envs.core.errors import CallOrderError
 from marl_envs.core.keys import Frame
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, align, may_be_set, pick
+from marl_envs.core.rules import and_not
 
 
 class Workers:
@@ -55,7 +56,9 @@ class Workers:
         whole = masks.whole_rows().view(self.count, -1).all(1).tolist()
         if any(touched[worker] for worker in self.pending):
             self.require_idle("reset those rows")
-        self.require_sound("reset those rows", [x for x in self.failed if touched[x] > whole[x]])
+        self.require_sound(
+            "reset those rows", [x for x in self.failed if and_not(touched[x], whole[x])]
+        )
         return [worker for worker in self.failed if whole[worker]]
 
     def rows(self, layout: Layout, chosen: Collection[int]) -> Tensor | None:

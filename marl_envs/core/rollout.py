@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from marl_envs.core import internals
+from marl_envs.core import internals, rules
 from marl_envs.core.edge import Edge
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import NEXT, STEP, nested_key, whole_number
@@ -137,7 +137,7 @@ def _until_done(
             data.set("mask", running.squeeze(-1))
         steps.append(data.to(storing_device) if storing_device else data)
         current = edge.engine.current
-        running = running > ended_rows(layout.tree, current)
+        running = rules.takes_step(running, ended_rows(layout.tree, current))
         if count == max_steps or not (running.any() if break_when_all_done else running.all()):
             break
         due = spawn_masks(layout.tree, current, current)

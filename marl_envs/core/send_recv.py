@@ -15,11 +15,11 @@ from torchrl.data import NonTensor
 
 from marl_envs.core.conform import conform
 from marl_envs.core.edge import Edge, Part
-from marl_envs.core.engine import Outcome
+from marl_envs.core.engine import Engine, Outcome, with_frozen_rows
 from marl_envs.core.errors import CallOrderError, InputError
 from marl_envs.core.internals import set_unchecked
 from marl_envs.core.keys import NEXT, STEP, Frame, Key, show, whole_number
-from marl_envs.core.masks import may_be_set
+from marl_envs.core.masks import automatic_masks, may_be_set, without_rows
 from marl_envs.core.packing import Packer
 from marl_envs.core.requests import read_mask
 
@@ -41,6 +41,7 @@ class Mailbox:
         self._forms: dict[Key, Any] = {}
         self._step_mask = layout.step_mask_spec.zero()
         self._masked: dict[int, bool] = {}  # whether a worker's input had a `_step`
+        self._waiting: dict[int, Tensor] = {}  # by worker: the rows that had ended when it was sent
         self._outcome: Outcome | None = None  # of an env with no workers, which steps at once
         self._token = object()
         self._latest: tuple[Any, Tensor | None] = None, None  # the last next input, and its places
@@ -76,15 +77,22 @@ class Mailbox:
             if may_be_set(~step_mask):
                 active = self._step_mask if active is None else active & self._step_mask
         try:
-            inputs = edge.actions.read(whole, current, active)
+            inputs, stepping = edge.read_inputs(whole, current, active)
         except InputError as error:
             if " at index " in str(error) and chosen != list(range(self._workers.count)):
                 raise InputError(f"{error} The index is into the whole batch.") from None
             raise
         if edge.engine.workers is None:
-            self._outcome = edge.run(edge.engine.step_and_reset, inputs, active)
+            self._outcome = edge.run(edge.step_then_reset, inputs, stepping, active)
         else:
-            edge.run(edge.engine.send, inputs, active, chosen)
+            # Where rows can't be frozen, those that have ended move on, and `recv` hides that.
+            edge.run(
+                edge.engine.send, inputs, stepping if self._layout.can_freeze else active, chosen
+            )
+            for worker in chosen if self._waiting else ():
+                self._waiting.pop(worker, None)
+            if stepping is not None and stepping is not active:
+                self._waiting.update(dict.fromkeys(chosen, without_rows(active, stepping)))
         self._workers.pending += chosen
         self._workers.sender = self._token
         self._masked.update(dict.fromkeys(chosen, step_mask is not None))
@@ -100,7 +108,7 @@ class Mailbox:
             )
         self._require_ours()
         chosen = sorted(self._workers.ready(least)[:count])
-        after, first, masks = self._outcome or edge.run(edge.engine.receive, chosen)
+        after, first, masks = self._outcome or edge.run(self._receive, edge.engine, chosen)
         pending[:] = [worker for worker in pending if worker not in chosen]
         part, masked = self._part(chosen), [self._masked.pop(worker) for worker in chosen]
         given = {key: part.take(value) for key, value in self._kept.items()}
@@ -127,6 +135,24 @@ class Mailbox:
         if data is latest and places is not None:
             return places.cpu(), True
         return None if size[0] % self._places.shape[1] else (torch.arange(size[0]), False)
+
+    def _receive(self, engine: Engine, chosen: list[int]) -> Outcome:
+        """The engine's `receive`, and the reset of the rows that had ended before the step."""
+        layout, before = self._layout, engine.current
+        after, first, masks = outcome = engine.receive(chosen)
+        waited = None
+        for worker in self._waiting.keys() & chosen:
+            mask, rows = self._waiting.pop(worker), self._workers.rows(layout, [worker])
+            mask = mask if rows is None else mask & rows
+            waited = mask if waited is None else waited | mask
+        if waited is None:
+            return outcome
+        after = with_frozen_rows(layout, after, before, ~waited)
+        wanted = automatic_masks(layout.tree, after, waited)
+        left = wanted and wanted.without(masks)
+        if left is not None:
+            first, masks = engine.reset(left), left.joined(masks)
+        return Outcome(after, first, masks)
 
     def _require_ours(self) -> None:
         if self._workers.pending and self._workers.sender is not self._token:

@@ -7,12 +7,20 @@ from functools import cached_property
 
 from torch import Tensor
 
-from marl_envs.core.engine import NO_ARGS, Engine, Outcome, ResetArgs, is_machinery
+from marl_envs.core.engine import (
+    NO_ARGS,
+    Engine,
+    Outcome,
+    ResetArgs,
+    is_machinery,
+    with_frozen_rows,
+)
 from marl_envs.core.keys import Frame
 from marl_envs.core.layout import Layout
-from marl_envs.core.masks import Masks, automatic_masks
+from marl_envs.core.masks import Masks, automatic_masks, finished_rows, may_be_set
 from marl_envs.core.parts import Holdings, Layers, Span
 from marl_envs.core.pending import Sent
+from marl_envs.core.rules import and_not
 from marl_envs.core.seeding import Seeding
 
 
@@ -27,6 +35,11 @@ class Stage(Engine):
         self.layout = layout
         self.current = {}
         self.workers = below.workers
+
+    @property
+    def moves_waiting_rows(self) -> bool:
+        """Whether the rows that this stage has ended move on beneath it, which it must hide."""
+        return self.may_end and not self.below.layout.can_freeze
 
     @abstractmethod
     def stepped(self, after: Frame, inputs: Frame, active: Tensor | None) -> Frame:
@@ -55,6 +68,8 @@ class Stage(Engine):
 
     def step(self, inputs: Frame, active: Tensor | None) -> Frame:
         inputs, stepping = self.inputs_below(inputs, active)
+        if stepping is not None and self.moves_waiting_rows:
+            stepping = self._with_waiting_rows(stepping)
         after = self.below.step(inputs, stepping)
         self.current = self.stepped(after, self.remembered(inputs), active)
         return self.current
@@ -103,6 +118,21 @@ class Stage(Engine):
     def _sent(self) -> Sent:
         assert self.workers is not None
         return Sent(self.workers, self.layout)
+
+    def _with_waiting_rows(self, stepping: Tensor) -> Tensor:
+        """`stepping`, and unless no row steps, the rows that only this stage has ended."""
+        here = finished_rows(self.layout.tree, self.current).to(stepping.device)
+        own: Tensor = and_not(here, finished_rows(self.below.layout.tree, self.below.current))
+        return stepping | (own & stepping.any())
+
+    def _still_waiting(self, first: Frame, masks: Masks | None) -> Frame:
+        """A reset's result, in which the waiting rows outside `masks` show what they did."""
+        if masks is None or not self.moves_waiting_rows:
+            return first
+        waiting = and_not(finished_rows(self.layout.tree, self.current), masks.rows())
+        if not may_be_set(waiting):
+            return first
+        return with_frozen_rows(self.layout, first, self.current, ~waiting)
 
     def _lifted(self, outcome: Outcome, inputs: Frame, active: Tensor | None) -> Outcome:
         after, first, masks = outcome

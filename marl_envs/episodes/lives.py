@@ -8,7 +8,7 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase
 from torch import Tensor
 
-from marl_envs.core import keys
+from marl_envs.core import keys, rules
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import NEXT, Key, as_key, nested_key, show
 from marl_envs.episodes.padding import MASK, finish_padding, steps_mask
@@ -105,7 +105,7 @@ def _by_agent(data: TensorDictBase, path: Key) -> TensorDictBase:
     for mask in map(per_row, (MASK, ("collector", MASK), keys.STEP)):
         stepped = stepped if mask is None else stepped & mask
     if (faulted := per_row((NEXT, keys.FAULTED))) is not None:
-        ended_here, stepped = stepped, stepped & ~faulted
+        ended_here, stepped = stepped, rules.takes_step(stepped, faulted)
     else:
         ended_here = stepped
     # A reset by hand leaves no done flag behind, but shows in these.
@@ -126,7 +126,7 @@ def _lives(steps: TensorDictBase) -> tuple[Tensor, Tensor]:
     """Which steps count, and a number for the life of each."""
     alive = steps.get(keys.ALIVE, None)
     alive = ~steps[keys.DONE] if alive is None else alive
-    counted = steps["_stepped"] & alive.reshape(steps.shape)
+    counted = rules.earns(alive.reshape(steps.shape), steps["_stepped"])
     begins = steps["_begins"].clone()
     begins[..., 1:] |= (steps[NEXT, keys.DONE].reshape(steps.shape) & counted)[..., :-1]
     return counted, begins.flatten().cumsum(0).view(steps.shape)

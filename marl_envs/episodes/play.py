@@ -13,10 +13,12 @@ from numpy.typing import NDArray
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
+from marl_envs.core import rules
 from marl_envs.core.env import Env, require_env
 from marl_envs.core.errors import ContractError, InputError, suggest
 from marl_envs.core.keys import FAULTED, NEXT, Frame, whole_number
 from marl_envs.core.masks import ended_rows, passed_down, requested_masks, spawn_masks
+from marl_envs.core.rules import and_not
 from marl_envs.transforms.env import TransformedEnv
 
 DEFAULT_MAX_STEPS = 10_000
@@ -126,10 +128,13 @@ def play(
         else:
             faulted = flat(current[(FAULTED,)]) if (FAULTED,) in current else ended & False
             lost = counted & faulted
-            finished = ending > lost
+            finished = and_not(ending, lost)
             yield Moment(transition, episode, time, finished, episode[lost])
             steps -= int((time[lost] + 1).sum())
-            time, episode = (time + 1) * (counted > ended), np.where(finished, IDLE, episode)
+            time, episode = (
+                (time + 1) * rules.takes_step(counted, ended),
+                np.where(finished, IDLE, episode),
+            )
             seed_starts(lost)
             # Rows that can't wait play on, and their steps are dropped.
             restart = start_in(finished) | (faulted if layout.can_freeze else ended)

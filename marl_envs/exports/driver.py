@@ -68,7 +68,12 @@ class Driver(Edge):
         return self.actions.read(actions, self._require_started("step"), None)
 
     def step_and_reset_frames(self, actions: Frame) -> Outcome:
-        return self.run(self.engine.step_and_reset, self.check_actions(actions), None)
+        inputs, active = self.read_inputs(actions, self._require_started("step"), None)
+        return self.run(self.step_then_reset, inputs, active, None)
+
+    def ended_rows(self, current: Frame) -> Tensor | None:
+        """`Rows` says which simulations wait: one whose agents are all gone may have to go on."""
+        return None if isinstance(self.engine, AgentRows) else super().ended_rows(current)
 
     def reset_frames(self, masks: Masks | None) -> Frame:
         """Reset what `masks` select, if anything."""

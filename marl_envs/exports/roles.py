@@ -5,7 +5,7 @@ from __future__ import annotations
 from torchrl.data import Binary, NonTensor
 
 from marl_envs.adapters.spaces import Array
-from marl_envs.core import keys
+from marl_envs.core import keys, rules
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ROOT, Frame, Key, is_under, nested_key, show
 from marl_envs.core.layout import Layout, Specs
@@ -65,7 +65,7 @@ class Role:
     def present(self, frame: Frame) -> Array:
         """In which rows there is an agent, whose next step counts."""
         done = self.done.column(frame)
-        return ~done if self.alive is None else self.alive.column(frame) > done
+        return ~done if self.alive is None else rules.lives_on(self.alive.column(frame), done)
 
     def _entries(self, specs: Specs) -> dict[Route, Key]:
         """The agent's own entries by name, and those of the root that they don't hide."""

@@ -14,6 +14,7 @@ from marl_envs.adapters.spaces import Array
 from marl_envs.core.errors import CallOrderError, InputError
 from marl_envs.core.keys import ACTION_MASK, ROOT, Frame
 from marl_envs.core.masks import Masks, ended_rows, requested_masks, spawn_masks
+from marl_envs.core.rules import and_not
 from marl_envs.exports.base import Export
 from marl_envs.exports.driver import Driver
 from marl_envs.exports.roles import Role
@@ -119,7 +120,7 @@ class Rows:
         way_out = "Collect by n_step, or batch envs of one row each with SerialEnv."
         self.require_can_freeze("A step of only some rows", way_out)
         stepping = active.reshape(-1, self.per_sim).any(1).repeat(self.per_sim)
-        if (left_out := self.role.present(frame) & (stepping > active)).any():
+        if (left_out := self.role.present(frame) & and_not(stepping, active)).any():
             raise InputError(
                 f"Row {left_out.argmax()} is left out of a step, but it is a living agent of a "
                 "simulation that steps. Collect by n_step; or, where agents end together, by an "

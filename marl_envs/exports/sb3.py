@@ -13,6 +13,7 @@ from marl_envs.adapters.spaces import Array
 from marl_envs.core.errors import InputError
 from marl_envs.core.extras import require
 from marl_envs.core.keys import Frame, show
+from marl_envs.core.rules import and_not
 from marl_envs.exports.base import subclass
 from marl_envs.exports.roles import Role
 from marl_envs.exports.rows import ABSENT, RowsExport, Step
@@ -107,7 +108,7 @@ class SB3Env(RowsExport):
 
     def _note_endings(self, step: Step, ended: Array, infos: list[dict[str, Any]]) -> None:
         last = by_row(rows_of(self._observation.read(step.after), ended), len(ended))
-        cut, absent = (step.truncated > step.terminated)[ended], step.absent[ended]
+        cut, absent = and_not(step.truncated, step.terminated)[ended], step.absent[ended]
         columns = ended, cut, absent, self._returns[ended], self._lengths[ended]
         elapsed = round(time.time() - self._start, 6)
         for observation, row, is_cut, is_absent, total, length in zip(

@@ -19,14 +19,23 @@ from torchrl.data import Composite, TensorSpec
 
 from marl_envs.core import specs
 from marl_envs.core.engine import Engine, ResetArgs, is_machinery, with_frozen_rows
+from marl_envs.core.env import Env
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import FAULTED, Frame, Key, show
 from marl_envs.core.layout import Layout
-from marl_envs.core.masks import Masks, birth_masks, may_be_set, passed_down
+from marl_envs.core.masks import (
+    Masks,
+    birth_masks,
+    finished_rows,
+    may_be_set,
+    passed_down,
+    without_rows,
+)
 from marl_envs.core.outputs import OutputReader
 from marl_envs.core.packing import Packer
 from marl_envs.core.parts import Holdings
 from marl_envs.core.requests import take_reset_masks, take_step_mask
+from marl_envs.core.rules import and_not
 from marl_envs.core.seeding import Seeding
 from marl_envs.core.stage import Stage
 
@@ -99,6 +108,11 @@ class Transform(torchrl.envs.Transform):
         given = tracker.packer.unpack(tensordict)
         after = tracker.reader.after_step(next_tensordict, given)
         active = take_step_mask(tracker.below, given)
+        # Our envs hold still the rows that the input shows as done.
+        tops = tracker.below.tree.tops
+        if isinstance(tracker.base_env, Env) and all(top.done in given for top in tops):
+            ended = finished_rows(tracker.below.tree, given)
+            active = without_rows(active, ended) if may_be_set(ended) else active
         return tracker.write(tracker.stepped(after, given, active), next_tensordict)
 
     def _reset(
@@ -174,7 +188,7 @@ class Tracker:
         self.inputs, self.active = inputs, active
         faulted = self._may_fault and may_be_set(after[(FAULTED,)])
         if faulted:  # Nothing is learned or counted from a step that never happened.
-            self.active = ~after[(FAULTED,)] if active is None else active > after[(FAULTED,)]
+            self.active = without_rows(active, after[(FAULTED,)])
         values = self.transform._next(self, after)
         if self.active is not None:
             flags = {key: after[key] for key in self.below.flags} if faulted else {}
@@ -253,12 +267,15 @@ class OwnStage(Stage):
     def stepped(self, after: Frame, inputs: Frame, active: Tensor | None) -> Frame:
         for tracker in self._trackers:
             after = tracker.stepped(after, inputs, active)
+        if active is not None and self.moves_waiting_rows:
+            waiting = and_not(finished_rows(self.layout.tree, self.current), active)
+            after = with_frozen_rows(self.layout, after, self.current, ~waiting)
         return after
 
     def restarted(self, first: Frame, masks: Masks | None, args: ResetArgs) -> Frame:
         for tracker in self._trackers:
             first = tracker.restarted(first, masks)
-        return first
+        return self._still_waiting(first, masks)
 
     def seed(self, seeding: Seeding) -> None:
         for tracker in self._trackers if seeding.seed is None else ():

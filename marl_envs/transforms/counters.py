@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torchrl.data import Bounded, Unbounded
 
+from marl_envs.core import rules
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import Frame, as_key, as_keys, nested_key, whole_number
 from marl_envs.core.layout import Layout, flag_spec
@@ -71,7 +72,7 @@ class StepCounter(Transform):
                 values[slot.key] = tracker.last[slot.key] + step
         if self.max_steps is not None:
             for top in tracker.layout.tree.tops:
-                over = values[(*top.path, self.step_count_key)] >= self.max_steps
+                over = rules.out_of_time(values[(*top.path, self.step_count_key)], self.max_steps)
                 values.update({key: frame[key] | over for key in (top.done, top.flags[2])})
         return values
 

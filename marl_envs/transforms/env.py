@@ -18,7 +18,7 @@ from marl_envs.core.errors import CallOrderError, ContractError, InputError
 from marl_envs.core.foreign import close_env
 from marl_envs.core.link import engine_of
 from marl_envs.transforms.base import OwnStage, Transform
-from marl_envs.transforms.torchrl_stage import TorchRLStage
+from marl_envs.transforms.frame_skip import torchrl_layer
 
 
 class TransformedEnv(Env, torchrl.envs.TransformedEnv):
@@ -75,7 +75,7 @@ class TransformedEnv(Env, torchrl.envs.TransformedEnv):
         masks_actions = any(isinstance(part, torchrl.envs.ActionMask) for part in parts)
         self.__dict__.update(_base_actions=engine.layout.actions, _masks_actions=masks_actions)
         for ours, run in groupby(parts, lambda part: isinstance(part, Transform)):
-            engine = (OwnStage if ours else TorchRLStage)(engine, list(run))
+            engine = (OwnStage if ours else torchrl_layer)(engine, list(run))
         return engine
 
     @property

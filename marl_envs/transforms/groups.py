@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torchrl.data import TensorSpec, Unbounded
 
+from marl_envs.core import rules
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import ROOT, Frame, Key, as_keys, is_under, nested_key, show
 from marl_envs.core.layout import Layout, Specs
@@ -71,9 +72,11 @@ def taking_part(
     layout: Layout, before: Frame, active: Tensor | None, key: Key, shape: torch.Size
 ) -> Tensor | None:
     """The agents for which a step counts: alive at its start, in a row that isn't frozen."""
-    return both(
-        present(layout, before, key, shape), None if active is None else align(active, shape)
-    )
+    alive = present(layout, before, key, shape)
+    if active is None:
+        return alive
+    steps = align(active, shape)
+    return steps if alive is None else rules.earns(alive, steps)
 
 
 def both(one: Tensor | None, other: Tensor | None) -> Tensor | None:

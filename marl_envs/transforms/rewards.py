@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 
+from marl_envs.core.engine import paid
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import REWARD, Frame, show
 from marl_envs.core.layout import Layout
@@ -50,5 +51,6 @@ class TeamReward(GroupTransform):
             team = torch.where(alive, own, 0).sum(agents, keepdim=True)
             if self.reduce == "mean":
                 team = team / alive.sum(agents, keepdim=True).clamp(min=1)
-            values[slot.key] = torch.where(alive, own * (1 - self.share) + team * self.share, 0)
+            mixed = own * (1 - self.share) + team * self.share
+            values[slot.key] = paid(tracker.layout, slot.key, mixed, tracker.before)
         return values

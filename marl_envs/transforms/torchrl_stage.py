@@ -14,7 +14,7 @@ from torchrl.envs import CatFrames, Transform
 
 from marl_envs.core import internals, specs
 from marl_envs.core.actions import ActionChecker
-from marl_envs.core.engine import Engine, Outcome, ResetArgs, is_machinery, with_frozen_rows
+from marl_envs.core.engine import Engine, Outcome, ResetArgs, is_machinery, paid, with_frozen_rows
 from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import NEXT, RESET, ROOT, STEP, Frame, nested_key, show
 from marl_envs.core.layout import Layout
@@ -108,10 +108,7 @@ class TorchRLStage(Stage):
             frame[key] = torch.where(frame[key] == seen, own, frame[key])
         # A shifted reward would pay the dead.
         for key in layout.rewards:
-            level = layout.tree.owner(key)
-            if level is not None and level.has_alive:
-                alive = layout.tree.fit(self.current[level.alive], key, frame[key].shape)
-                frame[key] = torch.where(alive, frame[key], layout.no_rewards[key])
+            frame[key] = paid(layout, key, frame[key], self.current)
         self._restore(waiting)
         if active is not None:
             frame = with_frozen_rows(layout, frame, self.current, active)
@@ -225,6 +222,7 @@ class TorchRLStage(Stage):
             ),
             births_in_step=below.births_in_step,
             can_freeze=below.can_freeze,
+            can_wait=below.can_wait,
             rows_interact=below.rows_interact,
         )
 

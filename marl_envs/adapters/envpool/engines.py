@@ -15,6 +15,7 @@ from marl_envs.adapters.groups import group_layout
 from marl_envs.adapters.infos import info_entries
 from marl_envs.adapters.single_agent import SingleAgentEngine
 from marl_envs.adapters.spaces import Actions, Array, leaves_of
+from marl_envs.core import rules
 from marl_envs.core.drawing import Image
 from marl_envs.core.engine import Outcome
 from marl_envs.core.env import default_device
@@ -102,7 +103,7 @@ class OnePlayerEngine(_PoolEngine, SingleAgentEngine):
         arrays = self._read(state, len(rows))
         for key, at in self._results:
             arrays[key] = state[at][:, None]
-        arrays[TERMINATED,] = arrays[DONE,] > arrays[TRUNCATED,]
+        arrays[TERMINATED,] = rules.implied_terminated(arrays[DONE,], arrays[TRUNCATED,])
         return self.placed(rows, arrays)
 
     def step_and_reset(self, inputs: Frame, active: Tensor | None) -> Outcome:
@@ -192,14 +193,15 @@ class PlayersEngine(_PoolEngine):
         for leaf, at in self._observed:
             arrays[(_GROUP, *leaf.key)][rows] = state[at].reshape(*lead, *leaf.shape)
         done, truncated = (state[names[name]][:, None] for name in ("done", "trunc"))
-        for name, flag in (DONE, done), (TERMINATED, done > truncated), (TRUNCATED, truncated):
+        terminated = rules.implied_terminated(done, truncated)
+        for name, flag in (DONE, done), (TERMINATED, terminated), (TRUNCATED, truncated):
             arrays[name,][rows] = flag
         arrays[_GROUP, ALIVE][rows] = True
         if rewards:
             arrays[_GROUP, REWARD][rows] = state[names["reward"]].reshape(*lead, 1)
         if self._turns:
             movers = state[names["info:current_player"]][:, None]
-            acting = ((movers == np.arange(self._players)) > done)[:, :, None]
+            acting = rules.lives_on(movers == np.arange(self._players), done)[:, :, None]
             arrays[_GROUP, ACTING][rows] = acting
             legal = state[names["info:legal_action_mask"]]
             arrays[_GROUP, ACTION_MASK][rows] = legal[:, None] & acting

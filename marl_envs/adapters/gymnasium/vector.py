@@ -44,7 +44,7 @@ class VectorEngine(SingleAgentEngine):
     def __init__(self, env: Any, **settings: Any) -> None:
         spaces = env.single_observation_space, env.single_action_space
         super().__init__((env.num_envs,), spaces, **settings)
-        self.simulator, self.layout = env, replace(self.layout, can_freeze=False)
+        self.simulator, self.layout = env, replace(self.layout, can_freeze=False, can_wait=False)
         self._same_step = resets_in_step(env)
         # The rows that the env has reset by itself, and what they observed then.
         self._restarted = np.zeros(self.count, bool)

@@ -18,12 +18,13 @@ from marl_envs.adapters.isaaclab.tasks import (
     Task,
 )
 from marl_envs.core.drawing import Image
-from marl_envs.core.engine import NO_ARGS, ResetArgs
+from marl_envs.core.engine import NO_ARGS, ResetArgs, no_row_stepped
 from marl_envs.core.env import Env
 from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import DONE, ROOT, Frame
 from marl_envs.core.layout import zeros
-from marl_envs.core.masks import Masks, align
+from marl_envs.core.masks import Masks, align, without_rows
+from marl_envs.core.rules import and_not
 
 # The wrappers that `gymnasium.make` adds, which change no data.
 _PASSIVE = ("OrderEnforcing", "PassiveEnvChecker")
@@ -70,9 +71,9 @@ class _IsaacEngine(SimulatorEngine):
 
     def __init__(self, task: Task, seed: int | None, compute_final_obs: bool) -> None:
         ties = "its rows share a random stream"
-        super().__init__(replace(task.layout, can_freeze=False, rows_interact=ties), seed)
+        layout = replace(task.layout, can_freeze=False, can_wait=False, rows_interact=ties)
+        super().__init__(layout, seed)
         self.simulator, self._task, self._compute = task.base, task, compute_final_obs
-        layout = self.layout
         self._running = zeros(layout.flags)
         self._restarted = self._nowhere = self._running[DONE,]
         self._running.update({x.alive: ~self._running[x.done] for x in layout.tree.below})
@@ -88,12 +89,12 @@ class _IsaacEngine(SimulatorEngine):
         elif ROOT in masks.given:
             mask = masks.given[ROOT]
             fresh = self._firsts
-            ids = (mask > self._restarted)[:, 0].nonzero()[:, 0]
+            ids = and_not(mask, self._restarted)[:, 0].nonzero()[:, 0]
             if len(ids):
                 fresh = task.observations(task.restart(ids))
                 if self._firsts:
                     fresh = _mixed(self._restarted, self._firsts, fresh)
-            self._restarted = self._restarted > mask
+            self._restarted = and_not(self._restarted, mask)
             fresh = {**self.current, **fresh, **self._running}
             self.current = {
                 key: masks.blend(key, fresh[key], self.current[key]) for key in self.layout.observed
@@ -103,9 +104,9 @@ class _IsaacEngine(SimulatorEngine):
     def step(self, inputs: Frame, active: Tensor | None) -> Frame:
         task, before = self._task, self.current
         if active is not None and not active.any():
-            self.current = {**before, **self.layout.no_rewards}
+            self.current = no_row_stepped(self.layout, before)
             return self.current
-        waiting = before[DONE,] if active is None else before[DONE,] | ~active
+        waiting = ~without_rows(active, before[DONE,])
         if waiting.any():
             row = int(waiting.nonzero()[0, 0])
             raise cannot_wait("Isaac Lab", row, ended=bool(before[DONE,][row]))

@@ -12,7 +12,9 @@ from torchrl.data import Unbounded
 from marl_envs.adapters.base import flat_layout
 from marl_envs.adapters.groups import group_layout, groups_by_name, slot
 from marl_envs.adapters.spaces import Actions, Leaf, leaves_of
+from marl_envs.core import rules
 from marl_envs.core.conform import conform
+from marl_envs.core.engine import paid
 from marl_envs.core.env import default_device
 from marl_envs.core.errors import ContractError
 from marl_envs.core.keys import (
@@ -29,7 +31,7 @@ from marl_envs.core.keys import (
     Key,
 )
 from marl_envs.core.layout import Layout, Specs, flag_spec, zeros
-from marl_envs.core.masks import align, derived_ending
+from marl_envs.core.masks import align, derived_ending, next_lives
 
 OBSERVATION_VALID: Key = ("observation_valid",)
 
@@ -109,8 +111,8 @@ class SingleAgentTask(Task):
 
     def results(self, values: list[Any], before: Frame, restarted: Tensor) -> Frame:
         own = self._results(*values)
-        own[TRUNCATED] |= restarted > own[TERMINATED]
-        own[DONE] = own[TERMINATED] | own[TRUNCATED]
+        own[TRUNCATED] |= rules.implied_truncated(restarted, own[TERMINATED])
+        own[DONE] = rules.is_done(own[TERMINATED], own[TRUNCATED])
         return {(name,): value for name, value in own.items()}
 
     def kept_finals(self) -> Any:
@@ -172,16 +174,13 @@ class MultiAgentTask(Task):
         for group, names in self._groups.items():
             agents = [self._results(*(value[name] for value in values)) for name in names]
             own = {name: torch.stack([agent[name] for agent in agents], 1) for name in agents[0]}
-            own[TRUNCATED] |= restarted[:, None] > own[TERMINATED]
-            alive = before[group, ALIVE]
-            frame[group, REWARD] = torch.where(alive, own[REWARD], 0)
-            for name in TERMINATED, TRUNCATED:
-                frame[group, name] = torch.where(alive, own[name], before[group, name])
-            frame[group, DONE] = frame[group, TERMINATED] | frame[group, TRUNCATED]
-            frame[group, ALIVE] = ~frame[group, DONE]
+            own[TRUNCATED] |= rules.implied_truncated(restarted[:, None], own[TERMINATED])
+            frame[group, REWARD] = paid(self.layout, (group, REWARD), own[REWARD], before)
+            level = self.layout.tree.levels[group,]
+            frame.update(next_lives(level, before, own[TERMINATED], own[TRUNCATED]))
         terminated, truncated = derived_ending(self.layout.tree.below, frame, False, True)
         assert truncated is not None
-        flags = terminated | truncated, terminated, truncated
+        flags = rules.is_done(terminated, truncated), terminated, truncated
         return {**frame, **{(name,): flag for name, flag in zip(FLAGS, flags, strict=True)}}
 
     def kept_finals(self) -> Any:

@@ -17,6 +17,7 @@ from marl_envs.adapters.pettingzoo.agents import Agent
 from marl_envs.adapters.pettingzoo.state import state_is_observations, state_leaves
 from marl_envs.adapters.single_agent import common_spaces
 from marl_envs.adapters.spaces import Array, fitted
+from marl_envs.core import rules
 from marl_envs.core.drawing import Image
 from marl_envs.core.engine import NO_ARGS, ResetArgs, redraw_finished
 from marl_envs.core.env import default_device
@@ -127,7 +128,7 @@ class _Engine(ArrayEngine):
     def _set_life(
         self, arrays: Arrays, row: int, id: Any, terminated: bool = False, truncated: bool = False
     ) -> None:
-        agent, done = self._agent(id), terminated or truncated
+        agent, done = self._agent(id), rules.is_done(terminated, truncated)
         flags = {ALIVE: not done, DONE: done, TERMINATED: terminated, TRUNCATED: truncated}
         for name, value in flags.items():
             key = agent.group, name
@@ -167,7 +168,7 @@ class _Engine(ArrayEngine):
             terminated, truncated = derived_ending(groups, frame, False, may_truncate=True)
             assert truncated is not None
             arrays[TERMINATED,], arrays[TRUNCATED,] = terminated.numpy(), truncated.numpy()
-            arrays[DONE,] = arrays[TERMINATED,] | arrays[TRUNCATED,]
+            arrays[DONE,] = rules.is_done(arrays[TERMINATED,], arrays[TRUNCATED,])
         return arrays
 
 

@@ -19,7 +19,14 @@ from marl_envs.adapters.vmas.picture import picture
 from marl_envs.adapters.vmas.resets import resetter_for, shipped_name
 from marl_envs.adapters.vmas.rows import SavedWorld
 from marl_envs.core.drawing import Image, row_to_draw
-from marl_envs.core.engine import NO_ARGS, Engine, ResetArgs, is_machinery, with_frozen_rows
+from marl_envs.core.engine import (
+    NO_ARGS,
+    Engine,
+    ResetArgs,
+    is_machinery,
+    no_row_stepped,
+    with_frozen_rows,
+)
 from marl_envs.core.env import Env, default_device
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ROOT, Frame
@@ -117,7 +124,7 @@ class _VmasEngine(Engine):
     def step(self, inputs: Frame, active: Tensor | None) -> Frame:
         simulator, layout = self._simulator, self.layout
         if active is not None and not active.any():
-            return {**self.current, **layout.no_rewards}
+            return no_row_stepped(layout, self.current)
         saved = None if active is None else SavedWorld(simulator, simulator.scenario)
         with self._steps, _plain_results(simulator):
             observations, rewards, terminated, truncated, infos = _unswapped(type(simulator).step)(

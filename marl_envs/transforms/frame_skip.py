@@ -1,0 +1,191 @@
+"""TorchRL's `FrameSkipTransform` as a layer of ours, in which a row stops at its ending."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from torch import Tensor
+from torchrl.envs import FrameSkipTransform, Transform
+
+from marl_envs.core.engine import Engine, ResetArgs, is_machinery, paid, with_frozen_rows
+from marl_envs.core.errors import InputError, WorkerError
+from marl_envs.core.keys import FAULTED, Frame
+from marl_envs.core.masks import (
+    Masks,
+    automatic_masks,
+    ended_rows,
+    masks_of,
+    may_be_set,
+    without_rows,
+)
+from marl_envs.core.parts import Holdings, Layers, Span, load_part
+from marl_envs.core.rules import and_not
+from marl_envs.core.stage import Stage
+from marl_envs.transforms.torchrl_stage import TorchRLStage
+
+
+def torchrl_layer(below: Engine, transforms: Sequence[Transform]) -> Engine:
+    """The layer for a run of TorchRL's transforms."""
+    return (_SkippingRun if any(map(_is_skip, transforms)) else TorchRLStage)(below, transforms)
+
+
+def _is_skip(transform: Transform) -> bool:
+    """A subclass may do anything in its step, so it runs as any other transform."""
+    return type(transform) is FrameSkipTransform
+
+
+class _FrameSkip(Stage):
+    """Repeats a step, and adds up the rewards. No life starts between the repeats."""
+
+    forwards = False
+
+    def __init__(self, below: Engine, transform: FrameSkipTransform) -> None:
+        # Foreign, as with any of TorchRL's transforms: `reset` takes keywords.
+        super().__init__(below, replace(below.layout, foreign=True))
+        self._transform, layout = transform, below.layout
+        self._read = {*layout.actions, *layout.optional_inputs}
+        # Where ended rows can't wait, they are reset beneath this layer, which keeps their ending.
+        self.may_end = not layout.can_wait
+        # The levels whose flags may clear with no reset.
+        revives = layout.foreign or layout.births_in_step
+        self._reviving = layout.tree.below if revives else []
+
+    def step(self, inputs: Frame, active: Tensor | None) -> Frame:
+        if not self.below.layout.foreign:
+            inputs = {key: value for key, value in inputs.items() if key in self._read}
+        try:
+            frame = self._repeated(inputs, active)
+        except WorkerError as error:
+            error._failed_share = None  # Some repeats are done, so the step can't be taken again.
+            raise
+        if self.layout.births_in_step:
+            frame.update(
+                {k: paid(self.layout, k, frame[k], self.current) for k in self.layout.rewards}
+            )
+        self.current = frame
+        return frame
+
+    def stepped(self, after: Frame, inputs: Frame, active: Tensor | None) -> Frame:
+        return after
+
+    def reset_below(self, masks: Masks | None, args: ResetArgs) -> Frame:
+        data = args.data if self.below.layout.foreign else {}
+        return self.below.reset(masks, ResetArgs(data, args.kwargs))
+
+    def restarted(self, first: Frame, masks: Masks | None, args: ResetArgs) -> Frame:
+        if masks is not None and self._reviving:
+            # Outside the masks, a death that is shown here may be over beneath.
+            for key in self.layout.observed:
+                if self.layout.tree.owner(key) in self._reviving:
+                    first = {**first, key: masks.blend(key, first[key], self.current[key])}
+        return self._still_waiting(first, masks)
+
+    def send(self, inputs: Frame, active: Tensor | None, chosen: list[int]) -> None:
+        raise InputError(
+            "send can't take a step past FrameSkipTransform, which steps the env again. Put that "
+            "transform inside the workers."
+        )
+
+    def _repeated(self, inputs: Frame, active: Tensor | None) -> Frame:
+        layout = self.layout
+        frame = self._once(inputs, active, self.current)
+        for _ in range(self._transform.frame_skip - 1):
+            if may_be_set(ended := ended_rows(layout.tree, frame)):
+                active = without_rows(active, ended)
+                if not may_be_set(active):
+                    break
+            # An env with no state of its own reads it from the input.
+            inputs = {k: x if k in layout.actions else frame.get(k, x) for k, x in inputs.items()}
+            after = self._with_deaths_kept(self._once(inputs, active, frame), frame)
+            frame = {**after, **{key: frame[key] + after[key] for key in layout.rewards}}
+        return dict(frame)
+
+    def _once(self, inputs: Frame, active: Tensor | None, before: Frame) -> Frame:
+        """One step of the env below. The rows that are not `active` show `before`."""
+        below, stepping = self.below, active
+        if active is None:
+            return below.step(inputs, None)
+        if self.moves_waiting_rows and active.any():
+            waiting = and_not(ended_rows(self.layout.tree, before), active)
+            ended = automatic_masks(below.layout.tree, below.current, waiting)
+            if ended is not None:
+                below.reset(ended)
+            stepping = active | waiting
+        after = below.step(inputs, stepping)
+        # A worker's fault also ends the rows that did not step.
+        shown = active | after[(FAULTED,)] if (FAULTED,) in after else active
+        return with_frozen_rows(self.layout, after, before, shown)
+
+    def _with_deaths_kept(self, after: Frame, before: Frame) -> Frame:
+        """`after`, in which an agent that has died in this step and come back shows its death."""
+        tree, given = self.layout.tree, {}
+        for level in self._reviving:
+            back = and_not(before[level.done], after[level.done])
+            given[level.path] = back & self.current[level.alive] if level.has_alive else back
+        revived = masks_of(tree, given)
+        if revived is None:
+            return after
+        kept = {**before, **self.layout.no_rewards}
+        return {
+            key: revived.blend(key, kept[key], x) if key in kept and tree.owner(key) else x
+            for key, x in after.items()
+        }
+
+
+class _SkippingRun(Stage):
+    """A run of TorchRL's transforms, cut at its frame skips. In a snapshot it is one layer."""
+
+    def __init__(self, below: Engine, transforms: Sequence[Transform]) -> None:
+        self._base, self._transforms = below, list(transforms)
+        self._pieces: list[Stage] = []
+        for skips, run in groupby(transforms, _is_skip):
+            for part in list(run) if skips else [list(run)]:
+                below = _FrameSkip(below, part) if skips else TorchRLStage(below, part)
+                self._pieces.append(below)
+        super().__init__(below, below.layout)
+
+    def stepped(self, after: Frame, inputs: Frame, active: Tensor | None) -> Frame:
+        return after
+
+    def restarted(self, first: Frame, masks: Masks | None, args: ResetArgs) -> Frame:
+        return first
+
+    def holdings(self) -> Holdings:
+        frames = {f"current {at}": piece.current for at, piece in enumerate(self._pieces[:-1])}
+        names = ", ".join(type(transform).__name__ for transform in self._transforms)
+        return Holdings(
+            {"current": self.current, **frames}, self._transforms, is_machinery, True, names
+        )
+
+    def adopt(self, frames: dict[str, dict[Any, Tensor]]) -> None:
+        self.current = self._pieces[-1].current = outer = frames["current"]
+        for at, piece in enumerate(self._pieces[:-1]):
+            own = frames.get(f"current {at}")
+            piece.current = _rebuilt(piece, outer) if own is None else own
+
+    def save(self) -> Layers:
+        return self._base.save() + Engine.save(self)
+
+    def load(self, spans: list[Span]) -> None:
+        self._base.load(spans[:-1])
+        holdings = self.holdings()
+        if spans[-1].parts[0]["frames"].keys() == {"current"}:
+            holdings = holdings._replace(frames={"current": self.current})
+        self.adopt(load_part(self.layout, holdings, spans[-1]))
+
+
+def _rebuilt(piece: Stage, outer: Frame) -> Frame:
+    """A piece's frame for a snapshot that has only the run's `outer` one."""
+    if not outer:
+        return {}
+    if isinstance(piece, _FrameSkip):
+        return piece.below.current
+    frame = {}
+    for key, spec in piece.layout.observed.items():
+        known = (x[key] for x in (outer, piece.below.current) if key in x)
+        fitting = (x for x in known if (x.shape, x.dtype) == (spec.shape, spec.dtype))
+        frame[key] = next(fitting, spec.zero())
+    return frame
