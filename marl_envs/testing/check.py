@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -15,7 +16,7 @@ from marl_envs.core.env import require_env
 from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import whole_number
 from marl_envs.testing import run_checks, twin_checks
-from marl_envs.testing.driver import Driver, Step, Untested, fail
+from marl_envs.testing.driver import Driver, Step, Untested, fail, forked_generators
 
 _EPISODES = 3
 
@@ -70,8 +71,11 @@ def check_env(factory: Callable[[], EnvBase], *, max_steps: int = 500) -> Report
             report.untested[name] = str(reason)
 
     try:
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
-            run = twins.start()
+        with ExitStack() as forks, torch.no_grad():
+            forks.enter_context(forked_generators(None))
+            env = twins.factory()  # Only now is the device known.
+            forks.enter_context(forked_generators(env.device))
+            run = twins.start(wrap=lambda _: env)
             steps = _three_episodes(run, limit)
             for name, of_run in _OF_THE_RUN.items():
                 attempt(name, partial(of_run, run, steps))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -36,6 +37,24 @@ def fail(rule: str, key: Key, row: int, step: int, found: str, fix: str) -> NoRe
     raise ContractError(f"{rule}: {show(key)} in row {row} at step {step} {found}. {fix}")
 
 
+@contextmanager
+def forked_generators(device: torch.device | None, seed: int | None = None) -> Iterator[None]:
+    """Puts torch's global generators back afterwards: the CPU's, and that of `device`."""
+    owners = [] if device is None or device.type == "cpu" else [torch.get_device_module(device)]
+    states = [owner.get_rng_state(device) for owner in owners]
+    try:
+        with torch.random.fork_rng(devices=[]):
+            if seed is not None:
+                torch.default_generator.manual_seed(seed)
+                for owner in owners:
+                    seeded = torch.Generator(device).manual_seed(seed)
+                    owner.set_rng_state(seeded.get_state(), device)
+            yield
+    finally:
+        for owner, state in zip(owners, states, strict=True):
+            owner.set_rng_state(state, device)
+
+
 class Driver:
     """One env under test. Its actions depend on the step's number, and on no global generator."""
 
@@ -65,8 +84,7 @@ class Driver:
         return self._keep(self.data)
 
     def step(self, number: int, rows: Tensor | None = None, actions: Frame | None = None) -> Step:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(number)
+        with forked_generators(self.layout.device, number):
             data = self.env.rand_action(self.data.clone())
         if actions is not None:
             shapes = {key: spec.shape for key, spec in self.layout.actions.items()}

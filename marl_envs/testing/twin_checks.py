@@ -86,13 +86,14 @@ def seeds(twins: Twins, steps: list[Step]) -> None:
     fix = "Draw every random number from a generator that the env's seed sets."
     _replay(twins.start(), steps, (rule, "as with the same seed before", fix), lambda: None)
 
+    run = twins.start()
+
     def draw() -> object:
-        return torch.rand(1), np.random.rand(), random.random()
+        on_device = torch.rand(1, device=run.layout.device)
+        return torch.rand(1), on_device, np.random.rand(), random.random()
 
     fix = "Give the env a generator of its own, in place of the global ones."
-    _replay(
-        twins.start(), steps, (rule, "once the global generators are used in between", fix), draw
-    )
+    _replay(run, steps, (rule, "once the global generators are used in between", fix), draw)
     run, neighbour = twins.start(), twins.start(OTHER_SEED)
     other_start = neighbour.reset()
     fix = "Keep state in the instance, not in the class or a module."
