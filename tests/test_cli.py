@@ -40,6 +40,19 @@ def test_a_seed_repeats_a_run_on_workers(capsys):
     assert runs[0]["mean_return"] == runs[1]["mean_return"] != runs[2]["mean_return"]
 
 
+def test_the_device_reaches_the_env(capsys):
+    given = []
+
+    def factory(num_envs, device=None):
+        given.append(device)
+        return CountingEnv([2] * num_envs, device=device)
+
+    register("test/device", factory)
+    assert summary(capsys, "test/device --frames 1 --device cpu")["device"] == "cpu"
+    assert summary(capsys, "test/device --frames 1")["device"] == "cpu"
+    assert list(map(str, given)) == ["cpu", "None"]
+
+
 def test_no_episode_is_no_mean(capsys):
     assert summary(capsys, "vmas/simple --frames 1e1")["mean_return"] == {"agents": None}
 
@@ -56,6 +69,9 @@ def test_no_episode_is_no_mean(capsys):
         ("run vmas/simple --frames -5", "1 or more; got '-5'"),
         ("run vmas/simple --frames many", "got 'many'"),
         ("run vmas/simple --envs 5 --workers 2", "can't be shared equally"),
+        ("run vmas/simple --device cpuu", "Did you mean 'cpu'?"),
+        ("run vmas/simple --device cuda:99", "no device 'cuda:99' here"),
+        ("run vmas/simple --device meta", "no device 'meta' here"),
     ],
 )
 def test_a_mistake_gets_one_line(line, message, capsys):

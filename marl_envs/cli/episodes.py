@@ -30,7 +30,7 @@ def run_episodes(env: Env, args: argparse.Namespace, summary: dict[str, Any]) ->
         saving = _staged(args.out, args.force) if args.out else contextlib.nullcontext()
         with saving as folder, policy_seeded(args.seed):
             recording = Recording(layout, tally.watch(play(env, None, quota, args.seed)))
-            episodes = recording.result(padded=True)
+            episodes = recording.result(padded=True).cpu()
             if folder:
                 episodes.memmap(folder)
         result = tally.result()

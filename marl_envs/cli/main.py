@@ -84,6 +84,7 @@ def _parsers() -> tuple[_Parser, dict[str, tuple[_Parser, list[str]]]]:
     add("--max-steps", "truncate episodes at this length", 1)
     add("--seed", "seed the env and the policy", 0)
     add("--json", "print the summary as JSON", action="store_true")
+    add("--device", "where the env runs, such as cuda or cuda:1 (default: the CPU)")
     add = command("render", "Play one row at random, and save it as a GIF. Needs no display.")
     add("id", "an id from 'marl-envs list'", metavar="ID")
     add("--out", "the file to write", required=True, metavar="FILE.gif")

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from marl_envs.cli.episodes import check_target, run_episodes
 from marl_envs.cli.timeline import Excerpt
+from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import as_key
 from marl_envs.registry import make
 from marl_envs.transforms import InitTracker, RewardSum, StepCounter
@@ -30,9 +31,11 @@ def run(args: argparse.Namespace) -> None:
         torch.manual_seed(args.seed)
     if args.out is not None:
         check_target(args.out, args.force)
-    base = make(args.id, rows, args.workers, seed=args.seed, max_steps=args.max_steps)
+    device = None if args.device is None else _present(args.device)
+    base = make(args.id, rows, args.workers, args.seed, args.max_steps, device)
     with TransformedEnv(base, [InitTracker(), StepCounter(), RewardSum(per="episode")]) as env:
         summary = {"id": args.id, "envs": rows, "workers": args.workers}
+        summary["device"] = str(env.device or "cpu")
         if args.episodes:
             run_episodes(env, args, summary)
             return
@@ -42,6 +45,20 @@ def run(args: argparse.Namespace) -> None:
     print(json.dumps(summary) if args.json else _report(summary))
     if excerpt:
         excerpt.draw()
+
+
+def _present(name: str) -> torch.device:
+    known = ["cpu"]
+    if accelerator := torch.accelerator.current_accelerator(check_available=True):
+        numbers = range(torch.accelerator.device_count())
+        known += [accelerator.type, *(f"{accelerator.type}:{number}" for number in numbers)]
+    if name in known:
+        return torch.device(name)
+    hint = suggest(name, known)
+    if name.startswith("cuda") and "cuda" not in known:
+        lacks = "sees no GPU" if torch.version.cuda else "is a build without CUDA"
+        hint = f"torch {torch.__version__} {lacks}; leave --device out to run on the CPU."
+    raise InputError(f"There is no device {name!r} here. {hint}")
 
 
 def _collect(
@@ -87,6 +104,8 @@ def _collect(
 
 def _report(summary: dict[str, Any]) -> str:
     where = f"on {summary['workers']} workers" if summary["workers"] else "in this process"
+    if summary["device"] != "cpu":
+        where += f", on {summary['device']}"
     lines = {
         "frames": f"{summary['frames']:,} in {summary['seconds']:.1f} s",
         "frames per second": f"{summary['frames_per_second']:,.0f}",

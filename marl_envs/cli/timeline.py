@@ -24,7 +24,7 @@ class Excerpt:
     def add(self, batch: TensorDictBase) -> None:
         if self._steps < _MOST_STEPS:
             index = torch.unravel_index(self._rows, batch.shape[:-1])
-            self._parts.append(batch[index][:, : _MOST_STEPS - self._steps].clone())
+            self._parts.append(batch[index][:, : _MOST_STEPS - self._steps].clone().cpu())
         self._steps += batch.shape[-1]
 
     def draw(self) -> None:
