@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 from benchmarks import counting, episodes, exports, scaling, simulators, soak, vmas_resets, worlds
+from benchmarks.timing import HEADER
 
 BENCHMARKS = {
     "counting-speed": counting.speed,
@@ -25,9 +26,12 @@ BENCHMARKS = {
     "vmas-half-reset": vmas_resets.half_reset,
     "worlds-vmas": worlds.versus_vmas,
     "worlds-jaxmarl": worlds.versus_jaxmarl,
+    "worlds-kernel": worlds.versus_bare_kernel,
+    "worlds-threads": worlds.two_threads,
     "worlds-rollout": worlds.rollout,
     "worlds-skirmish": worlds.skirmish_speed,
     "worlds-scaling": worlds.scaling,
+    "worlds-compile": worlds.cold_compile,
 }
 
 
@@ -40,7 +44,7 @@ if __name__ == "__main__":
     chosen = [name for name in BENCHMARKS if any(word in name for word in sys.argv[1:] or [""])]
     if not chosen:
         sys.exit(f"No such benchmark. Choose from: {', '.join(BENCHMARKS)}.")
-    print("| work | measured | ratio | target | |\n|---|---|---|---|---|", flush=True)
+    print(HEADER, flush=True)
     # A process for each, so that none inherits another's heap or threads.
     code = "import sys; from benchmarks.__main__ import report; report(sys.argv[1])"
     statuses = [subprocess.call([sys.executable, "-c", code, name]) for name in chosen]

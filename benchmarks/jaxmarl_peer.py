@@ -1,18 +1,47 @@
-"""JaxMARL's `simple_spread`, run by the Python of an environment of its own.
+"""JaxMARL's `simple_spread`, in a process of its own, with all the threads that it wants."""
 
-For each line `ROWS SECONDS` on its input, it steps for that long and prints the seconds a step.
-"""
-
+import os
+import subprocess
 import sys
-import time
+from contextlib import contextmanager
 from functools import cache
 
-import jax
-import jaxmarl
+from benchmarks.timing import seconds_a_call
+
+SCAN_STEPS = 100
+
+
+@contextmanager
+def jaxmarl(platform):
+    """Gives a function of `(way, rows, seconds)`, which times JaxMARL's step on `platform`."""
+    command = [sys.executable, "-m", "benchmarks.jaxmarl_peer"]
+    settings = {"JAX_PLATFORMS": platform, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env={**os.environ, **settings}, **pipes) as peer:
+        answers = (line.split()[1] for line in peer.stdout if line.startswith("answer"))
+        if next(answers, None) is None:
+            hint = "`make bench` installs JaxMARL."
+            if platform == "cuda":
+                hint = 'Add JAX for CUDA: pip install -c constraints.txt torch "jax[cuda13]"'
+            raise SystemExit(f"JaxMARL did not start on {platform}. {hint}")
+
+        def measure(way, rows, seconds):
+            print(way, rows, seconds, file=peer.stdin, flush=True)
+            return float(next(answers))
+
+        yield measure
 
 
 @cache
-def stepper(rows):
+def _stepper(way, rows):
+    """A function that takes some steps and waits for them, and how many it takes.
+
+    The ways: "step" waits for each jitted step, "queue" only for the last of many, and "scan"
+    has them all in one compiled loop.
+    """
+    import jax
+    import jaxmarl
+
     env, key = jaxmarl.make("MPE_simple_spread_v3"), jax.random.PRNGKey(0)
     _, state = jax.vmap(env.reset)(jax.random.split(key, rows))
     keys = jax.random.split(key, len(env.agents))
@@ -26,22 +55,40 @@ def stepper(rows):
         seen, state, *rest = jax.vmap(env.step)(jax.random.split(own, rows), state, actions)
         return key, state, (seen, rest)
 
-    def step():
-        nonlocal key, state
-        key, state, results = advance(key, state, actions)
-        jax.block_until_ready(results)
+    @jax.jit
+    def scan(carry, actions):
+        # The results are carried, so each step writes them and none is stored.
+        def body(carry, _):
+            return advance(*carry[:2], actions), None
+
+        return jax.lax.scan(body, carry, length=SCAN_STEPS)[0]
+
+    carry, steps = advance(key, state, actions), 1 if way == "step" else SCAN_STEPS
+
+    def run():
+        nonlocal carry
+        if way == "scan":
+            carry = scan(carry, actions)
+        else:
+            for _ in range(steps):
+                carry = advance(*carry[:2], actions)
+        jax.block_until_ready(carry[2])
 
     for _ in range(3):
-        step()
-    return step
+        run()
+    return run, steps
+
+
+def _serve():
+    import jax
+    import jaxmarl  # noqa: F401
+
+    print("answer", jax.default_backend(), flush=True)
+    for line in sys.stdin:
+        way, rows, seconds = line.split()
+        run, steps = _stepper(way, int(rows))
+        print("answer", seconds_a_call(run, float(seconds)) / steps, flush=True)
 
 
 if __name__ == "__main__":
-    for line in sys.stdin:
-        rows, seconds = line.split()
-        step, count = stepper(int(rows)), 0
-        start = time.perf_counter()
-        while (elapsed := time.perf_counter() - start) < float(seconds):
-            step()
-            count += 1
-        print("seconds", elapsed / count, flush=True)
+    _serve()

@@ -3,6 +3,9 @@
 import statistics
 import time
 from dataclasses import dataclass
+from functools import partial
+
+HEADER = "| work | measured | ratio | target | |\n|---|---|---|---|---|"
 
 
 @dataclass
@@ -27,9 +30,9 @@ class Result:
         return f"| {' | '.join(cells)} |"
 
 
-def stepper(env, stagger=None):
+def stepper(env, stagger=None, data=None):
     """A function that takes one `step_and_maybe_reset`. The policy is left out of the time."""
-    data = env.reset()
+    data = env.reset() if data is None else data
     if stagger is not None:
         stagger(env)
     actions = list(env.full_action_spec.rand().items(True, True))
@@ -43,18 +46,23 @@ def stepper(env, stagger=None):
     return step
 
 
+def seconds_a_call(call, seconds):
+    count, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < seconds:
+        call()
+        count += 1
+    return elapsed / count
+
+
+def medians(*measures, rounds):
+    """Each function's median result, over rounds in which they take turns. The first warms up."""
+    turns = [[measure() for measure in measures] for _ in range(rounds + 1)]
+    return [statistics.median(own) for own in zip(*turns[1:], strict=True)]
+
+
 def in_turns(*calls, rounds=9, seconds=0.3):
     """The median, over the rounds, of each function's mean seconds a call."""
-    times = [[] for _ in calls]
-    for turn in range(rounds + 1):
-        for call, own in zip(calls, times, strict=True):
-            count, start = 0, time.perf_counter()
-            while (elapsed := time.perf_counter() - start) < seconds:
-                call()
-                count += 1
-            if turn:  # The first round warms up.
-                own.append(elapsed / count)
-    return [statistics.median(own) for own in times]
+    return medians(*(partial(seconds_a_call, call, seconds) for call in calls), rounds=rounds)
 
 
 def duration(seconds):

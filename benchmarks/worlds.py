@@ -1,119 +1,119 @@
-"""The compiled worlds, through the public API, with validation on and resets happening.
-
-To compare with JaxMARL, set JAXMARL_PYTHON to the Python of an environment that has it.
-"""
+"""The compiled worlds, through the public API, with validation on and resets happening."""
 
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from contextlib import contextmanager
+from functools import partial
 from itertools import cycle
-from pathlib import Path
 
 import torch
 from tensordict.nn import TensorDictModule
 from torchrl.envs import VmasEnv
 
 import marl_envs
-from benchmarks.timing import Result, duration, in_turns, stepper
-from marl_envs.authoring.kernel.threads import Splitter
+from benchmarks.jaxmarl_peer import jaxmarl
+from benchmarks.timing import Result, duration, in_turns, medians, seconds_a_call, stepper
+from marl_envs.worlds import catalogue
 
 SPREAD, CYCLES = "mpe/simple_spread", 25
-PATTERNS = {"all rows ending together": False, "4% of rows ending each step": True}
 
 
-def spread(rows, staggered):
-    """A step function. With `staggered`, the rows' episodes are evenly out of phase."""
-    env = marl_envs.make(SPREAD, rows, seed=0)
-
-    def stagger(env):
-        for phase in range(CYCLES - 1):
-            env.rand_step()
-            env.reset({"_reset": torch.arange(rows) % CYCLES == phase})
-
-    return stepper(env, stagger if staggered else None)
+def staggered(rows, device=None):
+    """`simple_spread`, with its episodes evenly out of phase: 4% of the rows end on each step."""
+    env = marl_envs.make(SPREAD, rows, seed=0, device=device)
+    env.reset()
+    for phase in range(CYCLES - 1):
+        env.rand_step()
+        env.reset({"_reset": torch.arange(rows, device=device) % CYCLES == phase})
+    return env
 
 
-@contextmanager
-def kernel_clock():
-    """Adds up the time in compiled code, in the list that it gives."""
-    run, spent = Splitter.run, [0.0]
+def spread(rows):
+    env = staggered(rows)
+    return stepper(env, data=env.current_input())
 
-    def timed(*args):
-        start = time.perf_counter()
-        run(*args)
-        spent[0] += time.perf_counter() - start
 
-    Splitter.run = timed
+def bare_kernel(rows):
+    """Only the compiled call of that step, into fixed destinations."""
+    env = staggered(rows)
+    return env._lives.bare_step(dict(env.full_action_spec.rand().items(True, True)))
+
+
+def on_threads(threads, step, seconds):
+    """The seconds a step, with that many threads."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
     try:
-        yield spent
+        return seconds_a_call(step, seconds)
     finally:
-        Splitter.run = run
+        torch.set_num_threads(before)
 
 
-def kernel_share(step, steps=500):
-    with kernel_clock() as spent:
-        start = time.perf_counter()
-        for _ in range(steps):
-            step()
-        return spent[0] / (time.perf_counter() - start)
+def on_one_thread(*steps, rounds=7, seconds=0.5):
+    return medians(*(partial(on_threads, 1, step, seconds) for step in steps), rounds=rounds)
 
 
 def versus_vmas():
-    steps = [spread(4_096, staggered) for staggered in PATTERNS.values()]
     peer = VmasEnv("simple_spread", num_envs=4_096, continuous_actions=False, seed=0)
-    *ours, theirs = in_turns(*steps, stepper(peer), rounds=7, seconds=0.4)
-    for pattern, step, mine in zip(PATTERNS, steps, ours, strict=True):
-        figures = (
-            f"ours {duration(mine)} ({kernel_share(step):.0%} of the bare kernels' speed), "
-            f"VmasEnv with no resets {duration(theirs)}"
-        )
-        yield Result(f"{SPREAD}, 4,096 rows, {pattern}", figures, theirs / mine, 12)
+    ours, theirs = in_turns(spread(4_096), stepper(peer), rounds=7, seconds=0.4)
+    figures = f"ours {duration(ours)}, VmasEnv with no resets {duration(theirs)}"
+    yield Result(f"{SPREAD}, 4,096 rows", figures, theirs / ours, 12)
 
 
 def versus_jaxmarl(rounds=7, seconds=0.3):
-    python = os.environ.get("JAXMARL_PYTHON")
-    if not python:
-        print("JaxMARL is left out: JAXMARL_PYTHON is not set.", file=sys.stderr)
-        return
-    command = [python, "-P", str(Path(__file__).with_name("jaxmarl_peer.py"))]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env={**os.environ, "JAX_PLATFORMS": "cpu"}, **pipes) as peer:
-        answers = (float(line.split()[1]) for line in peer.stdout if line.startswith("seconds"))
-        for rows, target in (4_096, 15), (64, 8):
-            steps, turns = [spread(rows, staggered) for staggered in PATTERNS.values()], []
-            for _ in range(rounds):
-                print(rows, seconds, file=peer.stdin, flush=True)
-                turns.append([next(answers), *in_turns(*steps, rounds=1, seconds=seconds)])
-            theirs, *ours = map(statistics.median, zip(*turns, strict=True))
-            for pattern, mine in zip(PATTERNS, ours, strict=True):
-                figures = f"ours {duration(mine)}, JaxMARL {duration(theirs)}"
-                yield Result(f"{SPREAD}, {rows:,} rows, {pattern}", figures, theirs / mine, target)
+    with jaxmarl("cpu") as peer:
+        for rows, target in (64, 5), (4_096, 18):
+            ours, theirs = medians(
+                partial(on_threads, 1, spread(rows), seconds),
+                partial(peer, "step", rows, seconds),
+                rounds=rounds,
+            )
+            figures = f"ours on one thread {duration(ours)}, JaxMARL {duration(theirs)}"
+            yield Result(f"{SPREAD}, {rows:,} rows", figures, theirs / ours, target)
 
 
-def rollout():
+def versus_bare_kernel(**timing):
+    for rows, target in (64, None), (4_096, 0.75), (65_536, 0.75):
+        whole, bare = on_one_thread(spread(rows), bare_kernel(rows), **timing)
+        work = f"{SPREAD}, {rows:,} rows, one thread: share of the bare kernel's speed"
+        yield Result(work, f"{duration(whole)}, bare {duration(bare)}", bare / whole, target)
+
+
+def two_threads(rows=65_536, rounds=9, seconds=0.5):
+    step = spread(rows)
+    one, two = medians(*(partial(on_threads, n, step, seconds) for n in (1, 2)), rounds=rounds)
+    work = f"{SPREAD}, {rows:,} rows: two threads over one"
+    yield Result(work, f"{duration(two)}, {duration(one)}", one / two, 1.6)
+
+
+def rollout(rows=1_024, steps=100, rounds=15):
     layers = [torch.nn.Linear(18, 64), torch.nn.Tanh(), torch.nn.Linear(64, 64), torch.nn.Tanh()]
     network = torch.nn.Sequential(*layers, torch.nn.Linear(64, 5))
     module = TensorDictModule(
         lambda seen: network(seen).argmax(-1), [("agent", "observation")], [("agent", "action")]
     )
-    env, shares, totals = marl_envs.make(SPREAD, 1_024, seed=0), [], []
-    with kernel_clock() as spent, torch.no_grad():
+    env, kernel, shares, totals = marl_envs.make(SPREAD, rows, seed=0), bare_kernel(rows), [], []
 
-        def policy(td):
-            start = time.perf_counter()
-            module(td)
-            spent[0] += time.perf_counter() - start
-            return td
+    def policy(td):
+        nonlocal spent
+        start = time.perf_counter()
+        module(td)
+        spent += time.perf_counter() - start
+        return td
 
-        for _ in range(15):
-            spent[0], start = 0.0, time.perf_counter()
-            env.rollout(100, policy, break_when_any_done=False)
+    with torch.no_grad():
+        for _ in range(rounds):
+            spent, start = steps * seconds_a_call(kernel, 0.05), time.perf_counter()
+            env.rollout(steps, policy, break_when_any_done=False)
             totals.append(time.perf_counter() - start)
-            shares.append(spent[0] / totals[-1])
-    work = "rollout of 100 steps, 1,024 rows, an 18-64-64-5 MLP: share in the policy and kernels"
+            shares.append(spent / totals[-1])
+    work = (
+        f"rollout of {steps} steps, {rows:,} rows, an 18-64-64-5 MLP: "
+        "share in the policy and the kernel"
+    )
     yield Result(work, duration(statistics.median(totals)), statistics.median(shares), 0.7)
 
 
@@ -136,11 +136,8 @@ def skirmish(agents, rows):
 
 
 def skirmish_speed(slots=8_192, sizes=(4, 32, 512)):
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
     steps = [skirmish(n, slots // n) for n in sizes]
-    times = in_turns(*steps, rounds=7, seconds=0.5)
-    torch.set_num_threads(threads)
+    times = on_one_thread(*steps)
     for n, step, own in zip(sizes, steps, times, strict=True):
         # Only living agents count, over the length of an episode.
         inputs = (step() for _ in range(200))
@@ -150,7 +147,7 @@ def skirmish_speed(slots=8_192, sizes=(4, 32, 512)):
         work = (
             f"arena/skirmish, {slots // n:,} rows x {n} agents, one thread: M agent-steps a second"
         )
-        yield Result(work, f"{duration(own)}, {alive / slots:.0%} alive", alive / own / 1e6, 2)
+        yield Result(work, f"{duration(own)}, {alive / slots:.0%} alive", alive / own / 1e6, 3)
     work = f"arena/skirmish, time per agent, {sizes[-1]} agents over {sizes[0]}"
     figures = f"{duration(times[-1])}, {duration(times[0])}"
     yield Result(work, figures, times[-1] / times[0], 1, at_most=True)
@@ -174,7 +171,7 @@ print(peak_after(int(sys.argv[2])) - before)
 
 def scaling():
     cases = {
-        SPREAD: (4_096, lambda n: spread(n, True)),
+        SPREAD: (4_096, spread),
         "arena/skirmish": (512, lambda n: skirmish(16, n)),
     }
     for id, (rows, step) in cases.items():
@@ -186,4 +183,26 @@ def scaling():
         commands = ([sys.executable, "-c", _PEAK, id, str(n)] for n in sizes)
         small, large = (int(subprocess.check_output(command)) / 1024 for command in commands)
         figures = f"{large:.0f} MiB, {small:.0f} MiB"
-        yield Result(f"{work}: peak memory", figures, large / small, 12, at_most=True)
+        yield Result(f"{work}: peak memory", figures, large / small, 11, at_most=True)
+
+
+_COMPILE = """
+import sys, time, numba, marl_envs
+marl_envs.KernelEnv  # Importing torch is no part of compiling.
+start = time.perf_counter()
+env = marl_envs.make(sys.argv[1], 2)
+env.step_and_maybe_reset(env.rand_action(env.reset()))
+print(time.perf_counter() - start)
+"""
+
+
+def cold_compile(ids=None):
+    for id in ids or [id for id in catalogue.ids() if id != "mpe/simple_spread_tensor"]:
+        with tempfile.TemporaryDirectory() as cache:
+            command, settings = [sys.executable, "-c", _COMPILE, id], {"NUMBA_CACHE_DIR": cache}
+            cold, cached = (
+                float(subprocess.check_output(command, env={**os.environ, **settings}))
+                for _ in range(2)
+            )
+        work = f"{id}: seconds from `make` to the first step, with no cache"
+        yield Result(work, f"{cold:.1f} s; with the cache {cached:.1f} s", cold, 15, at_most=True)

@@ -30,6 +30,8 @@ _VMAS = "make('vmas/navigation', {}, max_steps=5)"
 JOBS = {
     "atari": _PLAY.format("make('gymnasium/ALE/Pong-v5', 2)"),
     "brax": _PLAY.format("make('brax/inverted_pendulum', 2)"),
+    "cuda": "from marl_envs.testing import compile_for_cuda\nimport cuda.bindings.driver\n"
+    "assert '.entry' in compile_for_cuda(make('mpe/simple_spread', 2))",
     "envpool": _PLAY.format("make('envpool/CartPole-v1', 2)"),
     "gymnasium": _PLAY.format("make('gymnasium/CartPole-v1', 2)"),
     "isaaclab": (ROOT / "tests" / "isaac_stand_in.py").read_text(encoding="utf-8")

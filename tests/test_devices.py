@@ -1,8 +1,8 @@
-"""Nothing assumes the CPU. The "meta" device shows that anywhere, and CUDA where there is one."""
+"""Nothing assumes the CPU. The "meta" device shows that anywhere; tests/gpu uses CUDA."""
 
 import pytest
 import torch
-from support import Walk, go_right
+from support import Walk
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from marl_envs import InputError, ParallelEnv, TransformedEnv
@@ -61,13 +61,3 @@ def test_a_batch_hands_its_data_to_another_device(closing):
 def test_an_env_says_that_it_cannot_move():
     with pytest.raises(InputError, match="Pass device= when you make it"):
         CountingEnv().to("meta")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_cuda_gives_what_the_cpu_gives():
-    cpu, cuda = (
-        wrapped(Walk(5, seed=0, device=device)).rollout(20, go_right, break_when_any_done=False)
-        for device in ("cpu", "cuda")
-    )
-    for key, value in cpu.items(True, True):
-        torch.testing.assert_close(cuda[key].cpu(), value, atol=1e-4, rtol=1e-4)

@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 
 EXTRAS = PROJECT["optional-dependencies"]
 OPTIONAL = """
-    ale_py brax envpool gymnasium jax matplotlib mpe2 mujoco numba pettingzoo PIL ray skrl
+    ale_py brax cuda envpool gymnasium jax matplotlib mpe2 mujoco numba pettingzoo PIL ray skrl
     stable_baselines3 tianshou
 """.split()  # noqa: SIM905
 
@@ -57,6 +57,8 @@ def test_the_base_needs_no_extra_and_no_extra_brings_a_trainer_that_is_not_its_o
     assert packages("") == base
     assert [x for x in EXTRAS if "ray-rllib" in packages(x)] == ["rllib"]
     assert {x for x in EXTRAS if "tianshou" in packages(x)} == {"tianshou", "dev"}
+    assert packages("cuda") - base == {"numba", "cuda-bindings", "nvidia-nvvm"}
+    assert packages("cuda") < packages("dev")
 
 
 def test_every_extra_has_a_job_and_every_hint_names_an_extra():
