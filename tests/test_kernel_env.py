@@ -14,10 +14,20 @@ import numba
 import numpy as np
 import pytest
 import torch
+from host_gpu import host_gpu
+from small_kernel import small
 from torchrl.data import Bounded, Categorical, Unbounded
 
-from marl_envs import CallOrderError, ContractError, Group, InputError, KernelEnv, MultiAgentEnv
-from marl_envs.authoring.kernel import threads
+from marl_envs import (
+    CallOrderError,
+    ContractError,
+    Group,
+    InputError,
+    KernelEnv,
+    MultiAgentEnv,
+    TransformedEnv,
+)
+from marl_envs.authoring.kernel import cpu
 
 GROUPS = {
     ("team", "red"): Group(
@@ -142,11 +152,15 @@ def spoil(*results):
 
 
 @pytest.mark.parametrize(
-    ("size", "debug"), [((4, 5), False), ((), False), ((6000,), False), ((2, 4), True)], ids=str
+    ("size", "backend"),
+    [((4, 5), "cpu"), ((), "cpu"), ((6000,), "cpu"), ((2, 4), "debug"), ((37,), "cuda")],
+    ids=str,
 )
-def test_it_does_what_a_tensor_env_does(size, debug):
+@pytest.mark.parametrize("wrap", [lambda env: env, TransformedEnv], ids=["bare", "wrapped"])
+def test_it_does_what_a_tensor_env_does(size, backend, wrap):
     torch.manual_seed(0)
-    ours, theirs = Compiled(size, debug), Tensors(size)
+    with host_gpu(backend == "cuda"):
+        ours, theirs = wrap(Compiled(size, backend == "debug")), Tensors(size)
     same(ours.reset(), theirs.reset())
     endings = 0
     for count in range(50):
@@ -156,6 +170,9 @@ def test_it_does_what_a_tensor_env_does(size, debug):
             given["_step"] = torch.rand(size) < 0.6
         if count % 5 == 4:
             step, expected = ours.step(given.clone()), theirs.step(given.clone())
+            if count % 10 == 9:  # Rows that have ended wait, and are reset after the next step.
+                same(step, expected)
+                continue
             first, wanted = (env.maybe_reset(expected["next"].clone()) for env in (ours, theirs))
         else:
             step, first = ours.step_and_maybe_reset(given.clone())
@@ -182,7 +199,7 @@ def run(env, steps=20):
 
 def test_threads_change_no_result(monkeypatch):
     expected = run(Compiled((37,)))
-    monkeypatch.setattr(threads, "LEAST_SECONDS_A_THREAD", 1e-9)
+    monkeypatch.setattr(cpu, "LEAST_SECONDS_A_THREAD", 1e-9)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     assert (run(Compiled((37,))) == expected).all()
     assert any(thread.name.startswith("marl_envs kernel") for thread in threading.enumerate())
@@ -220,17 +237,6 @@ def test_a_bad_action_reaches_no_kernel():
     data["team", "red", "action", "pick"][2, 1] = 0
     data["blue", "action"] = torch.tensor([[1, 10**9]] * 4)  # The second agent is absent.
     assert (env.step(data)["next", "blue", "observation"] == 1).all()
-
-
-def nothing(row):
-    pass
-
-
-def small(on_step=nothing, observe=nothing, size=3, groups=None, **settings):
-    hooks = {"on_reset": nothing, "on_step": on_step, "observe": observe}
-    kind = type("Small", (KernelEnv,), {name: staticmethod(x) for name, x in hooks.items()})
-    settings = {"variables": {"x": np.zeros(2), "n": 0}, "constants": {"c": 1.0}, **settings}
-    return kind(groups or {"a": Group(2, Unbounded(1), Categorical(3))}, size, **settings)
 
 
 def draw(row):
@@ -416,7 +422,7 @@ import os, sys, torch, numba.core.event
 from torchrl.data import Categorical, Unbounded
 import prices
 from marl_envs import Group, KernelEnv, ParallelEnv
-from marl_envs.authoring.kernel import threads
+from marl_envs.authoring.kernel import cpu
 
 class Shop(KernelEnv):
     def __init__(self):
@@ -437,7 +443,7 @@ report()
 if sys.argv[1:]:
     exec("def price(): return 5 + TAX", vars(prices))
     report()
-    threads.LEAST_SECONDS_A_THREAD = 1e-9
+    cpu.LEAST_SECONDS_A_THREAD = 1e-9
     torch.set_num_threads(2)
     Shop().rollout(3)
     def threaded():

@@ -13,6 +13,7 @@ from marl_envs.core import keys
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import ROOT, Key, as_key, is_under, nested_key, show, whole_number
 from marl_envs.core.layout import Layout, Specs, flag_spec, flag_specs
+from marl_envs.core.masks import Level
 from marl_envs.core.sampling import mask_key, mask_shape
 from marl_envs.core.specs import SpecReader
 
@@ -74,7 +75,7 @@ def layout_of(
     reader = SpecReader(batch_size)
 
     def declare(spec: Any, path: Key, size: Sequence[int]) -> Specs:
-        spec = _as_spec(spec, path).to(device)
+        spec = _as_spec(spec, path, device)
         return reader.read(spec.expand(torch.Size((*size, *spec.shape))), path)
 
     def per_agent(spec: Any, path: Key, name: str) -> Specs:
@@ -136,15 +137,23 @@ def layout_of(
     )
 
 
-def _as_spec(spec: Any, path: Key) -> TensorSpec:
-    if isinstance(spec, Mapping) and not isinstance(spec, TensorSpec):
-        return Composite({name: _as_spec(part, (*path, name)) for name, part in spec.items()})
+def _as_spec(spec: Any, path: Key, device: torch.device) -> TensorSpec:
+    """Leaves are moved one by one, since `Composite.to` fails on a key named "self"."""
+    if type(spec) is Composite or (isinstance(spec, Mapping) and not isinstance(spec, TensorSpec)):
+        for name in {"shape", "device"}.intersection(spec.keys()):
+            raise InputError(
+                f"A TorchRL spec can't have {show((*path, name))}; rename it."
+            )
+        parts = {
+            name: _as_spec(x, (*path, name), device) for name, x in spec.items() if x is not None
+        }
+        return Composite(parts, shape=getattr(spec, "shape", ()), device=device)
     if not isinstance(spec, TensorSpec):
         raise InputError(
             f"{show(path)} needs a spec from torchrl.data, such as Unbounded(4) or "
             f"Categorical(5), or a dict of them; got {type(spec).__name__}."
         )
-    return spec
+    return spec.to(device)
 
 
 def _masked_actions(group: Group, path: Key, actions: Specs) -> list[Key]:
@@ -161,3 +170,14 @@ def _masked_actions(group: Group, path: Key, actions: Specs) -> list[Key]:
                 f"{show(path)} has no discrete action {part!r}. {suggest(part, names)}"
             )
     return [key for key in discrete if key[-1] in parts]
+
+
+def deciding_groups(layout: Layout, ends_when: Any) -> list[Level]:
+    """The groups whose agents' endings end the episode."""
+    groups = {level.path: level for level in layout.tree.below}
+    if ends_when in (None, "all", "any"):
+        return list(groups.values())
+    if as_key(ends_when) not in groups:
+        choices = ["all", "any", *(str(nested_key(path)) for path in groups)]
+        raise InputError(f"Unknown ends_when {ends_when!r}. {suggest(ends_when, choices)}")
+    return [groups[as_key(ends_when)]]

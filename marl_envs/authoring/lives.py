@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torchrl.data import TensorSpec
 
-from marl_envs.authoring.group import Group
+from marl_envs.authoring.group import Group, deciding_groups
 from marl_envs.authoring.results import HookReader
 from marl_envs.core import rules
 from marl_envs.core.actions import ActionRule, counted_actions
@@ -24,8 +24,8 @@ from marl_envs.core.engine import (
     redraw_finished,
     with_frozen_rows,
 )
-from marl_envs.core.errors import ContractError, InputError, suggest
-from marl_envs.core.keys import ACTION, REWARD, ROOT, Frame, Key, as_key, nested_key, show
+from marl_envs.core.errors import ContractError
+from marl_envs.core.keys import ACTION, REWARD, ROOT, Frame, Key, nested_key, show
 from marl_envs.core.layout import Layout, zeros
 from marl_envs.core.masks import (
     Level,
@@ -73,7 +73,7 @@ class LivesEngine(Engine):
         self._hooks, self._groups, self._max_steps = hooks, groups, max_steps
         self._root, self._levels = layout.tree.levels[ROOT], layout.tree.below
         self._ends_when = ends_when
-        self._deciders = self._deciding_groups(ends_when)
+        self._deciders = deciding_groups(layout, ends_when)
         self._action_routes = [self._action_route(*item) for item in layout.actions.items()]
         self._result_keys: set[Key] = set()
 
@@ -335,14 +335,6 @@ class LivesEngine(Engine):
             )
             for hook, own in specs.items()
         }
-
-    def _deciding_groups(self, ends_when: Any) -> list[Level]:
-        if ends_when in (None, "all", "any"):
-            return self._levels
-        if as_key(ends_when) not in self._groups:
-            choices = ["all", "any", *(str(nested_key(path)) for path in self._groups)]
-            raise InputError(f"Unknown ends_when {ends_when!r}. {suggest(ends_when, choices)}")
-        return [self.layout.tree.levels[as_key(ends_when)]]
 
 
 def _either(one: Tensor | None, other: Tensor | None) -> Tensor | None:

@@ -342,9 +342,14 @@ class Edge:
             values = [spare[key] if key in spare else next(copies) for key in frame]
         else:
             values = self._clone(tuple(frame.values()))
-        keys = tuple(frame)
+        return self.pack_after(tuple(frame), values, given, part)
+
+    def pack_after(
+        self, keys: tuple[Key, ...], values: list[Any], given: Frame, part: Part | None = None
+    ) -> TensorDictBase:
+        """`values` become the caller's."""
         for key, value in given.items():
-            if key[0] == NEXT and key[1:] not in frame:  # left there by a recurrent policy
+            if key[0] == NEXT and key[1:] not in keys:  # left there by a recurrent policy
                 keys += (key[1:],)
                 values.append(value)
         return (part or self).packer.pack_values(keys, values)
@@ -355,8 +360,15 @@ class Edge:
         """The next input."""
         if may_be_done:
             frame = {**frame, **passed_down(self.layout.tree, frame)}
-        keys, observed = self._observed, self._observed_of(frame)
+        observed = self._observed_of(frame)
         values = list(map(part.take, observed)) if part else self._clone(observed)
+        return self.pack_following(values, given, part)
+
+    def pack_following(
+        self, values: list[Any], given: Frame, part: Part | None = None
+    ) -> TensorDictBase:
+        """`values`, in the order of `layout.observed`, become the caller's."""
+        keys = self._observed
         for key, value in given.items():
             if key not in self._spent and key[0] != NEXT:
                 keys += (key,)

@@ -27,10 +27,11 @@ class Env(internals.EnvHooks):
     """A `torchrl.envs.EnvBase` that keeps the rules. Subclasses supply the engine."""
 
     _edge: Edge
+    _edge_type: type[Edge] = Edge
 
     def _attach(self, engine: Engine) -> None:
         layout = engine.layout
-        self.__dict__["_edge"] = Edge(engine)
+        self.__dict__["_edge"] = self._edge_type(engine)
         internals.install_specs(self, specs.input_spec(layout), specs.output_spec(layout))
         self.is_closed = False
 

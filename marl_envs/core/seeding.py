@@ -58,13 +58,16 @@ _ROW, _EPISODE, _STEP, _SPAWN, _ELEMENT = (
 )
 # For compiled code, which makes the same draws one at a time.
 TERM_WEIGHTS, ELEMENT_WEIGHT = (1, _EPISODE, _STEP, _SPAWN), _ELEMENT
+# The SplitMix64 finaliser: shift and multiply twice, then shift.
+MIX_SHIFTS, MIX_FACTORS = (30, 27, 31), (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 
 
 def _mix(bits: Tensor) -> Tensor:
-    """The SplitMix64 finaliser. Torch shifts in sign bits, hence the masks."""
-    bits = (bits ^ ((bits >> 30) & (2**34 - 1))) * (0xBF58476D1CE4E5B9 - 2**64)
-    bits = (bits ^ ((bits >> 27) & (2**37 - 1))) * (0x94D049BB133111EB - 2**64)
-    return bits ^ ((bits >> 31) & (2**33 - 1))
+    """Torch has no unsigned shift, hence the masks."""
+    for shift, factor in zip(MIX_SHIFTS, (*MIX_FACTORS, None), strict=True):
+        bits = bits ^ ((bits >> shift) & (2 ** (64 - shift) - 1))
+        bits = bits if factor is None else bits * (factor - 2**64)
+    return bits
 
 
 def _row_keys(seed: int, rows: Tensor) -> Tensor:

@@ -1,171 +1,285 @@
-"""`LivesEngine` with kernels for hooks. Only the calls differ; the rules are all inherited."""
+"""The engine of a `KernelEnv`: its state in fixed buffers, and one call of a back end a step."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from operator import is_
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor
-from torchrl.data import Bounded
 
-from marl_envs.authoring.kernel.fields import WANTED, Fields, plans_of
-from marl_envs.authoring.lives import SPAWN, LivesEngine
+from marl_envs.authoring.group import Group, deciding_groups
+from marl_envs.authoring.kernel import program
+from marl_envs.authoring.kernel.calls import Backend, Code, Fault
+from marl_envs.authoring.kernel.declaration import Declaration
+from marl_envs.authoring.kernel.fields import Home
+from marl_envs.authoring.kernel.outputs import Outputs
+from marl_envs.authoring.kernel.phases import AUTORESET, OUTERMOST, RESET, STEP
+from marl_envs.authoring.kernel.source import Source
+from marl_envs.authoring.lives import _is_ours
 from marl_envs.core.conform import conform
-from marl_envs.core.engine import NO_ARGS, ResetArgs
+from marl_envs.core.engine import NO_ARGS, Engine, Outcome, ResetArgs
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ROOT, Frame
-from marl_envs.core.masks import Level, Masks
-from marl_envs.core.seeding import digest
+from marl_envs.core.keys import ROOT, Frame, Key
+from marl_envs.core.layout import Layout
+from marl_envs.core.masks import Masks, align, automatic_masks
+from marl_envs.core.parts import Holdings
+from marl_envs.core.seeding import RowClock, Seeding
 
-Kernel = Callable[[Sequence[Tensor], Tensor | None, int], None]
-
-
-class Declaration(NamedTuple):
-    """What a `KernelEnv` declares, beyond what any authored env does."""
-
-    variables: dict[str, Tensor]  # one row's, as each episode starts
-    constants: dict[str, Tensor]
-    flags: Iterable[Any]
-    kernel: Callable[[str, Fields], Kernel | None]  # by the hook's name
+_address, _contiguous = Tensor.data_ptr, Tensor.contiguous
 
 
-class KernelEngine(LivesEngine):
-    def __init__(self, env: Any, declared: Declaration, *settings: Any) -> None:
-        super().__init__(env, *settings)
-        layout, size = self.layout, self.layout.batch_size
-        self._env = env
-        self._plans = plans_of(layout, self._groups, self._seen, *declared[:3])
-        self._kernels = {name: declared.kernel(name, x.fields) for name, x in self._plans.items()}
-        self._initial, self._constants = declared.variables, list(declared.constants.values())
-        vars(env)["variables"] = {
-            name: x.expand((*size, *x.shape)).clone(memory_format=torch.contiguous_format)
-            for name, x in declared.variables.items()
-        }
-        self._variables: list[Tensor] = list(env.variables.values())
-        self._bounds = {
-            key: (spec.space.low.contiguous(), spec.space.high.contiguous())
-            for key, spec in layout.actions.items()
-            if isinstance(spec, Bounded) and spec.dtype.is_floating_point
-        }
-        specs = {**layout.outputs, **{(*x.path, SPAWN): layout.flags[x.done] for x in self._levels}}
-        self._forms = {key: (tuple(x.shape), _numpy_dtype(x.dtype)) for key, x in specs.items()}
-        self._all_wanted = {(*x.path, WANTED): ~self._false[x.path] for x in self._levels}
-        self.options = self._next_options = {
-            name: x.contiguous() for name, x in self.options.items()
-        }
-        self.disposable = frozenset(self._seen)
-        self._no_spawns = torch.zeros_like(self.clock.steps)
+class BadAction(InputError):
+    """The kernel's own check failed. The boundary can say more, while it has the actions."""
+
+
+class KernelEngine(Engine):
+    """Calls write to the buffers, so `current` is a copy of them, made when it is asked for."""
+
+    def __init__(
+        self,
+        env: Any,
+        declared: Declaration,
+        backend: Callable[[Code, int], Backend],
+        groups: dict[Key, Group],
+        layout: Layout,
+        max_steps: int | None,
+        ends_when: Any,
+        options: dict[str, Tensor],
+        seed: int | None,
+    ) -> None:
+        forms = {name: (value.shape, value.dtype) for name, value in options.items()}
+        self.layout = layout = replace(layout, options=forms)
+        declared.check(layout)
+        ending = program.Ending(max_steps, ends_when, deciding_groups(layout, ends_when))
+        uses = {name: Source(hook).names for name, hook in declared.hooks.items()}
+        built = program.Builder(declared, groups, layout, ending, uses)
+        self.code = Code(declared.name, declared.hooks, built.program)
+        self._env, self._ending, self._new_backend = env, ending, backend
+        self._slots, self._initial = built.names, declared.variables
+        self.started, self._copy = False, Frame()
+        self._after, self._first = tuple(layout.outputs), tuple(layout.observed)
+        with torch.inference_mode(False):
+            self._memory = self._allocate(built, options)
+            self.clock = RowClock(layout.batch_size, layout.device, seed)
+            self._every_row = ~layout.step_mask_spec.zero()
+            self._no_resets = [layout.flags[x.done].zero() for x in layout.tree.levels.values()]
+        self._store(program.CLOCK, self.clock.state())
+        vars(env)["variables"] = self._tensors(program.VARIABLE)
+        self._connect()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Copies, since multiprocessing moves the tensors that it sends, and shares them."""
+        state = {name: x for name, x in vars(self).items() if name not in _CONNECTED}
+        with torch.inference_mode(False):
+            state["_memory"] = {name: x.clone() for name, x in self._memory.items()}
+            state["_no_resets"] = [x.clone() for x in self._no_resets]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._connect()
+
+    @property
+    def current(self) -> Frame:
+        if self.started and (not self._copy or self._backend.was_captured):
+            self._raise_deferred()
+            self._copy = {key: x.clone() for key, x in self.status.items()}
+        return self._copy
+
+    @current.setter
+    def current(self, frame: Frame) -> None:
+        self.started, self._copy = bool(frame), frame
+
+    @property
+    def status(self) -> Frame:
+        return self._tensors(program.CURRENT)
+
+    @property
+    def options(self) -> dict[str, Tensor]:
+        return self._tensors(program.OPTION)
 
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
-        self._adopt_variables()
-        return super().reset(masks, args)
+        given = {ROOT: self._every_row} if masks is None else masks.given
+        levels = zip(self.layout.tree.levels, self._no_resets, strict=True)
+        selected = [given.get(path, none).contiguous() for path, none in levels]
+        values = self._new_first.new()
+        self._call(RESET, [*self._unread_actions, self._every_row, *selected], values)
+        self.current = dict(zip(self._first, values, strict=True))
+        return self._copy
 
     def step(self, inputs: Frame, active: Tensor | None) -> Frame:
-        self._adopt_variables()
-        return super().step(inputs, active)
+        values = self._new_after.new()
+        self._call(STEP, self._inputs(map(inputs.__getitem__, self.layout.actions), active), values)
+        self.current = dict(zip(self._after, values, strict=True))
+        return self._copy
 
-    def _saved_rows(self) -> None:
-        return None  # The kernels pass over frozen rows.
+    def step_and_reset(self, inputs: Frame, active: Tensor | None) -> Outcome:
+        values, firsts = self._new_after.new(), self._new_first.new()
+        given = self._inputs(map(inputs.__getitem__, self.layout.actions), active)
+        self._call(STEP | AUTORESET, given, values + firsts)
+        after = dict(zip(self._after, values, strict=True))
+        masks = automatic_masks(self.layout.tree, after, active)
+        self.current = after if masks is None else dict(zip(self._first, firsts, strict=True))
+        return Outcome(after, self._copy, masks)
 
-    def _call_step(self, inputs: Frame, active: Tensor | None) -> Frame:
-        given = dict(self.current)
-        for key, level, _, _, idle in self._action_routes:
-            action, counts = inputs[key], self._counted(key, level, active)
-            if key in self._bounds:
-                action = action.clamp(*self._bounds[key])
-            given[key] = action if counts is None else torch.where(counts, action, idle)
-        return self._run("on_step", given, active)
+    def step_for_caller(
+        self, actions: Sequence[Tensor], active: Tensor | None
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """A step and its reset, with no layer above: values of `outputs`, and of `observed`.
 
-    def _call_reset(self, rows: Tensor) -> Frame | None:
-        return self._run("on_reset", {}, rows) or None
+        The actions need only have their specs' forms. The engine keeps none of the results.
+        """
+        values, firsts = self._new_after.new(), self._new_first.new()
+        self._call(STEP | AUTORESET | OUTERMOST, self._inputs(actions, active), values + firsts)
+        self._copy = {}
+        return values, firsts
 
-    def _call_spawn(self, level: Level, agents: Tensor) -> None:
-        born = {
-            (*x.path, SPAWN): agents if x is level else self._false[x.path] for x in self._levels
+    def bare_step(self, actions: Frame) -> Callable[[], object]:
+        """The compiled call of `step_for_caller` alone, into fixed destinations, for benchmarks."""
+        inputs = self._inputs([actions[key] for key in self.layout.actions], None)
+        outputs = self._new_after.new() + self._new_first.new()
+        self._copy = {}
+        return partial(self._backend.run, STEP | AUTORESET | OUTERMOST, inputs, outputs)
+
+    def seed(self, seeding: Seeding) -> None:
+        with self._changing_clock():
+            self.clock.reseed(seeding)
+
+    def seed_episodes(self, seed: int, streams: Tensor) -> None:
+        with self._changing_clock():
+            self.clock.use_streams(seed, streams)
+
+    def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
+        for name, value in values.items():
+            old = self._memory[program.NEXT_OPTION, name]
+            old.copy_(torch.where(align(rows, old.shape), value, old))
+
+    def next_options(self) -> dict[str, Tensor]:
+        return {name: x.clone() for name, x in self._tensors(program.NEXT_OPTION).items()}
+
+    def holdings(self) -> Holdings:
+        self._raise_deferred()
+        frames = {
+            "current": self.status if self.started else {},
+            "clock": self._tensors(program.CLOCK),
+            "options": self.options,
+            "next_options": self._tensors(program.NEXT_OPTION),
         }
-        self._run("on_spawn", {**self.status, **born}, agents.any(-2))
+        settings = f"max_steps={self._ending.max_steps}, ends_when={self._ending.ends_when!r}"
+        return Holdings(frames, self._env, _is_ours, True, settings)
 
-    def _seen_after_step(self, active: Tensor | None) -> Frame:
-        self.clock.enter("observe")
-        return self._run("observe", {**self.status, **self._all_wanted}, active)
+    def adopt(self, frames: dict[str, dict[Any, Tensor]]) -> None:
+        current = frames["current"]
+        self._store(program.CURRENT, current)
+        self._store(program.CLOCK, frames["clock"])
+        self._store(program.OPTION, frames["options"])
+        self._store(program.NEXT_OPTION, frames["next_options"])
+        self.started, self._copy = bool(current), {}
 
-    def _seen_after_reset(self, masks: Masks) -> Frame:
-        self.clock.enter("observe")
-        rows = masks.rows()
-        if masks.given.keys() != {ROOT}:
-            wanted = {(*path, WANTED): mask for path, mask in masks.resolved().items()}
-            # Nothing is read outside the masks, so the other rows can stay as they come.
-            seen = self._run("observe", {**self.status, **wanted}, rows, zeros=False)
-            return self._blend_seen(seen, masks)
-        # Whole rows need no blending: the kernel writes them over a copy of the old frame.
-        given = {**self.status, **self._all_wanted}
-        if np.count_nonzero(rows.numpy()) == rows.numel():
-            return self._run("observe", given, None)
-        return self._run("observe", given, rows, old=self.current)
+    def _allocate(self, built: program.Builder, options: dict[str, Tensor]) -> dict[Any, Tensor]:
+        layout, size, device = self.layout, self.layout.batch_size, self.layout.device
 
-    def _run(
-        self,
-        hook: str,
-        given: Frame,
-        rows: Tensor | None,
-        old: Frame | None = None,
-        zeros: bool = True,
-    ) -> Frame:
-        """What `hook` writes in `rows`. The other rows are those of `old`, or zeros."""
-        plan, kernel, clock = self._plans[hook], self._kernels[hook], self.clock
-        if old is None:
-            allocate = np.zeros if zeros and rows is not None else np.empty
-            outputs = {key: torch.from_numpy(allocate(*self._forms[key])) for key in plan.outputs}
-        else:
-            outputs = {key: torch.from_numpy(old[key].numpy().copy()) for key in plan.outputs}
-        keys, episodes, steps, spawns = clock.terms()
-        clock_terms = keys, episodes, steps, spawns if hook == "on_spawn" else self._no_spawns
-        tensors = [
-            *map(_contiguous, clock_terms),
-            *self._variables,
-            *self._constants,
-            *map(_contiguous, map(self.options.__getitem__, self.layout.options)),
-            *map(_contiguous, map(given.__getitem__, plan.inputs)),
-            *outputs.values(),
-        ]
-        if hook == "on_reset":
-            tensors += self._initial.values()
-        assert kernel is not None
-        kernel(tensors, None if rows is None else rows.contiguous(), _salt(clock.hook))
-        return outputs
+        def rows(value: Tensor) -> Tensor:
+            every = value.to(device).expand((*size, *value.shape))
+            return every.clone(memory_format=torch.contiguous_format)
+
+        memory = {name: x.to(device, copy=True).contiguous() for name, x in built.values.items()}
+        memory.update({(program.VARIABLE, name): rows(x) for name, x in self._initial.items()})
+        for role in program.OPTION, program.NEXT_OPTION:
+            memory.update({(role, name): rows(x) for name, x in options.items()})
+        for term in "keys", "episodes", "steps", "spawns":
+            memory[program.CLOCK, term] = rows(torch.zeros(1, dtype=torch.int64))
+        alive = {level.alive for level in layout.tree.below}
+        for key, spec in layout.observed.items():
+            memory[program.CURRENT, key] = torch.full(
+                spec.shape, key in alive, dtype=spec.dtype, device=device
+            )
+        assert {self._slots[name] for name in memory} >= {
+            at for at, slot in enumerate(built.program.slots) if slot.home is Home.STATE
+        }
+        return memory
+
+    def _connect(self) -> None:
+        """Make all that holds an address."""
+        layout = self.layout
+        self._backend = self._new_backend(self.code, layout.batch_size.numel())
+        self._backend.bind({self._slots[name]: x for name, x in self._memory.items()})
+        self._new_after = Outputs(layout.outputs.values(), layout.device)
+        self._new_first = Outputs(layout.observed.values(), layout.device)
+        self._unread_actions = [spec.zero().contiguous() for spec in layout.actions.values()]
+        self._variables = list(self._tensors(program.VARIABLE).values())
+        self._addresses = list(map(_address, self._variables))
+        self.clock.adopt(self._tensors(program.CLOCK))
+
+    def _tensors(self, role: str) -> dict[Any, Tensor]:
+        return {name[1]: x for name, x in self._memory.items() if name[0] == role}
+
+    def _store(self, role: str, values: dict[Any, Tensor]) -> None:
+        for name, buffer in self._tensors(role).items() if values else ():
+            buffer.copy_(values[name])
+
+    @contextmanager
+    def _changing_clock(self) -> Iterator[None]:
+        """The clock rebinds its tensors, and the kernel knows only the buffers."""
+        yield
+        self._store(program.CLOCK, self.clock.state())
+        self.clock.adopt(self._tensors(program.CLOCK))
+
+    def _inputs(self, actions: Any, active: Tensor | None) -> list[Tensor]:
+        mask = self._every_row if active is None else active.contiguous()
+        return [*map(_contiguous, actions), mask, *self._no_resets]
+
+    def _call(self, mode: int, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        variables, known = self._env.variables.values(), self._variables
+        same = len(variables) == len(known) and all(map(is_, variables, known))
+        if not same or list(map(_address, known)) != self._addresses:
+            self._adopt_variables()
+        if (fault := self._backend.run(mode, inputs, outputs)) is not None:
+            self._raise(fault)
+
+    def _raise_deferred(self) -> None:
+        if self._backend.was_captured and (fault := self._backend.take_fault()) is not None:
+            self._raise(fault)
+
+    def _raise(self, fault: Fault) -> NoReturn:
+        if fault.error is None:
+            self._copy = {}
+            raise BadAction(
+                f"Row {fault.row} of {self.code.name} was given an action outside its spec, or a "
+                "NaN. No row has moved since. Check the policy's outputs against env.action_spec."
+            )
+        self.current = {}  # Some rows have moved, and others not.
+        fault.error.add_note(f"Raised in row {fault.row} of {self.code.name}.")
+        raise fault.error
 
     def _adopt_variables(self) -> None:
         """Kernels get bare addresses, so a tensor that was put in `env.variables` is checked."""
-        variables, known = self._env.variables, self._variables
-        if len(variables) == len(known) and all(map(is_, variables.values(), known)):
-            return
+        variables, device = self._env.variables, self.layout.device
         if variables.keys() != self._initial.keys():
             raise InputError(
                 f"env.variables must keep the names {list(self._initial)}; got {list(variables)}."
             )
         checked: dict[str, Tensor] = {}
-        for name, one_row in self._initial.items():
-            shape = torch.Size((*self.layout.batch_size, *one_row.shape))
-            form = shape, one_row.dtype, one_row.device
+        known = zip(self._initial.items(), self._variables, self._addresses, strict=True)
+        for (name, one_row), old, address in known:
+            form = torch.Size((*self.layout.batch_size, *one_row.shape)), one_row.dtype, device
             value = conform(variables[name], (name,), form, InputError, "The variable ")
-            kept = value is known[len(checked)]
-            checked[name] = value if kept else value.clone(memory_format=torch.contiguous_format)
+            if value is not old or _address(value) != address:
+                with torch.inference_mode(False):
+                    value = value.clone(memory_format=torch.contiguous_format)
+            checked[name] = value
         variables.clear()
         variables.update(checked)
+        moved = {(program.VARIABLE, name): x for name, x in checked.items()}
+        self._memory.update(moved)
+        self._backend.bind({self._slots[name]: x for name, x in moved.items()})
         self._variables = list(checked.values())
+        self._addresses = list(map(_address, self._variables))
 
 
-_contiguous = Tensor.contiguous
-
-
-@cache
-def _salt(hook: str) -> int:
-    return digest(hook, "", 1)
-
-
-def _numpy_dtype(dtype: torch.dtype) -> Any:
-    return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
+_CONNECTED = "_backend", "_new_after", "_new_first", "_unread_actions", "_variables", "_addresses"

@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from importlib.util import find_spec
-from types import FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from marl_envs.authoring.env import AuthoredEnv
 from marl_envs.authoring.group import Group, read_groups
-from marl_envs.authoring.kernel.engine import Declaration, Kernel, KernelEngine
-from marl_envs.authoring.kernel.fields import Fields, read_values
+from marl_envs.authoring.kernel.calls import Backend, Code
+from marl_envs.authoring.kernel.crop import crop
+from marl_envs.authoring.kernel.declaration import (
+    HOOKS,
+    Declaration,
+    read_flags,
+    read_hook,
+    read_values,
+)
+from marl_envs.authoring.kernel.edge import KernelEdge
+from marl_envs.authoring.kernel.engine import KernelEngine
 from marl_envs.authoring.kernel.memory import require_memory, row_bytes
-from marl_envs.authoring.kernel.plain import PlainKernel
+from marl_envs.authoring.kernel.plain import PlainBackend
 from marl_envs.core.env import default_device
-from marl_envs.core.errors import ContractError, InputError
+from marl_envs.core.errors import InputError
 from marl_envs.core.extras import MissingExtraError, install_command
 from marl_envs.core.keys import whole_number
 
@@ -28,7 +37,8 @@ class KernelEnv(AuthoredEnv):
     """Subclass this, declare one row, and write `on_reset`, `on_step` and `observe` for it.
 
     The hooks are static methods that take `row`, and may call plain functions. Numba compiles
-    them. `row` has each variable and constant, each group, `steps`, `options` and `random`.
+    them. `row` has each variable, constant and scratch array, each group,
+    `steps`, `options` and `random`.
 
     Args:
         groups: each group's name and `Group`.
@@ -36,15 +46,20 @@ class KernelEnv(AuthoredEnv):
         variables: one row's state: numbers and arrays, with the values that each episode starts
             from. `env.variables` has them for all rows.
         constants: numbers and arrays that all rows share, and no hook changes.
+        scratch: working arrays that every hook may write. They are no state: each call of a
+            hook finds them with the values given here.
         flags: those that `on_step` sets: "terminated" and "truncated" for the episode, and
             `(group, "terminated")`, `(group, "truncated")` and `(group, "spawn")` for agents.
         debug: run the hooks as plain Python.
         state: the spec of one row's global state, which `observe` then writes to `row.state`.
         max_steps, ends_when, options, seed: as for `MultiAgentEnv`.
-        device: only the CPU.
+        device: "cpu", or a CUDA device, on which the same hooks run.
     """
 
     variables: dict[str, Tensor]
+    _lives: KernelEngine
+    _edge_type = KernelEdge
+    crop = staticmethod(crop)
 
     def __init__(
         self,
@@ -61,26 +76,23 @@ class KernelEnv(AuthoredEnv):
         options: Mapping[str, Any] | None = None,
         seed: int | None = None,
         device: Any = None,
+        scratch: Mapping[str, Any] | None = None,
     ) -> None:
-        name = type(self).__name__
-        if device is not None and not str(device).startswith("cpu"):
-            raise InputError(
-                f"{name} is compiled for the CPU; got device={device!r}. Leave device out, and "
-                "give the collector a policy_device."
-            )
+        name, paths = type(self).__name__, read_groups(groups)
+        device = _checked_device(name, device)
         sizes = batch_size if isinstance(batch_size, Sequence) else (batch_size,)
         rows = math.prod(whole_number("batch_size", n, 1) for n in sizes)
-        initial = read_values("variable", variables)
-        own_bytes = sum(value.nbytes for value in initial.values())
-        require_memory(name, rows, row_bytes(read_groups(groups), state, own_bytes))
-
-        def kernel(hook: str, fields: Fields) -> Kernel | None:
-            if hook == "on_spawn" and not self._can_spawn():
-                return None
-            return _kernel(f"{name}.{hook}", getattr(self, hook), fields, rows, debug)
-
-        shared = read_values("constant", constants)
-        self.__dict__["_declared"] = Declaration(initial, shared, flags, kernel)
+        declared = self.__dict__["_declared"] = Declaration(
+            name,
+            {hook: read_hook(f"{name}.{hook}", getattr(self, hook)) for hook in HOOKS},
+            read_values("variable", variables),
+            read_values("constant", constants),
+            read_values("scratch array", scratch),
+            read_flags(flags, paths),
+            debug,
+        )
+        own_bytes = sum(value.nbytes for value in declared.variables.values())
+        require_memory(name, rows, row_bytes(paths, state, own_bytes), device)
         super().__init__(
             groups,
             batch_size,
@@ -89,7 +101,7 @@ class KernelEnv(AuthoredEnv):
             ends_when=ends_when,
             options=options,
             seed=seed,
-            device=default_device(None),
+            device=device,
         )
 
     @staticmethod
@@ -124,23 +136,40 @@ class KernelEnv(AuthoredEnv):
         return type(self).on_spawn is not KernelEnv.on_spawn
 
     def _engine(self, *settings: Any) -> KernelEngine:
-        return KernelEngine(self, self.__dict__.pop("_declared"), *settings)
+        declared = self.__dict__.pop("_declared")
+        backend = PlainBackend if declared.debug else partial(compiled_backend, self.device)
+        return KernelEngine(self, declared, backend, *settings)
 
 
-def _kernel(name: str, hook: Any, fields: Fields, rows: int, debug: bool) -> Kernel:
-    hook = getattr(hook, "py_func", hook)
-    if not isinstance(hook, FunctionType) or len(inspect.signature(hook).parameters) != 1:
-        raise ContractError(
-            f"{name} must be a @staticmethod that takes only `row`. Compiled code can't see "
-            "`self`: pass what it needs as variables= or constants=."
+def _checked_device(name: str, device: Any) -> torch.device:
+    kind = torch.device("cpu" if device is None else device).type
+    if kind not in ("cpu", "cuda"):
+        raise InputError(
+            f"{name} is compiled for the CPU or for CUDA; got device={device!r}. Leave device "
+            "out, and give the collector a policy_device."
         )
-    if debug:
-        return PlainKernel(hook, fields, rows)
+    if kind == "cuda" and not torch.cuda.is_available():
+        raise InputError(
+            f"{name} can't run on {device}: torch {torch.__version__} finds no GPU. Install a "
+            "CUDA build of torch on a machine that has one, or leave device out."
+        )
+    return default_device(device) if kind == "cuda" else torch.device("cpu")
+
+
+def require_numba(name: str) -> None:
     if find_spec("numba") is None:
         raise MissingExtraError(
             f"{name} is compiled by Numba, which is not installed. With debug=True it runs "
             f"without, slowly. Install it with: {install_command('numba')}"
         )
-    from marl_envs.authoring.kernel.compiled import CompiledKernel
 
-    return CompiledKernel(name, hook, fields, rows)
+
+def compiled_backend(device: torch.device, code: Code, rows: int) -> Backend:
+    require_numba(code.name)
+    if device.type == "cuda":
+        from marl_envs.authoring.kernel.cuda.backend import CudaBackend
+
+        return CudaBackend(code, rows, device)
+    from marl_envs.authoring.kernel.cpu import CpuBackend
+
+    return CpuBackend(code, rows)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from torchrl.data import Composite, TensorSpec
 
 from marl_envs.authoring.group import Group
@@ -29,13 +30,14 @@ def row_bytes(groups: Mapping[Any, Group], state: Any, variables: int) -> int:
     return variables + COPIES * frame
 
 
-def require_memory(name: str, rows: int, each: int) -> None:
-    limit = memory_limit()
+def require_memory(name: str, rows: int, each: int, device: torch.device | None = None) -> None:
+    on_gpu = device is not None and device.type == "cuda"
+    limit = torch.cuda.get_device_properties(device).total_memory if on_gpu else memory_limit()
     if rows * each > limit:
         advice = f"Use at most {limit // each:,} rows" if each <= limit else "Make a row smaller"
         raise InputError(
-            f"{rows:,} rows of {name} need about {rows * each / 2**30:,.1f} GiB, and this machine "
-            f"has {limit / 2**30:,.1f} GiB. {advice}."
+            f"{rows:,} rows of {name} need about {rows * each / 2**30:,.1f} GiB, and "
+            f"{device if on_gpu else 'this machine'} has {limit / 2**30:,.1f} GiB. {advice}."
         )
 
 

@@ -1,0 +1,98 @@
+"""What the engine and a back end exchange: a call's destinations, and what went wrong in it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from types import FunctionType
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from marl_envs.authoring.kernel.fields import Home
+from marl_envs.authoring.kernel.program import Program
+
+_ALIGNMENT = 16
+_MOST_ON_STACK = 512  # bytes of one slot
+_address = Tensor.data_ptr
+
+
+class Code(NamedTuple):
+    """What is compiled."""
+
+    name: str  # of the env's class
+    hooks: dict[str, FunctionType]
+    program: Program
+
+
+class Fault(NamedTuple):
+    """Why a call stopped. With no `error`, the row had a bad action, and no row has moved."""
+
+    row: int
+    error: BaseException | None
+
+
+class Backend(ABC):
+    """Runs the phases over all rows. The engine vouches for each tensor's form and device."""
+
+    was_captured = False  # A graph may then move the rows at any time, with no call.
+
+    def __init__(self, code: Code, rows: int) -> None:
+        self.code, self.rows = code, rows
+
+    @abstractmethod
+    def bind(self, memory: dict[int, Tensor]) -> None:
+        """Use these contiguous tensors for the slots with these numbers, from now on."""
+
+    @abstractmethod
+    def run(self, mode: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Fault | None:
+        """`inputs` are for the first slots. `outputs` are the destinations of each phase in `mode`.
+
+        Both are contiguous. A fault may be deferred to `take_fault`.
+        """
+
+    def take_fault(self) -> Fault | None:
+        return None
+
+
+class Table:
+    """The one argument of compiled code: the address of each slot, and of each destination."""
+
+    def __init__(self, program: Program, more: int = 0) -> None:
+        self.first_output = len(program.slots)
+        self.size = self.first_output + sum(map(len, program.outputs))
+        self.words = np.zeros(self.size + more, np.int64)
+        self.address = self.words.ctypes.data
+        self._first_of_reset = self.first_output + len(program.outputs[0])
+        self._memory: dict[int, Tensor] = {}  # keeps what the addresses point to
+
+    def bind(self, memory: dict[int, Tensor]) -> None:
+        self._memory.update(memory)
+        self.words[list(memory)] = list(map(_address, memory.values()))
+
+    def point_to(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], steps: int) -> None:
+        words, first = self.words, self.first_output if steps else self._first_of_reset
+        words[: len(inputs)] = list(map(_address, inputs))
+        words[first : first + len(outputs)] = list(map(_address, outputs))
+
+
+def on_stack(program: Program) -> set[int]:
+    """Small private slots, which the compiler can then keep in registers."""
+    slots = enumerate(program.slots)
+    return {at for at, x in slots if x.home is Home.PRIVATE and x.size <= _MOST_ON_STACK}
+
+
+def in_work_area(program: Program) -> list[int]:
+    """The other slots that no tensor stands behind. Each block of rows needs room for them."""
+    homes, stack = (Home.RESULT, Home.PRIVATE), on_stack(program)
+    return [at for at, x in enumerate(program.slots) if x.home in homes and at not in stack]
+
+
+def packed(program: Program, slots: Iterable[int], rows: int) -> tuple[dict[int, int], int]:
+    """Where `rows` rows of each of `slots` start in one area, and the area's bytes."""
+    offsets, end = {}, 0
+    for at in slots:
+        offsets[at] = end
+        end += -(-program.slots[at].size * rows // _ALIGNMENT) * _ALIGNMENT
+    return offsets, end

@@ -1,0 +1,1 @@
+"""Turns hooks and phases into LLVM code, with Numba as the front end."""

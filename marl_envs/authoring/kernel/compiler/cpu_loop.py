@@ -1,0 +1,172 @@
+"""The CPU's loop over rows, as machine code.
+
+It takes a block of rows at a time, so that their results are copied out while still in the cache.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils, serialize
+from numba.core.compiler import CompileResult
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.environment import lookup_environment
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+from marl_envs.authoring.kernel.calls import Code, in_work_area, packed
+from marl_envs.authoring.kernel.compiler import cache
+from marl_envs.authoring.kernel.compiler.emit import (
+    ADDRESS,
+    WORD,
+    at_row,
+    has_bits,
+    move_bytes,
+    open_row,
+    smaller,
+)
+from marl_envs.authoring.kernel.compiler.front_end import SIGNATURES, FrontEnd, call
+from marl_envs.authoring.kernel.fields import Home
+from marl_envs.authoring.kernel.phases import AUTORESET, RESET, STEP
+from marl_envs.authoring.kernel.program import Program
+
+# `loop(table, work, mode, start, stop)` returns the first row with a bad action, or -1. The first
+# word of `work` has the row that is running, for the sake of errors.
+Loop = Callable[[int, int, int, int, int], int]
+CHECK, RUN = 16, 32  # beside the modes of the phases
+
+_HEAD, _BLOCK_BYTES, _MOST_ROWS = 64, 2**14, 64
+_SIGNATURE = (types.intp,) * 5
+_LOOPS: dict[str, Loop] = {}
+
+
+def block_rows(program: Program) -> int:
+    size = sum(slot.size for slot in program.slots if slot.home is Home.STATE)
+    return max(1, min(_MOST_ROWS, _BLOCK_BYTES // size))
+
+
+def work_bytes(program: Program) -> int:
+    return _HEAD + packed(program, in_work_area(program), block_rows(program))[1]
+
+
+def loop_of(code: Code) -> Loop:
+    context = cpu_target.target_context
+    front = FrontEnd(code, "cpu", on_cpu=True)
+    if front.key not in _LOOPS:
+        if (stored := cache.load(front.key)) is not None:
+            with global_compiler_lock:
+                context.refresh()
+                result = CompileResult._rebuild(context, *pickle.loads(stored))
+        else:
+            result = _compile(front, code.program)
+            if not result.library.has_dynamic_globals:  # addresses of this process
+                cache.store(front.key, serialize.dumps(result._reduce()))
+        _LOOPS[front.key] = result.entry_point
+    return _LOOPS[front.key]
+
+
+def _compile(front: FrontEnd, program: Program) -> Any:
+    with front.compiling() as library:
+
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            context.add_linking_libs([library])
+            return _Emitter(context, program).loop(builder, *arguments)
+
+        body = intrinsic(lambda typing, a, b, c, d, e: (types.intp(*_SIGNATURE), generate))
+
+        def loop(table: int, work: int, mode: int, start: int, stop: int) -> Any:
+            return body(table, work, mode, start, stop)
+
+        loop.__qualname__ = f"kernel_{front.key}"
+        compiled = numba.njit(loop, nogil=True, no_cfunc_wrapper=True)
+        compiled.compile(_SIGNATURE)
+        result = compiled.overloads[_SIGNATURE]
+        # `print` finds its Python objects through these.
+        for variable in result.library._final_module.global_variables:
+            if (environment := lookup_environment(variable.name)) is not None:
+                result.library.codegen.set_env(variable.name, environment)
+        return result
+
+
+class _Emitter:
+    def __init__(self, context: Any, program: Program) -> None:
+        self._context, self._program = context, program
+        self._block = block_rows(program)
+        self._offsets = packed(program, in_work_area(program), self._block)[0]
+        homes = Home.STATE, Home.INPUT, Home.SHARED
+        self._tensors = [at for at, slot in enumerate(program.slots) if slot.home in homes]
+
+    def loop(self, builder: Any, table: Any, work: Any, mode: Any, start: Any, stop: Any) -> Any:
+        program, words = self._program, builder.inttoptr(table, ADDRESS.as_pointer())
+        count = len(program.slots) + sum(map(len, program.outputs))
+        addresses = [builder.load(cgutils.gep(builder, words, at)) for at in range(count)]
+        with builder.if_then(has_bits(builder, mode, CHECK)):
+            starts = {at: addresses[at] for at in self._tensors}
+            with cgutils.for_range(builder, stop, start) as rows:
+                row = open_row(builder, program, starts, rows.index)
+                bad = self._call(builder, "bad_actions", row, mode)
+                with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, bad)):
+                    self._context.call_conv.return_value(builder, rows.index)
+        with builder.if_then(has_bits(builder, mode, RUN)):
+            blocks = cgutils.for_range_slice(builder, start, stop, WORD(self._block))
+            with blocks as (first, _):
+                size = smaller(builder, WORD(self._block), builder.sub(stop, first))
+                work_area = builder.inttoptr(work, ADDRESS)
+                self._run_block(builder, addresses, work_area, mode, first, size)
+        return WORD(-1)
+
+    def _run_block(
+        self, builder: Any, addresses: list[Any], work: Any, mode: Any, first: Any, count: Any
+    ) -> None:
+        slots, starts = self._program.slots, {}
+        for at in self._tensors:
+            size = 0 if slots[at].home is Home.SHARED else slots[at].size
+            starts[at] = at_row(builder, addresses[at], first, size)
+        starts.update({at: builder.gep(work, [WORD(_HEAD + x)]) for at, x in self._offsets.items()})
+        rows, destinations = (
+            self._rows_function(builder.module, starts),
+            iter(addresses[len(slots) :]),
+        )
+        for phase, bits in enumerate((STEP, AUTORESET | RESET)):
+            with builder.if_then(has_bits(builder, mode, bits)):
+                values = [*starts.values(), work, first, count, WORD(phase), mode]
+                kinds = [types.voidptr] * (len(starts) + 1) + [types.intp] * 4
+                convention = self._context.call_conv
+                status, _ = convention.call_function(builder, rows, types.none, kinds, values)
+                with cgutils.if_unlikely(builder, status.is_error):
+                    convention.return_status_propagate(builder, status)
+                for at in self._program.outputs[phase]:
+                    target = at_row(builder, next(destinations), first, slots[at].size)
+                    move_bytes(
+                        builder, target, starts[at], builder.mul(count, WORD(slots[at].size)), 1
+                    )
+
+    def _rows_function(self, module: Any, slots: dict[int, Any]) -> Any:
+        """One phase of a block. As arguments, the slots can be declared not to overlap."""
+        convention = self._context.call_conv
+        kinds = [types.voidptr] * (len(slots) + 1) + [types.intp] * 4
+        function = ir.Function(module, convention.get_function_type(types.none, kinds), "rows")
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        convention.decorate_function(function, list(map(str, range(len(kinds)))), kinds, True)
+        *starts, work, first, count, phase, mode = convention.get_arguments(function)
+        builder = ir.IRBuilder(function.append_basic_block())
+        with cgutils.for_range(builder, count) as rows:
+            builder.store(builder.add(first, rows.index), builder.bitcast(work, WORD.as_pointer()))
+            row = open_row(
+                builder, self._program, dict(zip(slots, starts, strict=True)), rows.index
+            )
+            self._call(builder, "run_phase", row, phase, mode)
+        convention.return_native_none(builder)
+        return function
+
+    def _call(self, builder: Any, name: str, *values: Any) -> Any:
+        status, result = call(builder, name, SIGNATURES[name], *values)
+        with cgutils.if_unlikely(builder, status.is_error):
+            self._context.call_conv.return_status_propagate(builder, status)
+        return result

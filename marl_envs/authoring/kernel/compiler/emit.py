@@ -1,0 +1,57 @@
+"""Small pieces of LLVM code that the back ends' loops are made of."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from marl_envs.authoring.kernel.calls import on_stack
+from marl_envs.authoring.kernel.fields import Home
+from marl_envs.authoring.kernel.program import Program
+
+WORD, ADDRESS = cgutils.intp_t, cgutils.voidptr_t
+
+
+def at_row(builder: Any, start: Any, row: Any, size: int) -> Any:
+    return builder.gep(start, [builder.mul(row, WORD(size), flags=["nsw"])], inbounds=True)
+
+
+def has_bits(builder: Any, mode: Any, bits: int) -> Any:
+    return builder.icmp_unsigned("!=", builder.and_(mode, WORD(bits)), WORD(0))
+
+
+def smaller(builder: Any, one: Any, other: Any) -> Any:
+    return builder.select(builder.icmp_signed("<", one, other), one, other)
+
+
+def move_bytes(builder: Any, target: Any, source: Any, count: Any, alignment: int) -> None:
+    """Copy `count` bytes; with no `source`, clear them."""
+    aligned = ir.values.ArgumentAttributes()
+    aligned.align = alignment
+    kinds = [ADDRESS, WORD] if source is None else [ADDRESS, ADDRESS, WORD]
+    function = builder.module.declare_intrinsic(
+        "llvm.memset" if source is None else "llvm.memcpy", kinds
+    )
+    arguments = [target, cgutils.int8_t(0) if source is None else source, count, cgutils.false_bit]
+    call = builder.call(function, arguments)
+    call.arg_attributes = dict.fromkeys([0] if source is None else [0, 1], aligned)
+
+
+def open_row(builder: Any, program: Program, starts: Mapping[int, Any], index: Any) -> Any:
+    """The table of the row `index` rows after `starts`. Inlining leaves nothing of it."""
+    table, stack = cgutils.alloca_once(builder, ADDRESS, len(program.slots)), on_stack(program)
+    for at, slot in enumerate(program.slots):
+        if at in stack:
+            room = cgutils.alloca_once(builder, ir.ArrayType(cgutils.int8_t, slot.size))
+            room.align = slot.itemsize
+            address = builder.bitcast(room, ADDRESS)
+        elif at in starts:
+            size = 0 if slot.home is Home.SHARED else slot.size
+            address = at_row(builder, starts[at], index, size)
+        else:
+            continue
+        builder.store(address, cgutils.gep_inbounds(builder, table, at))
+    return builder.bitcast(table, ADDRESS)

@@ -1,0 +1,254 @@
+"""Numba's compiler, changed to leave each function as LLVM code for the back end to finish.
+
+Numba would optimise each function with all that it calls, and make machine code of it. Doing that
+once, for the whole step, is several times quicker.
+"""
+
+from __future__ import annotations
+
+import operator
+from types import FunctionType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+import numba
+from numba import types
+from numba.core import callconv, cgutils, codegen, compiler, cpu, ir, lowering, typed_passes
+from numba.core.compiler_machinery import FunctionPass, register_pass
+from numba.core.errors import TypingError
+
+from marl_envs.authoring.kernel.compiler import slices
+from marl_envs.authoring.kernel.compiler.row_type import ESCAPE, RowType
+
+# A row's arrays have no reference count. With the test inlined, nothing is left of these calls.
+_COUNTER = """
+define linkonce_odr void @"counted_NAME"(ptr %owner) alwaysinline {
+  %unowned = icmp eq ptr %owner, null
+  br i1 %unowned, label %end, label %count
+count:
+  call void @NRT_NAME(ptr %owner)
+  br label %end
+end:
+  ret void
+}
+declare void @NRT_NAME(ptr)
+"""
+
+
+class Need(NamedTuple):
+    """What one line calls that is defined elsewhere."""
+
+    place: Any
+    symbols: list[str]
+    libraries: list[Any]
+
+
+class Library(codegen.JITCodeLibrary):
+    """A function with all that it calls, as it was lowered."""
+
+    codegen = SimpleNamespace(set_env=lambda name, env: None)  # Nothing is loaded yet.
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.needs: list[Need] = []
+
+    def add_ir_module(self, module: Any) -> None:
+        text = str(module)
+        for name in "incref", "decref":
+            text = text.replace(f'call void @"NRT_{name}"', f'call void @"counted_{name}"')
+            declared = f'@"NRT_{name}"' in text
+            counter = _COUNTER.replace("NAME", name)
+            text += counter.rpartition("declare")[0] if declared else counter
+        self.add_llvm_module(llvm.parse_assembly(cgutils.normalize_ir_text(text)))
+
+    def add_llvm_module(self, module: Any) -> None:
+        self._final_module.link_in(module, preserve=True)
+
+    @property
+    def module(self) -> Any:
+        return self._final_module
+
+    def get_pointer_to_function(self, name: str) -> int:
+        self._ensure_finalized()
+        return 0
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+    def all_needs(self) -> list[Need]:
+        """Those of the innermost functions come first."""
+        inner = [x for x in dict.fromkeys(self._linking_libraries) if isinstance(x, Library)]
+        return [*(need for library in inner for need in library.all_needs()), *self.needs]
+
+
+class _CallConv(callconv.CPUCallConv):
+    """Gives the errors that Numba raises itself, such as an IndexError, the author's line."""
+
+    def return_user_exc(
+        self, builder: Any, exc: Any, exc_args: Any = None, loc: Any = None, func_name: Any = None
+    ) -> None:
+        place = loc or getattr(builder, "source_place", None)
+        super().return_user_exc(builder, exc, exc_args, place, func_name or "kernel")
+
+
+class _Context(cpu.CPUContext):
+    call_conv = property(_CallConv)
+
+
+class _Lower(lowering.Lower):
+    def setup_function(self, fndesc: Any) -> None:
+        super().setup_function(fndesc)
+        self.function.attributes.add("alwaysinline")
+        self.context.__class__ = _Context  # It is a copy, made for this function.
+
+    def lower_inst(self, inst: Any) -> None:
+        self.builder.source_place = inst.loc
+        symbols, libraries = self.module.globals, self.library._linking_libraries
+        known = len(symbols), len(libraries)
+        try:
+            super().lower_inst(inst)
+        except Exception as error:  # Those from deep inside Numba have no place of their own.
+            vars(error).setdefault("source_place", inst.loc)
+            raise
+        if known != (len(symbols), len(libraries)):
+            others = [x for x in libraries[known[1] :] if not isinstance(x, Library)]
+            self.library.needs.append(Need(inst.loc, list(symbols)[known[0] :], others))
+
+    def lower_getitem(self, resty: Any, expr: Any, value: Any, index: Any, signature: Any) -> Any:
+        if not isinstance(self.typeof(value.name), types.NumpyFlatType):
+            return super().lower_getitem(resty, expr, value, index, signature)
+        item = self._call(operator.getitem, *self._flat_place(value, index))
+        return self.context.cast(self.builder, item[1], item[0], resty)
+
+    def lower_setitem(self, target: Any, index: Any, value: Any, signature: Any) -> Any:
+        into, at, given = (self.typeof(x.name) for x in (target, index, value))
+        if isinstance(into, types.NumpyFlatType):
+            return self._call(
+                operator.setitem, *self._flat_place(target, index), self._typed(value)
+            )
+        if isinstance(into, types.Array) and _is_basic(at) and _has_numbers(given):
+            view = self._call(operator.getitem, self._typed(target), self._typed(index))
+            if isinstance(view[0], types.Array):
+                slices.assign(
+                    self.context, self.builder, *zip(view, self._typed(value), strict=True)
+                )
+                return self.decref(*view)
+        return super().lower_setitem(target, index, value, signature)
+
+    def lower_dynamic_raise(self, inst: Any) -> None:
+        if self.func_ir.func_id.func.on_cpu:
+            super().lower_dynamic_raise(inst)
+        else:  # There is no allocator to carry values home with.
+            words = tuple("?" if isinstance(x, ir.Var) else x for x in inst.exc_args)
+            self.return_exception(inst.exc_class, words, loc=self.loc)
+
+    def _lower_call_RecursiveCall(self, fnty: Any, expr: Any, signature: Any) -> Any:
+        """A direct call. Numba's own looks for machine code of the function, and there is none."""
+        context, callee = self.context, fnty.get_overloads(signature.args)
+        values = self.fold_call_args(fnty, signature, expr.args, expr.vararg, expr.kws)
+        name = context.mangler(
+            callee.qualname, signature.args, abi_tags=self.fndesc.abi_tags, uid=callee.uid
+        )
+        kind = context.call_conv.get_function_type(signature.return_type, signature.args)
+        function = cgutils.get_or_insert_function(self.module, kind, name)
+        status, result = context.call_conv.call_function(
+            self.builder, function, signature.return_type, signature.args, values
+        )
+        with cgutils.if_unlikely(self.builder, status.is_error):
+            context.call_conv.return_status_propagate(self.builder, status)
+        return numba.core.imputils.fix_returning_optional(
+            context, self.builder, signature, status, result
+        )
+
+    def _typed(self, variable: Any) -> tuple[Any, Any]:
+        return self.typeof(variable.name), self.loadvar(variable.name)
+
+    def _call(self, function: Any, *arguments: tuple[Any, Any]) -> tuple[Any, Any]:
+        context, typing = self.context, self.context.typing_context
+        kind = typing.resolve_value_type(function)
+        signature = kind.get_call_type(typing, tuple(x[0] for x in arguments), {})
+        values = [
+            context.cast(self.builder, value, own, wanted)
+            for (own, value), wanted in zip(arguments, signature.args, strict=True)
+        ]
+        return signature.return_type, context.get_function(kind, signature)(self.builder, values)
+
+    def _flat_place(self, flat: Any, index: Any) -> list[tuple[Any, Any]]:
+        """Numba checks no index into `array.flat`."""
+        size = self._call(len, self._typed(flat))[1]
+        at = self.context.cast(self.builder, *reversed(self._typed(index)), types.intp)
+        if self.typeof(index.name).signed:
+            at = numba.cpython.slicing.fix_index(self.builder, at, size)
+        cgutils.do_boundscheck(self.context, self.builder, at, size)
+        return [self._typed(flat), (types.intp, at)]
+
+
+def _is_basic(index: Any) -> bool:
+    kinds = types.Integer, types.SliceType, types.EllipsisType
+    return all(
+        isinstance(x, kinds) for x in (index if isinstance(index, types.BaseTuple) else [index])
+    )
+
+
+def _has_numbers(value: Any) -> bool:
+    if isinstance(value, types.BaseTuple):
+        return len(value) > 0 and all(isinstance(x, types.Number | types.Boolean) for x in value)
+    return isinstance(value, types.Array) and value.ndim > 0
+
+
+class _CheckRows(FunctionPass):
+    """Runs right after inference, the last stage at which an assigned value has its own type."""
+
+    _name = "marl_envs_check_rows"
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def run_pass(self, state: Any) -> bool:
+        type_of = state.typemap
+        for block in state.func_ir.blocks.values():
+            for step in block.find_insts(ir.SetAttr):
+                if isinstance(row := type_of[step.target.name], RowType):
+                    is_float = isinstance(type_of[step.value.name], types.Float)
+                    if problem := row.node.not_assignable(step.attr, is_float):
+                        raise TypingError(problem, loc=step.loc)
+            for step in block.find_exprs("getattr"):
+                if isinstance(type_of[step.value.name], RowType):
+                    step.attr = ESCAPE + step.attr
+        return True
+
+
+class _Lowering(typed_passes.BaseNativeLowering):
+    _name = "marl_envs_lowering"
+    lowering_class = _Lower
+
+    def run_pass(self, state: Any) -> Any:
+        state.library = Library(state.targetctx.codegen(), state.func_id.func_qualname)
+        return super().run_pass(state)
+
+
+class _Compiler(compiler.CompilerBase):
+    def define_pipelines(self) -> list[Any]:
+        passes = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        passes.passes = [
+            (_Lowering if kind is typed_passes.NativeLowering else kind, text)
+            for kind, text in passes.passes
+        ]
+        passes.add_pass_after(_CheckRows, typed_passes.NopythonTypeInference)
+        passes.finalize()
+        return [passes]
+
+
+register_pass(mutates_CFG=False, analysis_only=False)(_CheckRows)
+register_pass(mutates_CFG=True, analysis_only=False)(_Lowering)
+
+
+def jit(function: FunctionType, key: str, on_cpu: bool) -> Any:
+    # Numba links by name, so functions that differ must not share one across cached files.
+    function.__qualname__ = f"{function.__name__}_{key}"
+    vars(function)["on_cpu"] = on_cpu
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(function, pipeline_class=_Compiler, boundscheck=True, **options)

@@ -1,0 +1,152 @@
+"""`a[:] = b` as a loop of our own.
+
+Numba's version formats its error message in compiled code, which takes seconds to compile, and
+needs an allocator that a GPU lacks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.np import arrayobj
+
+from marl_envs.authoring.kernel.compiler.emit import ADDRESS, WORD, smaller
+
+_MISMATCH = "cannot assign slice from input of different size"
+
+
+class _Array(NamedTuple):
+    kind: Any
+    data: Any
+    shape: Sequence[Any]
+    strides: Sequence[Any]
+
+    @classmethod
+    def of(cls, context: Any, builder: Any, kind: Any, value: Any) -> _Array:
+        array = context.make_array(kind)(context, builder, value)
+        lists = (cgutils.unpack_tuple(builder, x, kind.ndim) for x in (array.shape, array.strides))
+        return cls(kind, array.data, *lists)
+
+    def pointer(self, context: Any, builder: Any, index: Sequence[Any]) -> Any:
+        address = builder.bitcast(self.data, ADDRESS)
+        for at, stride in zip(index, self.strides, strict=True):
+            address = builder.gep(address, [builder.mul(at, stride)], inbounds=True)
+        return builder.bitcast(address, self.data.type)
+
+
+def assign(context: Any, builder: Any, kinds: Sequence[Any], values: Sequence[Any]) -> None:
+    """Copy an array, or a tuple of numbers, into an array. NumPy's rules hold."""
+    target = _Array.of(context, builder, kinds[0], values[0])
+    if isinstance(kinds[1], types.BaseTuple):
+        source = _from_tuple(context, builder, kinds[1], values[1], target.kind.dtype)
+        _copy(context, builder, target, _broadcast(context, builder, source, target.shape))
+        return
+    source = _Array.of(context, builder, kinds[1], values[1])
+    source = _broadcast(context, builder, source, target.shape)
+    extents = (_extent(context, builder, x) for x in (target, source))
+    overlap = arrayobj.extents_may_overlap(context, builder, *next(extents), *next(extents))
+    with builder.if_else(overlap, likely=False) as (overlapping, apart):
+        with apart:
+            _copy(context, builder, target, source)
+        with overlapping, builder.if_else(_shifted(context, builder, target, source)) as (yes, no):
+            with yes:
+                addresses = (builder.ptrtoint(x.data, WORD) for x in (target, source))
+                _copy(context, builder, target, source, builder.icmp_unsigned(">", *addresses))
+            with no:
+                _copy_by_way_of_heap(context, builder, target, source)
+
+
+def _from_tuple(context: Any, builder: Any, kind: Any, value: Any, dtype: Any) -> _Array:
+    array, item = types.Array(dtype, 1, "C"), context.get_data_type(dtype)
+    data = cgutils.alloca_once(builder, item, len(kind))
+    for at, (own, part) in enumerate(zip(kind, cgutils.unpack_tuple(builder, value), strict=True)):
+        pointer = cgutils.gep_inbounds(builder, data, at)
+        arrayobj.store_item(
+            context, builder, array, context.cast(builder, part, own, dtype), pointer
+        )
+    return _Array(array, data, [WORD(len(kind))], [WORD(context.get_abi_sizeof(item))])
+
+
+def _broadcast(context: Any, builder: Any, source: _Array, shape: Sequence[Any]) -> _Array:
+    lacking = len(shape) - len(source.shape)
+    sizes = [*[WORD(1)] * lacking, *source.shape]
+    wanted = [*[WORD(1)] * -lacking, *shape]
+    strides = [*[WORD(0)] * lacking, *source.strides]
+    for at, (size, other) in enumerate(zip(sizes, wanted, strict=True)):
+        repeats = builder.icmp_signed("!=", size, other)
+        with cgutils.if_unlikely(
+            builder, builder.and_(repeats, builder.icmp_signed("!=", size, WORD(1)))
+        ):
+            context.call_conv.return_user_exc(builder, ValueError, (_MISMATCH,))
+        strides[at] = builder.select(repeats, WORD(0), strides[at])
+    return source._replace(shape=shape, strides=strides[len(strides) - len(shape) :])
+
+
+def _itemsize(context: Any, array: _Array) -> Any:
+    return WORD(context.get_abi_sizeof(array.data.type.pointee))
+
+
+def _extent(context: Any, builder: Any, array: _Array) -> tuple[Any, Any]:
+    """The lowest address, and the one after the highest. Those of an empty array don't matter."""
+    start = builder.ptrtoint(array.data, WORD)
+    stop = builder.add(start, _itemsize(context, array))
+    for size, stride in zip(array.shape, array.strides, strict=True):
+        reach = builder.mul(builder.sub(size, WORD(1)), stride)
+        down = smaller(builder, reach, WORD(0))
+        start, stop = builder.add(start, down), builder.add(stop, builder.sub(reach, down))
+    return start, stop
+
+
+def _shifted(context: Any, builder: Any, target: _Array, source: _Array) -> Any:
+    """Whether both have the same strides, with addresses that rise from element to element."""
+    same = cgutils.true_bit if target.kind.dtype == source.kind.dtype else cgutils.false_bit
+    span = _itemsize(context, target)
+    for size, own, other in reversed(
+        list(zip(target.shape, target.strides, source.strides, strict=True))
+    ):
+        fits = builder.and_(
+            builder.icmp_signed("==", own, other), builder.icmp_signed(">=", own, span)
+        )
+        same = builder.and_(same, fits)
+        span = builder.add(span, builder.mul(own, builder.sub(size, WORD(1))))
+    return same
+
+
+def _copy(
+    context: Any, builder: Any, target: _Array, source: _Array, backwards: Any = None
+) -> None:
+    with cgutils.loop_nest(builder, target.shape, WORD) as index:
+        if backwards is not None:
+            index = [
+                builder.select(backwards, builder.sub(builder.sub(size, WORD(1)), at), at)
+                for size, at in zip(target.shape, index, strict=True)
+            ]
+        pointers = [x.pointer(context, builder, index) for x in (target, source)]
+        value = arrayobj.load_item(context, builder, source.kind, pointers[1])
+        value = context.cast(builder, value, source.kind.dtype, target.kind.dtype)
+        arrayobj.store_item(context, builder, target.kind, value, pointers[0])
+
+
+def _copy_by_way_of_heap(context: Any, builder: Any, target: _Array, source: _Array) -> None:
+    """For the rare `a[:] = a[::-1]`. CUDA has `malloc` and `free` too."""
+
+    def function(name: str, result: Any, argument: Any) -> Callable[[Any], Any]:
+        kind = ir.FunctionType(result, [argument])
+        declared = cgutils.get_or_insert_function(builder.module, kind, name)
+        return lambda value: builder.call(declared, [value])
+
+    strides = [_itemsize(context, source)]
+    for size in reversed(source.shape):
+        strides.insert(0, builder.mul(strides[0], size))
+    room = function("malloc", ADDRESS, WORD)(builder.add(strides[0], WORD(1)))
+    with cgutils.if_unlikely(builder, cgutils.is_null(builder, room)):
+        message = "No memory is left for a copy between overlapping slices. Use a scratch array."
+        context.call_conv.return_user_exc(builder, MemoryError, (message,))
+    between = source._replace(data=builder.bitcast(room, source.data.type), strides=strides[1:])
+    _copy(context, builder, between, source)
+    _copy(context, builder, target, between)
+    function("free", ir.VoidType(), ADDRESS)(room)

@@ -1,0 +1,43 @@
+"""A `KernelEnv`'s boundary. In `step_and_maybe_reset`, the kernel does the checks and the copies."""
+
+from __future__ import annotations
+
+from tensordict import TensorDictBase
+
+from marl_envs.authoring.kernel.engine import BadAction, KernelEngine
+from marl_envs.core.conform import conform, form_of
+from marl_envs.core.edge import Edge
+from marl_envs.core.errors import InputError
+from marl_envs.core.internals import set_unchecked
+from marl_envs.core.keys import NEXT
+from marl_envs.core.requests import take_step_mask
+
+
+class KernelEdge(Edge):
+    engine: KernelEngine
+
+    def __init__(self, engine: KernelEngine) -> None:
+        super().__init__(engine)
+        layout = self.layout
+        self._forms = {key: form_of(spec, layout.device) for key, spec in layout.actions.items()}
+        self._outputs = tuple(layout.outputs)
+
+    def step_and_reset(self, data: TensorDictBase) -> TensorDictBase:
+        engine, given = self.engine, self._unpack_step(data)
+        ready = engine.started and not (self.closed or self.workers.pending)
+        if not ready or not self._forms.keys() <= given.keys():
+            return super().step_and_reset(data)  # It knows what to say.
+        active = take_step_mask(self.layout, given)
+        actions = [conform(given[key], key, form, InputError) for key, form in self._forms.items()]
+        try:
+            values, firsts = engine.step_for_caller(actions, active)
+        except BadAction:
+            self.read_inputs(given, engine.current, active)  # It names the key and the value.
+            raise
+        except InputError:
+            raise
+        except BaseException:
+            engine.current, self.failed = {}, True
+            raise
+        set_unchecked(data, NEXT, self.pack_after(self._outputs, values, given))
+        return self.pack_following(firsts, given)

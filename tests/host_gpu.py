@@ -1,0 +1,125 @@
+"""Runs the CUDA back end with no GPU: its own kernels, compiled for this machine.
+
+Only the driver is replaced. A block's threads take turns from barrier to barrier, the last one
+first, so a missing barrier shows as wrong data. Shared memory keeps what the last block left.
+"""
+
+import ctypes
+import re
+import threading
+from contextlib import contextmanager
+from unittest import mock
+
+import llvmlite.binding as llvm
+
+from marl_envs.authoring.kernel import env as kernel_env
+from marl_envs.authoring.kernel.compiler.front_end import FrontEnd
+from marl_envs.authoring.kernel.cuda import backend, kernels, ptx, staging
+
+RUN_THREADS = 3  # The kernel takes any number, and Python's threads are slow.
+REGISTERS = {name: ctypes.c_int32() for name in ("tid", "ntid", "ctaid")}
+_turns, _built = [], {}
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_int32)
+def _barrier(_):
+    thread = REGISTERS["tid"].value
+    _turns[thread - 1].release()
+    _turns[thread].acquire()
+    REGISTERS["tid"].value = thread
+
+
+def _build(front, code):
+    with front.compiling() as step:
+        text, errors = ptx.linked(code, step)
+    text = re.sub(r"^declare .*@llvm\.nvvm.*", "", text, flags=re.M)
+    text = re.sub(
+        r"call i32 @llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x\(\)", r"load i32, ptr @gpu_\1", text
+    )
+    text = text.replace("llvm.nvvm.barrier.cta.sync.aligned.all", "gpu_barrier")
+    text = text.replace("ptx_kernel ", "") + "\ndeclare void @gpu_barrier(i32)"
+    text = re.sub(r"^(@\w+) = internal addrspace", r"\1 = addrspace", text, flags=re.M)
+    for name, register in REGISTERS.items():
+        text += f"\n@gpu_{name} = external global i32"
+        llvm.add_symbol(f"gpu_{name}", ctypes.addressof(register))
+    llvm.add_symbol("gpu_barrier", ctypes.cast(_barrier, ctypes.c_void_p).value)
+    machine = llvm.Target.from_default_triple().create_target_machine(opt=0, jit=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(text), machine)
+    engine.finalize_object()
+    kind = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(kernels.parameters(code.program)))
+    return engine, {x: kind(engine.get_function_address(x)) for x in ptx.KERNELS}, errors
+
+
+class HostDriver:
+    graph = None  # a list, while launches are captured
+
+    def __init__(self, code, device):
+        front = FrontEnd(code, "a stand-in for a GPU", on_cpu=False)
+        if front.key not in _built:
+            _built[front.key] = _build(front, code)
+        _, self._functions, self.errors = _built[front.key]
+
+    def is_capturing(self):
+        return HostDriver.graph is not None
+
+    def launch(self, blocks, arguments):
+        count = len(self._functions["run"].argtypes)
+        addresses = (ctypes.c_int64 * count).from_address(arguments)
+        values = [ctypes.c_int64.from_address(x).value for x in addresses]
+
+        def run():
+            for name, count in blocks.items():
+                for REGISTERS["ctaid"].value in reversed(range(count)):
+                    run_block = _one_by_one if name == "check" else _in_turns
+                    run_block(self._functions[name], values)
+
+        HostDriver.graph.append(run) if self.is_capturing() else run()
+
+
+def _one_by_one(function, values):
+    REGISTERS["ntid"].value = staging.THREADS
+    for REGISTERS["tid"].value in reversed(range(staging.THREADS)):
+        function(*values)
+
+
+def _in_turns(function, values):
+    def run(thread):
+        _turns[thread].acquire()
+        REGISTERS["tid"].value = thread
+        function(*values)
+        _turns[thread - 1].release()
+
+    REGISTERS["ntid"].value = RUN_THREADS
+    _turns[:] = [threading.Semaphore(x == RUN_THREADS - 1) for x in range(RUN_THREADS)]
+    threads = [threading.Thread(target=run, args=(x,)) for x in range(RUN_THREADS)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
+@contextmanager
+def host_gpu(enabled=True):
+    """Envs that are made within this use the CUDA back end, on the CPU's tensors."""
+    if not enabled:
+        yield
+        return
+
+    def cuda_backend(device, code, rows):
+        return backend.CudaBackend(code, rows, device)
+
+    with (
+        mock.patch.object(backend, "Driver", HostDriver),
+        mock.patch.object(kernel_env, "compiled_backend", cuda_backend),
+    ):
+        yield
+
+
+@contextmanager
+def captured():
+    """Gives a function that replays the launches within, with the addresses that they had."""
+    launches = HostDriver.graph = []
+    try:
+        yield lambda: [run() for run in launches]
+    finally:
+        HostDriver.graph = None
