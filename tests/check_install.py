@@ -195,12 +195,15 @@ class Checks:
         expect("numba" in adds, f"{given} would install only {list(adds)}.")
         env.install(f"numba=={adds['numba']['version']}")
 
-        cache = {"HOME": str(env.home), "NUMBA_DEBUG_CACHE": "1"}
-        first, second = (env.run(*job, **cache).stdout for _ in range(2))
-        expect(f"data saved to '{env.home}" in first, f"Nothing was cached at home:\n{first}")
-        expect("data loaded" in second and "saved" not in second, f"No cache was used:\n{second}")
-        homeless = env.run(*job, **{**cache, "HOME": os.devnull}).stdout
-        expect("episodes" in homeless and "saved" not in homeless, homeless)
+        def cache_after_a_run():
+            env.run(*job, HOME=str(env.home))
+            return {file: file.stat().st_mtime_ns for file in env.home.rglob("*.nbc")}
+
+        first = cache_after_a_run()
+        expect(first, "Nothing was cached at home.")
+        expect(cache_after_a_run() == first, "The second run compiled again.")
+        homeless = env.run(*job, HOME=os.devnull).stdout
+        expect("episodes" in homeless, homeless)
 
 
 def main():

@@ -17,6 +17,7 @@ from marl_envs.core.masks import Level
 from marl_envs.core.sampling import mask_key, mask_shape
 from marl_envs.core.specs import SpecReader
 
+SPAWN = "spawn"  # the flag with which `on_step` asks for new lives
 _RESERVED = (*keys.FLAGS, keys.STATE, keys.NEXT, keys.REWARD, keys.ACTION, "collector", "mask")
 
 
@@ -141,9 +142,7 @@ def _as_spec(spec: Any, path: Key, device: torch.device) -> TensorSpec:
     """Leaves are moved one by one, since `Composite.to` fails on a key named "self"."""
     if type(spec) is Composite or (isinstance(spec, Mapping) and not isinstance(spec, TensorSpec)):
         for name in {"shape", "device"}.intersection(spec.keys()):
-            raise InputError(
-                f"A TorchRL spec can't have {show((*path, name))}; rename it."
-            )
+            raise InputError(f"A TorchRL spec can't have {show((*path, name))}; rename it.")
         parts = {
             name: _as_spec(x, (*path, name), device) for name, x in spec.items() if x is not None
         }

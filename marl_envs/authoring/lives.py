@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torchrl.data import TensorSpec
 
-from marl_envs.authoring.group import Group, deciding_groups
+from marl_envs.authoring.group import SPAWN, Group, deciding_groups
 from marl_envs.authoring.results import HookReader
 from marl_envs.core import rules
 from marl_envs.core.actions import ActionRule, counted_actions
@@ -39,8 +39,6 @@ from marl_envs.core.masks import (
 from marl_envs.core.parts import Holdings
 from marl_envs.core.row_state import SavedRows
 from marl_envs.core.seeding import RowClock, RowRandom, Seeding
-
-SPAWN = "spawn"
 
 
 class Hooks(Protocol):
@@ -143,8 +141,6 @@ class LivesEngine(Engine):
         self.status = self.current or self._start
         self.clock.adopt(frames["clock"])
         self.options, self._next_options = frames["options"], frames["next_options"]
-
-    # How the hooks are called. Kernel envs replace these methods, and none of the rules.
 
     def _saved_rows(self) -> SavedRows | None:
         """What it takes to undo the step in frozen rows."""

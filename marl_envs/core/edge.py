@@ -165,9 +165,7 @@ class Edge:
         # Most steps have no ending to pass down, and most endings are gone after the reset.
         lasting = active is not None or self.layout.tree.has_middle
         ended = masks is not None and masks.ends_episodes()
-        disposable = () if after is first else self.engine.disposable
-        spare = {key: after[key] for key in disposable if after[key] is not first[key]}
-        set_unchecked(data, NEXT, self.after(after, given, lasting or ended, spare))
+        set_unchecked(data, NEXT, self.after(after, given, lasting or ended))
         return self.following(first, given, may_be_done=lasting)
 
     def reset(self, data: TensorDictBase | None, keep: bool, **kwargs: Any) -> TensorDictBase:
@@ -329,17 +327,13 @@ class Edge:
         frame: Frame,
         given: Frame,
         may_be_done: bool = True,
-        spare: Frame | None = None,
         part: Part | None = None,
     ) -> TensorDictBase:
-        """What goes under "next". The tensors in `spare` are handed to the caller as they are."""
+        """What goes under "next"."""
         if may_be_done:
             frame = {**frame, **passed_down(self.layout.tree, frame)}
         if part:
             values = list(map(part.take, frame.values()))
-        elif spare:
-            copies = iter(self._clone(tuple(x for key, x in frame.items() if key not in spare)))
-            values = [spare[key] if key in spare else next(copies) for key in frame]
         else:
             values = self._clone(tuple(frame.values()))
         return self.pack_after(tuple(frame), values, given, part)

@@ -49,8 +49,6 @@ class Engine(ABC):
 
     layout: Layout
     current: Frame  # the latest frame; empty until the first reset, and after a failure
-    # Keys whose tensors no layer holds any more once a reset has replaced them in `current`.
-    disposable: frozenset[Key] = frozenset()
     workers: Workers | None = None  # if there is a batch at or below this layer that has `send`
 
     @abstractmethod

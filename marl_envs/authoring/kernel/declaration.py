@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl_envs.authoring.group import Group
-from marl_envs.authoring.kernel.fields import SPAWN
+from marl_envs.authoring.group import SPAWN, Group
 from marl_envs.core import keys
 from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import Key, as_key, show

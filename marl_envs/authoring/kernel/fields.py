@@ -12,8 +12,6 @@ from marl_envs.core import keys
 from marl_envs.core.errors import suggest
 from marl_envs.core.keys import nested_key
 
-SPAWN = "spawn"
-
 
 class Home(enum.Enum):
     """Who owns an array, and how long its values last."""

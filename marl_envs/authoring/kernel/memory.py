@@ -14,8 +14,8 @@ from torchrl.data import Composite, TensorSpec
 from marl_envs.authoring.group import Group
 from marl_envs.core.errors import InputError
 
-# A step holds the env's frames from before it, after it and after the reset, and the caller's
-# input, transition and next input.
+# A step holds the env's own observations, the caller's input, and a transition and a next input.
+# Its last transition is usually still alive too, and a wrapper keeps a frame of its own.
 COPIES = 6
 _AGENT_BYTES, _ROW_BYTES = 16, 16  # rewards, flags and the clock
 _LIMIT_FILES = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"

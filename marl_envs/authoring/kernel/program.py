@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torchrl.data import Bounded
 
-from marl_envs.authoring.group import Group
+from marl_envs.authoring.group import SPAWN, Group
 from marl_envs.authoring.kernel.declaration import (
     OPTIONS,
     RANDOM,
@@ -18,7 +18,7 @@ from marl_envs.authoring.kernel.declaration import (
     Declaration,
     dtype_name,
 )
-from marl_envs.authoring.kernel.fields import SPAWN, Copies, Field, Home, Move, Part, Random, Slot
+from marl_envs.authoring.kernel.fields import Copies, Field, Home, Move, Part, Random, Slot
 from marl_envs.core.actions import ActionRule
 from marl_envs.core.keys import ACTING, ALIVE, REWARD, ROOT, TERMINATED, TRUNCATED, Key, is_under
 from marl_envs.core.layout import Layout

@@ -179,7 +179,9 @@ def _refuse_host_code(front: FrontEnd, module: Any, needs: list[Need]) -> None:
 
 def _is_host_code(value: Any) -> bool:
     if value.name.startswith("llvm."):
-        return bool(re.match(rf"llvm\.(x86|aarch64|frexp|sincos|modf|{_LIBRARY_MATH})\.", value.name))
+        return bool(
+            re.match(rf"llvm\.(x86|aarch64|frexp|sincos|modf|{_LIBRARY_MATH})\.", value.name)
+        )
     undefined = value.is_declaration and value.name not in _ON_DEVICE
     return bool(undefined or value.name.startswith(_HOST_ADDRESS))
 
