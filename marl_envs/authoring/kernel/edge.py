@@ -1,4 +1,4 @@
-"""A `KernelEnv`'s boundary. In `step_and_maybe_reset`, the kernel does the checks and the copies."""
+"""A `KernelEnv`'s boundary. In `step_and_maybe_reset`, the kernel does the checks and copies."""
 
 from __future__ import annotations
 

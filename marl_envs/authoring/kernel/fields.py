@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from marl_envs.authoring.group import SPAWN
 from marl_envs.core import keys
 from marl_envs.core.errors import suggest
 from marl_envs.core.keys import nested_key
