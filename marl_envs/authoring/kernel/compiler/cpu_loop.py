@@ -28,6 +28,7 @@ from marl_envs.authoring.kernel.compiler.emit import (
     has_bits,
     move_bytes,
     open_row,
+    prefetch,
     smaller,
 )
 from marl_envs.authoring.kernel.compiler.front_end import SIGNATURES, FrontEnd, call
@@ -41,6 +42,7 @@ Loop = Callable[[int, int, int, int, int], int]
 CHECK, RUN = 16, 32  # beside the modes of the phases
 
 _HEAD, _BLOCK_BYTES, _MOST_ROWS = 64, 2**14, 64
+_PREFETCHED = range(32, 1025)  # bytes of one row
 _SIGNATURE = (types.intp,) * 5
 _LOOPS: dict[str, Loop] = {}
 
@@ -128,28 +130,33 @@ class _Emitter:
             size = 0 if slots[at].home is Home.SHARED else slots[at].size
             starts[at] = at_row(builder, addresses[at], first, size)
         starts.update({at: builder.gep(work, [WORD(_HEAD + x)]) for at, x in self._offsets.items()})
-        rows, destinations = (
-            self._rows_function(builder.module, starts),
-            iter(addresses[len(slots) :]),
-        )
+        outputs, destinations = self._program.outputs, iter(addresses[len(slots) :])
+        targets = [
+            [(at, at_row(builder, next(destinations), first, slots[at].size)) for at in own]
+            for own in outputs
+        ]
+        early = [x for x in (*targets[0], *targets[1]) if slots[x[0]].size in _PREFETCHED]
+        rows = self._rows_function(builder.module, list(starts), [at for at, _ in early])
         for phase, bits in enumerate((STEP, AUTORESET | RESET)):
             with builder.if_then(has_bits(builder, mode, bits)):
-                values = [*starts.values(), work, first, count, WORD(phase), mode]
-                kinds = [types.voidptr] * (len(starts) + 1) + [types.intp] * 4
+                values = [*starts.values(), *(x for _, x in early), work]
+                kinds = [types.voidptr] * len(values) + [types.intp] * 4
+                values += [first, count, WORD(phase), mode]
                 convention = self._context.call_conv
                 status, _ = convention.call_function(builder, rows, types.none, kinds, values)
                 with cgutils.if_unlikely(builder, status.is_error):
                     convention.return_status_propagate(builder, status)
-                for at in self._program.outputs[phase]:
-                    target = at_row(builder, next(destinations), first, slots[at].size)
-                    move_bytes(
-                        builder, target, starts[at], builder.mul(count, WORD(slots[at].size)), 1
-                    )
+                for at, target in targets[phase]:
+                    size = builder.mul(count, WORD(slots[at].size))
+                    move_bytes(builder, target, starts[at], size, 1)
 
-    def _rows_function(self, module: Any, slots: dict[int, Any]) -> Any:
-        """One phase of a block. As arguments, the slots can be declared not to overlap."""
-        convention = self._context.call_conv
-        kinds = [types.voidptr] * (len(slots) + 1) + [types.intp] * 4
+    def _rows_function(self, module: Any, slots: list[int], early: list[int]) -> Any:
+        """One phase of a block. As arguments, the slots can be declared not to overlap.
+
+        It prefetches the destinations of the slots in `early`, so that they arrive as rows step.
+        """
+        convention, program = self._context.call_conv, self._program
+        kinds = [types.voidptr] * (len(slots) + len(early) + 1) + [types.intp] * 4
         function = ir.Function(module, convention.get_function_type(types.none, kinds), "rows")
         function.linkage = "internal"
         function.attributes.add("noinline")
@@ -158,9 +165,11 @@ class _Emitter:
         builder = ir.IRBuilder(function.append_basic_block())
         with cgutils.for_range(builder, count) as rows:
             builder.store(builder.add(first, rows.index), builder.bitcast(work, WORD.as_pointer()))
-            row = open_row(
-                builder, self._program, dict(zip(slots, starts, strict=True)), rows.index
-            )
+            with builder.if_then(cgutils.is_null(builder, phase)):
+                for at, start in zip(early, starts[len(slots) :], strict=True):
+                    size = program.slots[at].size
+                    prefetch(builder, at_row(builder, start, rows.index, size), size)
+            row = open_row(builder, program, dict(zip(slots, starts, strict=False)), rows.index)
             self._call(builder, "run_phase", row, phase, mode)
         convention.return_native_none(builder)
         return function

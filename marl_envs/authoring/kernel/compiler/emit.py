@@ -13,6 +13,7 @@ from marl_envs.authoring.kernel.fields import Home
 from marl_envs.authoring.kernel.program import Program
 
 WORD, ADDRESS = cgutils.intp_t, cgutils.voidptr_t
+_CACHE_LINE = 64
 
 
 def at_row(builder: Any, start: Any, row: Any, size: int) -> Any:
@@ -38,6 +39,16 @@ def move_bytes(builder: Any, target: Any, source: Any, count: Any, alignment: in
     arguments = [target, cgutils.int8_t(0) if source is None else source, count, cgutils.false_bit]
     call = builder.call(function, arguments)
     call.arg_attributes = dict.fromkeys([0] if source is None else [0, 1], aligned)
+
+
+def prefetch(builder: Any, start: Any, size: int) -> None:
+    """Ask for memory that will be written. Any address will do, since this never faults."""
+    kind = ir.FunctionType(ir.VoidType(), [ADDRESS, *[cgutils.int32_t] * 3])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    for offset in range(0, size, _CACHE_LINE):
+        builder.call(
+            function, [builder.gep(start, [WORD(offset)]), *map(cgutils.int32_t, (1, 3, 1))]
+        )
 
 
 def open_row(builder: Any, program: Program, starts: Mapping[int, Any], index: Any) -> Any:
