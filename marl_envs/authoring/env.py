@@ -13,6 +13,7 @@ from torch import Tensor
 
 from marl_envs.authoring.group import Group, layout_of, read_groups
 from marl_envs.authoring.lives import LivesEngine
+from marl_envs.core.engine import Engine
 from marl_envs.core.env import Env, default_device
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import nested_key, show, whole_number
@@ -25,7 +26,7 @@ _PROVIDED = frozenset({"alive", "steps", "options", "random"})
 class AuthoredEnv(Env):
     """What `MultiAgentEnv` and `KernelEnv` share: all but the form of their hooks."""
 
-    _lives: LivesEngine
+    _lives: Any  # the engine, with its `status`, `clock` and `options`
 
     def __init__(
         self,
@@ -66,7 +67,7 @@ class AuthoredEnv(Env):
     def _can_spawn(self) -> bool:
         raise NotImplementedError
 
-    def _engine(self, *settings: Any) -> LivesEngine:
+    def _engine(self, *settings: Any) -> Engine:
         raise NotImplementedError
 
     @property
@@ -78,7 +79,8 @@ class AuthoredEnv(Env):
     @property
     def steps(self) -> Tensor:
         """Each row's steps in this episode, `(*B,)`. In `on_step` it includes the present one."""
-        return self._lives.clock.steps.squeeze(-1).clone()
+        steps: Tensor = self._lives.clock.steps
+        return steps.squeeze(-1).clone()
 
     @property
     def options(self) -> dict[str, Tensor]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,7 +62,7 @@ class Builder:
         groups: dict[Key, Group],
         layout: Layout,
         ending: Ending,
-        uses: dict[str, Container[str]],
+        uses: Mapping[str, Container[str]],
     ) -> None:
         self._declared, self._groups, self._layout = declared, groups, layout
         self._ending, self._uses = ending, uses
@@ -189,7 +189,7 @@ class Builder:
         reported = [(*x, name) for x in (ROOT, *self._groups) for name in (TERMINATED, TRUNCATED)]
         reported += [(*path, SPAWN) for path in self._groups]
         options = self._options(OPTION, Home.STATE), self._options(NEXT_OPTION, Home.INPUT)
-        start = [(clock["steps"], None), (clock["spawns"], None)]
+        start: list[tuple[Field, Field | None]] = [(clock[x], None) for x in ("steps", "spawns")]
         start += self._restarts(VARIABLE, Home.STATE, declared.variables)
         start += zip(options[0].values(), options[1].values(), strict=True)
         start += [
@@ -313,7 +313,9 @@ class Builder:
             fields: dict[Key, Any] = {
                 key: x._replace(writable=False) for key, x in {**common, **reads}.items()
             }
-            fields.update({**writes, **{(name,): x for name, x in own.items()}, (RANDOM,): random})
+            fields.update(writes)
+            fields.update({(name,): x for name, x in own.items()})
+            fields[RANDOM,] = random
             return _nested(fields)
 
         def current(name: str, paths: Iterable[Key]) -> dict[Key, Field]:
@@ -341,7 +343,7 @@ def _nested(fields: dict[Key, Any]) -> Part:
     for key, field in fields.items():
         part: Any = row
         for name in key[:-1]:
-            part = part.names.setdefault(name, Part({}, (*part.path, name)))
+            part = part.names.setdefault(name, Part({}, (*part.path, str(name))))
         part.names[key[-1]] = field
     return row
 

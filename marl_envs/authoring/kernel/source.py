@@ -33,7 +33,7 @@ class Source:
     `given` has functions that are not followed, and what stands in their place when it is rebuilt.
     """
 
-    def __init__(self, root: types.FunctionType, given: Mapping[Any, Any] | None = None) -> None:
+    def __init__(self, root: Any, given: Mapping[Any, Any] | None = None) -> None:
         self._root, self._given = root, given or {}
         self._uses: dict[types.FunctionType, dict[tuple[str, ...], Any]] = {}
         self._visit(root)

@@ -181,7 +181,8 @@ def _announced(work: str) -> Iterator[None]:
 
 @cache
 def _own_version() -> object:
-    files = [*sorted(Path(phases.__file__).parent.rglob("*.py")), rules.__file__, seeding.__file__]
-    own = hashlib.blake2b(b"".join(Path(file).read_bytes() for file in files)).hexdigest()
+    files = sorted(Path(phases.__file__).parent.rglob("*.py"))
+    files += [Path(rules.__file__), Path(seeding.__file__)]
+    own = hashlib.blake2b(b"".join(file.read_bytes() for file in files)).hexdigest()
     machine = cpu_target.target_context.codegen().magic_tuple()
     return own, machine, sys.version, np.__version__, numba.__version__, llvmlite.__version__

@@ -175,11 +175,9 @@ class _Run(_Kernel):
                 with builder.if_then(cgutils.is_null(builder, observed)):
                     for at in late:
                         size = program.slots[at].size
-                        ends = (
-                            at_row(builder, x[at], rows.index, size)
-                            for x in (self._starts, self._homes)
-                        )
-                        self._copy(*ends, WORD(size), size)
+                        target = at_row(builder, self._starts[at], rows.index, size)
+                        source = at_row(builder, self._homes[at], rows.index, size)
+                        self._copy(target, source, WORD(size), size)
             self._barrier()
         place = len(program.slots)
         turns = (is_step, STEP), (builder.not_(is_step), AUTORESET | RESET)
