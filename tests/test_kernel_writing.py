@@ -376,8 +376,7 @@ def test_a_terminal_is_told_what_is_compiling(monkeypatch, tmp_path):
 
 
 SCRIPT = """
-import os, pathlib, sys, turtle, numba.core.event
-from host_gpu import host_gpu
+import gc, os, pathlib, sys, turtle, numba.core.event
 from small_kernel import small
 
 def pays(row):
@@ -389,8 +388,9 @@ def report():
     if os.fork():
         return os.wait()
     with numba.core.event.install_recorder("numba:run_pass") as passes:
-        reward = small(pays, size=1).rollout(1)["next", "a", "reward"].sum().item()
-    print(reward, bool(passes.buffer))
+        env = small(pays, size=1)
+    gc.collect()
+    print(env.rollout(1)["next", "a", "reward"].sum().item(), bool(passes.buffer))
     sys.stdout.flush()
     os._exit(0)
 
@@ -413,6 +413,7 @@ def test_the_cache_survives_damage_and_a_module_with_a_standard_name(tmp_path):
     path = os.pathsep.join([os.path.dirname(__file__), os.environ.get("PYTHONPATH", "")])
     settings = {**os.environ, "NUMBA_CACHE_DIR": "cache", "PYTHONPATH": path}
     command = [sys.executable, "-B", "main.py"]
-    lines = subprocess.check_output(command, cwd=tmp_path, env=settings, text=True).splitlines()
+    output = subprocess.check_output(command, cwd=tmp_path, env=settings, text=True, timeout=600)
+    lines = output.splitlines()
     assert lines[1::2] == ["11.0 True", "11.0 False", "11.0 True", "22.0 True", "22.0 True"]
     assert lines[::2] == ["paid 1"] * 3 + ["paid 2"] * 2

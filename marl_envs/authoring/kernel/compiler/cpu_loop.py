@@ -44,7 +44,7 @@ CHECK, RUN = 16, 32  # beside the modes of the phases
 _HEAD, _BLOCK_BYTES, _MOST_ROWS = 64, 2**14, 64
 _PREFETCHED = range(32, 1025)  # bytes of one row
 _SIGNATURE = (types.intp,) * 5
-_LOOPS: dict[str, Loop] = {}
+_LOOPS: dict[str, CompileResult] = {}  # whole, since the code has bare addresses of their parts
 
 
 def block_rows(program: Program) -> int:
@@ -68,8 +68,9 @@ def loop_of(code: Code) -> Loop:
             result = _compile(front, code.program)
             if not result.library.has_dynamic_globals:  # addresses of this process
                 cache.store(front.key, serialize.dumps(result._reduce()))
-        _LOOPS[front.key] = result.entry_point
-    return _LOOPS[front.key]
+        _LOOPS[front.key] = result
+    loop: Loop = _LOOPS[front.key].entry_point
+    return loop
 
 
 def _compile(front: FrontEnd, program: Program) -> Any:
@@ -89,10 +90,12 @@ def _compile(front: FrontEnd, program: Program) -> Any:
         compiled.compile(_SIGNATURE)
         result = compiled.overloads[_SIGNATURE]
         # `print` finds its Python objects through these.
+        environments = []
         for variable in result.library._final_module.global_variables:
             if (environment := lookup_environment(variable.name)) is not None:
                 result.library.codegen.set_env(variable.name, environment)
-        return result
+                environments.append(environment)
+        return result._replace(referenced_envs=environments)
 
 
 class _Emitter:

@@ -66,6 +66,7 @@ class FrontEnd:
 
     def __init__(self, code: Code, target: object, on_cpu: bool) -> None:
         self._code, self._on_cpu = code, on_cpu
+        self._hooks: list[Any] = []  # Numba drops what `print` needs along with the function.
         self._sources = {name: Source(hook) for name, hook in code.hooks.items()}
         self.key = _key({x: y.fingerprint for x, y in self._sources.items()}, code.program, target)
 
@@ -99,6 +100,7 @@ class FrontEnd:
         wrap = partial(jit, key=self.key, on_cpu=self._on_cpu)
         hook, row = self._sources[name].rebuilt(wrap), self._code.program.row.names[name]
         assert isinstance(row, Part)
+        self._hooks.append(hook)
         errors.loc_info.clear()
         try:
             hook.compile((RowType(row),))
