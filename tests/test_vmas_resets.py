@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from marl_envs import from_vmas, make
 from marl_envs.adapters.vmas.agents import sense
 from marl_envs.adapters.vmas.catalogue import RESET_IN_BATCHES, scenario_files
-from marl_envs.core.row_state import find_arrays, locate, replace_array
+from marl_envs.snapshot.row_arrays import find_arrays, locate, replace_array
 
 MASK = torch.tensor([False, True, False])
 

@@ -362,7 +362,7 @@ def test_rows_that_a_fault_ended_wait_until_each_is_reset(repeats, closing):
 
 
 def test_off_the_cpu_a_plain_step_makes_one_sync_and_saves_no_rows(monkeypatch):
-    monkeypatch.setattr("marl_envs.authoring.lives.SavedRows", None)
+    monkeypatch.setattr("marl_envs.snapshot.row_arrays.SavedRows", None)
     with CountSyncs() as counter:
         env = CountingEnv([3, 4], device="meta")
         data = env.reset().update(env.full_action_spec.zero())

@@ -255,7 +255,7 @@ def test_max_steps_replaces_the_default_limit():
         ({"knn_mode": "mask"}, "Did you mean 'masked'"),
         ({"max_cycles": 5, "max_steps": 6}, "give one"),
         ({"render_mode": "rgb_array"}, r"env.render\(\)"),
-        ({"device": "cuda"}, "CPU"),
+        ({"device": "mps"}, "CPU"),
     ],
     ids=str,
 )

@@ -13,11 +13,11 @@ from torch import Tensor
 from marl_envs.adapters.base import SimulatorEngine
 from marl_envs.adapters.spaces import Array, numpy_dtype
 from marl_envs.core import rules
-from marl_envs.core.engine import NO_ARGS, ResetArgs, is_machinery
+from marl_envs.core.engine import NO_ARGS, ResetArgs
 from marl_envs.core.keys import DONE, ROOT, Frame, Key
 from marl_envs.core.layout import Layout, Specs
 from marl_envs.core.masks import Masks
-from marl_envs.core.parts import Holdings
+from marl_envs.core.state import Rows
 
 # A frame as arrays, each with one leading dimension of rows, even for a batch size of ().
 Arrays = dict[Key, Array]
@@ -63,19 +63,9 @@ class ArrayEngine(SimulatorEngine):
     def step(self, inputs: Frame, active: Tensor | None) -> Frame:
         return self.show(self.stepped(inputs, active))
 
-    def holdings(self) -> Holdings:
-        shown = self.shown, self._tensors, self._blank_frame, self._running_frame
-        fixed = self.blank, self.no_rewards, self._running
-        skipped = {id(frame) for frame in (self.current, *shown, *fixed)}
-        return Holdings(
-            {"current": self.current},
-            self,
-            lambda value: id(value) in skipped or is_machinery(value),
-            constants=tuple(x for frame in (*shown, *fixed) for x in frame.values()),
-        )
-
-    def adopt(self, frames: dict[str, dict[Any, Tensor]]) -> None:
-        self.current = self._tensors = frames["current"]
+    def load_state(self, rows: Rows, objects: dict[str, Any]) -> None:
+        super().load_state(rows, objects)
+        self._tensors = self.current
         self.shown = {key: self._array(value) for key, value in self.current.items()}
 
     def stepped(self, inputs: Frame, active: Tensor | None) -> Arrays:

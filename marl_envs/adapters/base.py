@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -15,10 +16,19 @@ from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ROOT, Key
 from marl_envs.core.layout import Layout, Specs, flag_specs
 from marl_envs.core.seeding import Seeding, checked_seed, digest, simulator_seed
+from marl_envs.core.state import Rows, State
+
+_SEEDS = {"seed": "_seed", "waiting seeds": "seeds"}
+# Where Gymnasium and PettingZoo keep the arguments of an env, and the way that it draws.
+_NO_STATE = frozenset(
+    "render_mode spec _cached_spec _saved_kwargs _ezpickle_args _ezpickle_kwargs".split()  # noqa: SIM905
+)
 
 
 class SimulatorEngine(Engine):
     simulator: Any
+    # The names in a snapshot, with their attributes. Empty if the simulator can't be saved.
+    STATE: ClassVar[dict[str, str]] = {}
 
     def __init__(self, layout: Layout, seed: int | None) -> None:
         self.layout, self.current = layout, {}
@@ -38,6 +48,21 @@ class SimulatorEngine(Engine):
         if not self.layout.rows_interact:
             chosen = enumerate(streams.flatten().tolist())
             self.seeds.update({row: _row_seed(seed, x) for row, x in chosen if x >= 0})
+
+    def settings(self) -> dict[str, Any]:
+        """What the simulator was made with, as far as it says."""
+        return {}
+
+    def state(self) -> State:
+        if not self.STATE:
+            return super().state()
+        objects = {name: getattr(self, x) for name, x in {**_SEEDS, **self.STATE}.items()}
+        return State({"current": self.current}, objects, self.settings(), ignored=_NO_STATE)
+
+    def load_state(self, rows: Rows, objects: dict[str, Any]) -> None:
+        self.current = rows["current"]
+        for name, attribute in {**_SEEDS, **self.STATE}.items():
+            setattr(self, attribute, objects[name])
 
     @abstractmethod
     def render(self, row: int) -> Image:
@@ -69,6 +94,20 @@ class SimulatorEnv(Env):
         engine = self._edge.engine
         assert isinstance(engine, SimulatorEngine)
         return engine
+
+
+def arguments_of(env: Any) -> dict[str, Any]:
+    """The arguments that a Gymnasium or PettingZoo env has recorded, but for its render mode."""
+    spec, own = getattr(env, "spec", None), getattr(env, "unwrapped", env)
+    found = {"class": type(own).__name__, **getattr(own, "_ezpickle_kwargs", {})}
+    if spec is not None and hasattr(spec, "max_episode_steps"):
+        found.update(spec.kwargs, max_episode_steps=spec.max_episode_steps)
+    found.pop("render_mode", None)
+    return found
+
+
+def arguments_by_row(envs: Iterable[Any]) -> dict[str, Any]:
+    return {f"the arguments of env {row}": arguments_of(env) for row, env in enumerate(envs)}
 
 
 def _row_seed(seed: int, row: int) -> int:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar
 
 from marl_envs.adapters.arrays import Arrays
-from marl_envs.adapters.base import SimulatorEnv
+from marl_envs.adapters.base import SimulatorEnv, arguments_by_row
 from marl_envs.adapters.drawing import guarded_frame, own_frame, require_rgb_mode
 from marl_envs.adapters.single_agent import SingleAgentEngine, common_spaces
 from marl_envs.adapters.spaces import Array
@@ -40,9 +40,14 @@ def from_tianshou(env: Any, *, seed: int | None = None, info_keys: Any = ()) -> 
 
 
 class _TianshouEngine(SingleAgentEngine):
+    STATE: ClassVar = {"simulator": "simulator"}
+
     def __init__(self, env: Any, seed: int | None, info_keys: Any) -> None:
         super().__init__((len(env),), common_spaces(_spaces(env)), seed, info_keys)
         self.simulator = env
+
+    def settings(self) -> dict[str, Any]:
+        return arguments_by_row(getattr(x, "env", None) for x in _base(self.simulator).workers)
 
     def reset_rows(self, rows: Array) -> Arrays:
         arrays = self.observations()

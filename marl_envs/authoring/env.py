@@ -18,12 +18,13 @@ from marl_envs.core.env import Env, default_device
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import nested_key, show, whole_number
 from marl_envs.core.seeding import RowRandom
+from marl_envs.core.state import DeclaresState
 
 _HOOK_FOR = {"_step": "on_step", "_reset": "on_reset"}
 _PROVIDED = frozenset({"alive", "steps", "options", "random"})
 
 
-class AuthoredEnv(Env):
+class AuthoredEnv(DeclaresState, Env):
     """What `MultiAgentEnv` and `KernelEnv` share: all but the form of their hooks."""
 
     _lives: Any  # the engine, with its `status`, `clock` and `options`

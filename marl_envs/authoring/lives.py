@@ -14,7 +14,6 @@ from marl_envs.authoring.group import SPAWN, Group, deciding_groups
 from marl_envs.authoring.results import HookReader
 from marl_envs.core import rules
 from marl_envs.core.actions import ActionRule, counted_actions
-from marl_envs.core.edge import Edge
 from marl_envs.core.engine import (
     NO_ARGS,
     Engine,
@@ -36,9 +35,9 @@ from marl_envs.core.masks import (
     may_be_set,
     pick,
 )
-from marl_envs.core.parts import Holdings
-from marl_envs.core.row_state import SavedRows
-from marl_envs.core.seeding import RowClock, RowRandom, Seeding
+from marl_envs.core.seeding import RowClock, Seeding
+from marl_envs.core.state import Rows, State
+from marl_envs.snapshot.row_arrays import RowArrays
 
 
 class Hooks(Protocol):
@@ -74,6 +73,7 @@ class LivesEngine(Engine):
         self._deciders = deciding_groups(layout, ends_when)
         self._action_routes = [self._action_route(*item) for item in layout.actions.items()]
         self._result_keys: set[Key] = set()
+        self._row_arrays = RowArrays(hooks, layout.batch_size)
 
         # The keys that the engine writes itself, as they are at the start of an episode.
         own = [*layout.flags, *(x.alive for x in self._levels)]
@@ -98,7 +98,7 @@ class LivesEngine(Engine):
         layout, before, clock = self.layout, self.current, self.clock
         if active is not None and not may_be_set(active):
             return no_row_stepped(layout, before)
-        saved = None if active is None else self._saved_rows()
+        saved = None if active is None else self._row_arrays.saved()
         clock.steps = clock.steps + (clock.one if active is None else active)
         clock.enter("step")
         result = self._call_step(inputs, active)
@@ -127,24 +127,17 @@ class LivesEngine(Engine):
     def next_options(self) -> dict[str, Tensor]:
         return self._next_options
 
-    def holdings(self) -> Holdings:
-        frames: dict[str, dict[Any, Tensor]] = {
-            "current": self.current,
-            "clock": self.clock.state(),
-        }
-        frames.update(options=self.options, next_options=self._next_options)
-        settings = f"max_steps={self._max_steps}, ends_when={self._ends_when!r}"
-        return Holdings(frames, self._hooks, _is_ours, True, settings)
+    def state(self) -> State:
+        rows: Rows = {"current": self.current, "clock": self.clock.state()}
+        rows.update(options=self.options, next_options=self._next_options)
+        settings = {"max_steps": self._max_steps, "ends_when": repr(self._ends_when)}
+        return State(rows, {"env": self._hooks}, settings, rows_are_independent=True)
 
-    def adopt(self, frames: dict[str, dict[Any, Tensor]]) -> None:
-        self.current = frames["current"]
+    def load_state(self, rows: Rows, objects: dict[str, Any]) -> None:
+        self.current = rows["current"]
         self.status = self.current or self._start
-        self.clock.adopt(frames["clock"])
-        self.options, self._next_options = frames["options"], frames["next_options"]
-
-    def _saved_rows(self) -> SavedRows | None:
-        """What it takes to undo the step in frozen rows."""
-        return SavedRows(self._hooks, self.layout.batch_size, _is_ours)
+        self.clock.adopt(rows["clock"])
+        self.options, self._next_options = rows["options"], rows["next_options"]
 
     def _call_step(self, inputs: Frame, active: Tensor | None) -> Frame:
         result = self._readers["on_step"].read(self._hooks.on_step(self._actions(inputs, active)))
@@ -339,8 +332,3 @@ def _either(one: Tensor | None, other: Tensor | None) -> Tensor | None:
 
 def _where(rows: Tensor, new: dict[str, Tensor], old: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: torch.where(align(rows, x.shape), x, old[name]) for name, x in new.items()}
-
-
-def _is_ours(value: Any) -> bool:
-    """What the search for an author's state must not enter."""
-    return isinstance(value, Edge | Engine | RowClock | RowRandom | TensorSpec)

@@ -14,8 +14,10 @@ from marl_envs.batching.transport import Calls, Transport
 from marl_envs.core.engine import (
     NO_ARGS,
     Engine,
+    Layers,
     Outcome,
     ResetArgs,
+    SavePart,
     no_row_stepped,
     with_frozen_rows,
 )
@@ -23,9 +25,9 @@ from marl_envs.core.errors import InputError, WorkerError
 from marl_envs.core.keys import FAULTED, Frame
 from marl_envs.core.layout import flag_spec
 from marl_envs.core.masks import Masks, align, automatic_masks, cut_short, pick
-from marl_envs.core.parts import Layers, Span
 from marl_envs.core.pending import Sent, Workers
 from marl_envs.core.seeding import Seeding
+from marl_envs.snapshot.layers import Span
 
 # A step's result, the next input if anything was reset, and the rows that took part.
 _Stepped = tuple[Frame, Frame | None, Tensor | None]
@@ -155,7 +157,7 @@ class BatchEngine(Engine):
             name: torch.stack([x[name] for x in own]).to(device) for name in self.layout.options
         }
 
-    def save(self) -> Layers:
+    def save(self, save_part: SavePart) -> Layers:
         if self._lost or self._ahead:
             raise InputError(
                 "A worker has just been restarted. Call step_and_maybe_reset first, then save."
@@ -170,8 +172,7 @@ class BatchEngine(Engine):
         shards = range(self._count)
         calls: Calls = {i: ([span.share(i, self._count) for span in spans],) for i in shards}
         frame = self.transport.refresh("load", calls)
-        started = spans[-1].parts[0]["frames"]["current"]
-        self.current = {**frame, **self._sound} if started else {}
+        self.current = {**frame, **self._sound} if spans[-1].was_reset else {}
         if self.transport.survives and self.layout.options:
             self.recovery.note_options(self.next_options(), ~self.layout.step_mask_spec.zero())
 

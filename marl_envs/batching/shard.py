@@ -10,14 +10,14 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from marl_envs.core.drawing import can_draw
-from marl_envs.core.engine import Outcome, ResetArgs
+from marl_envs.core.engine import Layers, Outcome, ResetArgs
 from marl_envs.core.env import Env, require_env
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import Frame, Key
 from marl_envs.core.link import engine_of
 from marl_envs.core.masks import Masks
-from marl_envs.core.parts import Layers, Span
 from marl_envs.core.seeding import Seeding
+from marl_envs.snapshot.layers import Span, save_layers
 
 
 class Recipe(NamedTuple):
@@ -58,7 +58,7 @@ class Shard:
         return self.engine.next_options()
 
     def save(self) -> Layers:
-        return self.engine.save()
+        return save_layers(self.engine)
 
     def load(self, spans: list[Span]) -> Frame:
         self.engine.load(spans)

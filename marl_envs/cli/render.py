@@ -66,7 +66,7 @@ def _frame(env: Any, id: str) -> Any:
     try:
         return as_rgb(id, env.render(0))
     except AttributeError as error:
-        if "'render'" not in str(error):
+        if error.name != "render":
             raise
         raise InputError(
             f"{id} can't draw. Give it a method render(self, row=0) that returns RGB bytes."

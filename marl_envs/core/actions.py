@@ -26,6 +26,10 @@ from marl_envs.core.layout import Layout
 from marl_envs.core.masks import align
 
 
+class BadAction(InputError):
+    """An action's value lies outside its spec."""
+
+
 class ActionRule:
     """The values that one action may take."""
 
@@ -69,7 +73,7 @@ class ActionRule:
         hint = " Squash the policy's output, or let the simulator clamp it." * (
             self.bounded and self.dtype.is_floating_point and got == got
         )
-        return InputError(f"{show(self.key)} must be {expected}; got {got} at index {at}.{hint}")
+        return BadAction(f"{show(self.key)} must be {expected}; got {got} at index {at}.{hint}")
 
 
 _Doubt = tuple[ActionRule, Tensor, Tensor]  # an action, and where it is at fault

@@ -28,6 +28,7 @@ from marl_envs.core.packing import Packer, cloner
 from marl_envs.core.pending import Workers
 from marl_envs.core.requests import read_mask, read_options, take_reset_masks, take_step_mask
 from marl_envs.core.rules import and_not
+from marl_envs.core.state import NotState
 
 Result = TypeVar("Result")
 
@@ -47,7 +48,7 @@ class Part(NamedTuple):
         return torch.stack([value[place].clone() for place in self.places.tolist()])
 
 
-class Edge:
+class Edge(NotState):
     """The TensorDict side of one env."""
 
     def __init__(self, engine: Engine) -> None:

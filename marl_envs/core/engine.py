@@ -10,15 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from marl_envs.core.errors import ContractError
+from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import Frame, Key
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, align, automatic_masks, finished_starts, pick
-from marl_envs.core.parts import Holdings, Layers, Span, load_part, save_part
 from marl_envs.core.pending import Workers
 from marl_envs.core.seeding import Seeding
+from marl_envs.core.state import NotState, Rows, State
 
 MOST_DRAWS = 100
+# A snapshot's layers, from the inside out. Each has a part for every copy of that layer.
+Layers = list[list[dict[str, Any]]]
+SavePart = Callable[["Engine"], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Outcome(NamedTuple):
     masks: Masks | None
 
 
-class Engine(ABC):
+class Engine(NotState, ABC):
     """One layer of an env. Its inputs have been checked against `layout`.
 
     A step's `inputs` are the caller's tensors: copy what you keep or hand to users' code.
@@ -75,7 +78,7 @@ class Engine(ABC):
     @abstractmethod
     def seed(self, seeding: Seeding) -> None: ...
 
-    def seed_episodes(self, seed: int, streams: Tensor) -> None:  # noqa: B027
+    def seed_episodes(self, seed: int, streams: Tensor) -> None:
         """Have each row's next episode be the first of the row with flat index `streams`.
 
         `streams` is `(*B, 1)`, and negative for rows that keep their own. A simulator that draws
@@ -90,36 +93,27 @@ class Engine(ABC):
         """The options of each row's next episode."""
         return {}
 
-    def holdings(self) -> Holdings:
-        """What a snapshot must have. By default, everything that can be reached from here."""
-        current = self.current
-        constants = (*current.values(), *self.layout.no_rewards.values())
-        return Holdings(
-            {"current": current},
-            self,
-            lambda x: x is current or is_machinery(x),
-            constants=constants,
+    def state(self) -> State:
+        """All that this layer's later results depend on. Its rows include "current"."""
+        raise InputError(
+            "The env can't be saved: its simulator keeps state outside Python's attributes, "
+            "tensors and NumPy arrays."
         )
 
-    def adopt(self, frames: dict[str, dict[Any, Tensor]]) -> None:
-        """Take back the frames of `holdings`."""
-        self.current = frames["current"]
+    def load_state(self, rows: Rows, objects: dict[str, Any]) -> None:
+        """Take back what `state` named. Mutable objects have been restored in place."""
+        self.current = rows["current"]
 
-    def save(self) -> Layers:
-        return [[save_part(self.layout, self.holdings())]]
+    def save(self, save_part: SavePart) -> Layers:
+        """This layer and those inside it."""
+        return [[save_part(self)]]
 
-    def load(self, spans: list[Span]) -> None:
-        self.adopt(load_part(self.layout, self.holdings(), spans[-1]))
+    def load(self, spans: list[Any]) -> None:
+        """`spans` has a `snapshot.layers.Span` for each layer that `save` gave."""
+        spans[-1].load_into(self)
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Release what the layer holds."""
-
-
-def is_machinery(value: Any) -> bool:
-    """Whether `value` is one of the core's objects, all of which follow from the layout."""
-    return (
-        type(value).__module__.startswith("marl_envs.core.") and type(value).__name__ != "SavedRows"
-    )
 
 
 def no_row_stepped(layout: Layout, before: Frame) -> Frame:

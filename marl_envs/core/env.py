@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping
 from importlib import import_module
 from os import PathLike
@@ -10,9 +9,10 @@ from typing import Any, Self
 
 import torch
 from tensordict import TensorDictBase
+from torch.nn.modules.module import register_module_module_registration_hook
 from torchrl.envs import EnvBase
 
-from marl_envs.core import internals, rollout, sampling, snapshots, specs, summary, wrapped
+from marl_envs.core import internals, rollout, sampling, specs, summary, wrapped
 from marl_envs.core.edge import Edge
 from marl_envs.core.engine import Engine
 from marl_envs.core.errors import InputError
@@ -21,6 +21,8 @@ from marl_envs.core.layout import zeros
 from marl_envs.core.requests import rows_mask
 from marl_envs.core.seeding import Seeding, checked_seed, digest
 from marl_envs.core.send_recv import Mailbox
+from marl_envs.snapshot import files
+from marl_envs.snapshot import format as snapshot
 
 
 class Env(internals.EnvHooks):
@@ -71,18 +73,15 @@ class Env(internals.EnvHooks):
         """Reset the rows that `tensordict` shows as done, and spawn the agents that are due."""
         return self._edge.maybe_reset(self._edge.tensordict(tensordict))
 
-    @wrapped.not_forwarded
     def reset_rows(self, rows: Any) -> TensorDictBase:
         """`reset` for the rows with these flat indices. Returns the whole batch's next input."""
         return self.reset({RESET: rows_mask(self._edge.layout, rows)})
 
-    @wrapped.not_forwarded
     def step_rows(self, tensordict: TensorDictBase, rows: Any) -> TensorDictBase:
         """`step` for the rows with these flat indices, on a copy of `tensordict` with `_step`."""
         edge = self._edge
         return self.step(edge.tensordict(tensordict).copy().set(STEP, rows_mask(edge.layout, rows)))
 
-    @wrapped.not_forwarded
     def send(self, tensordict: TensorDictBase, rows: Any = None, *, workers: Any = None) -> None:
         """Start a step on some workers, or on all, and return at once.
 
@@ -94,7 +93,6 @@ class Env(internals.EnvHooks):
         edge = self._edge
         Mailbox.of(edge).send(edge, tensordict, rows, workers)
 
-    @wrapped.not_forwarded
     def recv(
         self, num_workers: int | None = None
     ) -> tuple[TensorDictBase, TensorDictBase, torch.Tensor]:
@@ -144,34 +142,47 @@ class Env(internals.EnvHooks):
         actions = sampling.random_actions(edge, self.full_action_spec, data)
         return actions if data is None else data.update(actions)
 
-    @wrapped.not_forwarded
     def current_input(self) -> TensorDictBase:
         """The input for the next step, as after loading a snapshot."""
         return self._edge.current_input()
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """A snapshot of everything that the run depends on, in tensors and plain values."""
-        if args or kwargs or snapshots.is_for_torchrl(sys._getframe(1)):
+        if args or kwargs:  # as a part of some module
             return super().state_dict(*args, **kwargs)
-        return snapshots.take(self._edge)
+        if internals.is_asked_by_creator():
+            return wrapped.SharedBuffers(super().state_dict())
+        self._edge.require_consistent("save it")
+        return snapshot.take(self._edge.engine)
 
     def load_state_dict(self, state_dict: Any, **kwargs: Any) -> None:
         """Go on from a snapshot. One that doesn't fit is refused, and changes nothing."""
-        if not snapshots.is_for_torchrl(sys._getframe(1), state_dict):
-            snapshots.restore(self._edge, state_dict)
+        if not wrapped.holds_only_buffers(self, state_dict):
+            self._load(state_dict)
         elif state_dict:
             super().load_state_dict(state_dict, **kwargs)
 
-    @wrapped.not_forwarded
     def save_snapshot(self, path: str | PathLike[str]) -> None:
         """Write `state_dict()` to a file, which is replaced only by a complete one."""
-        snapshots.save_file(self.state_dict(), path)
+        files.save_file(self.state_dict(), path)
 
-    @wrapped.not_forwarded
     def load_snapshot(self, path: str | PathLike[str]) -> TensorDictBase | None:
         """Go on from a file. Returns the current input, if the env had been reset."""
-        self.load_state_dict(snapshots.load_file(path))
+        self.load_state_dict(files.load_file(path))
         return self.current_input() if self._edge.engine.current else None
+
+    def _load(self, saved: Any) -> None:
+        edge = self._edge
+        edge.require_open()
+        edge.workers.require_idle("load a snapshot")
+        try:
+            snapshot.restore(edge.engine, saved)
+        except BaseException:
+            if edge.failed:  # Putting the inner layers back has made them look sound.
+                edge.engine.current = {}
+            raise
+        edge.mark_sound()
+        edge.workers.failed.clear()
 
     def fake_tensordict(self) -> TensorDictBase:
         layout = self._edge.layout
@@ -216,7 +227,7 @@ class Env(internals.EnvHooks):
     # TorchRL's own wrappers call these in place of the public methods.
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        wrapped.check_wrapper(self, self._edge.layout, sys._getframe(1))
+        wrapped.check_wrapper(self, self._edge.layout)
         return self._edge.step_in_wrapper(tensordict)
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
@@ -232,6 +243,14 @@ class Env(internals.EnvHooks):
         self._edge.note_outer_ending(transition[NEXT])
         wrapped.pass_endings_down(self._edge.layout, transition[NEXT])
         return transition, following
+
+
+def _note_wrapper(outer: torch.nn.Module, name: str, inner: torch.nn.Module | None) -> None:
+    if isinstance(inner, Env) and not isinstance(outer, Env):
+        wrapped.note_wrapper(outer, inner)
+
+
+register_module_module_registration_hook(_note_wrapper)
 
 
 def require_env(env: object, source: str) -> EnvBase:

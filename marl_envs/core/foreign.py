@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +14,6 @@ from marl_envs.core.engine import (
     Engine,
     Outcome,
     ResetArgs,
-    is_machinery,
     no_row_stepped,
     redraw_finished,
     with_frozen_rows,
@@ -23,27 +21,13 @@ from marl_envs.core.engine import (
 from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import NEXT, RESET, STEP, Frame, Key, nested_key, show
 from marl_envs.core.layout import Layout
-from marl_envs.core.masks import Masks, automatic_masks, ended_rows
+from marl_envs.core.masks import Masks, align, automatic_masks, ended_rows
 from marl_envs.core.outputs import OutputReader
 from marl_envs.core.packing import copied
-from marl_envs.core.parts import Holdings
 from marl_envs.core.seeding import Seeding, simulator_seed
 from marl_envs.core.specs import default_group_map, read_layout
-
-
-class _Watched(Tensor):
-    """A mask that notes whether anything looked at its values."""
-
-    was_read = False
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") != "__get__":
-            for arg in (*args, *(kwargs or {}).values()):
-                for item in arg if isinstance(arg, list | tuple) else (arg,):
-                    if isinstance(item, _Watched):
-                        item.was_read = True
-        return internals.call_as_plain_tensors(func, args, kwargs or {})
+from marl_envs.core.state import State
+from marl_envs.snapshot.row_arrays import RowArrays, SavedRows
 
 
 class ForeignEngine(Engine):
@@ -57,6 +41,7 @@ class ForeignEngine(Engine):
         self._reader = OutputReader(self.layout, self._name)
         self._pack = self._reader.packer.pack
         self._trusted = layout is not None  # one of ours: it honours every mask
+        self._row_arrays = RowArrays(env, self.layout.batch_size)
 
     def step(self, inputs: Frame, active: Tensor | None) -> Frame:
         layout = self.layout
@@ -64,17 +49,12 @@ class ForeignEngine(Engine):
             return no_row_stepped(layout, self.current)
         given = self._step_input(inputs)
         if active is not None:
-            given[(STEP,)] = watched = active.clone().as_subclass(_Watched)
-        data = internals.call_step(self.env, self._pack(given))
-        after = self._reader.after_step(data, given)
+            given[(STEP,)] = active.clone()
+        saved = None if active is None or self._trusted else self._row_arrays.saved()
+        after = self._reader.after_step(internals.call_step(self.env, self._pack(given)), given)
         if active is not None:
-            # A finished row must be reset anyway, so it does no harm if it moved.
-            moved = ~(active | ended_rows(layout.tree, self.current))
-            if not (watched.was_read or self._trusted) and moved.any():
-                raise ContractError(
-                    f"{self._name} ignores '_step', so rows that should be frozen have moved. "
-                    "Honour the mask in its _step, or batch single rows with SerialEnv."
-                )
+            if saved is not None:
+                self._hold_frozen_rows(saved, after, active)
             after = with_frozen_rows(layout, after, self.current, active)
         self.current = after
         return after
@@ -108,16 +88,39 @@ class ForeignEngine(Engine):
         if streams.numel() == 1 and streams >= 0:
             self.seed(Seeding(seed, int(streams)))
 
-    def holdings(self) -> Holdings:
+    def state(self) -> State:
         if any(isinstance(part, internals.EnvHooks) for part in self.env.modules()):
             raise InputError(
                 "A marl_envs env inside one of TorchRL's wrappers can't be saved from outside. "
                 "Use marl_envs' wrappers."
             )
-        return Holdings({"current": self.current}, self.env, is_machinery)
+        return State({"current": self.current}, {"env": self.env})
 
     def close(self) -> None:
         close_env(self.env)
+
+    def _hold_frozen_rows(self, saved: SavedRows, after: Frame, active: Tensor) -> None:
+        """Refuse an env whose frozen rows show a change, unless its arrays prove them still."""
+        # A finished row must be reset anyway, so it does no harm if it moved.
+        frozen = ~(active | ended_rows(self.layout.tree, self.current))
+        if not frozen.any():
+            return
+        changed = saved.changed_rows(active)
+        if (changed & active).any() and not (changed & frozen).any():
+            return
+        for key in self.layout.observed:
+            new, old = after[key], self.current[key]
+            # For a row that it skips, an env may give zeros, as TorchRL's batches do.
+            if (
+                isinstance(new, Tensor)
+                and (align((new != old) & (new != 0) & (new == new), active.shape) & frozen).any()
+            ):
+                raise ContractError(
+                    f"{self._name} ignores '_step', so rows that should be frozen have moved. "
+                    "Honour the mask in its _step, or batch single rows with SerialEnv."
+                )
+        if (changed & frozen).any():
+            saved.restore_except(~frozen)
 
     def _step_input(self, inputs: Frame) -> Frame:
         observed = {key: self.current[key] for key in self.layout.observed}
@@ -125,16 +128,16 @@ class ForeignEngine(Engine):
 
     def _draw(self, masks: Masks | None, args: ResetArgs) -> Frame:
         given = copied(args.data)
-        lone: dict[Key, _Watched] = {}
+        lone: dict[Key, list[bool]] = {}
         if masks is not None:
             for path, mask in masks.resolved().items():
                 mask = mask.clone(memory_format=torch.contiguous_format)
                 if self._needs_watching(masks, path):
-                    mask = lone[path] = mask.as_subclass(_Watched)
+                    mask = internals.watched(mask, lone.setdefault(path, []))
                 given[(*path, RESET)] = mask
         data = internals.call_reset(self.env, self._pack(given) if given else None, **args.kwargs)
-        for path, mask in lone.items():
-            if not mask.was_read:
+        for path, reads in lone.items():
+            if not reads:
                 raise ContractError(
                     f"{self._name} ignores {show((*path, RESET))}, so it can't reset single agents "
                     "and may have reset more. Read that mask in its _reset, or reset whole rows."

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterable, Sequence
 from functools import partial
 from inspect import Parameter, signature
@@ -17,7 +18,7 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.base import _is_leaf_nontensor
 from torchrl._utils import _make_ordinal_device
 from torchrl.data import Composite, TensorSpec
-from torchrl.envs import EnvBase, Transform
+from torchrl.envs import EnvBase, EnvCreator, Transform
 from torchrl.envs.utils import _make_compatible_policy
 
 
@@ -57,9 +58,28 @@ def clone_all(values: tuple[Any, ...]) -> list[Any]:
         return [value.clone() for value in values]
 
 
-def call_as_plain_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    with torch._C.DisableTorchFunctionSubclass():
-        return func(*args, **kwargs)
+class _Watched(torch.Tensor):
+    reads: list[bool]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+        if func in (torch.clone, torch.Tensor.clone):  # A copy is no look at the values.
+            return watched(result, args[0].reads)
+        if getattr(func, "__name__", "") != "__get__":
+            for arg in (*args, *(kwargs or {}).values()):
+                for item in arg if isinstance(arg, list | tuple) else (arg,):
+                    if isinstance(item, _Watched):
+                        item.reads.append(True)
+        return result
+
+
+def watched(mask: torch.Tensor, reads: list[bool]) -> torch.Tensor:
+    """`mask`, which adds to `reads` whenever its values, or those of a clone, are used."""
+    own = mask.as_subclass(_Watched)
+    own.reads = reads
+    return own
 
 
 def full_device(device: Any) -> torch.device:
@@ -140,11 +160,29 @@ class EnvHooks(EnvBase):
         raise NotImplementedError
 
 
-_MODULE_CONTENTS = {"_buffers", "_modules", "_parameters"}
-_BOOKKEEPING = (vars(torch.nn.Module()).keys() - _MODULE_CONTENTS) | set(
+# An `EnvCreator` calls `state_dict()` for the transforms' buffers, with nothing to tell its call
+# from a user's. It sets its `env_type` just before, so that assignment is the announcement.
+_creator = threading.local()
+
+
+def _set_creator_attribute(creator: EnvCreator, name: str, value: Any) -> None:
+    _creator.asks = name == "env_type" and issubclass(value, EnvHooks)
+    object.__setattr__(creator, name, value)
+
+
+EnvCreator.__setattr__ = _set_creator_attribute
+
+
+def is_asked_by_creator() -> bool:
+    return bool(vars(_creator).pop("asks", False))
+
+
+MODULE_CONTENTS = {"_buffers", "_modules", "_parameters"}
+_BOOKKEEPING = (vars(torch.nn.Module()).keys() - MODULE_CONTENTS) | set(
     """
-    _batch_size _cache _cache_in_keys _collector _container _device _held _inplace_update
-    _input_spec _is_spec_locked _output_spec _parent _state_keys _tracker _wrapper_checked is_closed
+    _batch_size _cache _cache_in_keys _collector _container _device _inplace_update _input_spec
+    _is_spec_locked _output_spec _parent _state_keys is_closed
+    _built _edge _held _lives _outer _tracker
     """.split()  # noqa: SIM905
 )
 

@@ -13,6 +13,7 @@ from torchrl.data import Bounded, Categorical, TensorSpec, Unbounded
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ALIVE, DONE, FLAGS, NEXT, Frame, Key, show
 from marl_envs.core.masks import DoneTree, Level
+from marl_envs.core.state import NotState
 
 Specs = dict[Key, TensorSpec]
 
@@ -26,7 +27,7 @@ def flag_specs(path: Key, shape: Sequence[int], device: torch.device) -> Specs:
 
 
 @dataclass(frozen=True)
-class Layout:
+class Layout(NotState):
     """Flat specs, each with the batch dimensions, and what the env can do."""
 
     batch_size: torch.Size

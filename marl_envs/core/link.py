@@ -9,14 +9,14 @@ from typing import Any
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from marl_envs.core.engine import NO_ARGS, Engine, Outcome, ResetArgs
+from marl_envs.core.engine import NO_ARGS, Engine, Layers, Outcome, ResetArgs, SavePart
 from marl_envs.core.env import Env
 from marl_envs.core.errors import InputError
 from marl_envs.core.foreign import ForeignEngine
 from marl_envs.core.keys import Frame
 from marl_envs.core.masks import Masks
-from marl_envs.core.parts import Layers, Span
 from marl_envs.core.seeding import Seeding
+from marl_envs.snapshot.layers import Span
 
 # Taken now, so that a method which is replaced on the class later counts as overridden too.
 _STOCK = {name: vars(Env)[name] for name in ("step", "reset", "step_and_maybe_reset")}
@@ -74,8 +74,8 @@ class _Link(Engine):
     def next_options(self) -> dict[str, Tensor]:
         return self.env._edge.engine.next_options()
 
-    def save(self) -> Layers:
-        return self.env._edge.engine.save()
+    def save(self, save_part: SavePart) -> Layers:
+        return self.env._edge.engine.save(save_part)
 
     def load(self, spans: list[Span]) -> None:
         edge = self.env._edge

@@ -127,7 +127,7 @@ class Packer:
         return len(places) + len(plan) - 1
 
 
-def copied(frame: Frame) -> Frame:
+def copied(frame: dict[Any, Tensor]) -> dict[Any, Tensor]:
     return dict(zip(frame, clone_all(tuple(frame.values())), strict=True))
 
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import whole_number
+from marl_envs.core.state import NotState
 
 
 def digest(*parts: object) -> int:
@@ -74,7 +75,7 @@ def _row_keys(seed: int, rows: Tensor) -> Tensor:
     return _mix(rows * _ROW + digest(seed))
 
 
-class RowClock:
+class RowClock(NotState):
     """Where each row is in its stream. All tensors are `(*B, 1)`."""
 
     def __init__(self, batch_size: torch.Size, device: torch.device, seed: int | None) -> None:
@@ -134,7 +135,7 @@ class RowClock:
         return bits.view((*self.batch_size, *shape))
 
 
-class RowRandom:
+class RowRandom(NotState):
     """Random numbers of shape `(*batch_size, *shape)`, each row from its own stream."""
 
     def __init__(self, clock: RowClock, name: str = "") -> None:

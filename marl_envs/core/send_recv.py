@@ -13,6 +13,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import NonTensor
 
+from marl_envs.core.actions import BadAction
 from marl_envs.core.conform import conform
 from marl_envs.core.edge import Edge, Part
 from marl_envs.core.engine import Engine, Outcome, with_frozen_rows
@@ -78,8 +79,8 @@ class Mailbox:
                 active = self._step_mask if active is None else active & self._step_mask
         try:
             inputs, stepping = edge.read_inputs(whole, current, active)
-        except InputError as error:
-            if " at index " in str(error) and chosen != list(range(self._workers.count)):
+        except BadAction as error:
+            if chosen != list(range(self._workers.count)):
                 raise InputError(f"{error} The index is into the whole batch.") from None
             raise
         if edge.engine.workers is None:

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 
 from marl_envs.core.engine import (
     NO_ARGS,
     Engine,
+    Layers,
     Outcome,
     ResetArgs,
-    is_machinery,
+    SavePart,
     with_frozen_rows,
 )
 from marl_envs.core.keys import Frame
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, automatic_masks, finished_rows, may_be_set
-from marl_envs.core.parts import Holdings, Layers, Span
 from marl_envs.core.pending import Sent
 from marl_envs.core.rules import and_not
 from marl_envs.core.seeding import Seeding
+from marl_envs.core.state import State
 
 
 class Stage(Engine):
@@ -101,13 +103,13 @@ class Stage(Engine):
     def next_options(self) -> dict[str, Tensor]:
         return self.below.next_options()
 
-    def holdings(self) -> Holdings:
-        return Holdings({"current": self.current}, [], is_machinery, rows_are_independent=True)
+    def state(self) -> State:
+        return State({"current": self.current}, rows_are_independent=True)
 
-    def save(self) -> Layers:
-        return self.below.save() + super().save()
+    def save(self, save_part: SavePart) -> Layers:
+        return self.below.save(save_part) + super().save(save_part)
 
-    def load(self, spans: list[Span]) -> None:
+    def load(self, spans: list[Any]) -> None:
         self.below.load(spans[:-1])
         super().load(spans)
 

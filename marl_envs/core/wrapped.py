@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
-from types import FrameType
-from typing import Any, TypeVar, cast
+import weakref
+from collections import OrderedDict
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NoReturn
 
 from tensordict import TensorDictBase
 from torchrl.envs import Compose, EnvBase, TransformedEnv
@@ -16,27 +18,51 @@ from marl_envs.core.keys import nested_key
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import passed_down
 
-Method = TypeVar("Method")
+# TorchRL's wrapper lacks these, and would look them up in the env that it wraps.
+_NOT_FORWARDED = "reset_rows step_rows send recv current_input save_snapshot load_snapshot".split()  # noqa: SIM905
 
 
-class _NotForwarded:
-    def __init__(self, method: Any) -> None:
-        self._method = method
-
-    def __get__(self, env: Any, owner: Any = None) -> Any:
-        caller = sys._getframe(1)
-        wrapper = caller.f_locals.get("self") if caller.f_code.co_name == "__getattr__" else None
-        if isinstance(wrapper, TransformedEnv) and wrapper is not env:
-            raise InputError(
-                f"TorchRL's TransformedEnv would pass {self._method.__name__} on to the env "
-                "inside it, and so skip its transforms. Use marl_envs.TransformedEnv."
-            )
-        return self._method.__get__(env, owner)
+class SharedBuffers(OrderedDict[str, Any]):
+    """What an `EnvCreator` copies into every env that it makes. A snapshot would make them alike."""
 
 
-def not_forwarded(method: Method) -> Method:
-    """For a method that TorchRL's wrapper lacks, and would look up in the env that it wraps."""
-    return cast(Method, _NotForwarded(method))
+def holds_only_buffers(env: EnvBase, state: Any) -> bool:
+    """Whether `state` is TorchRL's kind of `state_dict`, and no snapshot."""
+    if isinstance(state, SharedBuffers):
+        return True
+    if env.collector is None or not isinstance(state, Mapping) or "format" in state:
+        return False
+    warnings.warn(
+        "A collector's state_dict() has no simulator state, so the env goes on from where it "
+        "is. To resume a run, save state['env_state_dict'] = env.state_dict() too.",
+        stacklevel=3,
+    )
+    return True
+
+
+def note_wrapper(outer: Any, env: EnvBase) -> None:
+    """Called when `env` becomes a submodule of `outer`, which is none of our envs."""
+    if isinstance(outer, TransformedEnv):
+        vars(env)["_outer"] = _Outer(outer)
+        lacking = (name for name in _NOT_FORWARDED if not hasattr(type(outer), name))
+        vars(outer).update({name: partial(_refuse, name) for name in lacking})
+
+
+class _Outer:
+    """A weak reference that a copy of the env goes without."""
+
+    def __init__(self, wrapper: Any = None) -> None:
+        self.get = (lambda: None) if wrapper is None else weakref.ref(wrapper)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Outer, ()
+
+
+def _refuse(name: str, *args: Any, **kwargs: Any) -> NoReturn:
+    raise InputError(
+        f"TorchRL's TransformedEnv would pass {name} on to the env inside it, and so skip its "
+        "transforms. Use marl_envs.TransformedEnv."
+    )
 
 
 def pass_endings_down(layout: Layout, after: TensorDictBase) -> None:
@@ -52,13 +78,11 @@ def pass_endings_down(layout: Layout, after: TensorDictBase) -> None:
             after.set(nested_key(key), value)
 
 
-def check_wrapper(env: EnvBase, layout: Layout, caller: FrameType) -> None:
+def check_wrapper(env: EnvBase, layout: Layout) -> None:
     """Warn once about an outer step limit: only some calls let us pass it down."""
-    if vars(env).get("_wrapper_checked"):
-        return
-    vars(env)["_wrapper_checked"] = True
-    wrapper = caller.f_locals.get("self")
-    if not isinstance(wrapper, TransformedEnv) or not layout.tree.below or env.collector:
+    outer = vars(env).pop("_outer", None)
+    wrapper = outer and outer.get()
+    if wrapper is None or not layout.tree.below or env.collector:
         return
     parts = wrapper.transform if isinstance(wrapper.transform, Compose) else [wrapper.transform]
     if any(getattr(part, "max_steps", None) for part in parts):

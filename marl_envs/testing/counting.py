@@ -51,6 +51,7 @@ class CountingEnv(MultiAgentEnv):
         self.count = torch.zeros_like(self.lengths)
         self.one = torch.ones_like(self.count)
         self.reward = torch.ones_like(self.age)
+        self.declare_state(per_row=["age", "count", "lengths"], ignored=["one", "reward"])
 
     def on_reset(self, mask: Tensor) -> None:
         rows = mask.unsqueeze(-1)

@@ -18,7 +18,7 @@ from torch import Tensor
 from torchrl.data import Composite, TensorSpec
 
 from marl_envs.core import specs
-from marl_envs.core.engine import Engine, ResetArgs, is_machinery, with_frozen_rows
+from marl_envs.core.engine import Engine, ResetArgs, with_frozen_rows
 from marl_envs.core.env import Env
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import FAULTED, Frame, Key, show
@@ -33,11 +33,11 @@ from marl_envs.core.masks import (
 )
 from marl_envs.core.outputs import OutputReader
 from marl_envs.core.packing import Packer
-from marl_envs.core.parts import Holdings
 from marl_envs.core.requests import take_reset_masks, take_step_mask
 from marl_envs.core.rules import and_not
 from marl_envs.core.seeding import Seeding
 from marl_envs.core.stage import Stage
+from marl_envs.core.state import DeclaresState, NotState, Rows, State
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Slot:
         return torch.ones_like(self.zero)
 
 
-class Transform(torchrl.envs.Transform):
+class Transform(DeclaresState, torchrl.envs.Transform):
     """Subclasses work on frames, and return new tensors."""
 
     def _slots(self, layout: Layout) -> list[Slot]:
@@ -147,7 +147,7 @@ class Transform(torchrl.envs.Transform):
         return tracker
 
 
-class Tracker:
+class Tracker(NotState):
     """One transform's values for one env."""
 
     def __init__(self, transform: Transform, below: Layout, base_env: Any = None) -> None:
@@ -282,14 +282,17 @@ class OwnStage(Stage):
             tracker.first_row = seeding.first_row
         super().seed(seeding)
 
-    def holdings(self) -> Holdings:
-        frames = {"current": self.current}
+    def state(self) -> State:
+        rows = {"current": self.current}
         for at, tracker in enumerate(self._trackers):
-            frames.update({f"last {at}": tracker.last, f"before {at}": tracker.before})
+            rows.update({f"last {at}": tracker.last, f"before {at}": tracker.before})
         transforms = [tracker.transform for tracker in self._trackers]
-        return Holdings(frames, transforms, is_machinery, True, ", ".join(map(repr, transforms)))
-
-    def adopt(self, frames: dict[str, dict[Any, Tensor]]) -> None:
-        super().adopt(frames)
+        settings = {"transforms": ", ".join(map(repr, transforms))}
         for at, tracker in enumerate(self._trackers):
-            tracker.last, tracker.before = frames[f"last {at}"], frames[f"before {at}"]
+            settings[f"the keys of transform {at}"] = ", ".join(map(show, tracker.shown))
+        return State(rows, {"transforms": transforms}, settings, rows_are_independent=True)
+
+    def load_state(self, rows: Rows, objects: dict[str, Any]) -> None:
+        super().load_state(rows, objects)
+        for at, tracker in enumerate(self._trackers):
+            tracker.last, tracker.before = rows[f"last {at}"], rows[f"before {at}"]

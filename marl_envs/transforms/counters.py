@@ -21,6 +21,7 @@ class InitTracker(Transform):
     def __init__(self, init_key: str = "is_init") -> None:
         super().__init__()
         self.init_key = _name("init_key", init_key)
+        self.declare_state(settings=["init_key"])
 
     def _slots(self, layout: Layout) -> list[Slot]:
         levels = {path: level.shape for path, level in layout.tree.levels.items()}
@@ -45,6 +46,7 @@ class StepCounter(Transform):
         super().__init__()
         self.max_steps = None if max_steps is None else whole_number("max_steps", max_steps, 1)
         self.step_count_key = _name("step_count_key", step_count_key)
+        self.declare_state(settings=["max_steps", "step_count_key"])
 
     def _slots(self, layout: Layout) -> list[Slot]:
         tree, most = layout.tree, torch.iinfo(torch.int64).max
@@ -96,12 +98,13 @@ class RewardSum(Transform):
         if per not in ("life", "episode"):
             raise InputError(f"per must be 'life' or 'episode'; got {per!r}.")
         self.per = per
-        self._rewards = None if in_keys is None else as_keys(in_keys)
-        self._sums = None if out_keys is None else as_keys(out_keys)
+        self.rewards = None if in_keys is None else as_keys(in_keys)
+        self.sums = None if out_keys is None else as_keys(out_keys)
+        self.declare_state(settings=["per", "rewards", "sums"])
 
     def _slots(self, layout: Layout) -> list[Slot]:
-        rewards = self._rewards or list(layout.rewards)
-        sums = self._sums or [(*key[:-1], f"episode_{key[-1]}") for key in rewards]
+        rewards = self.rewards or list(layout.rewards)
+        sums = self.sums or [(*key[:-1], f"episode_{key[-1]}") for key in rewards]
         if len(sums) != len(rewards):
             raise InputError(f"RewardSum has {len(sums)} out_keys for {len(rewards)} rewards.")
         slots = []

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torchrl.envs import FrameSkipTransform, Transform
 
-from marl_envs.core.engine import Engine, ResetArgs, is_machinery, paid, with_frozen_rows
+from marl_envs.core.engine import Engine, Layers, ResetArgs, SavePart, paid, with_frozen_rows
 from marl_envs.core.errors import InputError, WorkerError
 from marl_envs.core.keys import FAULTED, Frame
 from marl_envs.core.masks import (
@@ -21,9 +21,10 @@ from marl_envs.core.masks import (
     may_be_set,
     without_rows,
 )
-from marl_envs.core.parts import Holdings, Layers, Span, load_part
 from marl_envs.core.rules import and_not
 from marl_envs.core.stage import Stage
+from marl_envs.core.state import Rows, State
+from marl_envs.snapshot.layers import Span
 from marl_envs.transforms.torchrl_stage import TorchRLStage
 
 
@@ -153,28 +154,24 @@ class _SkippingRun(Stage):
     def restarted(self, first: Frame, masks: Masks | None, args: ResetArgs) -> Frame:
         return first
 
-    def holdings(self) -> Holdings:
+    def state(self) -> State:
         frames = {f"current {at}": piece.current for at, piece in enumerate(self._pieces[:-1])}
         names = ", ".join(type(transform).__name__ for transform in self._transforms)
-        return Holdings(
-            {"current": self.current, **frames}, self._transforms, is_machinery, True, names
-        )
+        rows, objects = {"current": self.current, **frames}, {"transforms": self._transforms}
+        return State(rows, objects, {"transforms": names}, rows_are_independent=True)
 
-    def adopt(self, frames: dict[str, dict[Any, Tensor]]) -> None:
-        self.current = self._pieces[-1].current = outer = frames["current"]
+    def load_state(self, rows: Rows, objects: dict[str, Any]) -> None:
+        self.current = self._pieces[-1].current = outer = rows["current"]
         for at, piece in enumerate(self._pieces[:-1]):
-            own = frames.get(f"current {at}")
+            own = rows.get(f"current {at}")
             piece.current = _rebuilt(piece, outer) if own is None else own
 
-    def save(self) -> Layers:
-        return self._base.save() + Engine.save(self)
+    def save(self, save_part: SavePart) -> Layers:
+        return self._base.save(save_part) + Engine.save(self, save_part)
 
     def load(self, spans: list[Span]) -> None:
         self._base.load(spans[:-1])
-        holdings = self.holdings()
-        if spans[-1].parts[0]["frames"].keys() == {"current"}:
-            holdings = holdings._replace(frames={"current": self.current})
-        self.adopt(load_part(self.layout, holdings, spans[-1]))
+        Engine.load(self, spans)
 
 
 def _rebuilt(piece: Stage, outer: Frame) -> Frame:

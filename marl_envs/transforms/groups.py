@@ -23,6 +23,7 @@ class GroupTransform(Transform):
     def __init__(self, *, groups: Any = None) -> None:
         super().__init__()
         self._groups = None if groups is None else as_keys(groups)
+        self.declare_state(ignored=["_groups"])
 
     def _paths(self, layout: Layout) -> list[Key]:
         found = groups_of(layout) or [ROOT]

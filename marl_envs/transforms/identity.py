@@ -22,6 +22,7 @@ class AgentId(GroupTransform):
     def __init__(self, *, one_hot: bool = False, groups: Any = None) -> None:
         super().__init__(groups=groups)
         self.one_hot = one_hot
+        self.declare_state(settings=["one_hot"])
 
     def _slots(self, layout: Layout) -> list[Slot]:
         slots = []

@@ -30,6 +30,7 @@ class FrameStack(GroupTransform):
         if not isinstance(dim, int) or dim >= 0:
             raise InputError(f"dim counts from the end, so it must be negative; got {dim!r}.")
         self.n, self.dim = whole_number("n", n, 1), dim
+        self.declare_state(settings=["n", "dim"])
 
     def _slots(self, layout: Layout) -> list[Slot]:
         slots = []

@@ -11,6 +11,7 @@ from marl_envs.core.errors import InputError
 from marl_envs.core.keys import OBSERVATION, REWARD, Frame, Key
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks
+from marl_envs.core.packing import copied
 from marl_envs.transforms.base import Slot, Tracker
 from marl_envs.transforms.groups import (
     GroupTransform,
@@ -32,6 +33,8 @@ class _Normalizer(GroupTransform):
         self.clip, self.eps, self.frozen = clip, eps, False
         # By key, with "/" between its names. A clone of the transform shares this dict.
         self.statistics: dict[str, dict[str, Tensor]] = {}
+        # A frozen normaliser stays frozen when it is given the statistics of one that learns.
+        self.declare_state(shared=["statistics"], settings=["clip", "eps"], ignored=["frozen"])
 
     def freeze(self) -> Self:
         """Stop learning, as for evaluation."""
@@ -47,7 +50,7 @@ class _Normalizer(GroupTransform):
 
     def set_extra_state(self, state: dict[str, dict[str, Tensor]]) -> None:
         self.statistics.clear()
-        self.statistics.update({name: dict(own) for name, own in state.items()})
+        self.statistics.update({name: copied(own) for name, own in state.items()})
 
     def _learn(
         self, layout: Layout, key: Key, value: Tensor, counts: Tensor | None
@@ -143,6 +146,7 @@ class NormalizeReward(_Normalizer):
         if not 0 <= gamma <= 1:
             raise InputError(f"gamma must be from 0 to 1; got {gamma}.")
         self.gamma = gamma
+        self.declare_state(settings=["gamma"])
 
     def _slots(self, layout: Layout) -> list[Slot]:
         return [

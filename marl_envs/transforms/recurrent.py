@@ -70,6 +70,7 @@ class RecurrentState(Transform):
         self._states = list(_states_of(policy, ROOT)) if isinstance(policy, nn.Module) else []
         if not self._states:
             raise InputError("RecurrentState found no LSTMModule or GRUModule in the policy.")
+        self.declare_state(ignored=["_states"])
 
     def _slots(self, layout: Layout) -> list[Slot]:
         slots = {}

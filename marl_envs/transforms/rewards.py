@@ -32,6 +32,7 @@ class TeamReward(GroupTransform):
                 f"share must be from 0 to 1, and reduce 'mean' or 'sum'; got {share}, {reduce!r}."
             )
         self.share, self.reduce = share, reduce
+        self.declare_state(settings=["share", "reduce"])
 
     def _slots(self, layout: Layout) -> list[Slot]:
         slots = []

@@ -14,17 +14,17 @@ from torchrl.envs import CatFrames, Transform
 
 from marl_envs.core import internals, specs
 from marl_envs.core.actions import ActionChecker
-from marl_envs.core.engine import Engine, Outcome, ResetArgs, is_machinery, paid, with_frozen_rows
+from marl_envs.core.engine import Engine, Outcome, ResetArgs, paid, with_frozen_rows
 from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import NEXT, RESET, ROOT, STEP, Frame, nested_key, show
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, masks_of, passed_down, still_ended
 from marl_envs.core.outputs import OutputReader
 from marl_envs.core.packing import Packer, copied
-from marl_envs.core.parts import Holdings
 from marl_envs.core.requests import take_step_mask
-from marl_envs.core.row_state import SavedRows
 from marl_envs.core.stage import Stage
+from marl_envs.core.state import State
+from marl_envs.snapshot.row_arrays import save_rows
 from marl_envs.transforms.forwarding import can_forward
 from marl_envs.transforms.waiting_rows import WaitingRows, learns_from_every_row
 
@@ -147,10 +147,9 @@ class TorchRLStage(Stage):
                 data = internals.transform_reset(transform, given, data)
         return self._reader.after_reset(data, masks, self.current, args.data)
 
-    def holdings(self) -> Holdings:
-        return Holdings(
-            {"current": self.current}, self._transforms, is_machinery, True, self._names
-        )
+    def state(self) -> State:
+        objects, settings = {"transforms": self._transforms}, {"transforms": self._names}
+        return State({"current": self.current}, objects, settings, rows_are_independent=True)
 
     @contextmanager
     def _sending(self) -> Iterator[None]:
@@ -230,7 +229,7 @@ class TorchRLStage(Stage):
 def _restack(stack: CatFrames, given: TensorDictBase, first: TensorDictBase) -> TensorDictBase:
     """`CatFrames` fails on a mask of several dimensions, so it resets all, and we undo the rest."""
     mask = given.get(stack.reset_key)
-    saved = SavedRows(list(stack.buffers()), first.batch_size)
+    saved = save_rows(list(stack.buffers()), first.batch_size)
     first = internals.transform_reset(stack, given.exclude(stack.reset_key), first)
     saved.restore_except(mask)
     return first

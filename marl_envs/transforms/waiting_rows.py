@@ -9,11 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torchrl.data import TensorSpec
 from torchrl.envs import Compose, EnvBase, TimeMaxPool, Transform, VecNorm, VecNormV2
 
-from marl_envs.core.engine import is_machinery
-from marl_envs.core.row_state import Path, SavedRows, find_values
+from marl_envs.snapshot.row_arrays import Path, find_values, save_rows
 
 
 class WaitingRows:
@@ -22,7 +20,7 @@ class WaitingRows:
     def __init__(self, transforms: Sequence[Transform], size: torch.Size, active: Tensor) -> None:
         self._transforms, self._size, self._active = transforms, size, active
         self._holders = [_holder(transform) for transform in transforms]
-        self._saved = SavedRows(self._holders, size, _is_outside)
+        self._saved = save_rows(self._holders, size, _is_outside)
         self._outline = self._read()
 
     def restore(self) -> str | None:
@@ -66,7 +64,7 @@ def _holder(transform: Transform) -> Any:
 
 
 def _is_outside(value: object) -> bool:
-    return isinstance(value, EnvBase | Compose | TensorSpec) or is_machinery(value)
+    return isinstance(value, EnvBase | Compose)
 
 
 def _equal(old: Any, new: Any) -> bool:

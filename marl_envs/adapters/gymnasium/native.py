@@ -5,11 +5,12 @@ from __future__ import annotations
 import secrets
 from collections.abc import Mapping
 from copy import deepcopy
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from marl_envs.adapters.arrays import Arrays
+from marl_envs.adapters.base import arguments_of
 from marl_envs.adapters.drawing import own_frame
 from marl_envs.adapters.gymnasium.vector import final_observations, resets_in_step
 from marl_envs.adapters.single_agent import SingleAgentEngine
@@ -25,6 +26,8 @@ _TRIAL_STEPS = 8
 class CartPoleEngine(SingleAgentEngine):
     """`CartPoleVectorEnv`, through its state. A row starts as a single CartPole of its seed."""
 
+    STATE: ClassVar = {"simulator": "simulator", "generators": "_generators"}
+
     def __init__(self, env: Any, **settings: Any) -> None:
         spaces = env.single_observation_space, env.single_action_space
         super().__init__((env.num_envs,), spaces, **settings)
@@ -32,6 +35,9 @@ class CartPoleEngine(SingleAgentEngine):
         if env.state is None:
             env.reset()
         self._generators = [env.np_random] * self.count
+
+    def settings(self) -> dict[str, Any]:
+        return {"arguments": arguments_of(self.simulator)}
 
     def reset_rows(self, rows: Array) -> Arrays:
         env = self.simulator
@@ -68,7 +74,7 @@ class OneRow:
 
     def __init__(self, env: Any, row: int) -> None:
         try:
-            self._env = deepcopy(env)
+            self.vector_env = deepcopy(env)
         except Exception as error:
             raise InputError(
                 f"{type(env.unwrapped).__name__} ignores reset_mask and can't be copied ({error}), "
@@ -76,27 +82,27 @@ class OneRow:
                 "with num_envs=."
             ) from error
         self._row, self._same_step = row, resets_in_step(env)
-        self._seed: int | None = secrets.randbits(31)  # The copies share a random state.
+        self.first_seed: int | None = secrets.randbits(31)  # The copies share a random state.
 
     def reset(self, seed: int | None) -> tuple[Any, Any]:
-        observations, info = self._env.reset(seed=self._seed if seed is None else seed)
-        self._seed = None
+        observations, info = self.vector_env.reset(seed=self.first_seed if seed is None else seed)
+        self.first_seed = None
         return self._own(observations), self._own(info)
 
     def step(self, action: Any) -> tuple[Any, ...]:
-        *results, info = self._env.step(self._for_all(action))
+        *results, info = self.vector_env.step(self._for_all(action))
         observation, reward, terminated, truncated = map(self._own, results)
         if terminated or truncated:
-            finals = final_observations(self._env, self._same_step, info)
+            finals = final_observations(self.vector_env, self._same_step, info)
             if finals is not None:
                 observation, info = self._own(finals), info.get("final_info", {})
         return observation, reward, terminated, truncated, self._own(info)
 
     def frame(self) -> Image:
-        return own_frame(self._env, self._row)
+        return own_frame(self.vector_env, self._row)
 
     def close(self) -> None:
-        self._env.close()
+        self.vector_env.close()
 
     def _own(self, values: Any) -> Any:
         if isinstance(values, Mapping):
@@ -114,7 +120,7 @@ class OneRow:
             return {name: self._for_all(part) for name, part in action.items()}
         if isinstance(action, tuple):
             return tuple(map(self._for_all, action))
-        return np.repeat(np.asarray(action)[None], self._env.num_envs, 0)
+        return np.repeat(np.asarray(action)[None], self.vector_env.num_envs, 0)
 
 
 def honours_reset_mask(env: Any) -> bool:

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from marl_envs.adapters.arrays import Arrays
+from marl_envs.adapters.base import arguments_by_row
 from marl_envs.adapters.drawing import own_frame
 from marl_envs.adapters.gymnasium.native import OneRow
 from marl_envs.adapters.single_agent import SingleAgentEngine, common_spaces
 from marl_envs.adapters.spaces import Array
 from marl_envs.core.drawing import Image
+from marl_envs.core.state import Rows, State
 
 
 class RowsEngine(SingleAgentEngine):
     """`owner` is the vector env that `envs` stand for, if any."""
+
+    STATE: ClassVar = {"vector env": "_owner"}
 
     def __init__(
         self, envs: list[Any], size: tuple[int, ...], owner: Any = None, **settings: Any
@@ -28,6 +32,23 @@ class RowsEngine(SingleAgentEngine):
             self.simulator = owner
         super().__init__(size, spaces, **settings)
         self._envs, self._owner = envs, owner
+
+    def settings(self) -> dict[str, Any]:
+        return arguments_by_row(self._simulators())
+
+    def state(self) -> State:
+        state = super().state()
+        seeds = [env.first_seed for env in self._envs if isinstance(env, OneRow)]
+        state.objects.update({"envs": self._simulators(), "row seeds": seeds})
+        return state
+
+    def load_state(self, rows: Rows, objects: dict[str, Any]) -> None:
+        super().load_state(rows, objects)
+        for env, seed in zip(self._envs, objects["row seeds"], strict=False):
+            env.first_seed = seed
+
+    def _simulators(self) -> list[Any]:
+        return [env.vector_env if isinstance(env, OneRow) else env for env in self._envs]
 
     def reset_rows(self, rows: Array) -> Arrays:
         arrays = self.observations()

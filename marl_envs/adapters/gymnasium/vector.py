@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from marl_envs.adapters.arrays import Arrays
-from marl_envs.adapters.base import cannot_wait
+from marl_envs.adapters.base import arguments_of, cannot_wait
 from marl_envs.adapters.drawing import own_frame, require_rgb_mode
 from marl_envs.adapters.single_agent import SingleAgentEngine
 from marl_envs.adapters.spaces import Array
@@ -41,6 +41,8 @@ def final_observations(env: Any, same_step: bool, info: Any) -> Any:
 class VectorEngine(SingleAgentEngine):
     """For `SyncVectorEnv` and `AsyncVectorEnv`, which take a list of seeds."""
 
+    STATE: ClassVar = {"simulator": "simulator", "restarted": "_restarted", "firsts": "_firsts"}
+
     def __init__(self, env: Any, **settings: Any) -> None:
         spaces = env.single_observation_space, env.single_action_space
         super().__init__((env.num_envs,), spaces, **settings)
@@ -57,6 +59,9 @@ class VectorEngine(SingleAgentEngine):
 
     def waits_for_seed(self, row: int) -> bool:
         return row in self.seeds
+
+    def settings(self) -> dict[str, Any]:
+        return {"arguments": arguments_of(self.simulator)}
 
     def reset_rows(self, rows: Array) -> Arrays:
         if rows is self.every_row:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from marl_envs.adapters.arrays import ArrayEngine, Arrays
+from marl_envs.adapters.base import arguments_by_row
 from marl_envs.adapters.drawing import own_frame
 from marl_envs.adapters.groups import group_layout, groups_by_name
 from marl_envs.adapters.infos import info_entries
@@ -41,6 +42,8 @@ class _Engine(ArrayEngine):
     """The agents' lives. An episode is over when no agent is left."""
 
     turn_based: bool
+
+    STATE: ClassVar = {"envs": "_envs", "alive": "_alive"}
 
     def __init__(
         self,
@@ -91,6 +94,9 @@ class _Engine(ArrayEngine):
 
     @abstractmethod
     def _advance(self, arrays: Arrays, row: int, chosen: dict[Any, list[Any]]) -> None: ...
+
+    def settings(self) -> dict[str, Any]:
+        return arguments_by_row(self._envs)
 
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
         draw = super().reset

@@ -16,14 +16,13 @@ from marl_envs.adapters.streams import PrivateStream
 from marl_envs.adapters.vmas.agents import Agents
 from marl_envs.adapters.vmas.catalogue import ROWS_INTERACT, check_options
 from marl_envs.adapters.vmas.picture import picture
-from marl_envs.adapters.vmas.resets import resetter_for, shipped_name
+from marl_envs.adapters.vmas.resets import plain_attributes, resetter_for, shipped_name
 from marl_envs.adapters.vmas.rows import SavedWorld
 from marl_envs.core.drawing import Image, row_to_draw
 from marl_envs.core.engine import (
     NO_ARGS,
     Engine,
     ResetArgs,
-    is_machinery,
     no_row_stepped,
     with_frozen_rows,
 )
@@ -32,9 +31,9 @@ from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ROOT, Frame
 from marl_envs.core.layout import zeros
 from marl_envs.core.masks import Masks, complete_flags
-from marl_envs.core.parts import Holdings
-from marl_envs.core.row_state import find_arrays
 from marl_envs.core.seeding import Seeding, checked_seed, digest
+from marl_envs.core.state import Rows, State
+from marl_envs.snapshot.row_arrays import find_arrays
 
 
 def from_vmas(env: Any, *, group_map: Any = None, seed: int | None = None) -> Env:
@@ -75,14 +74,14 @@ def make_vmas(
             )
     except AssertionError as error:
         raise InputError(f"vmas/{scenario} refuses the options {options}: {error}") from error
-    return VmasEnv(simulator, group_map, seed)
+    return VmasEnv(simulator, group_map, seed, options)
 
 
 class VmasEnv(Env):
     """A VMAS simulator under our rules. It is `env.simulator`."""
 
-    def __init__(self, simulator: Any, group_map: Any, seed: int) -> None:
-        engine = _VmasEngine(simulator, group_map, seed)
+    def __init__(self, simulator: Any, group_map: Any, seed: int, options: Any = None) -> None:
+        engine = _VmasEngine(simulator, group_map, seed, options)
         super().__init__(batch_size=engine.layout.batch_size, device=engine.layout.device)
         self.simulator, self.scenario, self.world = simulator, simulator.scenario, simulator.world
         self._attach(engine)
@@ -95,8 +94,16 @@ class VmasEnv(Env):
 
 
 class _VmasEngine(Engine):
-    def __init__(self, simulator: Any, group_map: Any, seed: int) -> None:
+    def __init__(self, simulator: Any, group_map: Any, seed: int, options: Any) -> None:
         self._simulator, self._seed = simulator, seed
+        # As they are now: what a curriculum changes later is state. A user's scenario may have
+        # drawn its numbers at random, so they are state too.
+        shipped = shipped_name(simulator.scenario) is not None
+        self._settings = plain_attributes(simulator.scenario) if shipped else {}
+        if options is not None:
+            self._settings["options"] = {
+                k: options[k] for k in options.keys() - self._settings.keys()
+            }
         with PrivateStream(0, simulator.world.device):  # Some observations are noisy.
             self._agents = Agents(simulator, group_map)
         interplay = ROWS_INTERACT.get(shipped_name(simulator.scenario) or "", "")
@@ -144,14 +151,26 @@ class _VmasEngine(Engine):
         self.current = frame
         return frame
 
-    def holdings(self) -> Holdings:
+    def state(self) -> State:
         simulator = self._simulator
-        # The entities come first, so that a goal that is one of them is saved as a reference.
-        state = [*simulator.world.entities, simulator.scenario, simulator.steps]
-        state += [self._resetter, self._steps, self._resets]
+        objects = {
+            # These come first, so that a goal that is one of them is saved as a reference.
+            "entities": list(simulator.world.entities),
+            "scenario": simulator.scenario,
+            "steps": simulator.steps,
+            "step stream": list(self._steps.states),
+            "reset stream": list(self._resets.states),
+            **self._resetter.state(),
+        }
         name = shipped_name(simulator.scenario) or type(simulator.scenario).__name__
-        settings = f"VMAS {name}, max_steps={simulator.max_steps}"
-        return Holdings({"current": self.current}, state, _is_no_state, settings=settings)
+        settings = {"scenario": name, "max_steps": simulator.max_steps, **self._settings}
+        return State({"current": self.current}, objects, settings)
+
+    def load_state(self, rows: Rows, objects: dict[str, Any]) -> None:
+        self.current, self._simulator.steps = rows["current"], objects["steps"]
+        self._steps.load(objects["step stream"])
+        self._resets.load(objects["reset stream"])
+        self._resetter.load_state(objects)
 
     def seed(self, seeding: Seeding) -> None:
         self._seed = self._seed if seeding.seed is None else seeding.seed
@@ -161,10 +180,6 @@ class _VmasEngine(Engine):
             for use in ("steps", "resets")
         )
         self._resetter.forget()
-
-
-def _is_no_state(value: Any) -> bool:
-    return isinstance(value, Agents) or is_machinery(value)
 
 
 def _import_vmas() -> Any:

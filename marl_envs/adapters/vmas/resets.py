@@ -13,7 +13,7 @@ from marl_envs.adapters.vmas.agents import Agents, sense
 from marl_envs.adapters.vmas.catalogue import RESET_IN_BATCHES, scenario_files
 from marl_envs.adapters.vmas.rows import SavedWorld
 from marl_envs.core.keys import Frame
-from marl_envs.core.row_state import find_arrays, locate, replace_array
+from marl_envs.snapshot.row_arrays import find_arrays, locate, replace_array
 
 
 def shipped_name(scenario: Any) -> str | None:
@@ -70,6 +70,15 @@ class RowByRow:
     def forget(self) -> None:
         """Nothing is drawn ahead."""
 
+    def state(self) -> dict[str, Any]:
+        worlds = {"built": self._built, "unplayed": self._unplayed}
+        return {name: world and world.state() for name, world in worlds.items()}
+
+    def load_state(self, objects: dict[str, Any]) -> None:
+        if self._built is not None and self._unplayed is not None:
+            self._built.load_state(objects["built"])
+            self._unplayed.load_state(objects["unplayed"])
+
 
 class FromSpare:
     """Takes starts from a copy of the scenario, which is reset whole when they are used up."""
@@ -78,11 +87,12 @@ class FromSpare:
         self._scenario, self._agents = scenario, agents
         self._spare = deepcopy(scenario)
         self._size = agents.layout.batch_size
-        self._settings = _settings(scenario)
+        self._settings = plain_attributes(scenario)
         self._used: int = self._size[0]
+        self._first: Frame = {}
 
     def reset(self, mask: Tensor, rows: Tensor) -> Frame:
-        settings = _settings(self._scenario)
+        settings = plain_attributes(self._scenario)
         if settings != self._settings:  # A curriculum, say: the starts in stock are out of date.
             self._settings = settings
             vars(self._spare).update(deepcopy(settings))
@@ -111,8 +121,16 @@ class FromSpare:
         """Drop the starts that were drawn ahead."""
         self._used = self._size[0]
 
+    def state(self) -> dict[str, Any]:
+        stock = {"used": self._used, "firsts": self._first}
+        return {"spare": self._spare, "spare settings": self._settings, **stock}
 
-def _settings(scenario: Any) -> dict[str, Any]:
+    def load_state(self, objects: dict[str, Any]) -> None:
+        self._used = objects["used"]
+        self._state = list(find_arrays(self._spare, self._size))
+
+
+def plain_attributes(scenario: Any) -> dict[str, Any]:
     def plain(value: Any) -> bool:
         if isinstance(value, list | tuple):
             return all(map(plain, value))

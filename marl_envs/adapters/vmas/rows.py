@@ -8,20 +8,26 @@ import torch
 from torch import Tensor
 
 from marl_envs.core.masks import align
-from marl_envs.core.row_state import SavedRows
+from marl_envs.snapshot.row_arrays import save_rows
 
 
 class SavedWorld:
     """`SavedRows`, and the ring buffers of `road_traffic`, which have time as first dimension."""
 
     def __init__(self, root: Any, scenario: Any) -> None:
-        self._rows = SavedRows(root, torch.Size([scenario.world.batch_dim]), skip=_is_ring)
+        self._rows = save_rows(root, torch.Size([scenario.world.batch_dim]), skip=_is_ring)
         # Not `initial_state_buffer`, which belongs to no row.
         held: list[Any] = [getattr(scenario, "state_buffer", None)]
         held += getattr(getattr(scenario, "observations", None), "__dict__", {}).values()
         self._rings = [
             (x, x.buffer.clone(), x.pointer, x.valid_size) for x in filter(_is_ring, held)
         ]
+
+    def state(self) -> dict[str, Any]:
+        return {"arrays": self._rows.copies, "rings": self._rings}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self._rows.copies, self._rings = state["arrays"], state["rings"]
 
     def restore_except(self, rows: Tensor) -> None:
         self._rows.restore_except(rows)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from tensordict import TensorDictBase
 
-from marl_envs.authoring.kernel.engine import BadAction, KernelEngine
+from marl_envs.authoring.kernel.engine import KernelEngine
+from marl_envs.core.actions import BadAction
 from marl_envs.core.conform import conform, form_of
 from marl_envs.core.edge import Edge
 from marl_envs.core.errors import InputError

@@ -20,21 +20,17 @@ from marl_envs.authoring.kernel.fields import Home
 from marl_envs.authoring.kernel.outputs import Outputs
 from marl_envs.authoring.kernel.phases import AUTORESET, OUTERMOST, RESET, STEP
 from marl_envs.authoring.kernel.source import Source
-from marl_envs.authoring.lives import _is_ours
+from marl_envs.core.actions import BadAction
 from marl_envs.core.conform import conform
 from marl_envs.core.engine import NO_ARGS, Engine, Outcome, ResetArgs
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ROOT, Frame, Key
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, align, automatic_masks
-from marl_envs.core.parts import Holdings
 from marl_envs.core.seeding import RowClock, Seeding
+from marl_envs.core.state import Rows, State
 
 _address, _contiguous = Tensor.data_ptr, Tensor.contiguous
-
-
-class BadAction(InputError):
-    """The kernel's own check failed. The boundary can say more, while it has the actions."""
 
 
 class KernelEngine(Engine):
@@ -59,7 +55,10 @@ class KernelEngine(Engine):
         uses = {name: Source(hook).names for name, hook in declared.hooks.items()}
         built = program.Builder(declared, groups, layout, ending, uses)
         self.code = Code(declared.name, declared.hooks, built.program)
-        self._env, self._ending, self._new_backend = env, ending, backend
+        self._env, self._new_backend = env, backend
+        self._settings = {"max_steps": max_steps, "ends_when": repr(ends_when)}
+        for role in "constants", "variables", "scratch":
+            self._settings.update({f"{role}.{k}": x for k, x in getattr(declared, role).items()})
         self._slots, self._initial = built.names, declared.variables
         self.started, self._copy = False, Frame()
         self._after, self._first = tuple(layout.outputs), tuple(layout.observed)
@@ -162,23 +161,22 @@ class KernelEngine(Engine):
     def next_options(self) -> dict[str, Tensor]:
         return {name: x.clone() for name, x in self._tensors(program.NEXT_OPTION).items()}
 
-    def holdings(self) -> Holdings:
+    def state(self) -> State:
         self._raise_deferred()
-        frames = {
+        rows = {
             "current": self.status if self.started else {},
             "clock": self._tensors(program.CLOCK),
             "options": self.options,
             "next_options": self._tensors(program.NEXT_OPTION),
         }
-        settings = f"max_steps={self._ending.max_steps}, ends_when={self._ending.ends_when!r}"
-        return Holdings(frames, self._env, _is_ours, True, settings)
+        return State(rows, {"env": self._env}, self._settings, rows_are_independent=True)
 
-    def adopt(self, frames: dict[str, dict[Any, Tensor]]) -> None:
-        current = frames["current"]
+    def load_state(self, rows: Rows, objects: dict[str, Any]) -> None:
+        current = rows["current"]
         self._store(program.CURRENT, current)
-        self._store(program.CLOCK, frames["clock"])
-        self._store(program.OPTION, frames["options"])
-        self._store(program.NEXT_OPTION, frames["next_options"])
+        self._store(program.CLOCK, rows["clock"])
+        self._store(program.OPTION, rows["options"])
+        self._store(program.NEXT_OPTION, rows["next_options"])
         self.started, self._copy = bool(current), {}
 
     def _allocate(self, built: program.Builder, options: dict[str, Tensor]) -> dict[Any, Tensor]:

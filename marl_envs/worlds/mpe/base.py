@@ -110,6 +110,7 @@ class ParticleEnv(KernelEnv):
             **settings,
         )
         self._sizes = sizes + [landmark_size] * landmarks
+        self.declare_state(ignored=["_sizes", "observe"])
 
     @staticmethod
     def benchmark(row: Any) -> None:

@@ -39,16 +39,20 @@ class TensorSpread(MultiAgentEnv):
         super().__init__(
             {"agent": group}, batch_size, state=floats(6 * n * n), max_steps=limit, **settings
         )
-        self._n, self._local_ratio = n, share("local_ratio", local_ratio)
-        self._ends_on_success = switch("terminate_on_success", terminate_on_success)
+        self.n, self.local_ratio = n, share("local_ratio", local_ratio)
+        self.ends_on_success = switch("terminate_on_success", terminate_on_success)
         self.position = torch.zeros(
             (*self.batch_size, n, 2), dtype=torch.float32, device=self.device
         )
         self.velocity, self.landmarks = self.position.clone(), self.position.clone()
+        self.declare_state(
+            per_row=["position", "velocity", "landmarks"],
+            settings=["n", "local_ratio", "ends_on_success"],
+        )
 
     def on_reset(self, mask: Tensor) -> None:
         rows = mask[..., None, None]
-        position, landmarks = self.random.uniform(-1, 1, (2, self._n, 2)).unbind(-3)
+        position, landmarks = self.random.uniform(-1, 1, (2, self.n, 2)).unbind(-3)
         self.position = torch.where(rows, position, self.position)
         self.landmarks = torch.where(rows, landmarks, self.landmarks)
         self.velocity = self.velocity.masked_fill(rows, 0)
@@ -71,13 +75,13 @@ class TensorSpread(MultiAgentEnv):
 
         gaps = _offsets(self.landmarks, self.position).norm(dim=-1).amin(-1)
         collisions = (_offsets(self.position, self.position).norm(dim=-1) < 2 * SIZE).sum(-1) - 1
-        ratio = self._local_ratio
+        ratio = self.local_ratio
         reward = -gaps.sum(-1, keepdim=True) * (1 - ratio) - collisions * ratio
-        success = (gaps < COVERED).all(-1) & self._ends_on_success
+        success = (gaps < COVERED).all(-1) & self.ends_on_success
         return {"agent": {"reward": reward}, "terminated": success}
 
     def observe(self) -> dict[Any, Any]:
-        n, size = self._n, self.batch_size
+        n, size = self.n, self.batch_size
         pairs = _offsets(self.position, self.position).flatten(-3, -2)
         # Without the first pair, each agent's pair with itself ends a run of n + 1.
         others = pairs[..., 1:, :].reshape(*size, n - 1, n + 1, 2)[..., :n, :]
@@ -90,7 +94,7 @@ class TensorSpread(MultiAgentEnv):
     def render(self, row: int = 0) -> Image:
         """The row with this flat index, as `(400, 400, 3)` RGB bytes."""
         values = one_row(self, {"agents": self.position, "landmarks": self.landmarks}, row)
-        points, n = np.concatenate(list(values.values())), self._n
+        points, n = np.concatenate(list(values.values())), self.n
         return picture(points, [SIZE] * n + [0.05] * n, [BLUE] * n + [GREY] * n)
 
 

@@ -55,6 +55,7 @@ class SimpleTag(ParticleEnv):
             **settings,
         )
         self._palette: list[Colour] = [*[RED] * hunters, *[GREEN] * prey, *[GREY] * obstacles]
+        self.declare_state(ignored=["_palette"])
 
     @staticmethod
     def on_reset(row: Any) -> None:

@@ -1,0 +1,1 @@
+"""Saving and loading the state that each layer of an env declares. See specs/snapshots.md."""

@@ -1,0 +1,94 @@
+"""One layer's part of a snapshot, and which parts hold a layer's rows."""
+
+from __future__ import annotations
+
+from fractions import Fraction
+from math import ceil, floor
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from marl_envs.core.engine import Engine, Layers
+from marl_envs.core.errors import InputError
+from marl_envs.core.layout import Layout
+from marl_envs.core.state import Rows
+from marl_envs.snapshot.load_objects import Restorer
+from marl_envs.snapshot.recut import Cut, Recut
+from marl_envs.snapshot.save_objects import describe
+from marl_envs.snapshot.settings import plain_settings, require_same
+
+Part = dict[str, Any]
+
+
+def save_layers(engine: Engine) -> Layers:
+    return engine.save(_save_part)
+
+
+def load_layers(engine: Engine, layers: Layers) -> None:
+    engine.load([Span(parts, Fraction(0), Fraction(len(parts))) for parts in layers])
+
+
+def _save_part(engine: Engine) -> Part:
+    state, rows = engine.state(), {}
+    for name, frame in state.rows.items():
+        if not all(isinstance(value, Tensor) for value in frame.values()):
+            raise InputError("The env can't be saved: it has NonTensor specs.")
+        rows[name] = {key: value.detach().to("cpu", copy=True) for key, value in frame.items()}
+    return {
+        "batch_size": list(engine.layout.batch_size),
+        "settings": plain_settings(state.settings),
+        "rows": rows,
+        "graph": describe(state.objects, state.ignored),
+    }
+
+
+class Span(NamedTuple):
+    """The parts that have an engine's rows, which lie from `start` to `stop`, counted in parts."""
+
+    parts: list[Part]
+    start: Fraction
+    stop: Fraction
+
+    @property
+    def was_reset(self) -> bool:
+        return bool(self.parts[0]["rows"]["current"])
+
+    def share(self, index: int, count: int) -> Span:
+        width = (self.stop - self.start) / count
+        start, stop = self.start + index * width, self.start + (index + 1) * width
+        first = floor(start)
+        return Span(self.parts[first : ceil(stop)], start - first, stop - first)
+
+    def load_into(self, engine: Engine) -> None:
+        state, layout, first = engine.state(), engine.layout, self.parts[0]
+        cut = Cut(first["batch_size"], layout.batch_size, self.start, self.stop)
+        if not cut.is_one_part and not state.rows_are_independent:
+            raise InputError(
+                "This simulator's rows share state, so its snapshot loads only on the number of "
+                "workers that it was saved on."
+            )
+        for part in self.parts:
+            require_same(part["settings"], plain_settings(state.settings))
+        names = {name for name, _ in first["graph"][0]["items"]}
+        if names != state.objects.keys() or not first["rows"].keys() <= state.rows.keys():
+            raise InputError("The snapshot is of an env with other transforms or wrappers.")
+        rows = {name: self._frame(name, cut, layout, state.rows) for name in first["rows"]}
+        objects = dict(state.objects)
+        frames = [x for frame in state.rows.values() for x in frame.values()]
+        arguments = objects, state.ignored, layout.device, [*frames, *layout.no_rewards.values()]
+        if cut.is_one_part and list(layout.batch_size) == first["batch_size"]:
+            Restorer(first["graph"], *arguments).run()
+        else:
+            Recut([part["graph"] for part in self.parts], cut, *arguments).run()
+        engine.load_state(rows, objects)
+
+    def _frame(self, name: str, cut: Cut, layout: Layout, live: Rows) -> dict[Any, Tensor]:
+        # A part has rewards only if its last call was a step. No later step reads them.
+        saved = [part["rows"][name] for part in self.parts]
+        keys = [key for key in saved[0] if all(key in own for own in saved)]
+        frame = {key: cut.rows([own[key] for own in saved]).to(layout.device) for key in keys}
+        for key, value in frame.items():
+            like = live[name].get(key, layout.outputs.get(key) if name == "current" else None)
+            if like is not None and (like.shape, like.dtype) != (value.shape, value.dtype):
+                raise InputError(f"The snapshot's {key} doesn't have this env's shape and dtype.")
+        return frame

@@ -1,0 +1,102 @@
+"""Writes down an object's state as tensors and plain values. See specs/snapshots.md."""
+
+from __future__ import annotations
+
+import enum
+import random
+from collections.abc import Container
+from typing import Any
+
+import numpy as np
+import torch
+
+from marl_envs.core.errors import InputError
+from marl_envs.core.state import DeclaresState
+from marl_envs.snapshot.aliases import overlapping, views_of
+from marl_envs.snapshot.objects import class_name, fixed_label, items_of, kind_of, roles_of
+from marl_envs.snapshot.settings import settings_of
+
+Node = dict[str, Any]
+
+
+def describe(objects: dict[str, Any], ignored: Container[str]) -> list[Node]:
+    """The mutable values under `objects`, breadth first. One that is reached twice is one node."""
+    found: list[tuple[Any, str]] = [(objects, "")]
+    numbers = {id(objects): 0}
+
+    def encode(value: Any, path: str) -> Any:
+        if isinstance(value, enum.Enum):
+            return ["enum", type(value).__module__, class_name(value), value.name]
+        if isinstance(value, np.generic) and value.dtype.kind in "biuf":
+            return ["number", value.dtype.str, value.item()]
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if isinstance(value, torch.device | torch.dtype):
+            return [type(value).__name__, str(value).removeprefix("torch.")]
+        if isinstance(value, bytes):
+            return ["bytes", value.hex()]
+        if id(value) not in numbers and (label := fixed_label(value)) is not None:
+            return ["fixed", label]
+        if isinstance(value, tuple | frozenset):
+            parts = sorted(value, key=repr) if isinstance(value, frozenset) else value
+            items = [encode(part, f"{path}[{at}]") for at, part in enumerate(parts)]
+            return ["tuple", type(value).__module__, class_name(value), items]
+        if id(value) not in numbers:
+            numbers[id(value)] = len(found)
+            found.append((value, path))
+        return ["node", numbers[id(value)]]
+
+    nodes: list[Node] = []
+    for value, path in found:  # grows as it is read
+        node: Node = {"kind": kind_of(value), "path": path, "class": class_name(value)}
+        if node["kind"] is None:
+            raise InputError(
+                f"The env can't be saved: {path} is a {class_name(value)}, whose state lies "
+                "outside Python's attributes, tensors and NumPy arrays."
+            )
+        if node["kind"] == "tensor":
+            node.update(data=value.detach().to("cpu", copy=True), on_cpu=value.is_cpu)
+        elif node["kind"] == "numpy":
+            node["data"] = torch.from_numpy(value.copy())
+        elif node["kind"] == "random":
+            node["state"] = _generator_state(value)
+        else:
+            if not isinstance(value, DeclaresState):  # Those are never made anew.
+                node["module"] = type(value).__module__
+            node["items"] = [
+                [encode(key, path), encode(item, _path(node, key, at, item))]
+                for at, (key, item) in enumerate(items_of(value, ignored))
+            ]
+            if node["kind"] == "deque":
+                node["maxlen"] = value.maxlen
+            if node["kind"] == "object" and roles_of(value):
+                node["settings"] = settings_of(value)
+        nodes.append(node)
+    numbered = [at for at, node in enumerate(nodes) if "data" in node]
+    for group in overlapping([found[at][0] for at in numbered]):
+        members = [numbered[at] for at in group]
+        views = views_of([found[at][0] for at in members])
+        for at, (offset, strides) in zip(members, views, strict=True):
+            nodes[at]["view"] = [members[0], offset, list(strides)]
+    return nodes
+
+
+def _path(holder: Node, key: Any, at: int, item: Any) -> str:
+    """For messages. The layer's own objects go by their class."""
+    if not holder["path"]:
+        return class_name(item) if kind_of(item) == "object" else str(key)
+    shown = key if isinstance(key, str | int | tuple) else at
+    return f"{holder['path']}.{key}" if holder["kind"] == "object" else f"{holder['path']}[{shown}]"
+
+
+def _generator_state(generator: Any) -> Any:
+    def plain(state: Any) -> Any:
+        if isinstance(state, dict):
+            return {name: plain(part) for name, part in state.items()}
+        return state.tolist() if isinstance(state, np.ndarray) else state
+
+    if isinstance(generator, np.random.Generator):
+        return plain(generator.bit_generator.state)
+    if isinstance(generator, np.random.RandomState):
+        return plain(generator.get_state(legacy=False))
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
