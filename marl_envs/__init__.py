@@ -17,11 +17,8 @@ if TYPE_CHECKING:
     from marl_envs.authoring.env import MultiAgentEnv
     from marl_envs.authoring.group import Group
     from marl_envs.authoring.kernel.env import KernelEnv
-    from marl_envs.batching.agents_as_batch import AgentsAsBatch
     from marl_envs.batching.envs import ParallelEnv, SerialEnv
-    from marl_envs.batching.padded_agents import PaddedAgents
     from marl_envs.batching.ray.env import RayEnv
-    from marl_envs.batching.views import FlatBatch
     from marl_envs.core.errors import CallOrderError, ContractError, InputError, WorkerError
     from marl_envs.episodes.collect import collect_episodes, iter_episodes
     from marl_envs.episodes.distinct_ids import DistinctIds
@@ -38,6 +35,9 @@ if TYPE_CHECKING:
     from marl_envs.testing.check import check_env
     from marl_envs.transforms.env import TransformedEnv
     from marl_envs.transforms.recurrent import InGroup
+    from marl_envs.views.agents_as_batch import AgentsAsBatch
+    from marl_envs.views.flat_batch import FlatBatch
+    from marl_envs.views.padded_agents import PaddedAgents
     from marl_envs.viz.timeline import draw_timeline
 
 __all__ = [
@@ -96,10 +96,10 @@ _MODULES = {
     "authoring.group": ["Group"],
     "authoring.kernel.env": ["KernelEnv"],
     "batching.envs": ["ParallelEnv", "SerialEnv"],
-    "batching.agents_as_batch": ["AgentsAsBatch"],
-    "batching.padded_agents": ["PaddedAgents"],
+    "views.agents_as_batch": ["AgentsAsBatch"],
+    "views.padded_agents": ["PaddedAgents"],
     "batching.ray.env": ["RayEnv"],
-    "batching.views": ["FlatBatch"],
+    "views.flat_batch": ["FlatBatch"],
     "episodes.collect": ["collect_episodes", "iter_episodes"],
     "episodes.distinct_ids": ["DistinctIds"],
     "episodes.evaluate": ["evaluate"],

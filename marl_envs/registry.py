@@ -9,12 +9,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from marl_envs.adapters import catalogue as adapters
-from marl_envs.core.entries import Entry
 from marl_envs.core.errors import InputError, suggest
+from marl_envs.entries import Entry
 from marl_envs.worlds import catalogue as worlds
 
 if TYPE_CHECKING:
-    from marl_envs.core.env import Env
+    from marl_envs.env.base import Env
 
 _SIZE_PARAMETERS = ("num_envs", "batch_size")
 
@@ -143,7 +143,7 @@ def _build(
     """One process's share of the rows."""
     from marl_envs.authoring.env import AuthoredEnv
     from marl_envs.batching.envs import SerialEnv
-    from marl_envs.core.env import Env, require_env
+    from marl_envs.env.base import Env, require_env
     from marl_envs.transforms.env import TransformedEnv
     from marl_envs.transforms.time_limit import time_limit
 

@@ -10,7 +10,8 @@ from support import TwoAgentEnv
 from tensordict import TensorDict
 
 import marl_envs
-from marl_envs.core import internals, rollout
+from marl_envs.core import internals
+from marl_envs.env import rollout
 
 
 def test_an_unchecked_tensordict_is_an_ordinary_one():

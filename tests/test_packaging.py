@@ -133,6 +133,6 @@ def test_an_installed_copy_names_where_it_came_from(origin, requirement, wheel, 
     (tmp_path / "pyproject.toml").write_text('[project]\nname = "theirs"\n')
     record = next(tmp_path.glob("*.dist-info")) / "direct_url.json"
     record.write_text(json.dumps(origin).replace("HERE", str(tmp_path)))
-    code = "from marl_envs.core.extras import install_command; print(install_command('viz'))"
+    code = "from marl_envs.extras import install_command; print(install_command('viz'))"
     command = shlex.split(python(code, cwd=tmp_path).stdout)
     assert command == ["pip", "install", requirement.replace("HERE", str(tmp_path))]

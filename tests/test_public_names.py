@@ -10,7 +10,7 @@ from pathlib import Path
 import marl_envs
 from marl_envs import testing, transforms
 from marl_envs.cli.main import _parsers
-from marl_envs.core.env import Env
+from marl_envs.env.base import Env
 from marl_envs.episodes.results import Estimate, Evaluation, Score
 from marl_envs.transforms.base import Transform
 

@@ -30,7 +30,7 @@ from marl_envs import (
     WorkerError,
     transforms,
 )
-from marl_envs.batching.ray import pieces
+from marl_envs.batching.ray import chunks
 from marl_envs.testing import CountingEnv
 
 pytestmark = [
@@ -153,8 +153,8 @@ def test_the_cluster_keeps_to_this_machine(cluster, batches):
 @pytest.mark.parametrize("count", [None, 1, 5])
 def test_a_message_of_any_size_comes_together_again(size, count):
     content = [b"S", [torch.randint(256, (size,), dtype=torch.uint8).numpy(), None, True]]
-    cut = pieces.cut(content, count or pieces.count_for(pieces.size_of(content)))
-    message, (data, *rest) = pieces.joined(cut)
+    cut = chunks.cut(content, count or chunks.count_for(chunks.size_of(content)))
+    message, (data, *rest) = chunks.joined(cut)
     assert (message, rest) == (b"S", [None, True]) and (data == content[1][0]).all()
     assert len(cut) == count if count else size > 10**6 or max(map(len, cut)) < 100 * 1024
 

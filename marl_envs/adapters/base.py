@@ -9,14 +9,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from marl_envs.core.drawing import Image, row_to_draw
 from marl_envs.core.engine import Engine
-from marl_envs.core.env import Env
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ROOT, Key
 from marl_envs.core.layout import Layout, Specs, flag_specs
 from marl_envs.core.seeding import Seeding, checked_seed, digest, simulator_seed
 from marl_envs.core.state import Rows, State
+from marl_envs.env.base import Env
+from marl_envs.env.render import Image, row_to_draw
 
 _SEEDS = {"seed": "_seed", "waiting seeds": "seeds"}
 # Where Gymnasium and PettingZoo keep the arguments of an env, and the way that it draws.

@@ -13,13 +13,10 @@ from torch.utils.dlpack import from_dlpack
 from torchrl.data import Bounded, Unbounded
 
 from marl_envs.adapters.base import SimulatorEngine, SimulatorEnv, flat_layout
-from marl_envs.adapters.drawing import guarded_frame
+from marl_envs.adapters.render import guarded_frame
 from marl_envs.core import rules
-from marl_envs.core.drawing import Image
 from marl_envs.core.engine import NO_ARGS, ResetArgs
-from marl_envs.core.env import Env, default_device
 from marl_envs.core.errors import InputError
-from marl_envs.core.extras import require
 from marl_envs.core.keys import (
     ACTION,
     DONE,
@@ -34,6 +31,9 @@ from marl_envs.core.keys import (
 )
 from marl_envs.core.masks import Masks
 from marl_envs.core.seeding import checked_seed
+from marl_envs.env.base import Env, default_device
+from marl_envs.env.render import Image
+from marl_envs.extras import require
 
 
 def from_brax(env: Any, *, num_envs: int | None = None, seed: int | None = None) -> Env:

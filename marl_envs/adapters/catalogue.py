@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from marl_envs.adapters.vmas import catalogue as vmas
-from marl_envs.core.entries import Entry
+from marl_envs.entries import Entry
 
 # Families that take any name their library knows. Listing those would mean importing it.
 _OPEN = {

@@ -9,9 +9,9 @@ from typing import Any
 
 from marl_envs.adapters.base import SimulatorEngine, SimulatorEnv
 from marl_envs.batching.envs import ParallelEnv
-from marl_envs.core.env import Env
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import whole_number
+from marl_envs.env.base import Env
 
 # Takes the simulators and the batch size.
 EngineMaker = Callable[[list[Any], tuple[int, ...]], SimulatorEngine]

@@ -24,7 +24,7 @@ from marl_envs.core.keys import (
     show,
 )
 from marl_envs.core.layout import Layout, Specs, flag_spec, flag_specs
-from marl_envs.core.specs import SpecReader
+from marl_envs.env.specs import SpecReader
 
 Groups = dict[str, list[str]]
 

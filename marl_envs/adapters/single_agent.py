@@ -14,9 +14,9 @@ from marl_envs.adapters.base import flat_layout
 from marl_envs.adapters.infos import info_entries
 from marl_envs.adapters.spaces import Actions, Array, fitted, leaves_of
 from marl_envs.core import rules
-from marl_envs.core.env import default_device
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ACTION, DONE, OBSERVATION, REWARD, TERMINATED, TRUNCATED
+from marl_envs.env.base import default_device
 
 _FLOAT, _BOOL = np.dtype(np.float32), np.dtype(np.bool_)
 

@@ -21,8 +21,8 @@ from torchrl.data import (
 )
 
 from marl_envs.core.errors import InputError
-from marl_envs.core.extras import require
 from marl_envs.core.keys import Key, show
+from marl_envs.extras import require
 
 # Torch can hold these, but hardly compute with them.
 WIDER = {"uint16": "int32", "uint32": "int64"}

@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 
 from marl_envs.adapters.arrays import Arrays
 from marl_envs.adapters.base import SimulatorEnv, arguments_by_row
-from marl_envs.adapters.drawing import guarded_frame, own_frame, require_rgb_mode
+from marl_envs.adapters.render import guarded_frame, own_frame, require_rgb_mode
 from marl_envs.adapters.single_agent import SingleAgentEngine, common_spaces
 from marl_envs.adapters.spaces import Array
-from marl_envs.core.drawing import Image
-from marl_envs.core.env import Env
 from marl_envs.core.errors import InputError
-from marl_envs.core.extras import require
+from marl_envs.env.base import Env
+from marl_envs.env.render import Image
+from marl_envs.extras import require
 
 
 def from_tianshou(env: Any, *, seed: int | None = None, info_keys: Any = ()) -> Env:

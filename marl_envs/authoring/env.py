@@ -13,12 +13,12 @@ from torch import Tensor
 
 from marl_envs.authoring.group import Group, layout_of, read_groups
 from marl_envs.authoring.lives import LivesEngine
+from marl_envs.authoring.streams import RowRandom
 from marl_envs.core.engine import Engine
-from marl_envs.core.env import Env, default_device
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import nested_key, show, whole_number
-from marl_envs.core.seeding import RowRandom
 from marl_envs.core.state import DeclaresState
+from marl_envs.env.base import Env, default_device
 
 _HOOK_FOR = {"_step": "on_step", "_reset": "on_reset"}
 _PROVIDED = frozenset({"alive", "steps", "options", "random"})

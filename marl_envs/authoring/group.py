@@ -14,8 +14,8 @@ from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import ROOT, Key, as_key, is_under, nested_key, show, whole_number
 from marl_envs.core.layout import Layout, Specs, flag_spec, flag_specs
 from marl_envs.core.masks import Level
-from marl_envs.core.sampling import mask_key, mask_shape
-from marl_envs.core.specs import SpecReader
+from marl_envs.env.sampling import mask_key, mask_shape
+from marl_envs.env.specs import SpecReader
 
 SPAWN = "spawn"  # the flag with which `on_step` asks for new lives
 _RESERVED = (*keys.FLAGS, keys.STATE, keys.NEXT, keys.REWARD, keys.ACTION, "collector", "mask")

@@ -12,8 +12,8 @@ from torchrl.data import TensorSpec
 
 from marl_envs.authoring.group import SPAWN, Group, deciding_groups
 from marl_envs.authoring.results import HookReader
+from marl_envs.authoring.streams import RowClock
 from marl_envs.core import rules
-from marl_envs.core.actions import ActionRule, counted_actions
 from marl_envs.core.engine import (
     NO_ARGS,
     Engine,
@@ -35,8 +35,9 @@ from marl_envs.core.masks import (
     may_be_set,
     pick,
 )
-from marl_envs.core.seeding import RowClock, Seeding
+from marl_envs.core.seeding import Seeding
 from marl_envs.core.state import Rows, State
+from marl_envs.core.validation import ActionRule, counted_actions
 from marl_envs.snapshot.row_arrays import RowArrays
 
 

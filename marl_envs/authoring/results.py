@@ -10,10 +10,10 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marl_envs.core.conform import Form, conform, form_of
 from marl_envs.core.errors import ContractError, suggest
 from marl_envs.core.keys import DONE, OBSERVATION, Frame, Key, nested_key, show
 from marl_envs.core.layout import Specs
+from marl_envs.core.validation import Form, conform, form_of
 
 
 @dataclass(slots=True)

@@ -15,7 +15,7 @@ from torchrl.data import NonTensor
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import STEP, Frame, Key
 from marl_envs.core.layout import Layout, Specs
-from marl_envs.core.packing import cloner
+from marl_envs.env.packing import cloner
 
 _CACHE_LINE = 64
 

@@ -14,17 +14,17 @@ from torchrl.envs import EnvBase
 
 from marl_envs.batching.attributes import look_up
 from marl_envs.batching.engine import BatchEngine
+from marl_envs.batching.factories import PackedRecipe, is_shared
 from marl_envs.batching.pool import Pool, PoolSettings
 from marl_envs.batching.processes import ProcessPool
-from marl_envs.batching.recipes import PackedRecipe, is_shared
 from marl_envs.batching.remote import RemoteTransport
 from marl_envs.batching.shard import Recipe
 from marl_envs.batching.transport import LocalTransport, Transport
 from marl_envs.core import internals
-from marl_envs.core.drawing import checked_row
-from marl_envs.core.env import Env
 from marl_envs.core.errors import CallOrderError, InputError, WorkerError, suggest
 from marl_envs.core.keys import whole_number
+from marl_envs.env.base import Env
+from marl_envs.env.render import checked_row
 
 # TorchRL's switches between its ways of moving data, and options for processes that a serial batch
 # doesn't have. They change no result, so they are accepted and ignored.

@@ -12,7 +12,7 @@ import torch
 from torchrl.data import NonTensor
 
 from marl_envs.batching import channel
-from marl_envs.batching.recipes import PackedRecipe
+from marl_envs.batching.factories import PackedRecipe
 from marl_envs.batching.shard import Shard
 from marl_envs.core.keys import STEP, Frame
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from marl_envs.batching import channel, worker
-from marl_envs.batching.recipes import PackedRecipe
+from marl_envs.batching.factories import PackedRecipe
 from marl_envs.core.errors import InputError, suggest
 
 _MAIN_GUARD = re.compile(r"""__name__\s*[!=]=\s*["']__main__|__main__["']\s*[!=]=\s*__name__""")

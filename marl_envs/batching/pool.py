@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from marl_envs.batching import channel
 from marl_envs.batching.buffers import Buffers, Plan
+from marl_envs.batching.factories import PackedRecipe
 from marl_envs.batching.host import Failure
-from marl_envs.batching.recipes import PackedRecipe
 from marl_envs.core.errors import WorkerError
 
 _LIVENESS_SECONDS = 0.25

@@ -14,9 +14,9 @@ from multiprocessing.util import Finalize
 
 from marl_envs.batching import channel
 from marl_envs.batching.buffers import Buffers, Plan, allocate
+from marl_envs.batching.factories import PackedRecipe
 from marl_envs.batching.launch import Handle, launch, stop
 from marl_envs.batching.pool import INTERRUPTED, Pool, PoolSettings
-from marl_envs.batching.recipes import PackedRecipe
 
 
 class ProcessPool(Pool):

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from marl_envs.core.drawing import can_draw
 from marl_envs.core.engine import Layers, Outcome, ResetArgs
-from marl_envs.core.env import Env, require_env
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import Frame, Key
-from marl_envs.core.link import engine_of
 from marl_envs.core.masks import Masks
 from marl_envs.core.seeding import Seeding
+from marl_envs.env.base import Env, require_env
+from marl_envs.env.link import engine_of
+from marl_envs.env.render import can_draw
 from marl_envs.snapshot.layers import Span, save_layers
 
 

@@ -15,8 +15,8 @@ import torch
 
 from marl_envs.batching import channel
 from marl_envs.batching.buffers import Buffers, Plan
+from marl_envs.batching.factories import PackedRecipe
 from marl_envs.batching.host import Failure, Host
-from marl_envs.batching.recipes import PackedRecipe
 
 
 class Settings(NamedTuple):

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from marl_envs.cli.timeline import Excerpt
-from marl_envs.core.env import Env
 from marl_envs.core.errors import InputError
+from marl_envs.env.base import Env
 from marl_envs.episodes.collect import Recording
 from marl_envs.episodes.evaluate import Tally, evaluate
 from marl_envs.episodes.play import DEFAULT_MAX_STEPS, Quota, play, policy_seeded

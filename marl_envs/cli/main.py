@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from marl_envs.cli.check import check
 from marl_envs.core.errors import ContractError, InputError, WorkerError, suggest
-from marl_envs.core.extras import require
+from marl_envs.extras import require
 from marl_envs.registry import list_envs, require_id
 from marl_envs.viz.files import TIMELINE_SUFFIXES, PictureFile
 from marl_envs.viz.gif import FASTEST_FPS, LARGEST_SIZE, SLOWEST_FPS

@@ -13,7 +13,7 @@ from typing import Any
 from tqdm import trange
 
 from marl_envs.core.errors import InputError
-from marl_envs.core.extras import require
+from marl_envs.extras import require
 from marl_envs.registry import make
 from marl_envs.viz.files import PictureFile
 from marl_envs.viz.gif import write_gif
@@ -61,7 +61,7 @@ def _frames(env: Any, id: str, steps: int) -> Iterator[Any]:
 
 
 def _frame(env: Any, id: str) -> Any:
-    from marl_envs.adapters.drawing import as_rgb
+    from marl_envs.adapters.render import as_rgb
 
     try:
         return as_rgb(id, env.render(0))

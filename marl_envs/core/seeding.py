@@ -1,24 +1,15 @@
-"""Seeds and per-row random streams.
-
-A draw is a hash of the seed, the row's flat index, its episode and step, and the draw's place in
-the hook that made it. No generator advances, so no row can disturb another.
-"""
+"""Seeds, and where an env's rows lie in a seeded batch."""
 
 from __future__ import annotations
 
 import hashlib
-import math
 import secrets
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from marl_envs.core.errors import InputError
 from marl_envs.core.keys import whole_number
-from marl_envs.core.state import NotState
 
 
 def digest(*parts: object) -> int:
@@ -52,122 +43,3 @@ def simulator_seed(seed: int, first_row: int) -> int:
     It fits 31 bits, which every library accepts, and the later rows' seeds all differ.
     """
     return seed if first_row == 0 else (digest(seed) + first_row * 0x2545F491) % 2**31
-
-
-_ROW, _EPISODE, _STEP, _SPAWN, _ELEMENT = (
-    digest(name) | 1 for name in ("row", "episode", "step", "spawn", "element")
-)
-# For compiled code, which makes the same draws one at a time.
-TERM_WEIGHTS, ELEMENT_WEIGHT = (1, _EPISODE, _STEP, _SPAWN), _ELEMENT
-# The SplitMix64 finaliser: shift and multiply twice, then shift.
-MIX_SHIFTS, MIX_FACTORS = (30, 27, 31), (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
-
-
-def _mix(bits: Tensor) -> Tensor:
-    """Torch has no unsigned shift, hence the masks."""
-    for shift, factor in zip(MIX_SHIFTS, (*MIX_FACTORS, None), strict=True):
-        bits = bits ^ ((bits >> shift) & (2 ** (64 - shift) - 1))
-        bits = bits if factor is None else bits * (factor - 2**64)
-    return bits
-
-
-def _row_keys(seed: int, rows: Tensor) -> Tensor:
-    return _mix(rows * _ROW + digest(seed))
-
-
-class RowClock(NotState):
-    """Where each row is in its stream. All tensors are `(*B, 1)`."""
-
-    def __init__(self, batch_size: torch.Size, device: torch.device, seed: int | None) -> None:
-        self.batch_size = batch_size
-        self._zero = torch.zeros((*batch_size, 1), dtype=torch.int64, device=device)
-        self.steps = self.spawns = self._zero
-        self.one = self._zero + 1  # Adding a tensor is faster than adding a number.
-        self._hook = ""
-        self._draws: dict[str, int] = {}
-        self._seed = checked_seed(seed)
-        self.reseed(Seeding(None))
-
-    def reseed(self, seeding: Seeding) -> None:
-        self._seed = self._seed if seeding.seed is None else seeding.seed
-        rows = torch.arange(self.batch_size.numel(), device=self._zero.device) + seeding.first_row
-        self._keys = _row_keys(self._seed, rows.view_as(self._zero))
-        self.episodes = self._zero
-
-    def use_streams(self, seed: int, streams: Tensor) -> None:
-        """Start the rows with a non-negative entry on the stream of the row with that index."""
-        self._keys = torch.where(streams < 0, self._keys, _row_keys(seed, streams))
-        self.episodes = torch.where(streams < 0, self.episodes, self._zero)
-
-    def start_episodes(self, rows: Tensor) -> None:
-        self.episodes = self.episodes + rows
-        self.steps = torch.where(rows, self._zero, self.steps)
-        if self.spawns is not self._zero:
-            self.spawns = torch.where(rows, self._zero, self.spawns)
-
-    def state(self) -> dict[str, Tensor]:
-        return dict(zip(("keys", "episodes", "steps", "spawns"), self.terms(), strict=True))
-
-    def adopt(self, state: dict[str, Tensor]) -> None:
-        self._keys, self.episodes, self.steps, self.spawns = (state[name] for name in self.state())
-
-    def enter(self, hook: str) -> None:
-        """Count draws from the start of `hook`, which other rows may or may not have caused."""
-        self._hook = hook
-        self._draws.clear()
-
-    def terms(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """What `bits` sums with the weights `TERM_WEIGHTS`; the last only while spawning."""
-        return self._keys, self.episodes, self.steps, self.spawns
-
-    @property
-    def hook(self) -> str:
-        return self._hook
-
-    def bits(self, stream: str, shape: Sequence[int]) -> Tensor:
-        """64 random bits for each element of `(*B, *shape)`."""
-        draw = self._draws[stream] = self._draws.get(stream, 0) + 1
-        place = self._keys + self.episodes * _EPISODE + self.steps * _STEP
-        if self._hook.startswith("spawn"):
-            place = place + self.spawns * _SPAWN
-        elements = torch.arange(math.prod(shape), device=place.device) * _ELEMENT
-        bits = _mix(place + (elements + digest(self._hook, stream, draw)))
-        return bits.view((*self.batch_size, *shape))
-
-
-class RowRandom(NotState):
-    """Random numbers of shape `(*batch_size, *shape)`, each row from its own stream."""
-
-    def __init__(self, clock: RowClock, name: str = "") -> None:
-        self._clock = clock
-        self._name = name
-
-    def stream(self, name: str) -> RowRandom:
-        """A separate stream, for draws whose number depends on the data, as in a retry loop."""
-        return RowRandom(self._clock, f"{self._name}/{name}")
-
-    def uniform(
-        self, low: float | Tensor = 0.0, high: float | Tensor = 1.0, shape: int | Sequence[int] = ()
-    ) -> Tensor:
-        """Floats from `low` up to `high`."""
-        unit = (self._bits(shape) & (2**24 - 1)).to(torch.float32) * 2.0**-24
-        return unit * (high - low) + low
-
-    def normal(
-        self, mean: float | Tensor = 0.0, std: float | Tensor = 1.0, shape: int | Sequence[int] = ()
-    ) -> Tensor:
-        """Normally distributed floats."""
-        # Odd multiples of 2**-24: exact in float32, and strictly between -1 and 1.
-        centred = ((self._bits(shape) & (2**24 - 1)) * 2 - (2**24 - 1)).to(torch.float32)
-        return torch.erfinv(centred * 2.0**-24) * (math.sqrt(2) * std) + mean
-
-    def integers(
-        self, low: int | Tensor, high: int | Tensor, shape: int | Sequence[int] = ()
-    ) -> Tensor:
-        """Whole numbers from `low` up to, but without, `high`."""
-        if isinstance(low, int) and isinstance(high, int) and high <= low:
-            raise InputError(f"integers() needs low < high; got low={low}, high={high}.")
-        return (self._bits(shape) & (2**63 - 1)) % (high - low) + low
-
-    def _bits(self, shape: int | Sequence[int]) -> Tensor:
-        return self._clock.bits(self._name, (shape,) if isinstance(shape, int) else shape)

@@ -15,8 +15,8 @@ from torchrl.envs import EnvBase, ExplorationType, exploration_type, set_explora
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import Frame, Key, show, whole_number
 from marl_envs.core.layout import Layout
-from marl_envs.core.packing import Packer
 from marl_envs.core.seeding import digest
+from marl_envs.env.packing import Packer
 from marl_envs.episodes.padding import finish_padding
 from marl_envs.episodes.play import (
     DEFAULT_MAX_STEPS,

@@ -24,7 +24,7 @@ from marl_envs.core.keys import (
 )
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import align, expand
-from marl_envs.core.statistics import frozen_statistics
+from marl_envs.env.statistics import frozen_statistics
 from marl_envs.episodes.play import (
     DEFAULT_MAX_STEPS,
     IDLE,

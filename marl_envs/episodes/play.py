@@ -14,11 +14,11 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from marl_envs.core import rules
-from marl_envs.core.env import Env, require_env
 from marl_envs.core.errors import ContractError, InputError, suggest
 from marl_envs.core.keys import FAULTED, NEXT, Frame, whole_number
 from marl_envs.core.masks import ended_rows, passed_down, requested_masks, spawn_masks
 from marl_envs.core.rules import and_not
+from marl_envs.env.base import Env, require_env
 from marl_envs.transforms.env import TransformedEnv
 
 DEFAULT_MAX_STEPS = 10_000

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from torchrl.envs import EnvBase
 
 from marl_envs.adapters.spaces import Array
-from marl_envs.core.drawing import can_draw
+from marl_envs.env.render import can_draw
 from marl_envs.exports.driver import Driver
 from marl_envs.exports.roles import Role
 

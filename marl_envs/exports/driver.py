@@ -11,19 +11,19 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from marl_envs.adapters.spaces import Array
-from marl_envs.batching.agents_as_batch import AgentRows, AgentsAsBatch
-from marl_envs.batching.views import FlatBatch
-from marl_envs.core.edge import Edge, Result
 from marl_envs.core.engine import Outcome
-from marl_envs.core.env import Env, require_env
 from marl_envs.core.errors import CallOrderError, InputError
-from marl_envs.core.foreign import close_env
 from marl_envs.core.keys import Frame
-from marl_envs.core.link import engine_of
 from marl_envs.core.masks import Masks, passed_down
-from marl_envs.core.requests import read_options
 from marl_envs.core.seeding import Seeding, checked_seed
-from marl_envs.core.specs import groups_of
+from marl_envs.env.base import Env, require_env
+from marl_envs.env.boundary import Edge, Result
+from marl_envs.env.from_torchrl import close_env
+from marl_envs.env.inputs import read_options
+from marl_envs.env.link import engine_of
+from marl_envs.env.specs import groups_of
+from marl_envs.views.agents_as_batch import AgentRows, AgentsAsBatch
+from marl_envs.views.flat_batch import FlatBatch
 
 
 class Driver(Edge):

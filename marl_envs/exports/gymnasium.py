@@ -11,12 +11,12 @@ from torchrl.envs import EnvBase
 
 from marl_envs.adapters.spaces import Array
 from marl_envs.core.errors import InputError
-from marl_envs.core.extras import require
 from marl_envs.core.keys import STATE
-from marl_envs.core.requests import read_mask
+from marl_envs.env.inputs import read_mask
 from marl_envs.exports.base import subclass
 from marl_envs.exports.rows import RowsExport, Step
 from marl_envs.exports.values import by_row, object_array, rows_of
+from marl_envs.extras import require
 
 
 def to_gymnasium(env: EnvBase, autoreset_mode: Any = "NextStep") -> Any:

@@ -9,10 +9,10 @@ from typing import Any
 from torchrl.envs import EnvBase
 
 from marl_envs.core.errors import InputError
-from marl_envs.core.extras import require
 from marl_envs.core.keys import OBSERVATION
 from marl_envs.exports.base import subclass
 from marl_envs.exports.match import Match, MatchExport, Report, columns
+from marl_envs.extras import require
 
 
 def to_pettingzoo(env: EnvBase, *, lives: int = 1) -> Any:

@@ -8,9 +8,9 @@ from typing import Any
 from torchrl.envs import EnvBase
 
 from marl_envs.core.errors import ContractError
-from marl_envs.core.extras import require
 from marl_envs.exports.base import subclass
 from marl_envs.exports.match import Match, MatchExport, Report, columns
+from marl_envs.extras import require
 
 ALL = "__all__"
 

@@ -9,8 +9,8 @@ from marl_envs.core import keys, rules
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ROOT, Frame, Key, is_under, nested_key, show
 from marl_envs.core.layout import Layout, Specs
-from marl_envs.core.sampling import mask_key, mask_shape
-from marl_envs.core.specs import default_group_map, groups_of
+from marl_envs.env.sampling import mask_key, mask_shape
+from marl_envs.env.specs import default_group_map, groups_of
 from marl_envs.exports.values import Part, Route, Value
 
 INFO = "info"

@@ -11,13 +11,13 @@ from torchrl.envs import EnvBase
 from marl_envs.adapters.space_specs import spaces
 from marl_envs.adapters.spaces import Array
 from marl_envs.core.errors import InputError
-from marl_envs.core.extras import require
 from marl_envs.core.keys import Frame, show
 from marl_envs.core.rules import and_not
 from marl_envs.exports.base import subclass
 from marl_envs.exports.roles import Role
 from marl_envs.exports.rows import ABSENT, RowsExport, Step
 from marl_envs.exports.values import Value, by_row, rows_of
+from marl_envs.extras import require
 
 _CUT = "TimeLimit.truncated"
 

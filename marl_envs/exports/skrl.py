@@ -13,17 +13,17 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from marl_envs.adapters.space_specs import spaces
-from marl_envs.core.conform import conform
 from marl_envs.core.errors import InputError
-from marl_envs.core.extras import require
 from marl_envs.core.keys import ACTION, ACTION_MASK, Frame
 from marl_envs.core.masks import ended_rows
-from marl_envs.core.specs import groups_of
+from marl_envs.core.validation import conform
+from marl_envs.env.specs import groups_of
 from marl_envs.exports.base import Export, subclass
 from marl_envs.exports.driver import Driver
 from marl_envs.exports.roles import Role, roles_by_name
 from marl_envs.exports.rows import ABSENT
 from marl_envs.exports.values import Part, Value, nested
+from marl_envs.extras import require
 
 
 def to_skrl(env: EnvBase) -> Any:

@@ -13,11 +13,11 @@ from torchrl.envs import EnvBase
 
 from marl_envs.adapters.spaces import Array
 from marl_envs.core.errors import InputError
-from marl_envs.core.extras import require
 from marl_envs.core.keys import Frame
 from marl_envs.exports.base import subclass
 from marl_envs.exports.rows import RowsExport
 from marl_envs.exports.values import Value, by_row, nested, object_array, rows_of
+from marl_envs.extras import require
 
 
 def to_tianshou(env: EnvBase) -> Any:

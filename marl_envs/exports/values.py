@@ -13,9 +13,9 @@ from torchrl.data import OneHot, TensorSpec
 
 from marl_envs.adapters.space_specs import space_of, spaces
 from marl_envs.adapters.spaces import Array
-from marl_envs.core.conform import conform
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import Frame, Key, show
+from marl_envs.core.validation import conform
 
 Route = tuple[str, ...]  # a place in a trainer's nested dict; () for a plain array
 

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torchrl.envs import EnvBase
 
-from marl_envs.core.env import require_env
 from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import whole_number
+from marl_envs.env.base import require_env
 from marl_envs.testing import run_checks, twin_checks
 from marl_envs.testing.driver import Driver, Step, Untested, fail, forked_generators
 

@@ -13,10 +13,10 @@ from torchrl.envs import EnvBase
 
 from marl_envs.core.errors import ContractError
 from marl_envs.core.keys import NEXT, RESET, STEP, Frame, Key, nested_key, show
-from marl_envs.core.link import engine_of
 from marl_envs.core.masks import ended_rows, expand
-from marl_envs.core.packing import Packer, copied
-from marl_envs.core.statistics import frozen_statistics
+from marl_envs.env.link import engine_of
+from marl_envs.env.packing import Packer, copied
+from marl_envs.env.statistics import frozen_statistics
 
 # These count on from one episode to the next by design.
 _RUNNING_COUNTS = ("life_id", "traj_count")

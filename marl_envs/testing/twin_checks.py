@@ -12,9 +12,9 @@ from torchrl.envs import EnvBase
 
 from marl_envs.authoring.env import AuthoredEnv
 from marl_envs.batching.envs import ParallelEnv, SerialEnv
-from marl_envs.core.env import Env
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import Frame
+from marl_envs.env.base import Env
 from marl_envs.testing import run_checks
 from marl_envs.testing.driver import Driver, Step, Untested, fail
 from marl_envs.transforms.env import TransformedEnv

@@ -17,9 +17,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Composite, TensorSpec
 
-from marl_envs.core import specs
 from marl_envs.core.engine import Engine, ResetArgs, with_frozen_rows
-from marl_envs.core.env import Env
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import FAULTED, Frame, Key, show
 from marl_envs.core.layout import Layout
@@ -31,13 +29,15 @@ from marl_envs.core.masks import (
     passed_down,
     without_rows,
 )
-from marl_envs.core.outputs import OutputReader
-from marl_envs.core.packing import Packer
-from marl_envs.core.requests import take_reset_masks, take_step_mask
 from marl_envs.core.rules import and_not
 from marl_envs.core.seeding import Seeding
-from marl_envs.core.stage import Stage
 from marl_envs.core.state import DeclaresState, NotState, Rows, State
+from marl_envs.core.wrapper import Stage
+from marl_envs.env import specs
+from marl_envs.env.base import Env
+from marl_envs.env.inputs import take_reset_masks, take_step_mask
+from marl_envs.env.outputs import OutputReader
+from marl_envs.env.packing import Packer
 
 
 @dataclass(frozen=True)

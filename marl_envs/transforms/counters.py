@@ -11,7 +11,7 @@ from marl_envs.core import rules
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import Frame, as_key, as_keys, nested_key, whole_number
 from marl_envs.core.layout import Layout, flag_spec
-from marl_envs.core.specs import groups_of
+from marl_envs.env.specs import groups_of
 from marl_envs.transforms.base import Slot, Tracker, Transform
 
 

@@ -10,12 +10,12 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Unbounded
 
-from marl_envs.core.conform import conform, form_of
 from marl_envs.core.errors import ContractError
 from marl_envs.core.keys import Frame, Key, as_key, is_under, nested_key, show
 from marl_envs.core.layout import Layout, zeros
 from marl_envs.core.masks import Masks, passed_down
-from marl_envs.core.packing import Packer, copied
+from marl_envs.core.validation import conform, form_of
+from marl_envs.env.packing import Packer, copied
 from marl_envs.transforms.base import Slot, Tracker
 from marl_envs.transforms.groups import GroupTransform, present
 

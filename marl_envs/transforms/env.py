@@ -10,13 +10,14 @@ from tensordict import TensorDictBase
 from torchrl.data import Composite
 from torchrl.envs import Compose, EnvBase
 
-from marl_envs.core import internals, specs
-from marl_envs.core.edge import Edge
+from marl_envs.core import internals
 from marl_envs.core.engine import Engine
-from marl_envs.core.env import Env, require_env, title_of
 from marl_envs.core.errors import CallOrderError, ContractError, InputError
-from marl_envs.core.foreign import close_env
-from marl_envs.core.link import engine_of
+from marl_envs.env import specs
+from marl_envs.env.base import Env, require_env, title_of
+from marl_envs.env.boundary import Edge
+from marl_envs.env.from_torchrl import close_env
+from marl_envs.env.link import engine_of
 from marl_envs.transforms.base import OwnStage, Transform
 from marl_envs.transforms.frame_skip import torchrl_layer
 

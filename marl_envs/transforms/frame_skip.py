@@ -22,10 +22,10 @@ from marl_envs.core.masks import (
     without_rows,
 )
 from marl_envs.core.rules import and_not
-from marl_envs.core.stage import Stage
 from marl_envs.core.state import Rows, State
+from marl_envs.core.wrapper import Stage
 from marl_envs.snapshot.layers import Span
-from marl_envs.transforms.torchrl_stage import TorchRLStage
+from marl_envs.transforms.torchrl_wrapper import TorchRLStage
 
 
 def torchrl_layer(below: Engine, transforms: Sequence[Transform]) -> Engine:

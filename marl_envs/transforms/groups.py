@@ -13,7 +13,7 @@ from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import ROOT, Frame, Key, as_keys, is_under, nested_key, show
 from marl_envs.core.layout import Layout, Specs
 from marl_envs.core.masks import align
-from marl_envs.core.specs import groups_of
+from marl_envs.env.specs import groups_of
 from marl_envs.transforms.base import Transform
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torchrl.data import Bounded, Unbounded
 
-from marl_envs.core.actions import counted_actions
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ACTION, OBSERVATION, Frame, show, whole_number
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks
+from marl_envs.core.validation import counted_actions
 from marl_envs.transforms.base import Slot, Tracker
 from marl_envs.transforms.groups import GroupTransform, row_dims
 

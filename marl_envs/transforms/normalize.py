@@ -11,7 +11,7 @@ from marl_envs.core.errors import InputError
 from marl_envs.core.keys import OBSERVATION, REWARD, Frame, Key
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks
-from marl_envs.core.packing import copied
+from marl_envs.env.packing import copied
 from marl_envs.transforms.base import Slot, Tracker
 from marl_envs.transforms.groups import (
     GroupTransform,

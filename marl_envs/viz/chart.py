@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from marl_envs.core.extras import require
+from marl_envs.extras import require
 from marl_envs.viz.events import Events
 from marl_envs.viz.readings import Array
 

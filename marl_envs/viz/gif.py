@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from marl_envs.core.extras import require
+from marl_envs.extras import require
 from marl_envs.viz.files import PictureFile
 
 # A GIF counts time in hundredths of a second, and viewers slow down a frame of just one.

@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from marl_envs.core.entries import Entry
 from marl_envs.core.errors import InputError, suggest
+from marl_envs.entries import Entry
 
 _MPE = "max_cycles continuous_actions benchmark_data debug"
 _SIGHT = "num_agent_neighbors num_landmark_neighbors radius knn_mode"

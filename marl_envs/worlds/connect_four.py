@@ -11,8 +11,8 @@ from torchrl.data import Bounded, Categorical
 
 from marl_envs.authoring.group import Group
 from marl_envs.authoring.kernel.env import KernelEnv
-from marl_envs.core.drawing import Image
-from marl_envs.worlds.drawing import canvas, disc, one_row
+from marl_envs.env.render import Image
+from marl_envs.worlds.render import canvas, disc, one_row
 
 HEIGHT, WIDTH, LINE = 6, 7, 4
 EMPTY = -1

@@ -16,10 +16,10 @@ from torchrl.data import Bounded, Categorical
 
 from marl_envs.authoring.group import Group
 from marl_envs.authoring.kernel.env import KernelEnv
-from marl_envs.core.drawing import Image
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import whole_number
-from marl_envs.worlds.drawing import canvas, disc, one_row
+from marl_envs.env.render import Image
+from marl_envs.worlds.render import canvas, disc, one_row
 
 RED, BLUE = 0, 1
 HEALTH, REACH, SIGHT = (3, 2), (1, 3), (2, 3)  # by team

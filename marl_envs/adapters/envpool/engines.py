@@ -9,16 +9,14 @@ import torch
 from torch import Tensor
 
 from marl_envs.adapters.arrays import ArrayEngine, Arrays
-from marl_envs.adapters.drawing import guarded_frame
 from marl_envs.adapters.envpool.pool import Pool
 from marl_envs.adapters.groups import group_layout
 from marl_envs.adapters.infos import info_entries
+from marl_envs.adapters.render import guarded_frame
 from marl_envs.adapters.single_agent import SingleAgentEngine
 from marl_envs.adapters.spaces import Actions, Array, leaves_of
 from marl_envs.core import rules
-from marl_envs.core.drawing import Image
 from marl_envs.core.engine import Outcome
-from marl_envs.core.env import default_device
 from marl_envs.core.errors import ContractError
 from marl_envs.core.keys import (
     ACTING,
@@ -35,6 +33,8 @@ from marl_envs.core.keys import (
 from marl_envs.core.layout import flag_spec
 from marl_envs.core.masks import automatic_masks
 from marl_envs.core.seeding import Seeding, digest
+from marl_envs.env.base import default_device
+from marl_envs.env.render import Image
 
 _GROUP = "player"
 _RESULTS = {REWARD: "reward", DONE: "done", TRUNCATED: "trunc"}

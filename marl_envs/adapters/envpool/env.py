@@ -6,10 +6,10 @@ from typing import Any
 
 from marl_envs.adapters.base import SimulatorEnv
 from marl_envs.adapters.envpool.engines import OnePlayerEngine, PlayersEngine
-from marl_envs.core.env import Env
 from marl_envs.core.errors import InputError, suggest
-from marl_envs.core.extras import require
 from marl_envs.core.seeding import checked_seed
+from marl_envs.env.base import Env
+from marl_envs.extras import require
 
 
 def from_envpool(pool: Any, *, seed: int | None = None, info_keys: Any = ()) -> Env:

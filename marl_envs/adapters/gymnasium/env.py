@@ -14,10 +14,10 @@ from marl_envs.adapters.base import SimulatorEngine, SimulatorEnv
 from marl_envs.adapters.gymnasium import native, vector
 from marl_envs.adapters.gymnasium.rows import RowsEngine
 from marl_envs.adapters.spaces import leaves_of
-from marl_envs.core.env import Env
 from marl_envs.core.errors import InputError
-from marl_envs.core.extras import require
 from marl_envs.core.keys import OBSERVATION
+from marl_envs.env.base import Env
+from marl_envs.extras import require
 
 # Gymnasium's vector wrappers that go wrong when only some rows are reset, or change the results'
 # form, with what to do instead.

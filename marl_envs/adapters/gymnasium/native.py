@@ -11,14 +11,14 @@ import numpy as np
 
 from marl_envs.adapters.arrays import Arrays
 from marl_envs.adapters.base import arguments_of
-from marl_envs.adapters.drawing import own_frame
 from marl_envs.adapters.gymnasium.vector import final_observations, resets_in_step
+from marl_envs.adapters.render import own_frame
 from marl_envs.adapters.single_agent import SingleAgentEngine
 from marl_envs.adapters.spaces import Array, leaves_of
-from marl_envs.core.drawing import Image
 from marl_envs.core.errors import InputError
-from marl_envs.core.extras import require
 from marl_envs.core.keys import ACTION, OBSERVATION
+from marl_envs.env.render import Image
+from marl_envs.extras import require
 
 _TRIAL_STEPS = 8
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from marl_envs.adapters.arrays import Arrays
 from marl_envs.adapters.base import arguments_by_row
-from marl_envs.adapters.drawing import own_frame
 from marl_envs.adapters.gymnasium.native import OneRow
+from marl_envs.adapters.render import own_frame
 from marl_envs.adapters.single_agent import SingleAgentEngine, common_spaces
 from marl_envs.adapters.spaces import Array
-from marl_envs.core.drawing import Image
 from marl_envs.core.state import Rows, State
+from marl_envs.env.render import Image
 
 
 class RowsEngine(SingleAgentEngine):

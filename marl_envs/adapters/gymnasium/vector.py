@@ -9,13 +9,13 @@ import numpy as np
 
 from marl_envs.adapters.arrays import Arrays
 from marl_envs.adapters.base import arguments_of, cannot_wait
-from marl_envs.adapters.drawing import own_frame, require_rgb_mode
+from marl_envs.adapters.render import own_frame, require_rgb_mode
 from marl_envs.adapters.single_agent import SingleAgentEngine
 from marl_envs.adapters.spaces import Array
-from marl_envs.core.drawing import Image
 from marl_envs.core.errors import ContractError, InputError
-from marl_envs.core.extras import require
 from marl_envs.core.keys import DONE
+from marl_envs.env.render import Image
+from marl_envs.extras import require
 
 
 def resets_in_step(env: Any) -> bool:

@@ -17,14 +17,14 @@ from marl_envs.adapters.isaaclab.tasks import (
     SingleAgentTask,
     Task,
 )
-from marl_envs.core.drawing import Image
 from marl_envs.core.engine import NO_ARGS, ResetArgs, no_row_stepped
-from marl_envs.core.env import Env
 from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import DONE, ROOT, Frame
 from marl_envs.core.layout import zeros
 from marl_envs.core.masks import Masks, align, without_rows
 from marl_envs.core.rules import and_not
+from marl_envs.env.base import Env
+from marl_envs.env.render import Image
 
 # The wrappers that `gymnasium.make` adds, which change no data.
 _PASSIVE = ("OrderEnforcing", "PassiveEnvChecker")

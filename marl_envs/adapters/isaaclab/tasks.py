@@ -13,9 +13,7 @@ from marl_envs.adapters.base import flat_layout
 from marl_envs.adapters.groups import group_layout, groups_by_name, slot
 from marl_envs.adapters.spaces import Actions, Leaf, leaves_of
 from marl_envs.core import rules
-from marl_envs.core.conform import conform
 from marl_envs.core.engine import paid
-from marl_envs.core.env import default_device
 from marl_envs.core.errors import ContractError
 from marl_envs.core.keys import (
     ACTION,
@@ -32,6 +30,8 @@ from marl_envs.core.keys import (
 )
 from marl_envs.core.layout import Layout, Specs, flag_spec, zeros
 from marl_envs.core.masks import align, derived_ending, next_lives
+from marl_envs.core.validation import conform
+from marl_envs.env.base import default_device
 
 OBSERVATION_VALID: Key = ("observation_valid",)
 

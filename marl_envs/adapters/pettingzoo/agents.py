@@ -14,7 +14,7 @@ from marl_envs.adapters.infos import InfoEntry
 from marl_envs.adapters.spaces import Actions, fitted, leaves_of
 from marl_envs.core.keys import ACTION, ACTION_MASK, OBSERVATION, REWARD, Key
 from marl_envs.core.layout import Layout, Specs, flag_spec
-from marl_envs.core.sampling import mask_key, mask_shape
+from marl_envs.env.sampling import mask_key, mask_shape
 
 _BOOL = np.dtype(np.bool_)
 

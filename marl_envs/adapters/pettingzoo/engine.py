@@ -11,17 +11,15 @@ import torch
 
 from marl_envs.adapters.arrays import ArrayEngine, Arrays
 from marl_envs.adapters.base import arguments_by_row
-from marl_envs.adapters.drawing import own_frame
 from marl_envs.adapters.groups import group_layout, groups_by_name
 from marl_envs.adapters.infos import info_entries
 from marl_envs.adapters.pettingzoo.agents import Agent
 from marl_envs.adapters.pettingzoo.state import state_is_observations, state_leaves
+from marl_envs.adapters.render import own_frame
 from marl_envs.adapters.single_agent import common_spaces
 from marl_envs.adapters.spaces import Array, fitted
 from marl_envs.core import rules
-from marl_envs.core.drawing import Image
 from marl_envs.core.engine import NO_ARGS, ResetArgs, redraw_finished
-from marl_envs.core.env import default_device
 from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import (
     ACTING,
@@ -33,6 +31,8 @@ from marl_envs.core.keys import (
     Frame,
 )
 from marl_envs.core.masks import Masks, derived_ending
+from marl_envs.env.base import default_device
+from marl_envs.env.render import Image
 
 _FLOAT = np.dtype(np.float32)
 _NUMBERS = float, int, np.floating, np.integer

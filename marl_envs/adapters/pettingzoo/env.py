@@ -12,9 +12,9 @@ from typing import Any
 from marl_envs.adapters import factories
 from marl_envs.adapters.base import SimulatorEngine, SimulatorEnv
 from marl_envs.adapters.pettingzoo.engine import ParallelEngine, TurnEngine
-from marl_envs.core.env import Env
 from marl_envs.core.errors import InputError, suggest
-from marl_envs.core.extras import require
+from marl_envs.env.base import Env
+from marl_envs.extras import require
 
 
 def from_pettingzoo(

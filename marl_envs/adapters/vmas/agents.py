@@ -13,7 +13,7 @@ from torchrl.envs import MarlGroupMapType
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ACTION, ALIVE, OBSERVATION, REWARD, ROOT, Frame
 from marl_envs.core.layout import Layout, Specs, flag_spec, flag_specs
-from marl_envs.core.specs import SpecReader
+from marl_envs.env.specs import SpecReader
 
 
 def group_agents(names: list[str], group_map: Any) -> dict[str, list[str]]:

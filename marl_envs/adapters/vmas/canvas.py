@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from marl_envs.core.drawing import Image
+from marl_envs.env.render import Image
 
 Points = NDArray[Any]  # (count, 2)
 Paint = tuple[float, float, float, float]  # red, green, blue and opacity, from 0 to 1

@@ -18,7 +18,6 @@ from marl_envs.adapters.vmas.catalogue import ROWS_INTERACT, check_options
 from marl_envs.adapters.vmas.picture import picture
 from marl_envs.adapters.vmas.resets import plain_attributes, resetter_for, shipped_name
 from marl_envs.adapters.vmas.rows import SavedWorld
-from marl_envs.core.drawing import Image, row_to_draw
 from marl_envs.core.engine import (
     NO_ARGS,
     Engine,
@@ -26,13 +25,14 @@ from marl_envs.core.engine import (
     no_row_stepped,
     with_frozen_rows,
 )
-from marl_envs.core.env import Env, default_device
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ROOT, Frame
 from marl_envs.core.layout import zeros
 from marl_envs.core.masks import Masks, complete_flags
 from marl_envs.core.seeding import Seeding, checked_seed, digest
 from marl_envs.core.state import Rows, State
+from marl_envs.env.base import Env, default_device
+from marl_envs.env.render import Image, row_to_draw
 from marl_envs.snapshot.row_arrays import find_arrays
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from marl_envs.adapters.vmas import shapes
 from marl_envs.adapters.vmas.canvas import Canvas
 from marl_envs.adapters.vmas.shapes import Geom, numbers
-from marl_envs.core.drawing import Image
+from marl_envs.env.render import Image
 
 _SIDE = 448  # of a square frame; others have its area
 _FAR = 4  # times the scenario's own view

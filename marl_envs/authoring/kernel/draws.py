@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from marl_envs.core.seeding import MIX_FACTORS, MIX_SHIFTS
+from marl_envs.authoring.streams import MIX_FACTORS, MIX_SHIFTS
 
 _FACTORS, _SHIFTS = (tuple(map(np.uint64, values)) for values in (MIX_FACTORS, MIX_SHIFTS))
 _LOW_63 = np.uint64(2**63 - 1)

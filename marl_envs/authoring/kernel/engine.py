@@ -20,15 +20,15 @@ from marl_envs.authoring.kernel.fields import Home
 from marl_envs.authoring.kernel.outputs import Outputs
 from marl_envs.authoring.kernel.phases import AUTORESET, OUTERMOST, RESET, STEP
 from marl_envs.authoring.kernel.source import Source
-from marl_envs.core.actions import BadAction
-from marl_envs.core.conform import conform
+from marl_envs.authoring.streams import RowClock
 from marl_envs.core.engine import NO_ARGS, Engine, Outcome, ResetArgs
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ROOT, Frame, Key
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, align, automatic_masks
-from marl_envs.core.seeding import RowClock, Seeding
+from marl_envs.core.seeding import Seeding
 from marl_envs.core.state import Rows, State
+from marl_envs.core.validation import BadAction, conform
 
 _address, _contiguous = Tensor.data_ptr, Tensor.contiguous
 

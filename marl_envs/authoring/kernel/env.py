@@ -14,6 +14,7 @@ from torch import Tensor
 
 from marl_envs.authoring.env import AuthoredEnv
 from marl_envs.authoring.group import Group, read_groups
+from marl_envs.authoring.kernel.boundary import KernelEdge
 from marl_envs.authoring.kernel.calls import Backend, Code
 from marl_envs.authoring.kernel.crop import crop
 from marl_envs.authoring.kernel.declaration import (
@@ -23,14 +24,13 @@ from marl_envs.authoring.kernel.declaration import (
     read_hook,
     read_values,
 )
-from marl_envs.authoring.kernel.edge import KernelEdge
 from marl_envs.authoring.kernel.engine import KernelEngine
 from marl_envs.authoring.kernel.memory import require_memory, row_bytes
 from marl_envs.authoring.kernel.plain import PlainBackend
-from marl_envs.core.env import default_device
 from marl_envs.core.errors import InputError
-from marl_envs.core.extras import MissingExtraError, install_command
 from marl_envs.core.keys import whole_number
+from marl_envs.env.base import default_device
+from marl_envs.extras import MissingExtraError, install_command
 
 
 class KernelEnv(AuthoredEnv):

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from marl_envs.authoring.streams import TERM_WEIGHTS
 from marl_envs.core import rules
 from marl_envs.core.errors import ContractError
-from marl_envs.core.seeding import TERM_WEIGHTS
 
 # What a call does, as a sum of these.
 STEP = 1  # the rows in the step mask

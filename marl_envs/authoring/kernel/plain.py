@@ -12,7 +12,7 @@ from marl_envs.authoring.kernel import draws, phases
 from marl_envs.authoring.kernel.calls import Backend, Code, Fault
 from marl_envs.authoring.kernel.fields import Copies, Field, Home, Part, Random
 from marl_envs.authoring.kernel.source import Source
-from marl_envs.core.seeding import ELEMENT_WEIGHT
+from marl_envs.authoring.streams import ELEMENT_WEIGHT
 
 _Memory = list[Any]  # each slot's bytes, for one row
 

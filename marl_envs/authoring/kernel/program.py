@@ -19,11 +19,11 @@ from marl_envs.authoring.kernel.declaration import (
     dtype_name,
 )
 from marl_envs.authoring.kernel.fields import Copies, Field, Home, Move, Part, Random, Slot
-from marl_envs.core.actions import ActionRule
 from marl_envs.core.keys import ACTING, ALIVE, REWARD, ROOT, TERMINATED, TRUNCATED, Key, is_under
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Level
 from marl_envs.core.seeding import digest
+from marl_envs.core.validation import ActionRule
 
 # A slot's name: its role, and then a key or a name within that role.
 Name = tuple[Any, ...]

@@ -9,10 +9,10 @@ import torch
 
 from marl_envs.batching import channel
 from marl_envs.batching.buffers import Plan
+from marl_envs.batching.factories import PackedRecipe
 from marl_envs.batching.host import Failure, Host
-from marl_envs.batching.ray import pieces
-from marl_envs.batching.ray.parcels import ActorSide
-from marl_envs.batching.recipes import PackedRecipe
+from marl_envs.batching.ray import chunks
+from marl_envs.batching.ray.payload import ActorSide
 
 
 class Worker:
@@ -35,8 +35,8 @@ class Worker:
     def answer(self, count: int, *arrived: Any) -> Any:
         """The message and the reply are in pieces; the reply in `count`."""
         tensors = self._tensors
-        (message, tensors.arrived), tensors.leaving = pieces.joined(arrived), []
-        reply = pieces.cut([self._host.answer(*channel.unframed(message)), *tensors.leaving], count)
+        (message, tensors.arrived), tensors.leaving = chunks.joined(arrived), []
+        reply = chunks.cut([self._host.answer(*channel.unframed(message)), *tensors.leaving], count)
         return reply[0] if count == 1 else reply
 
     def close(self) -> None:

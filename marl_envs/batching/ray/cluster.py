@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from marl_envs.core.errors import InputError
-from marl_envs.core.extras import require
+from marl_envs.extras import require
 
 # What one actor reserves, under Ray's names: "CPU", "GPU", and custom ones.
 Needs = dict[str, float]

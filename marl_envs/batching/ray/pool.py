@@ -14,11 +14,11 @@ import torch
 
 from marl_envs.batching import channel
 from marl_envs.batching.buffers import Buffers, Plan
+from marl_envs.batching.factories import PackedRecipe
 from marl_envs.batching.pool import INTERRUPTED, Pool, PoolSettings, Ticket
-from marl_envs.batching.ray import cluster, pieces
+from marl_envs.batching.ray import chunks, cluster
 from marl_envs.batching.ray.actor import Worker
-from marl_envs.batching.ray.parcels import BatchSide
-from marl_envs.batching.recipes import PackedRecipe
+from marl_envs.batching.ray.payload import BatchSide
 from marl_envs.core.errors import InputError, WorkerError
 
 _SHUT_DOWN = "went with Ray, which has been shut down"
@@ -95,10 +95,10 @@ class ActorPool(Pool):
         if not self._ray.is_initialized():
             self._lose(index, _SHUT_DOWN)
             return
-        content, count = [message, self._sides[index].inputs()], pieces.count_for(self._reply_size)
+        content, count = [message, self._sides[index].inputs()], chunks.count_for(self._reply_size)
         if (index, count) not in self._methods:
             self._methods[index, count] = self._actors[index].answer.options(num_returns=count)
-        sent = pieces.cut(content, pieces.count_for(pieces.size_of(content)))
+        sent = chunks.cut(content, chunks.count_for(chunks.size_of(content)))
         reply = self._methods[index, count].remote(count, *sent)
         references = [reply] if count == 1 else reply
         self._awaited[references[-1]] = index, references
@@ -116,9 +116,9 @@ class ActorPool(Pool):
         for reference in ready:
             index, references = self._awaited[reference]
             try:
-                message, *tensors = pieces.joined(ray.get(references, timeout=seconds))
+                message, *tensors = chunks.joined(ray.get(references, timeout=seconds))
                 if tensors:
-                    self._reply_size = max(pieces.size_of(tensors), 0.99 * self._reply_size)
+                    self._reply_size = max(chunks.size_of(tensors), 0.99 * self._reply_size)
                     self._sides[index].store(*tensors)
                 del self._awaited[reference]
             except ray.exceptions.GetTimeoutError:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from marl_envs.core.keys import whole_number
-from marl_envs.worlds.drawing import Colour
 from marl_envs.worlds.mpe import physics, sight
 from marl_envs.worlds.mpe.base import BLUE, GREEN, GREY, RED, Kind, ParticleEnv
+from marl_envs.worlds.render import Colour
 
 
 class SimpleAdversary(ParticleEnv):

@@ -12,12 +12,12 @@ from torchrl.data import Bounded, Categorical, Unbounded
 from marl_envs.authoring.group import Group
 from marl_envs.authoring.kernel.env import KernelEnv
 from marl_envs.authoring.kernel.memory import COPIES, require_memory
-from marl_envs.core.drawing import Image
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import whole_number
-from marl_envs.worlds.drawing import Colour, canvas, disc, one_row
+from marl_envs.env.render import Image
 from marl_envs.worlds.mpe.physics import MOVES
 from marl_envs.worlds.options import switch
+from marl_envs.worlds.render import Colour, canvas, disc, one_row
 
 BLUE, RED, GREEN = (0.35, 0.35, 0.85), (0.85, 0.35, 0.35), (0.35, 0.85, 0.35)
 GREY = (0.25, 0.25, 0.25)

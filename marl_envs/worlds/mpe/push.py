@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from marl_envs.worlds.drawing import Colour
 from marl_envs.worlds.mpe import physics, sight
 from marl_envs.worlds.mpe.base import RED, Kind, ParticleEnv
+from marl_envs.worlds.render import Colour
 
 # The agent sees these. Its own colour tells which landmark is the goal.
 LANDMARK_COLOURS = np.array([[0.1, 0.9, 0.1], [0.1, 0.1, 0.9]])

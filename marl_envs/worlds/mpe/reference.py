@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from marl_envs.worlds.drawing import Colour
 from marl_envs.worlds.mpe import physics, sight
 from marl_envs.worlds.mpe.base import Kind, ParticleEnv
 from marl_envs.worlds.options import share
+from marl_envs.worlds.render import Colour
 
 WORDS = 10
 COLOURS = 0.25 + 0.5 * np.eye(3)  # of the landmarks

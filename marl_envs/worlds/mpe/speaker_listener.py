@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from marl_envs.worlds.drawing import Colour
 from marl_envs.worlds.mpe import physics, sight
 from marl_envs.worlds.mpe.base import GREY, Kind, ParticleEnv
+from marl_envs.worlds.render import Colour
 
 WORDS = 3
 COLOURS = 0.15 + 0.5 * np.eye(3)  # of the landmarks

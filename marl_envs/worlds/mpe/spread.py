@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from marl_envs.core.keys import whole_number
-from marl_envs.worlds.drawing import Colour
 from marl_envs.worlds.mpe import physics, sight
 from marl_envs.worlds.mpe.base import BLUE, GREY, Kind, ParticleEnv
 from marl_envs.worlds.options import share, switch
+from marl_envs.worlds.render import Colour
 
 SIZE, COVERED = 0.15, 0.1
 

@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from marl_envs.authoring.env import MultiAgentEnv
-from marl_envs.core.drawing import Image
 from marl_envs.core.keys import whole_number
-from marl_envs.worlds.drawing import one_row
+from marl_envs.env.render import Image
 from marl_envs.worlds.mpe.base import BLUE, GREY, Kind, floats, picture, time_limit
 from marl_envs.worlds.mpe.physics import DAMPING, SOFTNESS, STIFFNESS, THRUST, TIME_STEP
 from marl_envs.worlds.mpe.spread import COVERED, SIZE
 from marl_envs.worlds.options import share, switch
+from marl_envs.worlds.render import one_row
 
 
 class TensorSpread(MultiAgentEnv):

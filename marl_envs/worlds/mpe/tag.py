@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from marl_envs.core.keys import whole_number
-from marl_envs.worlds.drawing import Colour
 from marl_envs.worlds.mpe import physics, sight
 from marl_envs.worlds.mpe.base import GREEN, GREY, RED, Kind, ParticleEnv
 from marl_envs.worlds.options import switch
+from marl_envs.worlds.render import Colour
 
 HUNTER_SIZE, HUNTER_THRUST, HUNTER_SPEED = 0.075, 3.0, 1.0
 PREY_SIZE, PREY_THRUST, PREY_SPEED = 0.05, 4.0, 1.3

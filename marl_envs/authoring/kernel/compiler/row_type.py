@@ -29,7 +29,7 @@ from numba.extending import (
 from marl_envs.authoring.kernel import draws, phases
 from marl_envs.authoring.kernel.compiler.emit import move_bytes
 from marl_envs.authoring.kernel.fields import Copies, Field, Part, Random
-from marl_envs.core.seeding import ELEMENT_WEIGHT
+from marl_envs.authoring.streams import ELEMENT_WEIGHT
 
 # Put before an attribute's name once it is typed, since Numba has checks for names like "view".
 ESCAPE = "."

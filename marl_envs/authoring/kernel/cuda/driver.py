@@ -10,7 +10,7 @@ import torch
 from marl_envs.authoring.kernel.calls import Code
 from marl_envs.authoring.kernel.cuda.ptx import KERNELS, arch_for, ptx_of
 from marl_envs.authoring.kernel.cuda.staging import THREADS
-from marl_envs.core.extras import require
+from marl_envs.extras import require
 
 
 class Driver:

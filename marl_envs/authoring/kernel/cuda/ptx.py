@@ -17,7 +17,7 @@ from marl_envs.authoring.kernel.compiler.front_end import FrontEnd
 from marl_envs.authoring.kernel.compiler.pipeline import Library, Need
 from marl_envs.authoring.kernel.cuda.kernels import kernels_module
 from marl_envs.core.errors import InputError
-from marl_envs.core.extras import MissingExtraError, install_command
+from marl_envs.extras import MissingExtraError, install_command
 
 # A driver compiles PTX for any later card, so newer ones take the last of these.
 CAPABILITIES = 70, 72, 75, 80, 86, 87, 89, 90

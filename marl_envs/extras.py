@@ -34,7 +34,7 @@ def install_command(extra: str) -> str:
 
 
 def _requirement(extra: str) -> str:
-    project = Path(__file__).parents[2]
+    project = Path(__file__).parents[1]
     settings = project / "pyproject.toml"
     if settings.is_file() and f'name = "{_NAME}"'.encode() in settings.read_bytes():
         return f"{project}[{extra}]"

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from marl_envs.adapters.streams import PrivateStream
-from marl_envs.core.drawing import Image
 from marl_envs.core.errors import ContractError, InputError
+from marl_envs.env.render import Image
 
 RGB = "rgb_array"
 

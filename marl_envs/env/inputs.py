@@ -11,11 +11,11 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marl_envs.core.conform import conform
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import NEXT, RESET, STEP, Frame, Key, is_under, show
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, may_be_set, requested_masks
+from marl_envs.core.validation import conform
 
 
 def read_mask(value: Any, key: Key, shape: torch.Size, device: torch.device) -> Tensor:

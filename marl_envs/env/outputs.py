@@ -6,12 +6,12 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from marl_envs.core import rules
-from marl_envs.core.conform import conform, form_of
 from marl_envs.core.errors import ContractError
 from marl_envs.core.keys import NEXT, RESET, STEP, Frame, Key, show
 from marl_envs.core.layout import Layout, zeros
 from marl_envs.core.masks import Masks, complete_flags, keep_cancelled
-from marl_envs.core.packing import Packer, copied
+from marl_envs.core.validation import conform, form_of
+from marl_envs.env.packing import Packer, copied
 
 
 class OutputReader:

@@ -22,11 +22,11 @@ from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import NEXT, RESET, STEP, Frame, Key, nested_key, show
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, align, automatic_masks, ended_rows
-from marl_envs.core.outputs import OutputReader
-from marl_envs.core.packing import copied
 from marl_envs.core.seeding import Seeding, simulator_seed
-from marl_envs.core.specs import default_group_map, read_layout
 from marl_envs.core.state import State
+from marl_envs.env.outputs import OutputReader
+from marl_envs.env.packing import copied
+from marl_envs.env.specs import default_group_map, read_layout
 from marl_envs.snapshot.row_arrays import RowArrays, SavedRows
 
 

@@ -12,15 +12,16 @@ from tensordict import TensorDictBase
 from torch.nn.modules.module import register_module_module_registration_hook
 from torchrl.envs import EnvBase
 
-from marl_envs.core import internals, rollout, sampling, specs, summary, wrapped
-from marl_envs.core.edge import Edge
+from marl_envs.core import internals
 from marl_envs.core.engine import Engine
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import NEXT, RESET, STEP
 from marl_envs.core.layout import zeros
-from marl_envs.core.requests import rows_mask
 from marl_envs.core.seeding import Seeding, checked_seed, digest
-from marl_envs.core.send_recv import Mailbox
+from marl_envs.env import in_torchrl, rollout, sampling, specs, summary
+from marl_envs.env.async_steps import Mailbox
+from marl_envs.env.boundary import Edge
+from marl_envs.env.inputs import rows_mask
 from marl_envs.snapshot import files
 from marl_envs.snapshot import format as snapshot
 
@@ -51,7 +52,7 @@ class Env(internals.EnvHooks):
         if set_state:
             kwargs["set_state"] = True
         data = None if tensordict is None else edge.tensordict(tensordict)
-        wrapped.check_collector(self, edge.layout)
+        in_torchrl.check_collector(self, edge.layout)
         return edge.reset(data, keep=True, **kwargs)
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -151,13 +152,13 @@ class Env(internals.EnvHooks):
         if args or kwargs:  # as a part of some module
             return super().state_dict(*args, **kwargs)
         if internals.is_asked_by_creator():
-            return wrapped.SharedBuffers(super().state_dict())
+            return in_torchrl.SharedBuffers(super().state_dict())
         self._edge.require_consistent("save it")
         return snapshot.take(self._edge.engine)
 
     def load_state_dict(self, state_dict: Any, **kwargs: Any) -> None:
         """Go on from a snapshot. One that doesn't fit is refused, and changes nothing."""
-        if not wrapped.holds_only_buffers(self, state_dict):
+        if not in_torchrl.holds_only_buffers(self, state_dict):
             self._load(state_dict)
         elif state_dict:
             super().load_state_dict(state_dict, **kwargs)
@@ -227,11 +228,11 @@ class Env(internals.EnvHooks):
     # TorchRL's own wrappers call these in place of the public methods.
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        wrapped.check_wrapper(self, self._edge.layout)
+        in_torchrl.check_wrapper(self, self._edge.layout)
         return self._edge.step_in_wrapper(tensordict)
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        wrapped.check_collector(self, self._edge.layout)
+        in_torchrl.check_collector(self, self._edge.layout)
         return self._edge.reset(tensordict, keep=False, **kwargs)
 
     def _set_seed(self, seed: int | None) -> None:
@@ -241,13 +242,13 @@ class Env(internals.EnvHooks):
         self, transition: TensorDictBase, following: TensorDictBase
     ) -> tuple[TensorDictBase, TensorDictBase]:
         self._edge.note_outer_ending(transition[NEXT])
-        wrapped.pass_endings_down(self._edge.layout, transition[NEXT])
+        in_torchrl.pass_endings_down(self._edge.layout, transition[NEXT])
         return transition, following
 
 
 def _note_wrapper(outer: torch.nn.Module, name: str, inner: torch.nn.Module | None) -> None:
     if isinstance(inner, Env) and not isinstance(outer, Env):
-        wrapped.note_wrapper(outer, inner)
+        in_torchrl.note_wrapper(outer, inner)
 
 
 register_module_module_registration_hook(_note_wrapper)

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from marl_envs.core.drawing import checked_row
 from marl_envs.core.engine import Engine, ResetArgs
-from marl_envs.core.env import Env, require_env, title_of
 from marl_envs.core.keys import Frame
-from marl_envs.core.link import engine_of
 from marl_envs.core.masks import Masks
-from marl_envs.core.stage import Stage
+from marl_envs.core.wrapper import Stage
+from marl_envs.env.base import Env, require_env, title_of
+from marl_envs.env.link import engine_of
+from marl_envs.env.render import checked_row
 
 
 class View(Env):

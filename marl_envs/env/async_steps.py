@@ -13,16 +13,15 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import NonTensor
 
-from marl_envs.core.actions import BadAction
-from marl_envs.core.conform import conform
-from marl_envs.core.edge import Edge, Part
 from marl_envs.core.engine import Engine, Outcome, with_frozen_rows
 from marl_envs.core.errors import CallOrderError, InputError
 from marl_envs.core.internals import set_unchecked
 from marl_envs.core.keys import NEXT, STEP, Frame, Key, show, whole_number
 from marl_envs.core.masks import automatic_masks, may_be_set, without_rows
-from marl_envs.core.packing import Packer
-from marl_envs.core.requests import read_mask
+from marl_envs.core.validation import BadAction, conform
+from marl_envs.env.boundary import Edge, Part
+from marl_envs.env.inputs import read_mask
+from marl_envs.env.packing import Packer
 
 
 class Mailbox:

@@ -15,9 +15,9 @@ from torchrl.data import (
     TensorSpec,
 )
 
-from marl_envs.core.edge import Edge
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ACTION, ACTION_MASK, Key, nested_key
+from marl_envs.env.boundary import Edge
 
 
 def mask_key(action: Key) -> Key:

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl_envs.core.drawing import Image, row_to_draw
-from marl_envs.core.env import Env
+from marl_envs.env.base import Env
+from marl_envs.env.render import Image, row_to_draw
 
 Colour = Sequence[float]  # red, green and blue, from 0 to 1
 

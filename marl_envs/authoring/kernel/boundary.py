@@ -5,13 +5,12 @@ from __future__ import annotations
 from tensordict import TensorDictBase
 
 from marl_envs.authoring.kernel.engine import KernelEngine
-from marl_envs.core.actions import BadAction
-from marl_envs.core.conform import conform, form_of
-from marl_envs.core.edge import Edge
 from marl_envs.core.errors import InputError
 from marl_envs.core.internals import set_unchecked
 from marl_envs.core.keys import NEXT
-from marl_envs.core.requests import take_step_mask
+from marl_envs.core.validation import BadAction, conform, form_of
+from marl_envs.env.boundary import Edge
+from marl_envs.env.inputs import take_step_mask
 
 
 class KernelEdge(Edge):

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from marl_envs.batching.views import View
 from marl_envs.core import rules
 from marl_envs.core.engine import Engine, ResetArgs, paid, with_frozen_rows
 from marl_envs.core.errors import InputError
@@ -25,8 +24,9 @@ from marl_envs.core.masks import (
 )
 from marl_envs.core.rules import and_not
 from marl_envs.core.seeding import Seeding
-from marl_envs.core.specs import groups_of
-from marl_envs.core.stage import Stage
+from marl_envs.core.wrapper import Stage
+from marl_envs.env.specs import groups_of
+from marl_envs.views.flat_batch import View
 
 
 class AgentsAsBatch(View):

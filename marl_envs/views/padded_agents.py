@@ -10,17 +10,17 @@ from torch import Tensor
 from torchrl.data import Bounded, Categorical, TensorSpec, Unbounded
 from torchrl.envs import EnvBase
 
-from marl_envs.batching.views import View
 from marl_envs.core import keys
-from marl_envs.core.actions import ActionChecker
 from marl_envs.core.engine import Engine, ResetArgs
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ROOT, Frame, Key, is_under, nested_key, show
 from marl_envs.core.layout import Specs, flag_spec, flag_specs
 from marl_envs.core.masks import Masks, automatic_masks, masks_of
-from marl_envs.core.sampling import mask_key, mask_shape
-from marl_envs.core.specs import groups_of
-from marl_envs.core.stage import Stage
+from marl_envs.core.validation import ActionChecker
+from marl_envs.core.wrapper import Stage
+from marl_envs.env.sampling import mask_key, mask_shape
+from marl_envs.env.specs import groups_of
+from marl_envs.views.flat_batch import View
 
 _GROUP: Key = ("agents",)
 

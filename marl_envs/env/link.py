@@ -10,12 +10,12 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from marl_envs.core.engine import NO_ARGS, Engine, Layers, Outcome, ResetArgs, SavePart
-from marl_envs.core.env import Env
 from marl_envs.core.errors import InputError
-from marl_envs.core.foreign import ForeignEngine
 from marl_envs.core.keys import Frame
 from marl_envs.core.masks import Masks
 from marl_envs.core.seeding import Seeding
+from marl_envs.env.base import Env
+from marl_envs.env.from_torchrl import ForeignEngine
 from marl_envs.snapshot.layers import Span
 
 # Taken now, so that a method which is replaced on the class later counts as overridden too.

@@ -10,7 +10,6 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from marl_envs.core.actions import ActionChecker
 from marl_envs.core.engine import Engine, Outcome, ResetArgs, with_frozen_rows
 from marl_envs.core.errors import CallOrderError, InputError, WorkerError
 from marl_envs.core.internals import set_unchecked
@@ -24,11 +23,12 @@ from marl_envs.core.masks import (
     spawn_masks,
     without_rows,
 )
-from marl_envs.core.packing import Packer, cloner
 from marl_envs.core.pending import Workers
-from marl_envs.core.requests import read_mask, read_options, take_reset_masks, take_step_mask
 from marl_envs.core.rules import and_not
 from marl_envs.core.state import NotState
+from marl_envs.core.validation import ActionChecker
+from marl_envs.env.inputs import read_mask, read_options, take_reset_masks, take_step_mask
+from marl_envs.env.packing import Packer, cloner
 
 Result = TypeVar("Result")
 

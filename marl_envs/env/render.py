@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torchrl.envs import EnvBase
 
-from marl_envs.core.env import Env
 from marl_envs.core.errors import CallOrderError, InputError
 from marl_envs.core.keys import whole_number
+from marl_envs.env.base import Env
 
 Image = NDArray[np.uint8]
 

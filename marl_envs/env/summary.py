@@ -6,7 +6,7 @@ from torchrl.data import Categorical, MultiCategorical, NonTensor, TensorSpec
 
 from marl_envs.core.keys import ALIVE, ROOT, SPAWNING, Key, is_under
 from marl_envs.core.layout import Layout
-from marl_envs.core.specs import groups_of
+from marl_envs.env.specs import groups_of
 
 _MOST_ENTRIES = 8
 

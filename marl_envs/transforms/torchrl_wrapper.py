@@ -12,18 +12,19 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import CatFrames, Transform
 
-from marl_envs.core import internals, specs
-from marl_envs.core.actions import ActionChecker
+from marl_envs.core import internals
 from marl_envs.core.engine import Engine, Outcome, ResetArgs, paid, with_frozen_rows
 from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import NEXT, RESET, ROOT, STEP, Frame, nested_key, show
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, masks_of, passed_down, still_ended
-from marl_envs.core.outputs import OutputReader
-from marl_envs.core.packing import Packer, copied
-from marl_envs.core.requests import take_step_mask
-from marl_envs.core.stage import Stage
 from marl_envs.core.state import State
+from marl_envs.core.validation import ActionChecker
+from marl_envs.core.wrapper import Stage
+from marl_envs.env import specs
+from marl_envs.env.inputs import take_step_mask
+from marl_envs.env.outputs import OutputReader
+from marl_envs.env.packing import Packer, copied
 from marl_envs.snapshot.row_arrays import save_rows
 from marl_envs.transforms.forwarding import can_forward
 from marl_envs.transforms.waiting_rows import WaitingRows, learns_from_every_row

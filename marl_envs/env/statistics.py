@@ -8,7 +8,7 @@ from functools import partial
 
 from torchrl.envs import EnvBase
 
-from marl_envs.core.env import Env
+from marl_envs.env.base import Env
 
 
 @contextlib.contextmanager

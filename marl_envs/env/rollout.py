@@ -10,12 +10,12 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from marl_envs.core import internals, rules
-from marl_envs.core.edge import Edge
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import NEXT, STEP, nested_key, whole_number
 from marl_envs.core.masks import ended_rows, spawn_masks
-from marl_envs.core.storage import Storage
-from marl_envs.core.wrapped import pass_endings_down
+from marl_envs.env.boundary import Edge
+from marl_envs.env.in_torchrl import pass_endings_down
+from marl_envs.env.storage import Storage
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
 Callback = Callable[[EnvBase, TensorDictBase], Any]

@@ -1,0 +1,1 @@
+"""TorchRL's interface over an engine."""
