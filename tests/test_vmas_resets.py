@@ -89,7 +89,7 @@ def test_a_row_from_the_spare_plays_as_it_would_have_in_the_spare(scenario, rows
     """The spare is a world that VMAS itself has reset whole; its row 0 goes to the last row."""
     env = make(f"vmas/{scenario}", rows, seed=0)
     run(env, 2)
-    resetter = env._edge.engine._resetter
+    resetter = env._boundary.engine._resetter
     resetter.forget()
     first = env.reset({"_reset": torch.arange(rows) == rows - 1})
     alone = vmas.make_env(scenario, rows)
@@ -112,11 +112,13 @@ def test_a_row_from_the_spare_plays_as_it_would_have_in_the_spare(scenario, rows
     assert_close(last_row(first, "observation"), sense(alone.scenario)[0])
     for _ in range(3):
         data = env.rand_step()
-        seen, rewards, _, _ = alone.step([x.expand(rows, -1) for x in last_row(data, "action")])
+        observations, rewards, _, _ = alone.step(
+            [x.expand(rows, -1) for x in last_row(data, "action")]
+        )
         assert_close(last_row(data["next"], "reward"), rewards)
         if scenario == "discovery" and any(x[0] > 0 for x in rewards):
             break  # A covered target moves to a random place.
-        assert_close(last_row(data["next"], "observation"), seen)
+        assert_close(last_row(data["next"], "observation"), observations)
 
 
 def test_a_partial_reset_is_one_call_and_an_empty_one_is_none(monkeypatch):

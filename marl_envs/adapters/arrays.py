@@ -14,19 +14,19 @@ from marl_envs.adapters.base import SimulatorEngine
 from marl_envs.adapters.spaces import Array, numpy_dtype
 from marl_envs.core import rules
 from marl_envs.core.engine import NO_ARGS, ResetArgs
-from marl_envs.core.keys import DONE, ROOT, Frame, Key
+from marl_envs.core.keys import DONE, ROOT, Key, TimeStep
 from marl_envs.core.layout import Layout, Specs
 from marl_envs.core.masks import Masks
 from marl_envs.core.state import Rows
 
-# A frame as arrays, each with one leading dimension of rows, even for a batch size of ().
+# A time step as arrays, each with one leading dimension of rows, even for a batch size of ().
 Arrays = dict[Key, Array]
 
 
 class ArrayEngine(SimulatorEngine):
     """Turns masks into row numbers. A row that has ended waits, unchanged, for its reset.
 
-    `shown` is the current frame, and shares its memory: write to copies only.
+    `shown` is the current time step, and shares its memory: write to copies only.
     """
 
     def __init__(self, layout: Layout, seed: int | None) -> None:
@@ -34,11 +34,11 @@ class ArrayEngine(SimulatorEngine):
         self.every_row: Array = np.arange(self.count, dtype=np.int32)
         self.blank, self.no_rewards = self._zeros(layout.observed), self._zeros(layout.rewards)
         self.shown: Arrays = {}
-        self._tensors: Frame = {}  # of `shown`
+        self._tensors: TimeStep = {}  # of `shown`
         self._plain = len(layout.batch_size) == 1 and layout.device.type == "cpu"
         self._running = {key: self.blank[key] for key in layout.flags}
-        self._blank_frame = self._as_frame(self.blank)
-        self._running_frame = {key: self._blank_frame[key] for key in layout.flags}
+        self._blank_time_step = self._as_time_step(self.blank)
+        self._running_flags = {key: self._blank_time_step[key] for key in layout.flags}
 
     @abstractmethod
     def reset_rows(self, rows: Array) -> Arrays:
@@ -51,27 +51,27 @@ class ArrayEngine(SimulatorEngine):
     def step_rows(self, rows: Array, actions: Arrays) -> Arrays:
         """All observations, flags and rewards. `actions` is the caller's, and has every row."""
 
-    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
+    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
         if masks is None:
-            rows, self.shown, self._tensors = self.every_row, self.blank, self._blank_frame
+            rows, self.shown, self._tensors = self.every_row, self.blank, self._blank_time_step
         else:
             mask = masks.given.get(ROOT)
             if mask is None or not len(rows := self._array(mask).nonzero()[0]):
                 return self.current
         return self.show_firsts(rows, self.reset_rows(rows))
 
-    def step(self, inputs: Frame, active: Tensor | None) -> Frame:
-        return self.show(self.stepped(inputs, active))
+    def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
+        return self.show(self.stepped(inputs, step_mask))
 
     def load_state(self, rows: Rows, objects: dict[str, Any]) -> None:
         super().load_state(rows, objects)
         self._tensors = self.current
         self.shown = {key: self._array(value) for key, value in self.current.items()}
 
-    def stepped(self, inputs: Frame, active: Tensor | None) -> Arrays:
+    def stepped(self, inputs: TimeStep, step_mask: Tensor | None) -> Arrays:
         rows, waiting = self.every_row, self.shown[DONE,]
-        if active is not None:
-            waiting = ~rules.takes_step(self._array(active), waiting)
+        if step_mask is not None:
+            waiting = ~rules.takes_step(self._array(step_mask), waiting)
         if waiting is not self.blank[DONE,] and np.count_nonzero(waiting):
             rows = np.flatnonzero(~waiting)
             if not len(rows):
@@ -79,7 +79,7 @@ class ArrayEngine(SimulatorEngine):
         return self.step_rows(rows, {key: self._array(inputs[key]) for key in self.layout.actions})
 
     def copies(self, rewards: bool, shared: Container[Key] = ()) -> Arrays:
-        """The current frame, to be written to row by row, except at the keys in `shared`."""
+        """The current time step, to be written to row by row, except at the keys in `shared`."""
         shown = self.shown
         arrays = {key: shown[key] if key in shared else shown[key].copy() for key in self.blank}
         if rewards:
@@ -100,23 +100,23 @@ class ArrayEngine(SimulatorEngine):
             arrays[key][rows] = values
         return arrays
 
-    def show(self, arrays: Arrays) -> Frame:
-        self.current = self._tensors = self._as_frame(arrays)
+    def show(self, arrays: Arrays) -> TimeStep:
+        self.current = self._tensors = self._as_time_step(arrays)
         self.shown = arrays
         return self.current
 
-    def show_firsts(self, rows: Array, arrays: Arrays) -> Frame:
+    def show_firsts(self, rows: Array, arrays: Arrays) -> TimeStep:
         if (DONE,) in arrays:
             return self.show(arrays)
         done = self.shown[DONE,]
         if np.count_nonzero(done) > np.count_nonzero(done[rows]):
             cleared = {key: zeros[: len(rows)] for key, zeros in self._running.items()}
             return self.show({**arrays, **self.placed(rows, cleared)})
-        self.current = self._tensors = {**self._as_frame(arrays), **self._running_frame}
+        self.current = self._tensors = {**self._as_time_step(arrays), **self._running_flags}
         self.shown = {**arrays, **self._running}
         return self.current
 
-    def _as_frame(self, arrays: Arrays) -> Frame:
+    def _as_time_step(self, arrays: Arrays) -> TimeStep:
         if self._plain:
             # An unchanged array keeps its tensor, which a worker then needn't send again.
             old, kept = self.shown, self._tensors

@@ -16,7 +16,7 @@ from marl_envs.core.layout import Layout, Specs, flag_specs
 from marl_envs.core.seeding import Seeding, checked_seed, digest, simulator_seed
 from marl_envs.core.state import Rows, State
 from marl_envs.env.base import Env
-from marl_envs.env.render import Image, row_to_draw
+from marl_envs.env.render import Image, row_to_render
 
 _SEEDS = {"seed": "_seed", "waiting seeds": "seeds"}
 # Where Gymnasium and PettingZoo keep the arguments of an env, and the way that it draws.
@@ -87,11 +87,11 @@ class SimulatorEnv(Env):
 
     def render(self, row: int = 0) -> Image:
         """The simulator's own picture of the row with this flat index, as RGB bytes."""
-        return self._engine.render(row_to_draw(self, row))
+        return self._engine.render(row_to_render(self, row))
 
     @property
     def _engine(self) -> SimulatorEngine:
-        engine = self._edge.engine
+        engine = self._boundary.engine
         assert isinstance(engine, SimulatorEngine)
         return engine
 

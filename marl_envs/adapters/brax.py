@@ -25,8 +25,8 @@ from marl_envs.core.keys import (
     ROOT,
     TERMINATED,
     TRUNCATED,
-    Frame,
     Key,
+    TimeStep,
     whole_number,
 )
 from marl_envs.core.masks import Masks
@@ -99,7 +99,7 @@ def _single(env: Any) -> tuple[Any, int | None]:
 
 
 class _BraxEngine(SimulatorEngine):
-    """JAX's arrays never change, so frames share their memory through DLPack."""
+    """JAX's arrays never change, so time steps share their memory through DLPack."""
 
     def __init__(self, env: Any, count: int, seed: int) -> None:
         self._jax = jax = require("jax", "brax")
@@ -121,7 +121,7 @@ class _BraxEngine(SimulatorEngine):
         self._every_row = torch.ones(count, 1, dtype=torch.bool, device=layout.device)
         self._reset, self._step = jax.jit(self._traced_reset), jax.jit(self._traced_step)
 
-    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
+    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
         mask = self._every_row if masks is None else masks.given.get(ROOT)
         if mask is None:
             return self.current
@@ -133,8 +133,8 @@ class _BraxEngine(SimulatorEngine):
         self._keys, self._state, results = self._reset(self._keys, self._state, self._to_jax(mask))
         return self._show(results)
 
-    def step(self, inputs: Frame, active: Tensor | None) -> Frame:
-        rows = self._to_jax(self._every_row if active is None else active)
+    def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
+        rows = self._to_jax(self._every_row if step_mask is None else step_mask)
         self._state, results = self._step(self._state, self._to_jax(inputs[ACTION,]), rows)
         return self._show(results)
 
@@ -152,9 +152,9 @@ class _BraxEngine(SimulatorEngine):
         keys, state = self._where(mask, (pairs[:, 0], fresh), (keys, old))
         return keys, state, self._results(state)
 
-    def _traced_step(self, old: Any, action: Any, active: Any) -> Any:
+    def _traced_step(self, old: Any, action: Any, step_mask: Any) -> Any:
         jax = self._jax
-        moves = rules.takes_step(active, old.done[:, None] != 0)
+        moves = rules.takes_step(step_mask, old.done[:, None] != 0)
         # Tasks write to the dicts of the state that they are given.
         new = jax.vmap(self.simulator.step)(jax.tree.map(lambda x: x, old), action)
         state = self._where(moves, new, old)
@@ -179,7 +179,7 @@ class _BraxEngine(SimulatorEngine):
         # A copy, since JAX may read it after this call has returned.
         return self._jax.dlpack.from_dlpack(tensor.clone(memory_format=torch.contiguous_format))
 
-    def _show(self, results: dict[Key, Any]) -> Frame:
+    def _show(self, results: dict[Key, Any]) -> TimeStep:
         self.current = {key: from_dlpack(value) for key, value in results.items()}
         return self.current
 

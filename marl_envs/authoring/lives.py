@@ -20,11 +20,11 @@ from marl_envs.core.engine import (
     ResetArgs,
     no_row_stepped,
     paid,
-    redraw_finished,
+    reset_finished,
     with_frozen_rows,
 )
 from marl_envs.core.errors import ContractError
-from marl_envs.core.keys import ACTION, REWARD, ROOT, Frame, Key, nested_key, show
+from marl_envs.core.keys import ACTION, REWARD, ROOT, Key, TimeStep, nested_key, show
 from marl_envs.core.layout import Layout, zeros
 from marl_envs.core.masks import (
     Level,
@@ -86,35 +86,35 @@ class LivesEngine(Engine):
         self._seen = {key: x for key, x in layout.observations.items() if key not in own}
         self._readers = self._hook_readers()
 
-    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
+    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
         if masks is None:
             self.current = zeros(self._seen)
             masks = Masks(self.layout.tree, {ROOT: ~self._false[ROOT]})
-        frame = self._draw(masks)
+        time_step = self._reset(masks)
         if self._may_start_done:
-            frame = redraw_finished(self.layout, self._draw, frame, masks)
-        return frame
+            time_step = reset_finished(self.layout, self._reset, time_step, masks)
+        return time_step
 
-    def step(self, inputs: Frame, active: Tensor | None) -> Frame:
+    def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         layout, before, clock = self.layout, self.current, self.clock
-        if active is not None and not may_be_set(active):
+        if step_mask is not None and not may_be_set(step_mask):
             return no_row_stepped(layout, before)
-        saved = None if active is None else self._row_arrays.saved()
-        clock.steps = clock.steps + (clock.one if active is None else active)
+        saved = None if step_mask is None else self._row_arrays.saved()
+        clock.steps = clock.steps + (clock.one if step_mask is None else step_mask)
         clock.enter("step")
-        result = self._call_step(inputs, active)
-        frame: Frame = {}
+        result = self._call_step(inputs, step_mask)
+        time_step: TimeStep = {}
         for level in self._levels:
-            self._advance_group(level, result, frame)
-        self._advance_root(result, frame)
-        self.status = frame
-        frame.update(self._seen_after_step(active))
-        if active is not None:
+            self._advance_group(level, result, time_step)
+        self._advance_root(result, time_step)
+        self.status = time_step
+        time_step.update(self._seen_after_step(step_mask))
+        if step_mask is not None:
             if saved is not None:
-                saved.restore_except(active)
-            frame = with_frozen_rows(layout, frame, before, active)
-        self.current = self.status = frame
-        return frame
+                saved.restore_except(step_mask)
+            time_step = with_frozen_rows(layout, time_step, before, step_mask)
+        self.current = self.status = time_step
+        return time_step
 
     def seed(self, seeding: Seeding) -> None:
         self.clock.reseed(seeding)
@@ -137,50 +137,56 @@ class LivesEngine(Engine):
     def load_state(self, rows: Rows, objects: dict[str, Any]) -> None:
         self.current = rows["current"]
         self.status = self.current or self._start
-        self.clock.adopt(rows["clock"])
+        self.clock.load_state(rows["clock"])
         self.options, self._next_options = rows["options"], rows["next_options"]
 
-    def _call_step(self, inputs: Frame, active: Tensor | None) -> Frame:
-        result = self._readers["on_step"].read(self._hooks.on_step(self._actions(inputs, active)))
+    def _call_step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
+        result = self._readers["on_step"].read(
+            self._hooks.on_step(self._actions(inputs, step_mask))
+        )
         if result.keys() != self._result_keys or not result:
             self._check_step_result(result)
         return result
 
-    def _call_reset(self, rows: Tensor) -> Frame | None:
+    def _call_reset(self, rows: Tensor) -> TimeStep | None:
         result = self._hooks.on_reset(rows.squeeze(-1).clone())
         return None if result is None else self._readers["on_reset"].read(result)
 
     def _call_spawn(self, level: Level, agents: Tensor) -> None:
         self._hooks.on_spawn(nested_key(level.path), agents.squeeze(-1).clone())
 
-    def _seen_after_step(self, active: Tensor | None) -> Frame:
+    def _seen_after_step(self, step_mask: Tensor | None) -> TimeStep:
         return {key: value.clone() for key, value in self._observe().items()}
 
-    def _seen_after_reset(self, masks: Masks) -> Frame:
+    def _seen_after_reset(self, masks: Masks) -> TimeStep:
         return self._blend_seen(self._observe(), masks)
 
-    def _blend_seen(self, seen: Frame, masks: Masks) -> Frame:
-        frame = {}
+    def _blend_seen(self, seen: TimeStep, masks: Masks) -> TimeStep:
+        time_step = {}
         for key, fresh in seen.items():
             # What belongs to the whole row, like "state", shows a new life too.
             shared = self.layout.tree.owner(key) is self._root
             mask = align(masks.rows(), fresh.shape) if shared else masks.over(key, fresh.shape)
             old_value = self.current[key]
-            frame[key] = old_value if mask is None else pick(mask, fresh, old_value)
-        return frame
+            time_step[key] = old_value if mask is None else pick(mask, fresh, old_value)
+        return time_step
 
-    def _counted(self, key: Key, level: Level, active: Tensor | None) -> Tensor | None:
+    def _counted(self, key: Key, level: Level, step_mask: Tensor | None) -> Tensor | None:
         """Where the action at `key` has an effect; None for everywhere."""
-        if active is None and not self._groups[level.path].takes_turns and self._nobody_left(level):
+        if (
+            step_mask is None
+            and not self._groups[level.path].takes_turns
+            and self._nobody_left(level)
+        ):
             return None
-        return counted_actions(self.layout, key, self.current, active)
+        return counted_actions(self.layout, key, self.current, step_mask)
 
-    def _actions(self, inputs: Frame, active: Tensor | None) -> dict[Any, Any]:
+    def _actions(self, inputs: TimeStep, step_mask: Tensor | None) -> dict[Any, Any]:
         """Each group's action as the author declared it: a tensor, a dict or a list."""
         actions: dict[Any, Any] = {}
         for key, level, way, name, idle in self._action_routes:
             action, group = inputs[key], self._groups[level.path]
-            counts = self._counted(key, level, active)
+            counts = self._counted(key, level, step_mask)
             action = action.clone() if counts is None else torch.where(counts, action, idle)
             holder = actions
             for part, is_list in way:
@@ -206,46 +212,52 @@ class LivesEngine(Engine):
         """True, without a look at the values, for a group that has never reported an ending."""
         return self.current[level.alive] is self._start[level.alive]
 
-    def _advance_group(self, level: Level, result: Frame, frame: Frame) -> None:
+    def _advance_group(self, level: Level, result: TimeStep, time_step: TimeStep) -> None:
         before, false, path = self.current, self._false[level.path], level.path
         alive, reward = before[level.alive], (*path, REWARD)
         if self._nobody_left(level):
-            frame[reward] = result[reward].clone()
+            time_step[reward] = result[reward].clone()
         else:
-            frame[reward] = paid(self.layout, reward, result[reward], before)
+            time_step[reward] = paid(self.layout, reward, result[reward], before)
         done, terminated, truncated = level.flags
         for key in terminated, truncated:
-            frame[key] = (
+            time_step[key] = (
                 rules.end_flag(before[key], alive, result[key]) if key in result else before[key]
             )
-        cut = None if frame[truncated] is false else frame[truncated]
-        frame[done], _, _ = complete_flags(None, frame[terminated], cut, false)
-        frame[level.alive] = alive if frame[done] is false else rules.lives_on(alive, frame[done])
+        cut = None if time_step[truncated] is false else time_step[truncated]
+        time_step[done], _, _ = complete_flags(None, time_step[terminated], cut, false)
+        time_step[level.alive] = (
+            alive if time_step[done] is false else rules.lives_on(alive, time_step[done])
+        )
         if level.spawns:
             respawn, asked = self._groups[path].respawn, result.get((*path, SPAWN))
             if asked is None:
-                frame[level.spawning] = frame[done] if respawn else before[level.spawning]
+                time_step[level.spawning] = time_step[done] if respawn else before[level.spawning]
             else:
-                frame[level.spawning] = rules.spawning(
-                    before[level.spawning], asked, frame[level.alive], frame[done], respawn
+                time_step[level.spawning] = rules.spawning(
+                    before[level.spawning], asked, time_step[level.alive], time_step[done], respawn
                 )
 
-    def _advance_root(self, result: Frame, frame: Frame) -> None:
+    def _advance_root(self, result: TimeStep, time_step: TimeStep) -> None:
         done, terminated, truncated = self._root.flags
         ended, cut = result.get(terminated), result.get(truncated)
         ended = None if ended is None else ended.clone()
         cut = None if cut is None else cut.clone()
         if ended is None or self._ends_when is not None:
-            may_truncate = any(frame[x.flags[2]] is not self._false[x.path] for x in self._deciders)
-            derived = derived_ending(self._deciders, frame, self._ends_when == "any", may_truncate)
+            may_truncate = any(
+                time_step[x.truncated] is not self._false[x.path] for x in self._deciders
+            )
+            derived = derived_ending(
+                self._deciders, time_step, self._ends_when == "any", may_truncate
+            )
             ended, cut = _either(ended, derived[0]), _either(cut, derived[1])
         if self._max_steps is not None:
             cut = _either(cut, rules.out_of_time(self.clock.steps, self._max_steps))
-        frame[done], frame[terminated], frame[truncated] = complete_flags(
+        time_step[done], time_step[terminated], time_step[truncated] = complete_flags(
             None, ended, cut, self._false[ROOT]
         )
 
-    def _draw(self, masks: Masks) -> Frame:
+    def _reset(self, masks: Masks) -> TimeStep:
         start, old, clock = self._start, self.status, self.clock
         self._may_start_done = False
         rows = masks.given.get(ROOT)
@@ -273,11 +285,11 @@ class LivesEngine(Engine):
                 clock.spawns = clock.spawns + agents.any(-2)
                 clock.enter(f"spawn {level.path}")
                 self._call_spawn(level, agents)
-        frame = {**status, **self._seen_after_reset(masks)}
-        self.current = self.status = frame
-        return frame
+        time_step = {**status, **self._seen_after_reset(masks)}
+        self.current = self.status = time_step
+        return time_step
 
-    def _declared_start(self, result: Frame, masks: Masks) -> Frame:
+    def _declared_start(self, result: TimeStep, masks: Masks) -> TimeStep:
         """The start of an episode as `on_reset` described it. A spawning agent is always alive."""
         start, (done, terminated, _) = dict(self._start), self._root.flags
         for level in self._levels:
@@ -289,27 +301,27 @@ class LivesEngine(Engine):
             self._may_start_done = True
         return start
 
-    def _observe(self) -> Frame:
+    def _observe(self) -> TimeStep:
         self.clock.enter("observe")
-        frame = self._readers["observe"].read(self._hooks.observe())
-        if len(frame) != len(self._seen):
-            self._readers["observe"].require(frame, self._seen)
-        return frame
+        time_step = self._readers["observe"].read(self._hooks.observe())
+        if len(time_step) != len(self._seen):
+            self._readers["observe"].require(time_step, self._seen)
+        return time_step
 
-    def _check_step_result(self, result: Frame) -> None:
+    def _check_step_result(self, result: TimeStep) -> None:
         self._readers["on_step"].require(result, self.layout.rewards)
         # Whether these keys are there decides a rule, so they can't come and go.
         for key in result.keys() ^ self._result_keys if self._result_keys else ():
-            if key[-1] == SPAWN or key == self._root.flags[1]:
+            if key[-1] == SPAWN or key == self._root.terminated:
                 raise ContractError(f"on_step must return {show(key)} on every step or on none.")
         self._result_keys = set(result)
 
     def _hook_readers(self) -> dict[str, HookReader]:
         layout, flags = self.layout, self.layout.flags
-        endings = {key: flags[key] for x in layout.tree.levels.values() for key in x.flags[1:]}
+        endings = {key: flags[key] for x in layout.tree.levels.values() for key in x.causes}
         spawns = {(*x.path, SPAWN): flags[x.done] for x in self._levels if x.spawns}
         start = {x.alive: flags[x.done] for x in self._levels}
-        start[self._root.flags[1]] = flags[self._root.done]
+        start[self._root.terminated] = flags[self._root.done]
         specs = {
             "on_reset": start,
             "on_step": {**layout.rewards, **endings, **spawns},

@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from marl_envs.core.errors import ContractError, suggest
-from marl_envs.core.keys import DONE, OBSERVATION, Frame, Key, nested_key, show
+from marl_envs.core.keys import DONE, OBSERVATION, Key, TimeStep, nested_key, show
 from marl_envs.core.layout import Specs
 from marl_envs.core.validation import Form, conform, form_of
 
@@ -40,19 +40,21 @@ class HookReader:
             entry.key, entry.form = key, form_of(spec, device)
         self._groups = groups
 
-    def read(self, result: Any) -> Frame:
+    def read(self, result: Any) -> TimeStep:
         if type(result) is not dict and not isinstance(result, Mapping | TensorDictBase):
             raise ContractError(f"{self._source}expected a dict; got {type(result).__name__}.")
-        frame: Frame = {}
-        self._collect(result.items(), self._root, frame)
-        return frame
+        time_step: TimeStep = {}
+        self._collect(result.items(), self._root, time_step)
+        return time_step
 
-    def require(self, frame: Frame, required: Iterable[Key]) -> None:
+    def require(self, time_step: TimeStep, required: Iterable[Key]) -> None:
         for key in required:
-            if key not in frame:
+            if key not in time_step:
                 raise ContractError(f"{self._source}{show(key)} is missing.")
 
-    def _collect(self, items: Iterable[tuple[Any, Any]], parent: _Entry, frame: Frame) -> None:
+    def _collect(
+        self, items: Iterable[tuple[Any, Any]], parent: _Entry, time_step: TimeStep
+    ) -> None:
         for name, value in items:
             entry = parent.parts.get(name) or self._nested(parent, name)
             if type(value) is Tensor and entry.key in self._groups:
@@ -60,15 +62,15 @@ class HookReader:
             if entry.form is not None:
                 if type(value) is not Tensor and isinstance(value, bool | int | float):
                     value = torch.full(entry.form[0], value, device=entry.form[2])
-                frame[entry.key] = conform(
+                time_step[entry.key] = conform(
                     value, entry.key, entry.form, ContractError, self._source
                 )
             elif type(value) is dict or isinstance(value, Mapping | TensorDictBase):
-                self._collect(value.items(), entry, frame)
+                self._collect(value.items(), entry, time_step)
             elif entry.key in self._groups:
-                self._collect([(OBSERVATION, value)], entry, frame)
+                self._collect([(OBSERVATION, value)], entry, time_step)
             elif 0 in entry.parts and isinstance(value, list | tuple):
-                self._collect(enumerate(value), entry, frame)
+                self._collect(enumerate(value), entry, time_step)
             else:
                 kind = "a list by agent" if 0 in entry.parts else f"a dict of {list(entry.parts)}"
                 raise ContractError(

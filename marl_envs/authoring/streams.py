@@ -70,7 +70,7 @@ class RowClock(NotState):
     def state(self) -> dict[str, Tensor]:
         return dict(zip(("keys", "episodes", "steps", "spawns"), self.terms(), strict=True))
 
-    def adopt(self, state: dict[str, Tensor]) -> None:
+    def load_state(self, state: dict[str, Tensor]) -> None:
         self._keys, self.episodes, self.steps, self.spawns = (state[name] for name in self.state())
 
     def enter(self, hook: str) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchrl.data import NonTensor
 
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import STEP, Frame, Key
+from marl_envs.core.keys import STEP, Key, TimeStep
 from marl_envs.core.layout import Layout, Specs
 from marl_envs.env.packing import cloner
 
@@ -82,22 +82,22 @@ class Region:
     """Some tensors in shared memory."""
 
     def __init__(self, memory: Tensor, places: dict[Key, Place], shard: int | None) -> None:
-        self.views: Frame = {}
+        self.views: TimeStep = {}
         for key, (offset, shape, dtype) in places.items():
             view = memory[offset : offset + shape.numel() * dtype.itemsize].view(dtype).view(shape)
             self.views[key] = view if shard is None else view[shard]
         self._targets = tuple(self.views.values())
-        self._written: Frame = {}
+        self._written: TimeStep = {}
         self._clone = cloner(view.shape for view in self._targets)
 
-    def write(self, frame: Frame) -> None:
-        """For a region's only writer. A frame's tensors never change, so repeats are skipped."""
-        written, self._written = self._written, frame
+    def write(self, time_step: TimeStep) -> None:
+        """For a region's only writer. Tensors never change, so repeats are skipped."""
+        written, self._written = self._written, time_step
         for key, view in self.views.items():
-            if frame[key] is not written.get(key):
-                view.copy_(frame[key])
+            if time_step[key] is not written.get(key):
+                view.copy_(time_step[key])
 
-    def read(self) -> Frame:
+    def read(self) -> TimeStep:
         return dict(zip(self.views, self._clone(self._targets), strict=True))
 
 
@@ -108,12 +108,12 @@ class Buffers:
         self._map, whole = memory, torch.frombuffer(memory, dtype=torch.uint8)
         self._actions = Region(whole, plan.actions, shard).views
         self.after = Region(whole, plan.after, shard)
-        self.first = Region(whole, plan.first, shard)  # always each shard's current frame
+        self.first = Region(whole, plan.first, shard)  # always each shard's current time step
         self._optional = Region(whole, plan.optional, shard).views
         self._present = plan.present + (shard or 0) * len(plan.optional)
         self._shards = (plan.size - plan.present) // len(plan.optional)
 
-    def write_inputs(self, inputs: Frame, shards: list[int] | None) -> None:
+    def write_inputs(self, inputs: TimeStep, shards: list[int] | None) -> None:
         """For `shards`, or for all. The others may be reading theirs."""
         present, start = bytes([key in inputs for key in self._optional]), self._present
         views = {**self._actions, **{key: x for key, x in self._optional.items() if key in inputs}}
@@ -128,7 +128,7 @@ class Buffers:
         for key, view in views.items():
             view.index_copy_(0, index, inputs[key].cpu().index_select(0, index))
 
-    def read_inputs(self) -> Frame:
+    def read_inputs(self) -> TimeStep:
         """Views, which the next step overwrites."""
         inputs = dict(self._actions)
         for at, (key, view) in enumerate(self._optional.items(), self._present):
@@ -136,7 +136,7 @@ class Buffers:
                 inputs[key] = view
         return inputs
 
-    def write_results(self, after: Frame | None, first: Frame) -> None:
+    def write_results(self, after: TimeStep | None, first: TimeStep) -> None:
         if after is not None:
             self.after.write(after)
         self.first.write(first)

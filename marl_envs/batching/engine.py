@@ -22,7 +22,7 @@ from marl_envs.core.engine import (
     with_frozen_rows,
 )
 from marl_envs.core.errors import InputError, WorkerError
-from marl_envs.core.keys import FAULTED, Frame
+from marl_envs.core.keys import FAULTED, TimeStep
 from marl_envs.core.layout import flag_spec
 from marl_envs.core.masks import Masks, align, automatic_masks, cut_short, pick
 from marl_envs.core.pending import Sent, Workers
@@ -30,7 +30,7 @@ from marl_envs.core.seeding import Seeding
 from marl_envs.snapshot.layers import Span
 
 # A step's result, the next input if anything was reset, and the rows that took part.
-_Stepped = tuple[Frame, Frame | None, Tensor | None]
+_Stepped = tuple[TimeStep, TimeStep | None, Tensor | None]
 
 
 class _ShardWorkers(Workers):
@@ -68,7 +68,7 @@ class BatchEngine(Engine):
         self.recovery = Recovery(transport, max_restarts)
         self.workers = _ShardWorkers(transport)
         self.current = {}
-        self._before: Frame = {}
+        self._before: TimeStep = {}
         self._woken: set[int] = set()  # by the latest step that each was sent
         # Shards whose episodes were lost, until a step has said so or a reset has replaced them.
         self._lost: set[int] = set()
@@ -86,52 +86,54 @@ class BatchEngine(Engine):
     def move_to(self, device: torch.device) -> None:
         layouts = self.transport.layouts
         self.layout = self.transport.layout = layout = layouts[0].stacked(layouts, device)
-        self._sound: Frame = {}
+        self._healthy: TimeStep = {}
         if self.transport.survives and (FAULTED,) not in layout.observations:
             spec = flag_spec(layout.tree.row_shape, device)
             self.layout = replace(layout, observations={**layout.observations, (FAULTED,): spec})
-            self._sound = {(FAULTED,): spec.zero()}
+            self._healthy = {(FAULTED,): spec.zero()}
         self._sent = Sent(self.workers, self.layout)
         self.current = {key: value.to(device) for key, value in self.current.items()}
 
-    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
+    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
         calls = self._reset_calls(masks, args)
         old, self.current = self.current, {}
-        frame = self.transport.refresh("reset", calls)
+        time_step = self.transport.refresh("reset", calls)
         if lost := self.recovery.recover():
-            frame = self.transport.refresh("reset", {})
+            time_step = self.transport.refresh("reset", {})
             self._lost, self._ahead = self._lost | lost, self._ahead | lost
-        frame.update(self._sound)
+        time_step.update(self._healthy)
         if masks is None:
             self._lost, self._ahead = set(), set()
         elif self._ahead or self.workers.pending or self.workers.failed:
             rows = masks.rows()
-            frame = {key: pick(align(rows, x.shape), x, old[key]) for key, x in frame.items()}
+            time_step = {
+                key: pick(align(rows, x.shape), x, old[key]) for key, x in time_step.items()
+            }
             whole = self._by_shard(masks.whole_rows())
             self._ahead = {index for index in self._ahead if whole[index] < self._rows_each}
             self._lost &= self._ahead
-        self.current = frame
-        return frame
+        self.current = time_step
+        return time_step
 
-    def step(self, inputs: Frame, active: Tensor | None) -> Frame:
-        self.current = self._step(inputs, active, then_reset=False)[0]
+    def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
+        self.current = self._step(inputs, step_mask, then_reset=False)[0]
         return self.current
 
-    def step_and_reset(self, inputs: Frame, active: Tensor | None) -> Outcome:
-        return self._outcome(*self._step(inputs, active, then_reset=True))
+    def step_and_reset(self, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
+        return self._outcome(*self._step(inputs, step_mask, then_reset=True))
 
-    def send(self, inputs: Frame, active: Tensor | None, chosen: list[int]) -> None:
-        woken = self._stepping(active)
+    def send(self, inputs: TimeStep, step_mask: Tensor | None, chosen: list[int]) -> None:
+        woken = self._stepping(step_mask)
         self.transport.send(inputs, woken, then_reset=True)
         self._woken = self._woken.difference(chosen).union(woken)
-        self._sent.add(chosen, {}, active)
+        self._sent.add(chosen, {}, step_mask)
 
     def receive(self, chosen: list[int]) -> Outcome:
-        active = self._sent.take(chosen)[1]
+        step_mask = self._sent.take(chosen)[1]
         woken = [index for index in chosen if index in self._woken and index not in self._lost]
         self._before, self.current = self.current, {}
         after, first = self.transport.receive(woken)
-        return self._outcome(*self._completed(after, first, active, woken, chosen, True))
+        return self._outcome(*self._completed(after, first, step_mask, woken, chosen, True))
 
     def seed(self, seeding: Seeding) -> None:
         seedings = [seeding.of_child(index, self._rows_each) for index in range(self._count)]
@@ -171,8 +173,8 @@ class BatchEngine(Engine):
     def load(self, spans: list[Span]) -> None:
         shards = range(self._count)
         calls: Calls = {i: ([span.share(i, self._count) for span in spans],) for i in shards}
-        frame = self.transport.refresh("load", calls)
-        self.current = {**frame, **self._sound} if spans[-1].was_reset else {}
+        time_step = self.transport.refresh("load", calls)
+        self.current = {**time_step, **self._healthy} if spans[-1].was_reset else {}
         if self.transport.survives and self.layout.options:
             self.recovery.note_options(self.next_options(), ~self.layout.step_mask_spec.zero())
 
@@ -182,18 +184,18 @@ class BatchEngine(Engine):
     def close(self) -> None:
         self.transport.close()
 
-    def _step(self, inputs: Frame, active: Tensor | None, then_reset: bool) -> _Stepped:
-        woken = self._stepping(active)
+    def _step(self, inputs: TimeStep, step_mask: Tensor | None, then_reset: bool) -> _Stepped:
+        woken = self._stepping(step_mask)
         # Empty until the step is through, so that an exception leaves the batch in need of a reset.
         self._before, self.current = self.current or self._before, {}
         after, first = self.transport.step(inputs, woken, then_reset)
-        return self._completed(after, first, active, woken, self._everyone, then_reset)
+        return self._completed(after, first, step_mask, woken, self._everyone, then_reset)
 
     def _completed(
         self,
-        after: Frame,
-        first: Frame | None,
-        active: Tensor | None,
+        after: TimeStep,
+        first: TimeStep | None,
+        step_mask: Tensor | None,
         woken: Collection[int],
         reporting: Collection[int],
         then_reset: bool,
@@ -204,8 +206,8 @@ class BatchEngine(Engine):
         if lost or self._ahead:
             self._lost = lost.difference(reporting)
             lost -= self._lost
-            if active is not None:
-                counts = self._by_shard(active)
+            if step_mask is not None:
+                counts = self._by_shard(step_mask)
                 partly = {i for i in self._ahead - lost if 0 < counts[i] < self._rows_each}
             self._ahead = self._ahead.difference(woken, lost) | self._lost | partly
             if not then_reset:
@@ -214,26 +216,28 @@ class BatchEngine(Engine):
             first = self.transport.refresh("reset", {})
         if len(woken) < self._count or partly:
             moved = self.workers.rows(layout, {*woken, *lost} - partly)
-            if partly and moved is not None and active is not None:
-                moved = moved | active
+            if partly and moved is not None and step_mask is not None:
+                moved = moved | step_mask
             if moved is not None:
                 after = with_frozen_rows(layout, after, self._before, moved)
                 first = first and with_frozen_rows(layout, first, self._before, moved)
-        if self._sound:
-            after.update(self._sound)
-            first = first and {**first, **self._sound}
+        if self._healthy:
+            after.update(self._healthy)
+            first = first and {**first, **self._healthy}
         if not lost:
-            return after, first, active
+            return after, first, step_mask
         faulted = layout.step_mask_spec.zero()
         faulted[sorted(lost)] = True
         invented = cut_short(layout.tree, no_row_stepped(layout, self._before))
         invented[(FAULTED,)] = faulted
         after = {key: pick(align(faulted, x.shape), invented[key], x) for key, x in after.items()}
-        return after, first, None if active is None else active | faulted
+        return after, first, None if step_mask is None else step_mask | faulted
 
-    def _outcome(self, after: Frame, first: Frame | None, active: Tensor | None) -> Outcome:
+    def _outcome(
+        self, after: TimeStep, first: TimeStep | None, step_mask: Tensor | None
+    ) -> Outcome:
         self.current = after if first is None else first
-        masks = None if first is None else automatic_masks(self.layout.tree, after, active)
+        masks = None if first is None else automatic_masks(self.layout.tree, after, step_mask)
         return Outcome(after, self.current, masks)
 
     def _reset_calls(self, masks: Masks | None, args: ResetArgs) -> Calls:
@@ -253,13 +257,13 @@ class BatchEngine(Engine):
                 calls[index] = None if anew else given, ResetArgs(data, own_kwargs[index] | kwargs)
         return calls
 
-    def _stepping(self, active: Tensor | None) -> dict[int, Tensor | None]:
-        """The sound shards with a row to step, each with its mask unless that is all true."""
+    def _stepping(self, step_mask: Tensor | None) -> dict[int, Tensor | None]:
+        """The healthy shards with a row to step, each with its mask unless that is all true."""
         rows = self._everyone
-        if active is not None:
+        if step_mask is not None:
             rows = {
-                index: None if count == self._rows_each else active[index]
-                for index, count in enumerate(self._by_shard(active))
+                index: None if count == self._rows_each else step_mask[index]
+                for index, count in enumerate(self._by_shard(step_mask))
                 if count
             }
         return {i: mask for i, mask in rows.items() if i not in self._lost} if self._lost else rows

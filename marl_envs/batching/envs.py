@@ -14,11 +14,11 @@ from torchrl.envs import EnvBase
 
 from marl_envs.batching.attributes import look_up
 from marl_envs.batching.engine import BatchEngine
-from marl_envs.batching.factories import PackedRecipe, is_shared
+from marl_envs.batching.factories import PackedFactory, is_shared
 from marl_envs.batching.pool import Pool, PoolSettings
 from marl_envs.batching.processes import ProcessPool
 from marl_envs.batching.remote import RemoteTransport
-from marl_envs.batching.shard import Recipe
+from marl_envs.batching.shard import EnvFactory
 from marl_envs.batching.transport import LocalTransport, Transport
 from marl_envs.core import internals
 from marl_envs.core.errors import CallOrderError, InputError, WorkerError, suggest
@@ -55,10 +55,10 @@ class BatchEnv(Env):
             raise InputError(
                 f"{type(self).__name__} has no option {name!r}. {suggest(name, known)}"
             )
-        recipes = _recipes(
+        factories = _each_factory(
             whole_number("The number of envs", n, 1), create_env_fn, create_env_kwargs
         )
-        transport = self._connect(recipes)
+        transport = self._connect(factories)
         try:
             engine = BatchEngine(
                 transport, device and internals.full_device(device), self._max_restarts
@@ -67,17 +67,17 @@ class BatchEnv(Env):
             transport.close()
             raise
         super().__init__(batch_size=engine.layout.batch_size, device=engine.layout.device)
-        self.num_workers = len(recipes)
+        self.num_workers = len(factories)
         self._attach(engine)
 
     @abstractmethod
-    def _connect(self, recipes: list[Recipe]) -> Transport: ...
+    def _connect(self, factories: list[EnvFactory]) -> Transport: ...
 
     @property
     def _batch(self) -> BatchEngine:
-        self._edge.require_open()
-        assert isinstance(self._edge.engine, BatchEngine)
-        return self._edge.engine
+        self._boundary.require_open()
+        assert isinstance(self._boundary.engine, BatchEngine)
+        return self._boundary.engine
 
     def start(self) -> None:
         """Does nothing: the envs start with the batch."""
@@ -105,8 +105,8 @@ class BatchEnv(Env):
             harmless = isinstance(error.__cause__, InputError | CallOrderError | AttributeError)
             raise (error.__cause__ if harmless and error.__cause__ else error) from None
 
-    def _can_draw(self) -> bool:
-        return all(self._batch.call_all("can_draw"))
+    def _can_render(self) -> bool:
+        return all(self._batch.call_all("can_render"))
 
     def _title(self) -> str:
         return f"{type(self).__name__}({self.num_workers})"
@@ -119,8 +119,13 @@ class BatchEnv(Env):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            edge = vars(self).get("_edge")
-            if name.startswith("__") or edge is None or edge.closed or hasattr(type(self), name):
+            boundary = vars(self).get("_boundary")
+            if (
+                name.startswith("__")
+                or boundary is None
+                or boundary.closed
+                or hasattr(type(self), name)
+            ):
                 raise
         return look_up(self._batch, (name,))
 
@@ -135,8 +140,8 @@ class SerialEnv(BatchEnv):
         device: where the batch's data lives; by default, where the envs' does.
     """
 
-    def _connect(self, recipes: list[Recipe]) -> Transport:
-        return LocalTransport([Recipe(x.factory, _own_copy(x.kwargs)) for x in recipes])
+    def _connect(self, factories: list[EnvFactory]) -> Transport:
+        return LocalTransport([EnvFactory(x.factory, _own_copy(x.kwargs)) for x in factories])
 
 
 class RemoteEnv(BatchEnv):
@@ -145,8 +150,8 @@ class RemoteEnv(BatchEnv):
     @property
     def restarts(self) -> list[int]:
         """How often each worker has been restarted."""
-        assert isinstance(self._edge.engine, BatchEngine)
-        return list(self._edge.engine.recovery.restarts)
+        assert isinstance(self._boundary.engine, BatchEngine)
+        return list(self._boundary.engine.recovery.restarts)
 
     def _configure(
         self,
@@ -171,8 +176,8 @@ class RemoteEnv(BatchEnv):
         self.__dict__["_max_restarts"] = most if on_failure == "restart" else None
         self.__dict__["_make_pool"] = partial(pool, settings=settings)
 
-    def _connect(self, recipes: list[Recipe]) -> Transport:
-        packed = [PackedRecipe.of(recipe) for recipe in recipes]
+    def _connect(self, factories: list[EnvFactory]) -> Transport:
+        packed = [PackedFactory.of(factory) for factory in factories]
         return RemoteTransport(len(packed), partial(self._make_pool, packed))
 
 
@@ -240,7 +245,7 @@ def _own_copy(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {name: copy(value) for name, value in kwargs.items()}
 
 
-def _recipes(count: int, factories: Any, kwargs: Any) -> list[Recipe]:
+def _each_factory(count: int, factories: Any, kwargs: Any) -> list[EnvFactory]:
     if callable(factories):
         factories = [factories] * count
     if kwargs is None or isinstance(kwargs, Mapping):
@@ -254,4 +259,4 @@ def _recipes(count: int, factories: Any, kwargs: Any) -> list[Recipe]:
             raise InputError(
                 f"create_env_fn must be a function that makes an env; got {factory!r}."
             )
-    return [Recipe(factory, dict(own)) for factory, own in zip(factories, kwargs, strict=True)]
+    return [EnvFactory(factory, dict(own)) for factory, own in zip(factories, kwargs, strict=True)]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 from torch import Tensor
 
-from marl_envs.batching.shard import Recipe
+from marl_envs.batching.shard import EnvFactory
 from marl_envs.core.errors import InputError
 
 _INHERITED = (
@@ -42,12 +42,12 @@ def _only_here(module: str) -> bool:
     return package != "__main__" and not any(x.find_spec(package, None) for x in sys.meta_path)
 
 
-class PackedRecipe(NamedTuple):
+class PackedFactory(NamedTuple):
     data: bytes
     shared: list[Any]  # left to multiprocessing, which knows how to hand these to a new process
 
     @classmethod
-    def of(cls, recipe: Recipe) -> PackedRecipe:
+    def of(cls, factory: EnvFactory) -> PackedFactory:
         buffer = io.BytesIO()
         shared: list[Any] = []
 
@@ -66,7 +66,7 @@ class PackedRecipe(NamedTuple):
                 return super().reducer_override(value)
 
         try:
-            Pickler(buffer).dump(recipe)
+            Pickler(buffer).dump(factory)
         except Exception as error:
             raise InputError(
                 f"create_env_fn or its kwargs can't be sent to a worker: {error}. "
@@ -74,12 +74,12 @@ class PackedRecipe(NamedTuple):
             ) from error
         return cls(buffer.getvalue(), shared)
 
-    def unpack(self) -> Recipe:
+    def unpack(self) -> EnvFactory:
         shared = self.shared
 
         class Unpickler(pickle.Unpickler):
             def persistent_load(self, index: int) -> Any:
                 return shared[index]
 
-        recipe: Recipe = Unpickler(io.BytesIO(self.data)).load()
-        return recipe
+        factory: EnvFactory = Unpickler(io.BytesIO(self.data)).load()
+        return factory

@@ -12,9 +12,9 @@ import torch
 from torchrl.data import NonTensor
 
 from marl_envs.batching import channel
-from marl_envs.batching.factories import PackedRecipe
+from marl_envs.batching.factories import PackedFactory
 from marl_envs.batching.shard import Shard
-from marl_envs.core.keys import STEP, Frame
+from marl_envs.core.keys import STEP, TimeStep
 
 
 class Failure(NamedTuple):
@@ -36,22 +36,22 @@ class Failure(NamedTuple):
 class Tensors(Protocol):
     """The way that a shard's tensors take. Messages carry the rest."""
 
-    def read_inputs(self) -> Frame: ...
+    def read_inputs(self) -> TimeStep: ...
 
-    def write_results(self, after: Frame | None, first: Frame) -> None: ...
+    def write_results(self, after: TimeStep | None, first: TimeStep) -> None: ...
 
 
 class Host:
     tensors: Tensors
 
-    def __init__(self, recipe: PackedRecipe, threads: int, dtype: torch.dtype) -> None:
+    def __init__(self, factory: PackedFactory, threads: int, dtype: torch.dtype) -> None:
         torch.set_num_threads(threads)
         torch.set_default_dtype(dtype)
         # Forked workers would otherwise all draw the same numbers from the global generators.
         torch.default_generator.seed()
         np.random.seed()
         random.seed()
-        self.shard = Shard(recipe.unpack())
+        self.shard = Shard(factory.unpack())
         outputs = self.shard.engine.layout.outputs
         self._loose = [key for key, spec in outputs.items() if isinstance(spec, NonTensor)]
 
@@ -66,19 +66,19 @@ class Host:
         except Exception as error:
             return channel.framed(Failure.of(error))
 
-    def step(self, loose: Frame, then_reset: bool) -> tuple[bool, Frame, Frame]:
-        """`loose`, and the frames returned, have the values that are no tensors."""
+    def step(self, loose: TimeStep, then_reset: bool) -> tuple[bool, TimeStep, TimeStep]:
+        """`loose`, and the time steps returned, have the values that are no tensors."""
         inputs = {**self.tensors.read_inputs(), **loose}
-        active = inputs.pop((STEP,), None)
-        active = None if active is None or active.all() else active.clone()
-        after, first, masks = self.shard.step(inputs, active, then_reset)
+        step_mask = inputs.pop((STEP,), None)
+        step_mask = None if step_mask is None or step_mask.all() else step_mask.clone()
+        after, first, masks = self.shard.step(inputs, step_mask, then_reset)
         self.tensors.write_results(after, first)
         return masks is not None, self._loose_part(after), self._loose_part(first)
 
-    def reset(self, *args: Any) -> Frame:
+    def reset(self, *args: Any) -> TimeStep:
         return self._publish(self.shard.reset(*args))
 
-    def load(self, *args: Any) -> Frame:
+    def load(self, *args: Any) -> TimeStep:
         return self._publish(self.shard.load(*args))
 
     def attribute(self, path: tuple[str, ...]) -> Any:
@@ -90,13 +90,13 @@ class Host:
                 return value
         return stays_in_worker
 
-    def _publish(self, current: Frame) -> Frame:
+    def _publish(self, current: TimeStep) -> TimeStep:
         if current:
             self.tensors.write_results(None, current)
         return self._loose_part(current)
 
-    def _loose_part(self, frame: Frame) -> Frame:
-        return {key: frame[key] for key in self._loose if key in frame}
+    def _loose_part(self, time_step: TimeStep) -> TimeStep:
+        return {key: time_step[key] for key in self._loose if key in time_step}
 
 
 def stays_in_worker() -> None:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from marl_envs.batching import channel, worker
-from marl_envs.batching.factories import PackedRecipe
+from marl_envs.batching.factories import PackedFactory
 from marl_envs.core.errors import InputError, suggest
 
 _MAIN_GUARD = re.compile(r"""__name__\s*[!=]=\s*["']__main__|__main__["']\s*[!=]=\s*__name__""")
@@ -30,7 +30,7 @@ class Handle(NamedTuple):
     lifeline: socket.socket  # The worker lives only while this is open.
 
 
-def launch(index: int, recipe: PackedRecipe, method: str | None, threads: int) -> Handle:
+def launch(index: int, factory: PackedFactory, method: str | None, threads: int) -> Handle:
     context = _context(method)
     ours, theirs = zip(socket.socketpair(), socket.socketpair(), strict=True)
     for end in *ours, *theirs:
@@ -40,7 +40,7 @@ def launch(index: int, recipe: PackedRecipe, method: str | None, threads: int) -
     # No daemon: a worker may have workers of its own.
     process = context.Process(
         target=worker.main,
-        args=(*theirs, list(ours) if forked else [], index, recipe, settings),
+        args=(*theirs, list(ours) if forked else [], index, factory, settings),
         name=f"marl_envs worker {index}",
     )
     with theirs[0], theirs[1], contextlib.nullcontext() if forked else _without_unguarded_main():

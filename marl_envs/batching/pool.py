@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from marl_envs.batching import channel
 from marl_envs.batching.buffers import Buffers, Plan
-from marl_envs.batching.factories import PackedRecipe
+from marl_envs.batching.factories import PackedFactory
 from marl_envs.batching.host import Failure
 from marl_envs.core.errors import WorkerError
 
@@ -39,8 +39,8 @@ class Ticket:
 class Pool(ABC):
     """A worker has one message at a time. Subclasses start workers and carry the messages."""
 
-    def __init__(self, recipes: Sequence[PackedRecipe], settings: PoolSettings) -> None:
-        self._recipes, self._settings = recipes, settings
+    def __init__(self, factories: Sequence[PackedFactory], settings: PoolSettings) -> None:
+        self._factories, self._settings = factories, settings
         self.dead: dict[int, WorkerError] = {}
         self.rows_each = 0  # once it is known
         self._owed: dict[int, Ticket] = {}

@@ -14,16 +14,16 @@ from multiprocessing.util import Finalize
 
 from marl_envs.batching import channel
 from marl_envs.batching.buffers import Buffers, Plan, allocate
-from marl_envs.batching.factories import PackedRecipe
+from marl_envs.batching.factories import PackedFactory
 from marl_envs.batching.launch import Handle, launch, stop
 from marl_envs.batching.pool import INTERRUPTED, Pool, PoolSettings
 
 
 class ProcessPool(Pool):
     def __init__(
-        self, recipes: Sequence[PackedRecipe], settings: PoolSettings, start_method: str | None
+        self, factories: Sequence[PackedFactory], settings: PoolSettings, start_method: str | None
     ) -> None:
-        super().__init__(recipes, settings)
+        super().__init__(factories, settings)
         self._start_method = start_method
         self._handles: dict[int, Handle] = {}  # of the living
         self._poll = select.poll()
@@ -53,7 +53,7 @@ class ProcessPool(Pool):
             self._release()
 
     def _launch(self, index: int) -> None:
-        handle = launch(index, self._recipes[index], self._start_method, self._settings.threads)
+        handle = launch(index, self._factories[index], self._start_method, self._settings.threads)
         self._handles[index], self._index_of[handle.connection.fileno()] = handle, index
         self._poll.register(handle.connection, select.POLLIN)
 

@@ -16,7 +16,7 @@ from marl_envs.batching.buffers import Region, plan_for
 from marl_envs.batching.pool import Pool, Ticket
 from marl_envs.batching.transport import Calls, Transport
 from marl_envs.core.errors import CallOrderError, WorkerError
-from marl_envs.core.keys import STEP, Frame
+from marl_envs.core.keys import STEP, TimeStep
 from marl_envs.core.layout import Layout
 
 
@@ -44,7 +44,7 @@ class RemoteTransport(Transport):
         inputs = {**layout.actions, **layout.optional_inputs}
         self._loose_inputs = [key for key, spec in inputs.items() if isinstance(spec, NonTensor)]
         self._has_loose = bool(self._loose_inputs) or len(plan.after) < len(layout.outputs)
-        self._loose_current: list[Frame] = [{} for _ in range(self._count)]
+        self._loose_current: list[TimeStep] = [{} for _ in range(self._count)]
 
     def call(self, method: str, calls: Calls) -> list[Any]:
         if method == "seed" and len(calls) == self._count:
@@ -58,7 +58,7 @@ class RemoteTransport(Transport):
         self._note_failures(tickets)
         return [ticket.reply for ticket in tickets.values()]
 
-    def refresh(self, method: str, calls: Calls) -> Frame:
+    def refresh(self, method: str, calls: Calls) -> TimeStep:
         self._cut = False
         for index, loose in zip(calls, self.call(method, calls), strict=True):
             self._loose_current[index] = loose or self._loose_current[index]
@@ -66,8 +66,8 @@ class RemoteTransport(Transport):
         return self._read(self._buffers.first, self._loose_current)
 
     def step(
-        self, inputs: Frame, rows: dict[int, Tensor | None], then_reset: bool
-    ) -> tuple[Frame, Frame | None]:
+        self, inputs: TimeStep, rows: dict[int, Tensor | None], then_reset: bool
+    ) -> tuple[TimeStep, TimeStep | None]:
         if self._cut:
             self._require_workers(rows, patient=False)
             self._cut = False
@@ -81,7 +81,7 @@ class RemoteTransport(Transport):
             raise
         return self.receive(rows)
 
-    def send(self, inputs: Frame, rows: dict[int, Tensor | None], then_reset: bool) -> None:
+    def send(self, inputs: TimeStep, rows: dict[int, Tensor | None], then_reset: bool) -> None:
         self._require_workers(rows, self.survives)
         if any(mask is not None for mask in rows.values()):
             inputs = {**inputs, (STEP,): self._step_mask(rows)}
@@ -99,7 +99,7 @@ class RemoteTransport(Transport):
         self._pool.wait(busy.values(), self.survives, least - len(shards) + len(busy))
         return [index for index in shards if index not in busy or not busy[index].open]
 
-    def receive(self, shards: Collection[int]) -> tuple[Frame, Frame | None]:
+    def receive(self, shards: Collection[int]) -> tuple[TimeStep, TimeStep | None]:
         tickets = {index: self._steps.pop(index) for index in shards if index in self._steps}
         loose_after, was_reset = list(self._loose_current), False
         for index, ticket in tickets.items():
@@ -172,10 +172,10 @@ class RemoteTransport(Transport):
                 mask[index] = own
         return mask
 
-    def _read(self, region: Region, loose: list[Frame]) -> Frame:
-        frame = region.read()
+    def _read(self, region: Region, loose: list[TimeStep]) -> TimeStep:
+        time_step = region.read()
         if self.layout.device.type != "cpu":
-            frame = {key: value.to(self.layout.device) for key, value in frame.items()}
+            time_step = {key: value.to(self.layout.device) for key, value in time_step.items()}
         for key in loose[0] if all(loose) else ():
-            frame[key] = torch.stack([own[key] for own in loose])
-        return frame
+            time_step[key] = torch.stack([own[key] for own in loose])
+        return time_step

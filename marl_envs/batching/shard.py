@@ -11,38 +11,38 @@ from torchrl.envs import EnvBase
 
 from marl_envs.core.engine import Layers, Outcome, ResetArgs
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import Frame, Key
+from marl_envs.core.keys import Key, TimeStep
 from marl_envs.core.masks import Masks
 from marl_envs.core.seeding import Seeding
 from marl_envs.env.base import Env, require_env
 from marl_envs.env.link import engine_of
-from marl_envs.env.render import can_draw
+from marl_envs.env.render import can_render
 from marl_envs.snapshot.layers import Span, save_layers
 
 
-class Recipe(NamedTuple):
+class EnvFactory(NamedTuple):
     factory: Callable[..., EnvBase] | EnvBase
     kwargs: dict[str, Any]
 
 
 class Shard:
-    def __init__(self, recipe: Recipe) -> None:
-        factory, kwargs = recipe
-        made = factory if isinstance(factory, EnvBase) else factory(**kwargs)
+    def __init__(self, factory: EnvFactory) -> None:
+        create, kwargs = factory
+        made = create if isinstance(create, EnvBase) else create(**kwargs)
         self.env = require_env(made, "What create_env_fn returns")
         self.engine = engine_of(self.env)
 
-    def reset(self, given: dict[Key, Tensor] | None, args: ResetArgs) -> Frame:
+    def reset(self, given: dict[Key, Tensor] | None, args: ResetArgs) -> TimeStep:
         masks = None if given is None else Masks(self.engine.layout.tree, self._here(given))
         return self.engine.reset(masks, ResetArgs(self._here(args.data), args.kwargs))
 
-    def step(self, inputs: Frame, active: Tensor | None, then_reset: bool) -> Outcome:
+    def step(self, inputs: TimeStep, step_mask: Tensor | None, then_reset: bool) -> Outcome:
         inputs = self._here(inputs)
-        if active is not None:
-            active = active.to(self.engine.layout.device)
+        if step_mask is not None:
+            step_mask = step_mask.to(self.engine.layout.device)
         if then_reset:
-            return self.engine.step_and_reset(inputs, active)
-        after = self.engine.step(inputs, active)
+            return self.engine.step_and_reset(inputs, step_mask)
+        after = self.engine.step(inputs, step_mask)
         return Outcome(after, after, None)
 
     def seed(self, seeding: Seeding) -> None:
@@ -60,7 +60,7 @@ class Shard:
     def save(self) -> Layers:
         return save_layers(self.engine)
 
-    def load(self, spans: list[Span]) -> Frame:
+    def load(self, spans: list[Span]) -> TimeStep:
         self.engine.load(spans)
         return self.engine.current
 
@@ -75,11 +75,11 @@ class Shard:
     def is_ours(self) -> bool:
         return isinstance(self.env, Env)
 
-    def can_draw(self) -> bool:
-        return can_draw(self.env)
+    def can_render(self) -> bool:
+        return can_render(self.env)
 
     def render(self, row: int, kwargs: dict[str, Any]) -> Any:
-        if self.is_ours() or self.can_draw():
+        if self.is_ours() or self.can_render():
             return self.env.render(row, **kwargs)
         if self.env.batch_size.numel() > 1:
             raise InputError(f"{type(self.env).__name__} has many rows; call render() with none.")

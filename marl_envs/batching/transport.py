@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marl_envs.batching.shard import Recipe, Shard
+from marl_envs.batching.shard import EnvFactory, Shard
 from marl_envs.core.engine import Outcome
 from marl_envs.core.errors import InputError, WorkerError
-from marl_envs.core.keys import Frame, Key
+from marl_envs.core.keys import Key, TimeStep
 from marl_envs.core.layout import Layout
 
 # The arguments of one call, for each shard that takes part.
@@ -35,17 +35,17 @@ class Transport(ABC):
         """Call a method of `Shard`."""
 
     @abstractmethod
-    def refresh(self, method: str, calls: Calls) -> Frame:
-        """Have some shards "reset" or "load", and return the current frame of all."""
+    def refresh(self, method: str, calls: Calls) -> TimeStep:
+        """Have some shards "reset" or "load", and return the current time step of all."""
 
     def step(
-        self, inputs: Frame, rows: dict[int, Tensor | None], then_reset: bool
-    ) -> tuple[Frame, Frame | None]:
+        self, inputs: TimeStep, rows: dict[int, Tensor | None], then_reset: bool
+    ) -> tuple[TimeStep, TimeStep | None]:
         self.send(inputs, rows, then_reset)
         return self.receive(rows)
 
     @abstractmethod
-    def send(self, inputs: Frame, rows: dict[int, Tensor | None], then_reset: bool) -> None:
+    def send(self, inputs: TimeStep, rows: dict[int, Tensor | None], then_reset: bool) -> None:
         """Start a step of the shards in `rows`, each with its mask."""
 
     def ready(self, shards: list[int], least: int) -> list[int]:
@@ -53,7 +53,7 @@ class Transport(ABC):
         return list(shards)
 
     @abstractmethod
-    def receive(self, shards: Collection[int]) -> tuple[Frame, Frame | None]:
+    def receive(self, shards: Collection[int]) -> tuple[TimeStep, TimeStep | None]:
         """The result, and the next input if anything was reset. Other shards' rows are junk."""
 
     def take_failures(self) -> dict[int, WorkerError]:
@@ -73,12 +73,12 @@ class LocalTransport(Transport):
 
     in_process = True
 
-    def __init__(self, recipes: Sequence[Recipe]) -> None:
+    def __init__(self, factories: Sequence[EnvFactory]) -> None:
         self._shards: list[Shard] = []
         self._outcomes: dict[int, Outcome] = {}  # until they are received
         try:
-            self._shards.extend(Shard(recipe) for recipe in recipes)
-            if len({id(shard.env) for shard in self._shards}) < len(recipes):
+            self._shards.extend(Shard(factory) for factory in factories)
+            if len({id(shard.env) for shard in self._shards}) < len(factories):
                 raise InputError("create_env_fn must make a new env each time; it gave one twice.")
         except BaseException:
             self.close()
@@ -101,20 +101,20 @@ class LocalTransport(Transport):
                 raise
         return results
 
-    def refresh(self, method: str, calls: Calls) -> Frame:
+    def refresh(self, method: str, calls: Calls) -> TimeStep:
         self.call(method, calls)
-        frames = [shard.engine.current for shard in self._shards]
-        return self._stack(frames, self.layout.observed) if all(frames) else {}
+        time_steps = [shard.engine.current for shard in self._shards]
+        return self._stack(time_steps, self.layout.observed) if all(time_steps) else {}
 
-    def send(self, inputs: Frame, rows: dict[int, Tensor | None], then_reset: bool) -> None:
+    def send(self, inputs: TimeStep, rows: dict[int, Tensor | None], then_reset: bool) -> None:
         split = {key: value.unbind(0) for key, value in inputs.items()}
         calls = {
-            index: ({key: parts[index] for key, parts in split.items()}, active, then_reset)
-            for index, active in rows.items()
+            index: ({key: parts[index] for key, parts in split.items()}, step_mask, then_reset)
+            for index, step_mask in rows.items()
         }
         self._outcomes.update(zip(rows, self.call("step", calls), strict=True))
 
-    def receive(self, shards: Collection[int]) -> tuple[Frame, Frame | None]:
+    def receive(self, shards: Collection[int]) -> tuple[TimeStep, TimeStep | None]:
         outcomes = {index: self._outcomes.pop(index) for index in shards}
         engines = [shard.engine for shard in self._shards]
         after = [
@@ -132,8 +132,10 @@ class LocalTransport(Transport):
         for shard in self._shards:
             shard.close()
 
-    def _stack(self, frames: list[Frame], keys: Iterable[Key]) -> Frame:
+    def _stack(self, time_steps: list[TimeStep], keys: Iterable[Key]) -> TimeStep:
         device = self.layout.device
         if any(layout.device != device for layout in self.layouts):
-            frames = [{key: frame[key].to(device) for key in keys} for frame in frames]
-        return {key: torch.stack([frame[key] for frame in frames]) for key in keys}
+            time_steps = [
+                {key: time_step[key].to(device) for key in keys} for time_step in time_steps
+            ]
+        return {key: torch.stack([time_step[key] for time_step in time_steps]) for key in keys}

@@ -15,7 +15,7 @@ import torch
 
 from marl_envs.batching import channel
 from marl_envs.batching.buffers import Buffers, Plan
-from marl_envs.batching.factories import PackedRecipe
+from marl_envs.batching.factories import PackedFactory
 from marl_envs.batching.host import Failure, Host
 
 
@@ -32,7 +32,7 @@ def main(
     lifeline: socket.socket,
     parents_ends: list[socket.socket],
     index: int,
-    recipe: PackedRecipe,
+    factory: PackedFactory,
     settings: Settings,
 ) -> None:
     for end in parents_ends:
@@ -43,7 +43,7 @@ def main(
     os.environ.update(settings.environment)
     with contextlib.suppress(EOFError, ConnectionError):  # The parent is gone.
         try:
-            host = Host(recipe, settings.threads, settings.dtype)
+            host = Host(factory, settings.threads, settings.dtype)
         except Exception as error:
             connection.sendall(channel.framed(Failure.of(error)))
             return

@@ -25,7 +25,7 @@ def run_episodes(env: Env, args: argparse.Namespace, summary: dict[str, Any]) ->
     if args.out is None and args.timeline is None:
         result = evaluate(env, None, args.episodes, args.seed, max_steps=limit)
     else:
-        layout, quota = env._edge.layout, Quota.of(args.episodes, None, limit)
+        layout, quota = env._boundary.layout, Quota.of(args.episodes, None, limit)
         tally = Tally(layout, args.episodes, progress=None)
         saving = _staged(args.out, args.force) if args.out else contextlib.nullcontext()
         with saving as folder, policy_seeded(args.seed):

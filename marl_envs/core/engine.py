@@ -1,4 +1,4 @@
-"""The protocol that every layer speaks: masked reset and masked step, over frames."""
+"""The protocol that every layer speaks: masked reset and masked step, over time steps."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from marl_envs.core.errors import ContractError, InputError
-from marl_envs.core.keys import Frame, Key
+from marl_envs.core.keys import Key, TimeStep
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, align, automatic_masks, finished_starts, pick
 from marl_envs.core.pending import Workers
 from marl_envs.core.seeding import Seeding
 from marl_envs.core.state import NotState, Rows, State
 
-MOST_DRAWS = 100
+MOST_RESETS = 100
 # A snapshot's layers, from the inside out. Each has a part for every copy of that layer.
 Layers = list[list[dict[str, Any]]]
 SavePart = Callable[["Engine"], dict[str, Any]]
@@ -28,7 +28,7 @@ SavePart = Callable[["Engine"], dict[str, Any]]
 class ResetArgs:
     """What a caller's own `reset` passes on to TorchRL code, besides masks."""
 
-    data: Frame = field(default_factory=dict)
+    data: TimeStep = field(default_factory=dict)
     kwargs: dict[str, Any] = field(default_factory=dict)
 
 
@@ -38,8 +38,8 @@ NO_ARGS = ResetArgs()
 class Outcome(NamedTuple):
     """A step, and the reset that followed it."""
 
-    after: Frame  # with rewards and the true last observations
-    first: Frame  # the next input; `after` itself if nothing was reset
+    after: TimeStep  # with rewards and the true last observations
+    first: TimeStep  # the next input; `after` itself if nothing was reset
     masks: Masks | None
 
 
@@ -47,28 +47,28 @@ class Engine(NotState, ABC):
     """One layer of an env. Its inputs have been checked against `layout`.
 
     A step's `inputs` are the caller's tensors: copy what you keep or hand to users' code.
-    `masks=None` resets everything. `active` is `(*B, 1)`, or None when every row steps.
+    `masks=None` resets everything. `step_mask` is `(*B, 1)`, or None when every row steps.
     """
 
     layout: Layout
-    current: Frame  # the latest frame; empty until the first reset, and after a failure
+    current: TimeStep  # the latest time step; empty until the first reset, and after a failure
     workers: Workers | None = None  # if there is a batch at or below this layer that has `send`
 
     @abstractmethod
-    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
+    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
         """Observations and flags of every row, reset or not."""
 
     @abstractmethod
-    def step(self, inputs: Frame, active: Tensor | None) -> Frame:
+    def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         """Observations, flags and rewards."""
 
-    def step_and_reset(self, inputs: Frame, active: Tensor | None) -> Outcome:
-        after = self.step(inputs, active)
-        masks = automatic_masks(self.layout.tree, after, active)
+    def step_and_reset(self, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
+        after = self.step(inputs, step_mask)
+        masks = automatic_masks(self.layout.tree, after, step_mask)
         return Outcome(after, after if masks is None else self.reset(masks), masks)
 
-    def send(self, inputs: Frame, active: Tensor | None, chosen: list[int]) -> None:
-        """The way down of `step_and_reset`. `active` has rows of the `chosen` workers only."""
+    def send(self, inputs: TimeStep, step_mask: Tensor | None, chosen: list[int]) -> None:
+        """The way down of `step_and_reset`. `step_mask` has rows of the `chosen` workers only."""
         raise NotImplementedError
 
     def receive(self, chosen: list[int]) -> Outcome:
@@ -116,12 +116,12 @@ class Engine(NotState, ABC):
         """Release what the layer holds."""
 
 
-def no_row_stepped(layout: Layout, before: Frame) -> Frame:
+def no_row_stepped(layout: Layout, before: TimeStep) -> TimeStep:
     """The result of a step that every row sat out."""
     return {**before, **layout.no_rewards}
 
 
-def paid(layout: Layout, key: Key, reward: Tensor, before: Frame) -> Tensor:
+def paid(layout: Layout, key: Key, reward: Tensor, before: TimeStep) -> Tensor:
     """The reward at `key`, with 0 for the agents that were not alive `before` the step."""
     level = layout.tree.owner(key)
     if level is None or not level.has_alive:
@@ -130,30 +130,32 @@ def paid(layout: Layout, key: Key, reward: Tensor, before: Frame) -> Tensor:
     return torch.where(alive, reward, layout.no_rewards[key])
 
 
-def with_frozen_rows(layout: Layout, after: Frame, before: Frame, active: Tensor) -> Frame:
+def with_frozen_rows(
+    layout: Layout, after: TimeStep, before: TimeStep, step_mask: Tensor
+) -> TimeStep:
     """`after`, in which the rows that did not step show `before` and earn nothing."""
-    frame, rewards = dict(after), layout.no_rewards
+    time_step, rewards = dict(after), layout.no_rewards
     masks: dict[int, Tensor] = {}  # by rank
     for key, value in after.items():
         old = rewards[key] if key in rewards else before.get(key, value)
         if old is not value:
             if (rank := value.ndim) not in masks:
-                masks[rank] = align(active, value.shape)
-            frame[key] = pick(masks[rank], value, old)
-    return frame
+                masks[rank] = align(step_mask, value.shape)
+            time_step[key] = pick(masks[rank], value, old)
+    return time_step
 
 
-def redraw_finished(
-    layout: Layout, draw: Callable[[Masks], Frame], frame: Frame, masks: Masks | None
-) -> Frame:
+def reset_finished(
+    layout: Layout, reset: Callable[[Masks], TimeStep], time_step: TimeStep, masks: Masks | None
+) -> TimeStep:
     """Reset again wherever an episode that `masks` started is over before its first step."""
-    for _ in range(MOST_DRAWS):
-        masks = finished_starts(layout.tree, frame, masks)
+    for _ in range(MOST_RESETS):
+        masks = finished_starts(layout.tree, time_step, masks)
         if masks is None:
-            return frame
-        frame = draw(masks)
+            return time_step
+        time_step = reset(masks)
     row = int(masks.rows().flatten().nonzero()[0]) if masks else 0
     raise ContractError(
-        f"Row {row} was already done at the start of {MOST_DRAWS} episodes in a row. "
+        f"Row {row} was already done at the start of {MOST_RESETS} episodes in a row. "
         "Check that the env's reset clears what its done flags depend on."
     )

@@ -154,7 +154,7 @@ class EnvHooks(EnvBase):
         return self._after_outer_step(tensordict, tensordict_)
 
     def _after_outer_step(
-        self, transition: TensorDictBase, following: TensorDictBase
+        self, transition: TensorDictBase, next_input: TensorDictBase
     ) -> tuple[TensorDictBase, TensorDictBase]:
         """Called by TorchRL's `TransformedEnv` once its transforms have seen a step."""
         raise NotImplementedError
@@ -182,7 +182,7 @@ _BOOKKEEPING = (vars(torch.nn.Module()).keys() - MODULE_CONTENTS) | set(
     """
     _batch_size _cache _cache_in_keys _collector _container _device _inplace_update _input_spec
     _is_spec_locked _output_spec _parent _state_keys is_closed
-    _built _edge _held _lives _outer _tracker
+    _boundary _built _held _lives _outer _tracker
     """.split()  # noqa: SIM905
 )
 

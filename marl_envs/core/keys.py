@@ -12,10 +12,10 @@ from marl_envs.core.errors import InputError
 # A path in a TensorDict. An int picks one agent of a group whose agents differ in shape.
 Key = tuple[str | int, ...]
 
-# One moment of a batch. A tensor in a frame is never written to, so that any layer may keep or
+# One moment of a batch. A tensor in a time step is never written to, so that any layer may keep or
 # share it; copies are made where data meets users' code. A `NonTensor` spec has a tensordict
 # object in its tensor's place.
-Frame = dict[Key, Tensor]
+TimeStep = dict[Key, Tensor]
 
 ROOT: Key = ()
 DONE = "done"

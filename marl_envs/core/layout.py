@@ -11,7 +11,7 @@ from torch import Tensor
 from torchrl.data import Bounded, Categorical, TensorSpec, Unbounded
 
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ALIVE, DONE, FLAGS, NEXT, Frame, Key, show
+from marl_envs.core.keys import ALIVE, DONE, FLAGS, NEXT, Key, TimeStep, show
 from marl_envs.core.masks import DoneTree, Level
 from marl_envs.core.state import NotState
 
@@ -84,7 +84,7 @@ class Layout(NotState):
         return flag_spec(self.tree.row_shape, self.device)
 
     @cached_property
-    def no_rewards(self) -> Frame:
+    def no_rewards(self) -> TimeStep:
         return zeros(self.rewards)
 
     def stacked(self, layouts: Sequence[Layout], device: torch.device) -> Layout:

@@ -23,8 +23,8 @@ from marl_envs.core.keys import (
     SPAWNING,
     TERMINATED,
     TRUNCATED,
-    Frame,
     Key,
+    TimeStep,
     is_under,
 )
 from marl_envs.core.rules import and_not
@@ -50,6 +50,18 @@ class Level:
     @cached_property
     def done(self) -> Key:
         return (*self.path, DONE)
+
+    @cached_property
+    def terminated(self) -> Key:
+        return (*self.path, TERMINATED)
+
+    @cached_property
+    def truncated(self) -> Key:
+        return (*self.path, TRUNCATED)
+
+    @cached_property
+    def causes(self) -> tuple[Key, Key]:
+        return self.terminated, self.truncated
 
     @cached_property
     def alive(self) -> Key:
@@ -218,39 +230,43 @@ def requested_masks(tree: DoneTree, requests: dict[Key, Tensor]) -> Masks | None
     return masks_of(tree, given)
 
 
-def automatic_masks(tree: DoneTree, frame: Frame, active: Tensor | None = None) -> Masks | None:
+def automatic_masks(
+    tree: DoneTree, time_step: TimeStep, step_mask: Tensor | None = None
+) -> Masks | None:
     """What a step's flags reset: ended episodes, and agents due to spawn. No frozen row."""
     given = {}
     for path, key in tree.triggers.items():
-        mask = frame[key]
-        if active is not None:
-            mask = rules.autoresets(align(active, mask.shape), mask)
+        mask = time_step[key]
+        if step_mask is not None:
+            mask = rules.autoresets(align(step_mask, mask.shape), mask)
         if may_be_set(mask):
             given[path] = mask
     return Masks(tree, given) if given else None
 
 
 def spawn_masks(
-    tree: DoneTree, due: Frame, frame: Frame, active: Tensor | None = None
+    tree: DoneTree, due: TimeStep, time_step: TimeStep, step_mask: Tensor | None = None
 ) -> Masks | None:
-    """The agents that were `due` to spawn, in rows whose episode goes on in `frame`."""
-    ended, given = ended_rows(tree, frame), {}
+    """The agents that were `due` to spawn, in rows whose episode goes on in `time_step`."""
+    ended, given = ended_rows(tree, time_step), {}
     for level in tree.below:
         if level.spawns:
             mask = rules.spawns(due[level.spawning], align(ended, level.shape))
-            if active is not None:
-                mask = rules.autoresets(align(active, level.shape), mask)
+            if step_mask is not None:
+                mask = rules.autoresets(align(step_mask, level.shape), mask)
             given[level.path] = mask
     return masks_of(tree, given)
 
 
-def birth_masks(tree: DoneTree, before: Frame, after: Frame) -> Masks | None:
+def birth_masks(tree: DoneTree, before: TimeStep, after: TimeStep) -> Masks | None:
     """The agents that came alive within a step, as they may in an env that is not ours."""
     levels = [level for level in tree.below if level.has_alive]
     return masks_of(tree, {x.path: and_not(after[x.alive], before[x.alive]) for x in levels})
 
 
-def agent_rows_below(tree: DoneTree, level: Level, frame: Frame, masks: Masks) -> Masks | None:
+def masks_of_agent_rows(
+    tree: DoneTree, level: Level, time_step: TimeStep, masks: Masks
+) -> Masks | None:
     """What it means to reset some agents of `level` when each is shown as a row of its own.
 
     A mask over all the living agents of a row, or over an ended row, resets that row. One over an
@@ -260,9 +276,11 @@ def agent_rows_below(tree: DoneTree, level: Level, frame: Frame, masks: Masks) -
     assert top is not None
     if level is top and level.shape == mask.shape:
         return masks_of(tree, {top.path: mask})
-    living = expand(frame[level.alive] if level.has_alive else ~frame[level.done], mask.shape)
-    due = frame[level.spawning] if level.spawns else torch.zeros_like(mask)
-    ended = frame[top.done] & align(mask, top.shape)
+    living = expand(
+        time_step[level.alive] if level.has_alive else ~time_step[level.done], mask.shape
+    )
+    due = time_step[level.spawning] if level.spawns else torch.zeros_like(mask)
+    ended = time_step[top.done] & align(mask, top.shape)
     left_out = align(and_not(living, mask), top.shape)
     whole = ended | and_not(align(mask & living, top.shape), left_out)
     agents = and_not(mask, align(whole, mask.shape))
@@ -274,38 +292,40 @@ def agent_rows_below(tree: DoneTree, level: Level, frame: Frame, masks: Masks) -
     return masks_of(tree, {level.path: agents & (living | due), top.path: whole})
 
 
-def finished_starts(tree: DoneTree, frame: Frame, masks: Masks | None) -> Masks | None:
+def finished_starts(tree: DoneTree, time_step: TimeStep, masks: Masks | None) -> Masks | None:
     """The episodes that `masks` has just started and that are over already."""
     given = {}
     for top in tree.tops:
-        done = frame[top.done]
+        done = time_step[top.done]
         started = done if masks is None else masks.covering(top.path)
         if started is not None and bool((done & started).any()):
             given[top.path] = done & started
     return Masks(tree, given) if given else None
 
 
-def still_ended(masks: Masks, frame: Frame) -> bool:
-    """Whether `frame` shows every episode that `masks` has reset as done. Unchecked off the CPU."""
-    ended = [(masks.given[x.path], frame[x.done]) for x in masks.tree.tops if x.path in masks.given]
+def still_ended(masks: Masks, time_step: TimeStep) -> bool:
+    """Whether `time_step` shows all that `masks` has reset as done. Unchecked off the CPU."""
+    ended = [
+        (masks.given[x.path], time_step[x.done]) for x in masks.tree.tops if x.path in masks.given
+    ]
     return not any(mask.is_cpu and and_not(mask, done).any() for mask, done in ended)
 
 
-def ended_rows(tree: DoneTree, frame: Frame) -> Tensor:
+def ended_rows(tree: DoneTree, time_step: TimeStep) -> Tensor:
     """The rows that would call `_reset`, as `(*B, 1)`."""
-    return reduce(or_, (align(frame[top.done], tree.row_shape) for top in tree.tops))
+    return reduce(or_, (align(time_step[top.done], tree.row_shape) for top in tree.tops))
 
 
-def finished_rows(tree: DoneTree, frame: Frame) -> Tensor:
+def finished_rows(tree: DoneTree, time_step: TimeStep) -> Tensor:
     """The rows that wait for a reset, as `(*B, 1)`: those in which every top flag is true."""
     shape = tree.row_shape
-    flags = [frame[top.done] for top in tree.tops]
+    flags = [time_step[top.done] for top in tree.tops]
     return reduce(and_, [x if x.shape == shape else ~align(~x, shape) for x in flags])
 
 
-def without_rows(active: Tensor | None, ended: Tensor) -> Tensor:
-    """The rows that take a step: those in `active`, or all, that have not `ended`."""
-    stepping: Tensor = ~ended if active is None else rules.takes_step(active, ended)
+def without_rows(step_mask: Tensor | None, ended: Tensor) -> Tensor:
+    """The rows that take a step: those in `step_mask`, or all, that have not `ended`."""
+    stepping: Tensor = ~ended if step_mask is None else rules.takes_step(step_mask, ended)
     return stepping
 
 
@@ -325,40 +345,45 @@ def complete_flags(
     return rules.is_done(terminated, truncated), terminated, truncated
 
 
-def keep_cancelled(level: Level, before: Frame, after: Frame) -> None:
+def keep_cancelled(level: Level, before: TimeStep, after: TimeStep) -> None:
     """A transform that clears `done` cancels the ending, whatever it left in the other flags."""
     if level.done in before and level.done in after:
         cancelled = and_not(before[level.done], after[level.done])
-        after.update({k: and_not(after[k], cancelled) for k in level.flags[1:] if k in after})
+        after.update({k: and_not(after[k], cancelled) for k in level.causes if k in after})
 
 
-def cut_short(tree: DoneTree, frame: Frame) -> Frame:
-    """`frame`, with every episode truncated."""
-    true = {top.path: torch.ones_like(frame[top.done]) for top in tree.tops}
-    return {**frame, **{k: true[top.path] for top in tree.tops for k in (top.done, top.flags[2])}}
+def cut_short(tree: DoneTree, time_step: TimeStep) -> TimeStep:
+    """`time_step`, with every episode truncated."""
+    true = {top.path: torch.ones_like(time_step[top.done]) for top in tree.tops}
+    return {
+        **time_step,
+        **{k: true[top.path] for top in tree.tops for k in (top.done, top.truncated)},
+    }
 
 
 def derived_ending(
-    groups: Sequence[Level], frame: Frame, any_agent: bool, may_truncate: bool
+    groups: Sequence[Level], time_step: TimeStep, any_agent: bool, may_truncate: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The root's `terminated` and `truncated`, from the flags of the groups that decide."""
     if any_agent:
-        ended = reduce(or_, (frame[group.done].any(-2) for group in groups))
+        ended = reduce(or_, (time_step[group.done].any(-2) for group in groups))
     else:
         present = (
-            rules.keeps_episode_open(frame[x.alive], frame[x.spawning], frame[x.done])
+            rules.keeps_episode_open(time_step[x.alive], time_step[x.spawning], time_step[x.done])
             if x.spawns
-            else frame[x.alive]
+            else time_step[x.alive]
             for x in groups
         )
         ended = ~reduce(or_, (agents.any(-2) for agents in present))
     if not may_truncate:
         return ended, None
-    cut = (rules.implied_truncated(frame[x.done], frame[x.flags[1]]).any(-2) for x in groups)
+    cut = (
+        rules.implied_truncated(time_step[x.done], time_step[x.terminated]).any(-2) for x in groups
+    )
     return rules.derived_ending(ended, reduce(or_, cut))
 
 
-def next_lives(level: Level, before: Frame, terminated: Tensor, truncated: Tensor) -> Frame:
+def next_lives(level: Level, before: TimeStep, terminated: Tensor, truncated: Tensor) -> TimeStep:
     """A level's flags and `alive`, once the living have ended as the last two arguments say."""
     done, own_terminated, own_truncated = level.flags
     alive = before[level.alive] if level.has_alive else ~before[done]
@@ -374,21 +399,21 @@ def next_lives(level: Level, before: Frame, terminated: Tensor, truncated: Tenso
     return new
 
 
-def passed_down(tree: DoneTree, frame: Frame) -> Frame:
+def passed_down(tree: DoneTree, time_step: TimeStep) -> TimeStep:
     """New flags for the lower levels: whoever still runs gets those of the level above.
 
     Frames carry each level's own flags, and this is applied last. So an ending that a transform
     adds or cancels reaches the agents just as the env's own do.
     """
-    new: Frame = {}
+    new: TimeStep = {}
     for level in tree.below:
         assert level.parent is not None
         done, terminated, truncated = tree.levels[level.parent].flags
-        above = new if terminated in new else frame
-        new.update(next_lives(level, frame, above[terminated], above[truncated]))
+        above = new if terminated in new else time_step
+        new.update(next_lives(level, time_step, above[terminated], above[truncated]))
         if level.spawns:
             over = align(above[done], level.shape)
-            new[level.spawning] = rules.spawns(frame[level.spawning], over)
+            new[level.spawning] = rules.spawns(time_step[level.spawning], over)
     return new
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from marl_envs.core.errors import CallOrderError
-from marl_envs.core.keys import Frame
+from marl_envs.core.keys import TimeStep
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, align, may_be_set, pick
 from marl_envs.core.rules import and_not
@@ -40,7 +40,7 @@ class Workers:
                 "row to drop those steps."
             )
 
-    def require_sound(self, action: str, among: Collection[int] | None = None) -> None:
+    def require_healthy(self, action: str, among: Collection[int] | None = None) -> None:
         failed = sorted(self.failed if among is None else self.failed.intersection(among))
         if failed:
             raise CallOrderError(
@@ -56,7 +56,7 @@ class Workers:
         whole = masks.whole_rows().view(self.count, -1).all(1).tolist()
         if any(touched[worker] for worker in self.pending):
             self.require_idle("reset those rows")
-        self.require_sound(
+        self.require_healthy(
             "reset those rows", [x for x in self.failed if and_not(touched[x], whole[x])]
         )
         return [worker for worker in self.failed if whole[worker]]
@@ -73,10 +73,10 @@ class Sent:
 
     def __init__(self, workers: Workers, layout: Layout) -> None:
         self._workers, self._layout = workers, layout
-        self._inputs: Frame = {}
+        self._inputs: TimeStep = {}
         self._every_row = self._active = ~layout.step_mask_spec.zero()
 
-    def add(self, chosen: list[int], inputs: Frame, active: Tensor | None) -> None:
+    def add(self, chosen: list[int], inputs: TimeStep, step_mask: Tensor | None) -> None:
         count, old = self._workers.count, self._inputs if self._workers.pending else {}
         self._inputs = {}
         for key, value in inputs.items():
@@ -86,10 +86,10 @@ class Sent:
             else:
                 self._inputs[key] = value.clone()
         rows = self._workers.rows(self._layout, chosen)
-        active = self._every_row if active is None else active
-        self._active = active if rows is None else torch.where(rows, active, self._active)
+        step_mask = self._every_row if step_mask is None else step_mask
+        self._active = step_mask if rows is None else torch.where(rows, step_mask, self._active)
 
-    def take(self, chosen: list[int]) -> tuple[Frame, Tensor | None]:
+    def take(self, chosen: list[int]) -> tuple[TimeStep, Tensor | None]:
         """Inputs that are right for the `chosen` workers, and the rows of theirs that stepped."""
         rows = self._workers.rows(self._layout, chosen)
         if rows is None:

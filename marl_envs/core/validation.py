@@ -21,7 +21,7 @@ from torchrl.data import (
 
 from marl_envs.core import internals, rules
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ACTING, Frame, Key, show
+from marl_envs.core.keys import ACTING, Key, TimeStep, show
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import align
 
@@ -136,18 +136,18 @@ class ActionChecker:
             if not isinstance(spec, NonTensor)
         }
 
-    def read(self, given: Frame, current: Frame, active: Tensor | None) -> Frame:
-        inputs, doubtful = self._read(given, current, active)
+    def read(self, given: TimeStep, current: TimeStep, step_mask: Tensor | None) -> TimeStep:
+        inputs, doubtful = self._read(given, current, step_mask)
         # One question to the device, however many actions there are.
         if doubtful and torch.stack([bad.any() for _, _, bad in doubtful]).any():
             raise _first_refusal(doubtful)
         return inputs
 
     def read_and_look(
-        self, given: Frame, current: Frame, active: Tensor | None, mask: Tensor
-    ) -> tuple[Frame, bool]:
+        self, given: TimeStep, current: TimeStep, step_mask: Tensor | None, mask: Tensor
+    ) -> tuple[TimeStep, bool]:
         """`read`, and whether any of `mask` is set, in the same question to the device."""
-        inputs, doubtful = self._read(given, current, active)
+        inputs, doubtful = self._read(given, current, step_mask)
         faults = torch.stack([mask.any(), *(bad.any() for _, _, bad in doubtful)])
         refused, is_set = divmod(int(2 * faults[1:].any() + faults[0]), 2)
         if refused:
@@ -155,8 +155,8 @@ class ActionChecker:
         return inputs, bool(is_set)
 
     def _read(
-        self, given: Frame, current: Frame, active: Tensor | None
-    ) -> tuple[Frame, list[_Doubt]]:
+        self, given: TimeStep, current: TimeStep, step_mask: Tensor | None
+    ) -> tuple[TimeStep, list[_Doubt]]:
         layout = self._layout
         inputs = self._other_inputs(given) if layout.foreign or layout.states else {}
         doubtful = []
@@ -172,7 +172,7 @@ class ActionChecker:
                 inputs[key] = action
                 continue
             bad = rule.faults(action)
-            counts = counted_actions(layout, key, current, active)
+            counts = counted_actions(layout, key, current, step_mask)
             if counts is None:
                 inputs[key] = action
             else:
@@ -181,7 +181,7 @@ class ActionChecker:
             doubtful.append((rule, action, bad))
         return inputs, doubtful
 
-    def _other_inputs(self, given: Frame) -> Frame:
+    def _other_inputs(self, given: TimeStep) -> TimeStep:
         layout = self._layout
         inputs = dict(given) if layout.foreign else {}
         for key, spec in layout.optional_inputs.items():
@@ -190,7 +190,7 @@ class ActionChecker:
                 inputs[key] = conform(given[key], key, form, InputError)
         return inputs
 
-    def _missing(self, key: Key, given: Frame) -> InputError:
+    def _missing(self, key: Key, given: TimeStep) -> InputError:
         spec = self._layout.actions[key]
         others = [show(other) for other in given if other not in self._layout.observed]
         return InputError(
@@ -201,11 +201,11 @@ class ActionChecker:
 
 
 def counted_actions(
-    layout: Layout, key: Key, current: Frame, active: Tensor | None = None
+    layout: Layout, key: Key, current: TimeStep, step_mask: Tensor | None = None
 ) -> Tensor | None:
     """Where the action at `key` has an effect: its row steps, and its agent is alive and acting."""
     shape, level = layout.actions[key].shape, layout.tree.owner(key)
-    counts = None if active is None else align(active, shape)
+    counts = None if step_mask is None else align(step_mask, shape)
     if level is not None:
         present = current.get(level.alive) if level.has_alive else None
         for mask in present, current.get((*level.path, ACTING)):

@@ -17,7 +17,7 @@ from marl_envs.core.engine import (
     SavePart,
     with_frozen_rows,
 )
-from marl_envs.core.keys import Frame
+from marl_envs.core.keys import TimeStep
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, automatic_masks, finished_rows, may_be_set
 from marl_envs.core.pending import Sent
@@ -26,95 +26,97 @@ from marl_envs.core.seeding import Seeding
 from marl_envs.core.state import State
 
 
-class Stage(Engine):
-    """An engine that transforms the one `below` it."""
+class Wrapper(Engine):
+    """An engine that transforms the one `inner` it."""
 
-    forwards = True  # False if the stage must see a step before anything is reset
+    forwards = True  # False if the wrapper must see a step before anything is reset
     may_end = False  # whether it can end an episode
 
-    def __init__(self, below: Engine, layout: Layout) -> None:
-        self.below = below
+    def __init__(self, inner: Engine, layout: Layout) -> None:
+        self.inner = inner
         self.layout = layout
         self.current = {}
-        self.workers = below.workers
+        self.workers = inner.workers
 
     @property
     def moves_waiting_rows(self) -> bool:
-        """Whether the rows that this stage has ended move on beneath it, which it must hide."""
-        return self.may_end and not self.below.layout.can_freeze
+        """Whether the rows that this wrapper has ended move on beneath it, which it must hide."""
+        return self.may_end and not self.inner.layout.can_freeze
 
     @abstractmethod
-    def stepped(self, after: Frame, inputs: Frame, active: Tensor | None) -> Frame:
+    def stepped(self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         """Transform the result of a step."""
 
     @abstractmethod
-    def restarted(self, first: Frame, masks: Masks | None, args: ResetArgs) -> Frame:
+    def restarted(self, first: TimeStep, masks: Masks | None, args: ResetArgs) -> TimeStep:
         """Transform the result of a reset."""
 
-    def inputs_below(self, inputs: Frame, active: Tensor | None) -> tuple[Frame, Tensor | None]:
-        return inputs, active
+    def inner_inputs(
+        self, inputs: TimeStep, step_mask: Tensor | None
+    ) -> tuple[TimeStep, Tensor | None]:
+        return inputs, step_mask
 
-    def remembered(self, inputs: Frame) -> Frame:
-        """What `stepped` is to be given, once `inputs_below` has returned `inputs`."""
+    def remembered(self, inputs: TimeStep) -> TimeStep:
+        """What `stepped` is to be given, once `inner_inputs` has returned `inputs`."""
         return inputs
 
-    def reset_below(self, masks: Masks | None, args: ResetArgs) -> Frame:
-        return self.below.reset(masks, args)
+    def reset_inner(self, masks: Masks | None, args: ResetArgs) -> TimeStep:
+        return self.inner.reset(masks, args)
 
-    def masks_from_below(self, masks: Masks | None, after: Frame) -> Masks | None:
+    def masks_from_inner(self, masks: Masks | None, after: TimeStep) -> Masks | None:
         return masks
 
-    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
-        self.current = self.restarted(self.reset_below(masks, args), masks, args)
+    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
+        self.current = self.restarted(self.reset_inner(masks, args), masks, args)
         return self.current
 
-    def step(self, inputs: Frame, active: Tensor | None) -> Frame:
-        inputs, stepping = self.inputs_below(inputs, active)
+    def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
+        inputs, stepping = self.inner_inputs(inputs, step_mask)
         if stepping is not None and self.moves_waiting_rows:
             stepping = self._with_waiting_rows(stepping)
-        after = self.below.step(inputs, stepping)
-        self.current = self.stepped(after, self.remembered(inputs), active)
+        after = self.inner.step(inputs, stepping)
+        self.current = self.stepped(after, self.remembered(inputs), step_mask)
         return self.current
 
-    def step_and_reset(self, inputs: Frame, active: Tensor | None) -> Outcome:
+    def step_and_reset(self, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
         if not self.forwards:
-            return super().step_and_reset(inputs, active)
-        inputs, stepping = self.inputs_below(inputs, active)
-        outcome = self.below.step_and_reset(inputs, stepping)
-        return self._lifted(outcome, self.remembered(inputs), active)
+            return super().step_and_reset(inputs, step_mask)
+        inputs, stepping = self.inner_inputs(inputs, step_mask)
+        outcome = self.inner.step_and_reset(inputs, stepping)
+        return self._lifted(outcome, self.remembered(inputs), step_mask)
 
-    def send(self, inputs: Frame, active: Tensor | None, chosen: list[int]) -> None:
-        inputs, stepping = self.inputs_below(inputs, active)
-        self.below.send(inputs, stepping, chosen)
-        self._sent.add(chosen, self.remembered(inputs), active)
+    def send(self, inputs: TimeStep, step_mask: Tensor | None, chosen: list[int]) -> None:
+        inputs, stepping = self.inner_inputs(inputs, step_mask)
+        self.inner.send(inputs, stepping, chosen)
+        self._sent.add(chosen, self.remembered(inputs), step_mask)
 
     def receive(self, chosen: list[int]) -> Outcome:
-        return self._lifted(self.below.receive(chosen), *self._sent.take(chosen))
+        return self._lifted(self.inner.receive(chosen), *self._sent.take(chosen))
 
     def seed(self, seeding: Seeding) -> None:
-        self.below.seed(seeding)
+        self.inner.seed(seeding)
 
     def seed_episodes(self, seed: int, streams: Tensor) -> None:
-        self.below.seed_episodes(seed, streams)
+        self.inner.seed_episodes(seed, streams)
 
     def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
-        self.below.set_options(values, rows)
+        self.inner.set_options(values, rows)
 
     def next_options(self) -> dict[str, Tensor]:
-        return self.below.next_options()
+        return self.inner.next_options()
 
     def state(self) -> State:
         return State({"current": self.current}, rows_are_independent=True)
 
     def save(self, save_part: SavePart) -> Layers:
-        return self.below.save(save_part) + super().save(save_part)
+        return self.inner.save(save_part) + super().save(save_part)
 
     def load(self, spans: list[Any]) -> None:
-        self.below.load(spans[:-1])
+        self.inner.load(spans[:-1])
         super().load(spans)
 
     def close(self) -> None:
-        self.below.close()
+        self.inner.close()
 
     @cached_property
     def _sent(self) -> Sent:
@@ -122,12 +124,12 @@ class Stage(Engine):
         return Sent(self.workers, self.layout)
 
     def _with_waiting_rows(self, stepping: Tensor) -> Tensor:
-        """`stepping`, and unless no row steps, the rows that only this stage has ended."""
+        """`stepping`, and unless no row steps, the rows that only this wrapper has ended."""
         here = finished_rows(self.layout.tree, self.current).to(stepping.device)
-        own: Tensor = and_not(here, finished_rows(self.below.layout.tree, self.below.current))
+        own: Tensor = and_not(here, finished_rows(self.inner.layout.tree, self.inner.current))
         return stepping | (own & stepping.any())
 
-    def _still_waiting(self, first: Frame, masks: Masks | None) -> Frame:
+    def _still_waiting(self, first: TimeStep, masks: Masks | None) -> TimeStep:
         """A reset's result, in which the waiting rows outside `masks` show what they did."""
         if masks is None or not self.moves_waiting_rows:
             return first
@@ -136,15 +138,15 @@ class Stage(Engine):
             return first
         return with_frozen_rows(self.layout, first, self.current, ~waiting)
 
-    def _lifted(self, outcome: Outcome, inputs: Frame, active: Tensor | None) -> Outcome:
+    def _lifted(self, outcome: Outcome, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
         after, first, masks = outcome
-        self.current = after = self.stepped(after, inputs, active)
-        masks = self.masks_from_below(masks, after)
+        self.current = after = self.stepped(after, inputs, step_mask)
+        masks = self.masks_from_inner(masks, after)
         if self.may_end:
-            wanted = automatic_masks(self.layout.tree, after, active)
+            wanted = automatic_masks(self.layout.tree, after, step_mask)
             extra = wanted and wanted.without(masks)
             if extra is not None:
-                first, masks = self.reset_below(extra, NO_ARGS), extra.joined(masks)
+                first, masks = self.reset_inner(extra, NO_ARGS), extra.joined(masks)
         if masks is not None:
             self.current = self.restarted(first, masks, NO_ARGS)
         return Outcome(after, self.current, masks)

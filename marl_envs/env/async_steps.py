@@ -16,10 +16,10 @@ from torchrl.data import NonTensor
 from marl_envs.core.engine import Engine, Outcome, with_frozen_rows
 from marl_envs.core.errors import CallOrderError, InputError
 from marl_envs.core.internals import set_unchecked
-from marl_envs.core.keys import NEXT, STEP, Frame, Key, show, whole_number
+from marl_envs.core.keys import NEXT, STEP, Key, TimeStep, show, whole_number
 from marl_envs.core.masks import automatic_masks, may_be_set, without_rows
 from marl_envs.core.validation import BadAction, conform
-from marl_envs.env.boundary import Edge, Part
+from marl_envs.env.boundary import Boundary, Subset
 from marl_envs.env.inputs import read_mask
 from marl_envs.env.packing import Packer
 
@@ -27,13 +27,13 @@ from marl_envs.env.packing import Packer
 class Mailbox:
     """Keeps each pending step's input, which comes back as a part of its transition."""
 
-    def __init__(self, edge: Edge) -> None:
-        self._layout = layout = edge.layout
-        self._workers = edge.workers
-        count, size = edge.workers.count, layout.batch_size
+    def __init__(self, boundary: Boundary) -> None:
+        self._layout = layout = boundary.layout
+        self._workers = boundary.workers
+        count, size = boundary.workers.count, layout.batch_size
         self._places = np.arange(size[0] if size else 1).reshape(count, -1)  # in dimension 0
         self._rows = np.arange(size.numel()).reshape(count, -1)
-        self._packers = {count: edge.packer}
+        self._packers = {count: boundary.packer}
         inputs = {**layout.actions, **layout.optional_inputs}
         self._read = {key: spec for key, spec in inputs.items() if not isinstance(spec, NonTensor)}
         self._unread = layout.outputs.keys() - layout.states
@@ -47,14 +47,14 @@ class Mailbox:
         self._latest: tuple[Any, Tensor | None] = None, None  # the last next input, and its places
 
     @classmethod
-    def of(cls, edge: Edge) -> Mailbox:
-        if edge.mailbox is None:
-            edge.mailbox = cls(edge)
-        mailbox: Mailbox = edge.mailbox
+    def of(cls, boundary: Boundary) -> Mailbox:
+        if boundary.mailbox is None:
+            boundary.mailbox = cls(boundary)
+        mailbox: Mailbox = boundary.mailbox
         return mailbox
 
-    def send(self, edge: Edge, data: Any, rows: Any, workers: Any) -> None:
-        current = edge.require_reset("send")
+    def send(self, boundary: Boundary, data: Any, rows: Any, workers: Any) -> None:
+        current = boundary.require_reset("send")
         chosen = self._chosen(rows, workers)
         if twice := sorted(set(chosen).intersection(self._workers.pending)):
             raise CallOrderError(
@@ -62,7 +62,7 @@ class Mailbox:
                 "and send to the rows that it returns."
             )
         self._require_ours()
-        self._workers.require_sound("send", chosen)
+        self._workers.require_healthy("send", chosen)
         part = self._part(chosen)
         alone = isinstance(workers, Integral) and isinstance(data, TensorDictBase)
         if alone and data.ndim == len(self._layout.batch_size) - 1:  # as in td[worker]
@@ -77,17 +77,20 @@ class Mailbox:
             if may_be_set(~step_mask):
                 active = self._step_mask if active is None else active & self._step_mask
         try:
-            inputs, stepping = edge.read_inputs(whole, current, active)
+            inputs, stepping = boundary.read_inputs(whole, current, active)
         except BadAction as error:
             if chosen != list(range(self._workers.count)):
                 raise InputError(f"{error} The index is into the whole batch.") from None
             raise
-        if edge.engine.workers is None:
-            self._outcome = edge.run(edge.step_then_reset, inputs, stepping, active)
+        if boundary.engine.workers is None:
+            self._outcome = boundary.run(boundary.step_then_reset, inputs, stepping, active)
         else:
             # Where rows can't be frozen, those that have ended move on, and `recv` hides that.
-            edge.run(
-                edge.engine.send, inputs, stepping if self._layout.can_freeze else active, chosen
+            boundary.run(
+                boundary.engine.send,
+                inputs,
+                stepping if self._layout.can_freeze else active,
+                chosen,
             )
             for worker in chosen if self._waiting else ():
                 self._waiting.pop(worker, None)
@@ -97,8 +100,8 @@ class Mailbox:
         self._workers.sender = self._token
         self._masked.update(dict.fromkeys(chosen, step_mask is not None))
 
-    def recv(self, edge: Edge, count: Any) -> tuple[TensorDictBase, TensorDictBase, Tensor]:
-        edge.require_reset("receive")
+    def recv(self, boundary: Boundary, count: Any) -> tuple[TensorDictBase, TensorDictBase, Tensor]:
+        boundary.require_reset("receive")
         pending = self._workers.pending
         least = 1 if count is None else whole_number("num_workers", count, 1)
         if len(pending) < least:
@@ -108,23 +111,23 @@ class Mailbox:
             )
         self._require_ours()
         chosen = sorted(self._workers.ready(least)[:count])
-        after, first, masks = self._outcome or edge.run(self._receive, edge.engine, chosen)
+        after, first, masks = self._outcome or boundary.run(self._receive, boundary.engine, chosen)
         pending[:] = [worker for worker in pending if worker not in chosen]
         part, masked = self._part(chosen), [self._masked.pop(worker) for worker in chosen]
         given = {key: part.take(value) for key, value in self._kept.items()}
         lasting = any(masked) or self._layout.tree.has_middle
         ended = masks is not None and masks.ends_episodes()
-        following = edge.following(first, given, lasting, part)
-        self._latest = following, part.places
+        next_input = boundary.next_input(first, given, lasting, part)
+        self._latest = next_input, part.places
         inputs = {key: value for key, value in given.items() if key[0] != NEXT}
         if any(masked):
             unmasked = [worker for worker, own in zip(chosen, masked, strict=True) if not own]
             others = self._workers.rows(self._layout, unmasked)
             inputs[(STEP,)] = part.take(self._step_mask | others)
         transition = part.packer.pack(inputs)
-        set_unchecked(transition, NEXT, edge.after(after, given, lasting or ended, part=part))
-        rows = torch.from_numpy(self._rows[chosen].reshape(following.batch_size))
-        return transition, following, rows
+        set_unchecked(transition, NEXT, boundary.after(after, given, lasting or ended, part=part))
+        rows = torch.from_numpy(self._rows[chosen].reshape(next_input.batch_size))
+        return transition, next_input, rows
 
     def places_of(self, data: Any) -> tuple[Tensor, bool] | None:
         """For `data` of only some workers: places in dimension 0, and whether they are its own."""
@@ -182,18 +185,18 @@ class Mailbox:
             f"{given!r}. To name the workers themselves, pass workers=."
         )
 
-    def _part(self, chosen: list[int]) -> Part:
+    def _part(self, chosen: list[int]) -> Subset:
         layout, count = self._layout, len(chosen)
         if count not in self._packers:
             lead = count * self._places.shape[1]
             nodes = {path: torch.Size((lead, *size[1:])) for path, size in layout.nodes.items()}
             self._packers[count] = Packer(replace(layout, batch_size=nodes[()], nodes=nodes))
         if not layout.batch_size:
-            return Part(self._packers[count], None)
+            return Subset(self._packers[count], None)
         places = torch.from_numpy(self._places[chosen].reshape(-1))
-        return Part(self._packers[count], places.to(layout.device))
+        return Subset(self._packers[count], places.to(layout.device))
 
-    def _checked(self, data: Any, part: Part, workers: int) -> Frame:
+    def _checked(self, data: Any, part: Subset, workers: int) -> TimeStep:
         """The entries of `data`, with those that the env reads in the form of their specs."""
         whole, device = self._layout.batch_size, self._layout.device
         lead = () if part.places is None else (len(part.places),)
@@ -221,7 +224,7 @@ class Mailbox:
                 given[key] = value.detach().to(device)
         return given
 
-    def _keep(self, given: Frame, part: Part) -> Frame:
+    def _keep(self, given: TimeStep, part: Subset) -> TimeStep:
         """Store `given` among the other workers' inputs. Returns what the env reads of them all."""
         kept, length = self._kept, self._places.size
         if (forms := _forms(given)) != self._forms:
@@ -252,7 +255,7 @@ class Mailbox:
         }
 
     @staticmethod
-    def _put(target: Any, part: Part, value: Any) -> None:
+    def _put(target: Any, part: Subset, value: Any) -> None:
         if part.places is None:
             target.copy_(value)
         elif isinstance(target, Tensor):

@@ -20,7 +20,7 @@ from marl_envs.core.layout import zeros
 from marl_envs.core.seeding import Seeding, checked_seed, digest
 from marl_envs.env import in_torchrl, rollout, sampling, specs, summary
 from marl_envs.env.async_steps import Mailbox
-from marl_envs.env.boundary import Edge
+from marl_envs.env.boundary import Boundary
 from marl_envs.env.inputs import rows_mask
 from marl_envs.snapshot import files
 from marl_envs.snapshot import format as snapshot
@@ -29,59 +29,61 @@ from marl_envs.snapshot import format as snapshot
 class Env(internals.EnvHooks):
     """A `torchrl.envs.EnvBase` that keeps the rules. Subclasses supply the engine."""
 
-    _edge: Edge
-    _edge_type: type[Edge] = Edge
+    _boundary: Boundary
+    _boundary_type: type[Boundary] = Boundary
 
     def _attach(self, engine: Engine) -> None:
         layout = engine.layout
-        self.__dict__["_edge"] = self._edge_type(engine)
+        self.__dict__["_boundary"] = self._boundary_type(engine)
         internals.install_specs(self, specs.input_spec(layout), specs.output_spec(layout))
         self.is_closed = False
 
     @property
     def group_map(self) -> dict[str, list[str]]:
         """Each group's name, with the names of its agents."""
-        return {group: list(names) for group, names in self._edge.layout.group_map.items()}
+        return {group: list(names) for group, names in self._boundary.layout.group_map.items()}
 
     def reset(
         self, tensordict: TensorDictBase | None = None, *, set_state: bool = False, **kwargs: Any
     ) -> TensorDictBase:
         """Reset what the `_reset` masks in `tensordict` select, or everything if it has none."""
-        edge = self._edge
+        boundary = self._boundary
         kwargs.pop("select_reset_only", None)
         if set_state:
             kwargs["set_state"] = True
-        data = None if tensordict is None else edge.tensordict(tensordict)
-        in_torchrl.check_collector(self, edge.layout)
-        return edge.reset(data, keep=True, **kwargs)
+        data = None if tensordict is None else boundary.tensordict(tensordict)
+        in_torchrl.check_collector(self, boundary.layout)
+        return boundary.reset(data, keep=True, **kwargs)
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Take one step, and add its result to `tensordict` under "next"."""
-        edge = self._edge
-        data = edge.tensordict(tensordict)
-        internals.set_unchecked(data, NEXT, edge.step(data))
+        boundary = self._boundary
+        data = boundary.tensordict(tensordict)
+        internals.set_unchecked(data, NEXT, boundary.step(data))
         return data
 
     def step_and_maybe_reset(
         self, tensordict: TensorDictBase
     ) -> tuple[TensorDictBase, TensorDictBase]:
         """The transition, with true last observations, and the next input, with first ones."""
-        edge = self._edge
-        data = edge.tensordict(tensordict)
-        return data, edge.step_and_reset(data)
+        boundary = self._boundary
+        data = boundary.tensordict(tensordict)
+        return data, boundary.step_and_reset(data)
 
     def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Reset the rows that `tensordict` shows as done, and spawn the agents that are due."""
-        return self._edge.maybe_reset(self._edge.tensordict(tensordict))
+        return self._boundary.maybe_reset(self._boundary.tensordict(tensordict))
 
     def reset_rows(self, rows: Any) -> TensorDictBase:
         """`reset` for the rows with these flat indices. Returns the whole batch's next input."""
-        return self.reset({RESET: rows_mask(self._edge.layout, rows)})
+        return self.reset({RESET: rows_mask(self._boundary.layout, rows)})
 
     def step_rows(self, tensordict: TensorDictBase, rows: Any) -> TensorDictBase:
         """`step` for the rows with these flat indices, on a copy of `tensordict` with `_step`."""
-        edge = self._edge
-        return self.step(edge.tensordict(tensordict).copy().set(STEP, rows_mask(edge.layout, rows)))
+        boundary = self._boundary
+        return self.step(
+            boundary.tensordict(tensordict).copy().set(STEP, rows_mask(boundary.layout, rows))
+        )
 
     def send(self, tensordict: TensorDictBase, rows: Any = None, *, workers: Any = None) -> None:
         """Start a step on some workers, or on all, and return at once.
@@ -91,8 +93,8 @@ class Env(internals.EnvHooks):
             rows: their flat indices, as `recv` returns them.
             workers: in place of `rows`, the workers' own indices.
         """
-        edge = self._edge
-        Mailbox.of(edge).send(edge, tensordict, rows, workers)
+        boundary = self._boundary
+        Mailbox.of(boundary).send(boundary, tensordict, rows, workers)
 
     def recv(
         self, num_workers: int | None = None
@@ -101,13 +103,13 @@ class Env(internals.EnvHooks):
 
         It waits for exactly `num_workers`; by default for one, and takes all that are ready.
         """
-        edge = self._edge
-        return Mailbox.of(edge).recv(edge, num_workers)
+        boundary = self._boundary
+        return Mailbox.of(boundary).recv(boundary, num_workers)
 
     @property
     def pending_workers(self) -> list[int]:
         """The workers that have been sent a step which has not been received."""
-        return sorted(self._edge.workers.pending)
+        return sorted(self._boundary.workers.pending)
 
     def append_transform(self, transform: Any) -> Env:
         """This env in a `marl_envs.TransformedEnv` with `transform`."""
@@ -117,35 +119,35 @@ class Env(internals.EnvHooks):
 
     def set_reset_options(self, options: Mapping[str, Any], mask: Any = None) -> None:
         """Set options for the rows in `mask`, or for all, from their next reset on."""
-        self._edge.set_options(options, mask)
+        self._boundary.set_options(options, mask)
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
         """Seed every row. Returns a seed for a further env, as TorchRL's collectors expect."""
-        self._edge.require_open()
+        self._boundary.require_open()
         number = checked_seed(seed)
-        self._edge.engine.seed(Seeding(number, static=static_seed))
+        self._boundary.engine.seed(Seeding(number, static=static_seed))
         if seed is None or static_seed:
             return seed
         return digest(number, "next env") % 2**31
 
     def rollout(self, *args: Any, **kwargs: Any) -> TensorDictBase:
         """TorchRL's `rollout`. With `break_when_all_done`, finished rows wait; see "mask"."""
-        return rollout.run(self, self._edge, *args, **kwargs)
+        return rollout.run(self, self._boundary, *args, **kwargs)
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Add random actions to `tensordict`, legal ones where there is an "action_mask"."""
-        edge = self._edge
-        if edge.workers.count > 1 and tensordict is not None:
-            places = Mailbox.of(edge).places_of(tensordict)
+        boundary = self._boundary
+        if boundary.workers.count > 1 and tensordict is not None:
+            places = Mailbox.of(boundary).places_of(tensordict)
             if places is not None:
-                return sampling.for_part(edge, self.full_action_spec, tensordict, *places)
-        data = None if tensordict is None else edge.tensordict(tensordict)
-        actions = sampling.random_actions(edge, self.full_action_spec, data)
+                return sampling.for_part(boundary, self.full_action_spec, tensordict, *places)
+        data = None if tensordict is None else boundary.tensordict(tensordict)
+        actions = sampling.random_actions(boundary, self.full_action_spec, data)
         return actions if data is None else data.update(actions)
 
     def current_input(self) -> TensorDictBase:
         """The input for the next step, as after loading a snapshot."""
-        return self._edge.current_input()
+        return self._boundary.current_input()
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """A snapshot of everything that the run depends on, in tensors and plain values."""
@@ -153,8 +155,8 @@ class Env(internals.EnvHooks):
             return super().state_dict(*args, **kwargs)
         if internals.is_asked_by_creator():
             return in_torchrl.SharedBuffers(super().state_dict())
-        self._edge.require_consistent("save it")
-        return snapshot.take(self._edge.engine)
+        self._boundary.require_consistent("save it")
+        return snapshot.take(self._boundary.engine)
 
     def load_state_dict(self, state_dict: Any, **kwargs: Any) -> None:
         """Go on from a snapshot. One that doesn't fit is refused, and changes nothing."""
@@ -170,26 +172,26 @@ class Env(internals.EnvHooks):
     def load_snapshot(self, path: str | PathLike[str]) -> TensorDictBase | None:
         """Go on from a file. Returns the current input, if the env had been reset."""
         self.load_state_dict(files.load_file(path))
-        return self.current_input() if self._edge.engine.current else None
+        return self.current_input() if self._boundary.engine.current else None
 
     def _load(self, saved: Any) -> None:
-        edge = self._edge
-        edge.require_open()
-        edge.workers.require_idle("load a snapshot")
+        boundary = self._boundary
+        boundary.require_open()
+        boundary.workers.require_idle("load a snapshot")
         try:
-            snapshot.restore(edge.engine, saved)
+            snapshot.restore(boundary.engine, saved)
         except BaseException:
-            if edge.failed:  # Putting the inner layers back has made them look sound.
-                edge.engine.current = {}
+            if boundary.failed:  # Putting the inner layers back has made them look healthy.
+                boundary.engine.current = {}
             raise
-        edge.mark_sound()
-        edge.workers.failed.clear()
+        boundary.mark_healthy()
+        boundary.workers.failed.clear()
 
     def fake_tensordict(self) -> TensorDictBase:
-        layout = self._edge.layout
+        layout = self._boundary.layout
         ahead = {(NEXT, *key): value for key, value in zeros(layout.outputs).items()}
         now = zeros({**layout.states, **layout.actions, **layout.observed})
-        return self._edge.packer.pack({**now, **ahead})
+        return self._boundary.packer.pack({**now, **ahead})
 
     def add_truncated_keys(self) -> Self:
         return self  # They are always there.
@@ -204,10 +206,10 @@ class Env(internals.EnvHooks):
 
     def close(self, *, raise_if_closed: bool = False) -> None:
         """Release workers and simulators. Closing again does nothing."""
-        edge = vars(self).get("_edge")
-        if edge is not None and not edge.closed:
-            edge.closed = True
-            edge.engine.close()
+        boundary = vars(self).get("_boundary")
+        if boundary is not None and not boundary.closed:
+            boundary.closed = True
+            boundary.engine.close()
         self.is_closed = True
 
     def __enter__(self) -> Self:
@@ -217,7 +219,7 @@ class Env(internals.EnvHooks):
         self.close()
 
     def __repr__(self) -> str:
-        return "\n  ".join([self._title(), *summary.describe(self._edge.layout)])
+        return "\n  ".join([self._title(), *summary.describe(self._boundary.layout)])
 
     def _title(self) -> str:
         return type(self).__name__
@@ -228,22 +230,22 @@ class Env(internals.EnvHooks):
     # TorchRL's own wrappers call these in place of the public methods.
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        in_torchrl.check_wrapper(self, self._edge.layout)
-        return self._edge.step_in_wrapper(tensordict)
+        in_torchrl.check_wrapper(self, self._boundary.layout)
+        return self._boundary.step_in_wrapper(tensordict)
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        in_torchrl.check_collector(self, self._edge.layout)
-        return self._edge.reset(tensordict, keep=False, **kwargs)
+        in_torchrl.check_collector(self, self._boundary.layout)
+        return self._boundary.reset(tensordict, keep=False, **kwargs)
 
     def _set_seed(self, seed: int | None) -> None:
         self.set_seed(seed)
 
     def _after_outer_step(
-        self, transition: TensorDictBase, following: TensorDictBase
+        self, transition: TensorDictBase, next_input: TensorDictBase
     ) -> tuple[TensorDictBase, TensorDictBase]:
-        self._edge.note_outer_ending(transition[NEXT])
-        in_torchrl.pass_endings_down(self._edge.layout, transition[NEXT])
-        return transition, following
+        self._boundary.note_outer_ending(transition[NEXT])
+        in_torchrl.pass_endings_down(self._boundary.layout, transition[NEXT])
+        return transition, next_input
 
 
 def _note_wrapper(outer: torch.nn.Module, name: str, inner: torch.nn.Module | None) -> None:

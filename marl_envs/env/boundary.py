@@ -13,7 +13,7 @@ from torch import Tensor
 from marl_envs.core.engine import Engine, Outcome, ResetArgs, with_frozen_rows
 from marl_envs.core.errors import CallOrderError, InputError, WorkerError
 from marl_envs.core.internals import set_unchecked
-from marl_envs.core.keys import NEXT, RESET, Frame, Key, nested_key
+from marl_envs.core.keys import NEXT, RESET, Key, TimeStep, nested_key
 from marl_envs.core.masks import (
     Masks,
     automatic_masks,
@@ -33,7 +33,7 @@ from marl_envs.env.packing import Packer, cloner
 Result = TypeVar("Result")
 
 
-class Part(NamedTuple):
+class Subset(NamedTuple):
     """Some of a batch: its `places` in dimension 0, or None if the batch has no dimension."""
 
     packer: Packer
@@ -48,7 +48,7 @@ class Part(NamedTuple):
         return torch.stack([value[place].clone() for place in self.places.tolist()])
 
 
-class Edge(NotState):
+class Boundary(NotState):
     """The TensorDict side of one env."""
 
     def __init__(self, engine: Engine) -> None:
@@ -59,7 +59,7 @@ class Edge(NotState):
         self.mailbox: Any = None  # for `send` and `recv`, from their first use
         self.closed = self.failed = False
         self._why_not = _NOT_RESET
-        self._unfinished: tuple[Callable[..., Any], tuple[Any, ...], Frame, Any] | None = None
+        self._unfinished: tuple[Callable[..., Any], tuple[Any, ...], TimeStep, Any] | None = None
         self._clone = cloner(spec.shape for spec in layout.outputs.values())
         self.actions = ActionChecker(layout)
         self._observed = tuple(layout.observed)
@@ -97,8 +97,8 @@ class Edge(NotState):
     def step(self, data: TensorDictBase) -> TensorDictBase:
         """What goes under "next"."""
         current, given, step_mask = self._read_step(data)
-        inputs, active = self.read_inputs(given, current, step_mask)
-        return self.after(self._step_and_spawn(inputs, active, current), given)
+        inputs, stepping = self.read_inputs(given, current, step_mask)
+        return self.after(self._step_and_spawn(inputs, stepping, current), given)
 
     def step_in_wrapper(self, data: TensorDictBase) -> TensorDictBase:
         """`step` beneath TorchRL's transforms, which may end rows, or step again with one input."""
@@ -111,11 +111,11 @@ class Edge(NotState):
         outside = and_not(finished_rows(tree, shown), finished_rows(tree, current))
         if layout.can_freeze:
             ended = outside if ended is None else ended | outside
-        inputs, active = self._without_ended(given, current, step_mask, ended)
+        inputs, stepping = self._without_ended(given, current, step_mask, ended)
         # A new life waits until the caller has seen the old one end.
         due = {x.spawning: current[x.spawning] & shown[x.spawning] for x in self._spawning}
-        after = self._step_and_spawn(inputs, active, due)
-        if (active is not None or not layout.can_freeze) and may_be_set(outside):
+        after = self._step_and_spawn(inputs, stepping, due)
+        if (stepping is not None or not layout.can_freeze) and may_be_set(outside):
             after = with_frozen_rows(layout, after, shown, ~outside)
         return self.after(after, given)
 
@@ -126,12 +126,12 @@ class Edge(NotState):
             shown = {**current, **self._flags_in(after, [top.done for top in tree.tops])}
             self._cancelled = and_not(finished_rows(tree, current), finished_rows(tree, shown))
 
-    def step_frames(self, given: Frame, active: Tensor | None) -> Frame:
+    def step_flat(self, given: TimeStep, stepping: Tensor | None) -> TimeStep:
         """A step for a caller that resets what is due. It gets the engine's own tensors."""
-        inputs, active = self.read_inputs(given, self._require_started("step"), active)
-        return self.run(self.engine.step, inputs, active)
+        inputs, stepping = self.read_inputs(given, self._require_started("step"), stepping)
+        return self.run(self.engine.step, inputs, stepping)
 
-    def ended_rows(self, current: Frame) -> Tensor | None:
+    def ended_rows(self, current: TimeStep) -> Tensor | None:
         """The rows that wait for their reset; None if there are known to be none."""
         ended = (
             current[self._row_done] if self._row_done else finished_rows(self.layout.tree, current)
@@ -139,8 +139,8 @@ class Edge(NotState):
         return ended if may_be_set(ended) else None
 
     def read_inputs(
-        self, given: Frame, current: Frame, step_mask: Tensor | None
-    ) -> tuple[Frame, Tensor | None]:
+        self, given: TimeStep, current: TimeStep, step_mask: Tensor | None
+    ) -> tuple[TimeStep, Tensor | None]:
         """The checked inputs, and the rows that step: `step_mask` itself unless some have ended.
 
         Only the outermost layer makes rows wait, so that a transform can still cancel an ending.
@@ -148,26 +148,26 @@ class Edge(NotState):
         return self._without_ended(given, current, step_mask, self.ended_rows(current))
 
     def step_then_reset(
-        self, inputs: Frame, active: Tensor | None, step_mask: Tensor | None
+        self, inputs: TimeStep, stepping: Tensor | None, step_mask: Tensor | None
     ) -> Outcome:
         """The engine's `step_and_reset`, which also resets the rows of `step_mask` that waited."""
         engine = self.engine
-        if active is step_mask:
-            return engine.step_and_reset(inputs, active)
-        after = engine.step(inputs, active)
+        if stepping is step_mask:
+            return engine.step_and_reset(inputs, stepping)
+        after = engine.step(inputs, stepping)
         masks = automatic_masks(self.layout.tree, after, step_mask)
         return Outcome(after, after if masks is None else engine.reset(masks), masks)
 
     def step_and_reset(self, data: TensorDictBase) -> TensorDictBase:
         """Add "next" to `data`, and return the next input."""
         current, given, step_mask = self._read_step(data)
-        inputs, active = self.read_inputs(given, current, step_mask)
-        after, first, masks = self.run(self.step_then_reset, inputs, active, step_mask)
+        inputs, stepping = self.read_inputs(given, current, step_mask)
+        after, first, masks = self.run(self.step_then_reset, inputs, stepping, step_mask)
         # Most steps have no ending to pass down, and most endings are gone after the reset.
-        lasting = active is not None or self.layout.tree.has_middle
+        lasting = stepping is not None or self.layout.tree.has_middle
         ended = masks is not None and masks.ends_episodes()
         set_unchecked(data, NEXT, self.after(after, given, lasting or ended))
-        return self.following(first, given, may_be_done=lasting)
+        return self.next_input(first, given, may_be_done=lasting)
 
     def reset(self, data: TensorDictBase | None, keep: bool, **kwargs: Any) -> TensorDictBase:
         """With `keep`, the result also has the input's other keys."""
@@ -189,20 +189,20 @@ class Edge(NotState):
                 if engine.workers is None:
                     workers.require_idle("reset only some rows")
         if masked and masks is None:
-            return self.following(engine.current, given if keep else {})
+            return self.next_input(engine.current, given if keep else {})
         mended = workers.before_reset(masks) if workers.pending or workers.failed else ()
         if options:
             self._set_options(options, None if masks is None else masks.rows())
         args = ResetArgs(given if layout.foreign else {}, kwargs)
         first = self.run(engine.reset, masks, args)
-        self.mark_sound()
+        self.mark_healthy()
         workers.failed.difference_update(mended)
-        return self.following(first, given if keep else {})
+        return self.next_input(first, given if keep else {})
 
     def current_input(self) -> TensorDictBase:
-        return self.following(self._require_started("give its input"), {})
+        return self.next_input(self._require_started("give its input"), {})
 
-    def mark_sound(self) -> None:
+    def mark_healthy(self) -> None:
         self.failed, self._unfinished, self._why_not = False, None, _NOT_RESET
 
     def mark_played_out(self) -> None:
@@ -214,7 +214,7 @@ class Edge(NotState):
         if self.failed:
             raise CallOrderError(self._why_not.format(action))
         self.workers.require_idle(action)
-        self.workers.require_sound(action)
+        self.workers.require_healthy(action)
 
     def maybe_reset(self, data: TensorDictBase) -> TensorDictBase:
         """Reset what the flags in `data` call for."""
@@ -225,11 +225,11 @@ class Edge(NotState):
         return data if masks is None else self.apply_masks(masks, given)
 
     def apply_masks(
-        self, masks: Masks | None, given: Frame, may_be_done: bool = True
+        self, masks: Masks | None, given: TimeStep, may_be_done: bool = True
     ) -> TensorDictBase:
         """The next input, once `masks`, if there are any, have been reset."""
-        frame = self.engine.current if masks is None else self.run(self.engine.reset, masks)
-        return self.following(frame, given, may_be_done)
+        time_step = self.engine.current if masks is None else self.run(self.engine.reset, masks)
+        return self.next_input(time_step, given, may_be_done)
 
     def set_options(self, options: Any, mask: Any) -> None:
         layout = self.layout
@@ -249,49 +249,49 @@ class Edge(NotState):
             rows = next(iter(values.values())).new_ones(self.layout.tree.row_shape).bool()
         self.engine.set_options(values, rows)
 
-    def require_reset(self, action: str) -> Frame:
+    def require_reset(self, action: str) -> TimeStep:
         if self.closed or not self.engine.current:
             self.require_open()
             raise CallOrderError(self._why_not.format(action))
         return self.engine.current
 
-    def _require_started(self, action: str) -> Frame:
-        """The current frame, with no step under way."""
+    def _require_started(self, action: str) -> TimeStep:
+        """The current time step, with no step under way."""
         current, workers = self.require_reset(action), self.workers
         if workers.pending or workers.failed:
             workers.require_idle(action)
-            workers.require_sound(action)
+            workers.require_healthy(action)
         return current
 
-    def _read_step(self, data: TensorDictBase) -> tuple[Frame, Frame, Tensor | None]:
-        """The current frame, the input's entries, and its `_step`."""
+    def _read_step(self, data: TensorDictBase) -> tuple[TimeStep, TimeStep, Tensor | None]:
+        """The current time step, the input's entries, and its `_step`."""
         current = self._require_started("step")
         given = self._unpack_step(data)
         return current, given, take_step_mask(self.layout, given)
 
     def _without_ended(
-        self, given: Frame, current: Frame, step_mask: Tensor | None, ended: Tensor | None
-    ) -> tuple[Frame, Tensor | None]:
+        self, given: TimeStep, current: TimeStep, step_mask: Tensor | None, ended: Tensor | None
+    ) -> tuple[TimeStep, Tensor | None]:
         if ended is None:
             return self.actions.read(given, current, step_mask), step_mask
-        active = without_rows(step_mask, ended)
+        stepping = without_rows(step_mask, ended)
         waiting = ended if step_mask is None else ended & step_mask
         if waiting.is_cpu:
-            inputs, some_wait = self.actions.read(given, current, active), may_be_set(waiting)
+            inputs, some_wait = self.actions.read(given, current, stepping), may_be_set(waiting)
         else:
-            inputs, some_wait = self.actions.read_and_look(given, current, active, waiting)
-        return inputs, active if some_wait else step_mask
+            inputs, some_wait = self.actions.read_and_look(given, current, stepping, waiting)
+        return inputs, stepping if some_wait else step_mask
 
-    def _step_and_spawn(self, inputs: Frame, active: Tensor | None, due: Frame) -> Frame:
+    def _step_and_spawn(self, inputs: TimeStep, stepping: Tensor | None, due: TimeStep) -> TimeStep:
         """A caller that never resets agents gets the lives that were `due` one step late."""
-        after = self.run(self.engine.step, inputs, active)
-        late = spawn_masks(self.layout.tree, due, after, active) if self._spawning else None
+        after = self.run(self.engine.step, inputs, stepping)
+        late = spawn_masks(self.layout.tree, due, after, stepping) if self._spawning else None
         if late is None:
             return after
         first = self.run(self.engine.reset, late)
         return {**after, **{key: first[key] for key in self._observed}}
 
-    def _flags_in(self, data: TensorDictBase, keys: list[Key]) -> Frame:
+    def _flags_in(self, data: TensorDictBase, keys: list[Key]) -> TimeStep:
         """Those of `keys` that no transform outside has renamed, dropped or reshaped."""
         specs, found = self.layout.observed, {key: data.get(nested_key(key), None) for key in keys}
         return {
@@ -325,22 +325,22 @@ class Edge(NotState):
 
     def after(
         self,
-        frame: Frame,
-        given: Frame,
+        time_step: TimeStep,
+        given: TimeStep,
         may_be_done: bool = True,
-        part: Part | None = None,
+        part: Subset | None = None,
     ) -> TensorDictBase:
         """What goes under "next"."""
         if may_be_done:
-            frame = {**frame, **passed_down(self.layout.tree, frame)}
+            time_step = {**time_step, **passed_down(self.layout.tree, time_step)}
         if part:
-            values = list(map(part.take, frame.values()))
+            values = list(map(part.take, time_step.values()))
         else:
-            values = self._clone(tuple(frame.values()))
-        return self.pack_after(tuple(frame), values, given, part)
+            values = self._clone(tuple(time_step.values()))
+        return self.pack_next(tuple(time_step), values, given, part)
 
-    def pack_after(
-        self, keys: tuple[Key, ...], values: list[Any], given: Frame, part: Part | None = None
+    def pack_next(
+        self, keys: tuple[Key, ...], values: list[Any], given: TimeStep, part: Subset | None = None
     ) -> TensorDictBase:
         """`values` become the caller's."""
         for key, value in given.items():
@@ -349,18 +349,22 @@ class Edge(NotState):
                 values.append(value)
         return (part or self).packer.pack_values(keys, values)
 
-    def following(
-        self, frame: Frame, given: Frame, may_be_done: bool = True, part: Part | None = None
+    def next_input(
+        self,
+        time_step: TimeStep,
+        given: TimeStep,
+        may_be_done: bool = True,
+        part: Subset | None = None,
     ) -> TensorDictBase:
         """The next input."""
         if may_be_done:
-            frame = {**frame, **passed_down(self.layout.tree, frame)}
-        observed = self._observed_of(frame)
+            time_step = {**time_step, **passed_down(self.layout.tree, time_step)}
+        observed = self._observed_of(time_step)
         values = list(map(part.take, observed)) if part else self._clone(observed)
-        return self.pack_following(values, given, part)
+        return self.pack_next_input(values, given, part)
 
-    def pack_following(
-        self, values: list[Any], given: Frame, part: Part | None = None
+    def pack_next_input(
+        self, values: list[Any], given: TimeStep, part: Subset | None = None
     ) -> TensorDictBase:
         """`values`, in the order of `layout.observed`, become the caller's."""
         keys = self._observed

@@ -15,11 +15,11 @@ from marl_envs.core.engine import (
     Outcome,
     ResetArgs,
     no_row_stepped,
-    redraw_finished,
+    reset_finished,
     with_frozen_rows,
 )
 from marl_envs.core.errors import ContractError, InputError
-from marl_envs.core.keys import NEXT, RESET, STEP, Frame, Key, nested_key, show
+from marl_envs.core.keys import NEXT, RESET, STEP, Key, TimeStep, nested_key, show
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, align, automatic_masks, ended_rows
 from marl_envs.core.seeding import Seeding, simulator_seed
@@ -43,41 +43,41 @@ class ForeignEngine(Engine):
         self._trusted = layout is not None  # one of ours: it honours every mask
         self._row_arrays = RowArrays(env, self.layout.batch_size)
 
-    def step(self, inputs: Frame, active: Tensor | None) -> Frame:
+    def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         layout = self.layout
-        if active is not None and not active.any():
+        if step_mask is not None and not step_mask.any():
             return no_row_stepped(layout, self.current)
         given = self._step_input(inputs)
-        if active is not None:
-            given[(STEP,)] = active.clone()
-        saved = None if active is None or self._trusted else self._row_arrays.saved()
+        if step_mask is not None:
+            given[(STEP,)] = step_mask.clone()
+        saved = None if step_mask is None or self._trusted else self._row_arrays.saved()
         after = self._reader.after_step(internals.call_step(self.env, self._pack(given)), given)
-        if active is not None:
+        if step_mask is not None:
             if saved is not None:
-                self._hold_frozen_rows(saved, after, active)
-            after = with_frozen_rows(layout, after, self.current, active)
+                self._hold_frozen_rows(saved, after, step_mask)
+            after = with_frozen_rows(layout, after, self.current, step_mask)
         self.current = after
         return after
 
-    def step_and_reset(self, inputs: Frame, active: Tensor | None) -> Outcome:
-        if not internals.resets_by_itself(self.env) or not (active is None or self._trusted):
-            return super().step_and_reset(inputs, active)
+    def step_and_reset(self, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
+        if not internals.resets_by_itself(self.env) or not (step_mask is None or self._trusted):
+            return super().step_and_reset(inputs, step_mask)
         layout = self.layout
         given = self._step_input(inputs)
-        if active is not None:
-            given[(STEP,)] = active
-        transition, following = self.env.step_and_maybe_reset(self._pack(given))
+        if step_mask is not None:
+            given[(STEP,)] = step_mask
+        transition, next_input = self.env.step_and_maybe_reset(self._pack(given))
         self.current = after = self._reader.after_step(transition[NEXT], given)
-        masks = automatic_masks(layout.tree, after, active)
+        masks = automatic_masks(layout.tree, after, step_mask)
         if masks is not None:
-            self.current = self._reader.after_reset(following, None, after)
+            self.current = self._reader.after_reset(next_input, None, after)
         return Outcome(after, self.current, masks)
 
-    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
+    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
         if masks is not None and not masks.rows().any():
             return self.current
-        frame = self._draw(masks, args)
-        return redraw_finished(self.layout, lambda again: self._draw(again, args), frame, masks)
+        time_step = self._reset(masks, args)
+        return reset_finished(self.layout, lambda again: self._reset(again, args), time_step, masks)
 
     def seed(self, seeding: Seeding) -> None:
         if seeding.seed is not None:
@@ -99,21 +99,23 @@ class ForeignEngine(Engine):
     def close(self) -> None:
         close_env(self.env)
 
-    def _hold_frozen_rows(self, saved: SavedRows, after: Frame, active: Tensor) -> None:
+    def _hold_frozen_rows(self, saved: SavedRows, after: TimeStep, step_mask: Tensor) -> None:
         """Refuse an env whose frozen rows show a change, unless its arrays prove them still."""
         # A finished row must be reset anyway, so it does no harm if it moved.
-        frozen = ~(active | ended_rows(self.layout.tree, self.current))
+        frozen = ~(step_mask | ended_rows(self.layout.tree, self.current))
         if not frozen.any():
             return
-        changed = saved.changed_rows(active)
-        if (changed & active).any() and not (changed & frozen).any():
+        changed = saved.changed_rows(step_mask)
+        if (changed & step_mask).any() and not (changed & frozen).any():
             return
         for key in self.layout.observed:
             new, old = after[key], self.current[key]
             # For a row that it skips, an env may give zeros, as TorchRL's batches do.
             if (
                 isinstance(new, Tensor)
-                and (align((new != old) & (new != 0) & (new == new), active.shape) & frozen).any()
+                and (
+                    align((new != old) & (new != 0) & (new == new), step_mask.shape) & frozen
+                ).any()
             ):
                 raise ContractError(
                     f"{self._name} ignores '_step', so rows that should be frozen have moved. "
@@ -122,11 +124,11 @@ class ForeignEngine(Engine):
         if (changed & frozen).any():
             saved.restore_except(~frozen)
 
-    def _step_input(self, inputs: Frame) -> Frame:
+    def _step_input(self, inputs: TimeStep) -> TimeStep:
         observed = {key: self.current[key] for key in self.layout.observed}
         return copied({**observed, **inputs})
 
-    def _draw(self, masks: Masks | None, args: ResetArgs) -> Frame:
+    def _reset(self, masks: Masks | None, args: ResetArgs) -> TimeStep:
         given = copied(args.data)
         lone: dict[Key, list[bool]] = {}
         if masks is not None:

@@ -23,7 +23,7 @@ _NOT_FORWARDED = "reset_rows step_rows send recv current_input save_snapshot loa
 
 
 class SharedBuffers(OrderedDict[str, Any]):
-    """What an `EnvCreator` copies into every env that it makes. A snapshot would make them alike."""
+    """What an `EnvCreator` copies into every env that it makes. Snapshots would make twins."""
 
 
 def holds_only_buffers(env: EnvBase, state: Any) -> bool:
@@ -71,10 +71,10 @@ def pass_endings_down(layout: Layout, after: TensorDictBase) -> None:
     keys = [key for level in tree.levels.values() for key in level.flags]
     keys += [level.alive for level in tree.below if level.has_alive]
     keys += [level.spawning for level in tree.below if level.spawns]
-    frame = {key: after.get(nested_key(key), None) for key in keys}
+    time_step = {key: after.get(nested_key(key), None) for key in keys}
     # An outer transform may have renamed, dropped or reshaped them.
-    if all(x is not None and x.shape == layout.observed[key].shape for key, x in frame.items()):
-        for key, value in passed_down(tree, frame).items():
+    if all(x is not None and x.shape == layout.observed[key].shape for key, x in time_step.items()):
+        for key, value in passed_down(tree, time_step).items():
             after.set(nested_key(key), value)
 
 

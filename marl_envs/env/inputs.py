@@ -12,7 +12,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from marl_envs.core.errors import InputError, suggest
-from marl_envs.core.keys import NEXT, RESET, STEP, Frame, Key, is_under, show
+from marl_envs.core.keys import NEXT, RESET, STEP, Key, TimeStep, is_under, show
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, may_be_set, requested_masks
 from marl_envs.core.validation import conform
@@ -48,15 +48,15 @@ def rows_mask(layout: Layout, rows: Any) -> Tensor:
     return torch.from_numpy(mask).view(layout.tree.row_shape).to(layout.device)
 
 
-def take_step_mask(layout: Layout, given: Frame) -> Tensor | None:
+def take_step_mask(layout: Layout, given: TimeStep) -> Tensor | None:
     """Remove `_step` from `given`, and return the rows that step: None for all of them."""
     if (STEP,) not in given:
         return None
-    active = read_mask(given.pop((STEP,)), (STEP,), layout.tree.row_shape, layout.device)
-    return active if may_be_set(~active) else None
+    step_mask = read_mask(given.pop((STEP,)), (STEP,), layout.tree.row_shape, layout.device)
+    return step_mask if may_be_set(~step_mask) else None
 
 
-def take_reset_masks(layout: Layout, given: Frame) -> tuple[bool, Masks | None]:
+def take_reset_masks(layout: Layout, given: TimeStep) -> tuple[bool, Masks | None]:
     """Remove the `_reset` masks from `given`. Returns whether there were any, and their sum."""
     tree = layout.tree
     requests = {}
@@ -86,7 +86,7 @@ def take_reset_masks(layout: Layout, given: Frame) -> tuple[bool, Masks | None]:
     return True, masks
 
 
-def _leaf_keys(given: Frame) -> list[Key]:
+def _leaf_keys(given: TimeStep) -> list[Key]:
     """The keys of `given`, also within nested TensorDicts that no spec mentions."""
     keys: list[Key] = []
     for key, value in given.items():
@@ -95,7 +95,7 @@ def _leaf_keys(given: Frame) -> list[Key]:
     return keys
 
 
-def _refuse_misspelt_mask(layout: Layout, given: Frame) -> None:
+def _refuse_misspelt_mask(layout: Layout, given: TimeStep) -> None:
     keys = _leaf_keys(given)
     for key in keys:
         if key in layout.outputs or key in layout.states or key in layout.actions or key[0] == NEXT:

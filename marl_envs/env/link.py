@@ -11,7 +11,7 @@ from torchrl.envs import EnvBase
 
 from marl_envs.core.engine import NO_ARGS, Engine, Layers, Outcome, ResetArgs, SavePart
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import Frame
+from marl_envs.core.keys import TimeStep
 from marl_envs.core.masks import Masks
 from marl_envs.core.seeding import Seeding
 from marl_envs.env.base import Env
@@ -31,57 +31,57 @@ class _Link(Engine):
 
     def __init__(self, env: Env) -> None:
         self.env = env
-        self.layout = env._edge.layout
+        self.layout = env._boundary.layout
         self.current = {}
-        self.workers = env._edge.engine.workers
+        self.workers = env._boundary.engine.workers
 
-    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
+    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
         self.current = self._engine_for("reset").reset(masks, args)
         return self.current
 
-    def step(self, inputs: Frame, active: Tensor | None) -> Frame:
-        self.current = self._engine_for("step").step(inputs, active)
+    def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
+        self.current = self._engine_for("step").step(inputs, step_mask)
         return self.current
 
-    def step_and_reset(self, inputs: Frame, active: Tensor | None) -> Outcome:
-        outcome = self._engine_for("step_and_maybe_reset").step_and_reset(inputs, active)
+    def step_and_reset(self, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
+        outcome = self._engine_for("step_and_maybe_reset").step_and_reset(inputs, step_mask)
         self.current = outcome.first
         return outcome
 
-    def send(self, inputs: Frame, active: Tensor | None, chosen: list[int]) -> None:
+    def send(self, inputs: TimeStep, step_mask: Tensor | None, chosen: list[int]) -> None:
         engine = self._engine_for("step_and_maybe_reset")
-        if engine is not self.env._edge.engine:
+        if engine is not self.env._boundary.engine:
             raise InputError(
                 f"{type(self.env).__name__} overrides step_and_maybe_reset, which send would "
                 "skip. Move that code into the workers' envs, or into a transform."
             )
-        engine.send(inputs, active, chosen)
+        engine.send(inputs, step_mask, chosen)
 
     def receive(self, chosen: list[int]) -> Outcome:
-        outcome = self.env._edge.engine.receive(chosen)
+        outcome = self.env._boundary.engine.receive(chosen)
         self.current = outcome.first
         return outcome
 
     def seed(self, seeding: Seeding) -> None:
-        self.env._edge.engine.seed(seeding)
+        self.env._boundary.engine.seed(seeding)
 
     def seed_episodes(self, seed: int, streams: Tensor) -> None:
-        self.env._edge.engine.seed_episodes(seed, streams)
+        self.env._boundary.engine.seed_episodes(seed, streams)
 
     def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
-        self.env._edge.engine.set_options(values, rows)
+        self.env._boundary.engine.set_options(values, rows)
 
     def next_options(self) -> dict[str, Tensor]:
-        return self.env._edge.engine.next_options()
+        return self.env._boundary.engine.next_options()
 
     def save(self, save_part: SavePart) -> Layers:
-        return self.env._edge.engine.save(save_part)
+        return self.env._boundary.engine.save(save_part)
 
     def load(self, spans: list[Span]) -> None:
-        edge = self.env._edge
-        edge.engine.load(spans)
-        edge.mark_sound()
-        self.current = edge.engine.current
+        boundary = self.env._boundary
+        boundary.engine.load(spans)
+        boundary.mark_healthy()
+        self.current = boundary.engine.current
 
     def close(self) -> None:
         self.env.close()
@@ -91,10 +91,10 @@ class _Link(Engine):
         return ForeignEngine(self.env, self.layout)
 
     def _engine_for(self, method: str) -> Engine:
-        edge = self.env._edge
-        edge.require_open()
+        boundary = self.env._boundary
+        boundary.require_open()
         bound: Callable[..., Any] = getattr(self.env, method)
         if getattr(bound, "__func__", None) is _STOCK[method]:
-            return edge.engine
+            return boundary.engine
         self._public.current = self.current
         return self._public

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from marl_envs.core import rules
 from marl_envs.core.errors import ContractError
-from marl_envs.core.keys import NEXT, RESET, STEP, Frame, Key, show
+from marl_envs.core.keys import NEXT, RESET, STEP, Key, TimeStep, show
 from marl_envs.core.layout import Layout, zeros
 from marl_envs.core.masks import Masks, complete_flags, keep_cancelled
 from marl_envs.core.validation import conform, form_of
@@ -23,56 +23,63 @@ class OutputReader:
         self._forms = {key: form_of(spec, layout.device) for key, spec in layout.outputs.items()}
 
     def after_step(
-        self, data: TensorDictBase, given: Frame, untransformed: Frame | None = None
-    ) -> Frame:
+        self, data: TensorDictBase, given: TimeStep, untransformed: TimeStep | None = None
+    ) -> TimeStep:
         """A step's result. State that it leaves out comes from the step's input, `given`."""
-        frame = self._read(data, untransformed)
+        time_step = self._read(data, untransformed)
         for key in self._layout.outputs:
-            if key not in frame:
+            if key not in time_step:
                 source = (NEXT, *key) if (NEXT, *key) in given else key
                 if source not in given or (source == key and key not in self._layout.states):
                     raise self._missing(key)
-                frame[key] = given[source].clone()
-        return frame
+                time_step[key] = given[source].clone()
+        return time_step
 
     def after_reset(
-        self, data: TensorDictBase, masks: Masks | None, old: Frame, given: Frame | None = None
-    ) -> Frame:
+        self,
+        data: TensorDictBase,
+        masks: Masks | None,
+        old: TimeStep,
+        given: TimeStep | None = None,
+    ) -> TimeStep:
         """A reset's result within `masks`, and `old` outside them, whatever the code put there."""
-        fresh, frame = self._read(data, None), {}
+        fresh, time_step = self._read(data, None), {}
         for key, spec in self._layout.observed.items():
             if masks is not None and masks.over(key, spec.shape) is None:
-                frame[key] = old[key]
+                time_step[key] = old[key]
                 continue
             if key not in fresh:
                 if key not in self._layout.states:
                     raise self._missing(key)
                 fresh[key] = (given or {}).get(key, self._blank[key]).clone()
-            frame[key] = fresh[key] if masks is None else masks.blend(key, fresh[key], old[key])
-        return frame
+            time_step[key] = fresh[key] if masks is None else masks.blend(key, fresh[key], old[key])
+        return time_step
 
-    def _read(self, data: TensorDictBase, untransformed: Frame | None) -> Frame:
+    def _read(self, data: TensorDictBase, untransformed: TimeStep | None) -> TimeStep:
         if not isinstance(data, TensorDictBase):
             raise ContractError(f"{self._source}expected a TensorDict; got {type(data).__name__}.")
         layout = self._layout
-        frame = {}
+        time_step = {}
         for key, value in self.packer.unpack(data).items():
             if key in self._forms and isinstance(value, Tensor):
                 value = conform(value, key, self._forms[key], ContractError, self._source)
             elif key[0] == NEXT or key[-1] in (RESET, STEP) or key in layout.actions:
                 continue
-            frame[key] = value
-        frame = copied(frame)
+            time_step[key] = value
+        time_step = copied(time_step)
         for level in layout.tree.levels.values():
             if untransformed is not None:
-                keep_cancelled(level, untransformed, frame)
+                keep_cancelled(level, untransformed, time_step)
             done, terminated, truncated = level.flags
-            frame[done], frame[terminated], frame[truncated] = complete_flags(
-                frame.get(done), frame.get(terminated), frame.get(truncated), self._blank[done]
+            time_step[done], time_step[terminated], time_step[truncated] = complete_flags(
+                time_step.get(done),
+                time_step.get(terminated),
+                time_step.get(truncated),
+                self._blank[done],
             )
-            if level.has_alive and level.alive in frame:
-                frame[level.alive] = rules.lives_on(frame[level.alive], frame[done])
-        return frame
+            if level.has_alive and level.alive in time_step:
+                time_step[level.alive] = rules.lives_on(time_step[level.alive], time_step[done])
+        return time_step
 
     def _missing(self, key: Key) -> ContractError:
         return ContractError(

@@ -1,4 +1,4 @@
-"""Conversion between frames and TensorDicts."""
+"""Conversion between time steps and TensorDicts."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tensordict import LazyStackedTensorDict, TensorDictBase
 from torch import Tensor
 
 from marl_envs.core.internals import clone_all, entries, unchecked_tensordict
-from marl_envs.core.keys import NEXT, ROOT, Frame, Key, is_under
+from marl_envs.core.keys import NEXT, ROOT, Key, TimeStep, is_under
 from marl_envs.core.layout import Layout
 
 _MOST_PLANS = 64
@@ -44,8 +44,8 @@ class Packer:
         self._skipped = {path: {k[-1] for k in skip if k[:-1] == path} for path in self._nodes}
         self._plans: dict[tuple[Key, ...], list[_Build]] = {}
 
-    def pack(self, frame: Frame) -> TensorDictBase:
-        return self.pack_values(tuple(frame), list(frame.values()))
+    def pack(self, time_step: TimeStep) -> TensorDictBase:
+        return self.pack_values(tuple(time_step), list(time_step.values()))
 
     def pack_values(self, keys: tuple[Key, ...], values: list[Any]) -> TensorDictBase:
         """`values` is used up."""
@@ -67,12 +67,14 @@ class Packer:
             values.append(data)
         return data
 
-    def unpack(self, data: TensorDictBase, path: Key = ROOT, frame: Frame | None = None) -> Frame:
+    def unpack(
+        self, data: TensorDictBase, path: Key = ROOT, time_step: TimeStep | None = None
+    ) -> TimeStep:
         """The entries of `data`. A nested TensorDict that no spec mentions stays in one piece."""
-        frame = {} if frame is None else frame
+        time_step = {} if time_step is None else time_step
         if path in self._agent_dims:
-            self._unpack_agents(data, path, frame)
-            return frame
+            self._unpack_agents(data, path, time_step)
+            return time_step
         size, skipped = self._nodes[path], self._skipped[path]
         fits = data.batch_size == size
         for name, value in entries(data):
@@ -80,15 +82,15 @@ class Packer:
                 continue
             key = (*path, name)
             if key in self._nodes and not isinstance(value, Tensor):
-                self.unpack(value, key, frame)
+                self.unpack(value, key, time_step)
             elif isinstance(value, Tensor):
                 if fits or value.shape[: len(size)] == size or _matters(key, self._declared):
-                    frame[key] = value
+                    time_step[key] = value
             elif fits or key in self._declared or not path:
-                frame[key] = value.copy()
-        return frame
+                time_step[key] = value.copy()
+        return time_step
 
-    def _unpack_agents(self, data: TensorDictBase, path: Key, frame: Frame) -> None:
+    def _unpack_agents(self, data: TensorDictBase, path: Key, time_step: TimeStep) -> None:
         dim, size = self._agent_dims[path], self._nodes[path]
         if data.batch_size != size:
             data = data.copy()
@@ -103,11 +105,11 @@ class Packer:
             if _matters((*path, *rest), self._declared) and all(
                 part is not None and part.shape == own[0][key].shape for part in parts
             ):
-                frame[(*path, *rest)] = torch.stack(
+                time_step[(*path, *rest)] = torch.stack(
                     [agent.pop((*path, index, *rest)) for index, agent in enumerate(own)], dim
                 )
         for agent in own:
-            frame.update(agent)
+            time_step.update(agent)
 
     def _plan(
         self, path: Key, places: dict[Key, int], outer: torch.Size, plan: list[_Build]
@@ -127,8 +129,8 @@ class Packer:
         return len(places) + len(plan) - 1
 
 
-def copied(frame: dict[Any, Tensor]) -> dict[Any, Tensor]:
-    return dict(zip(frame, clone_all(tuple(frame.values())), strict=True))
+def copied(time_step: dict[Any, Tensor]) -> dict[Any, Tensor]:
+    return dict(zip(time_step, clone_all(tuple(time_step.values())), strict=True))
 
 
 def cloner(shapes: Iterable[torch.Size]) -> Callable[[tuple[Any, ...]], list[Any]]:

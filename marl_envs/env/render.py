@@ -17,26 +17,26 @@ Image = NDArray[np.uint8]
 
 
 def checked_row(env: Env, row: Any) -> int:
-    env._edge.require_open()
+    env._boundary.require_open()
     rows = env.batch_size.numel()
     if whole_number("row", row, 0) >= rows:
         raise InputError(f"row must be below {rows}, the env's number of rows; got {row}.")
     return int(row)
 
 
-def row_to_draw(env: Env, row: Any) -> int:
+def row_to_render(env: Env, row: Any) -> int:
     """For the env that holds the simulation."""
     index = checked_row(env, row)
-    if not env._edge.engine.current:
+    if not env._boundary.engine.current:
         raise CallOrderError("Can't render: the env has not been reset. Call env.reset().")
     return index
 
 
-def can_draw(env: Any) -> bool:
+def can_render(env: Any) -> bool:
     """Whether the envs inside all wrappers have a `render(row)`. Outside code's takes no row."""
     while isinstance(inner := dict(env.named_children()).get("base_env"), EnvBase):
         env = inner
     if hasattr(type(env), "_can_draw"):  # A batch asks its envs.
-        return bool(env._can_draw())
+        return bool(env._can_render())
     method = getattr(type(env), "render", None)
     return callable(method) and "row" in inspect.signature(method).parameters

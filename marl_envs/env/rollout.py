@@ -13,7 +13,7 @@ from marl_envs.core import internals, rules
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import NEXT, STEP, nested_key, whole_number
 from marl_envs.core.masks import ended_rows, spawn_masks
-from marl_envs.env.boundary import Edge
+from marl_envs.env.boundary import Boundary
 from marl_envs.env.in_torchrl import pass_endings_down
 from marl_envs.env.storage import Storage
 
@@ -23,7 +23,7 @@ Callback = Callable[[EnvBase, TensorDictBase], Any]
 
 def run(
     env: EnvBase,
-    edge: Edge,
+    boundary: Boundary,
     max_steps: int,
     policy: Any = None,
     callback: Callback | None = None,
@@ -65,7 +65,7 @@ def run(
         # The length is known only at the end, and max_steps may be far beyond it.
         steps: Iterable[TensorDictBase]
         steps = _until_done(
-            env, edge, first, policy, length, bool(break_when_all_done), device, callback
+            env, boundary, first, policy, length, bool(break_when_all_done), device, callback
         )
         length = len(steps)
     else:
@@ -75,7 +75,7 @@ def run(
         storage.add(step)
     data = storage.stacked()
     if set_truncated:
-        _truncate_last_step(edge, data)
+        _truncate_last_step(boundary, data)
     data.refine_names(..., "time")
     return data
 
@@ -115,7 +115,7 @@ def _nonstop(
 
 def _until_done(
     env: EnvBase,
-    edge: Edge,
+    boundary: Boundary,
     data: TensorDictBase,
     policy: Policy,
     max_steps: int,
@@ -124,7 +124,7 @@ def _until_done(
     callback: Callback | None,
 ) -> list[TensorDictBase]:
     """Step until one row has ended, or until all have, while the finished ones wait."""
-    layout = edge.layout
+    layout = boundary.layout
     running = torch.ones(layout.tree.row_shape, dtype=torch.bool, device=layout.device)
     steps = []
     for count in range(1, max_steps + 1):
@@ -132,26 +132,30 @@ def _until_done(
         if break_when_all_done:
             data.set(STEP, running)
         data = env.step(data).exclude(STEP)
-        data, following = env._after_outer_step(data, env.step_mdp(data))
+        data, next_input = env._after_outer_step(data, env.step_mdp(data))
         if break_when_all_done:
             data.set("mask", running.squeeze(-1))
         steps.append(data.to(storing_device) if storing_device else data)
-        current = edge.engine.current
+        current = boundary.engine.current
         running = rules.takes_step(running, ended_rows(layout.tree, current))
         if count == max_steps or not (running.any() if break_when_all_done else running.all()):
             break
         due = spawn_masks(layout.tree, current, current)
-        data = following if due is None else edge.apply_masks(due, edge.packer.unpack(following))
+        data = (
+            next_input
+            if due is None
+            else boundary.apply_masks(due, boundary.packer.unpack(next_input))
+        )
         if callback is not None:
             callback(env, data)
     return steps
 
 
-def _truncate_last_step(edge: Edge, data: TensorDictBase) -> None:
+def _truncate_last_step(boundary: Boundary, data: TensorDictBase) -> None:
     last = (*(slice(None),) * (data.ndim - 1), -1)
     after = data[NEXT][last].clone()
-    for top in edge.layout.tree.tops:
+    for top in boundary.layout.tree.tops:
         done, _, truncated = map(nested_key, top.flags)
         after[done] = after[truncated] = torch.ones_like(after[done])
-    pass_endings_down(edge.layout, after)
+    pass_endings_down(boundary.layout, after)
     data[NEXT][last] = after

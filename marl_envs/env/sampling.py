@@ -17,7 +17,7 @@ from torchrl.data import (
 
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ACTION, ACTION_MASK, Key, nested_key
-from marl_envs.env.boundary import Edge
+from marl_envs.env.boundary import Boundary
 
 
 def mask_key(action: Key) -> Key:
@@ -40,9 +40,11 @@ def mask_shape(spec: TensorSpec, leading: int = 0) -> torch.Size | None:
     return None
 
 
-def random_actions(edge: Edge, spec: Composite, data: TensorDictBase | None) -> TensorDictBase:
+def random_actions(
+    boundary: Boundary, spec: Composite, data: TensorDictBase | None
+) -> TensorDictBase:
     """Masks come from `data` if it has them, and else from the env's current observations."""
-    layout, actions = edge.layout, spec.rand()
+    layout, actions = boundary.layout, spec.rand()
     masked = [
         key
         for key, action in layout.actions.items()
@@ -50,36 +52,36 @@ def random_actions(edge: Edge, spec: Composite, data: TensorDictBase | None) -> 
     ]
     if not masked:
         return actions
-    known = {**edge.engine.current, **({} if data is None else edge.packer.unpack(data))}
-    frame = edge.packer.unpack(actions)
+    known = {**boundary.engine.current, **({} if data is None else boundary.packer.unpack(data))}
+    time_step = boundary.packer.unpack(actions)
     for key in masked:
         if mask_key(key) in known:
-            frame[key] = _legal_action(layout.actions[key], known[mask_key(key)].bool())
-    return edge.packer.pack(frame)
+            time_step[key] = _legal_action(layout.actions[key], known[mask_key(key)].bool())
+    return boundary.packer.pack(time_step)
 
 
 def for_part(
-    edge: Edge, spec: Composite, data: TensorDictBase, places: Tensor, known: bool
+    boundary: Boundary, spec: Composite, data: TensorDictBase, places: Tensor, known: bool
 ) -> TensorDictBase:
     """Add random actions to `data`, which is of only some workers.
 
     `places` are its own in the batch's dimension 0 if that is `known`, and else any.
     """
-    if not known and not _alike_everywhere(edge, spec, data):
+    if not known and not _alike_everywhere(boundary, spec, data):
         raise InputError(
             "The legal actions differ from worker to worker, and this input doesn't show whose it "
             "is. Pass the one that recv returned last, or take env.rand_action()[workers]."
         )
     whole = None
-    if any(mask_key(key) in edge.layout.observations for key in edge.layout.actions):
-        source = torch.zeros(edge.layout.batch_size[0], dtype=torch.int64)
+    if any(mask_key(key) in boundary.layout.observations for key in boundary.layout.actions):
+        source = torch.zeros(boundary.layout.batch_size[0], dtype=torch.int64)
         whole = data[source.index_put_((places,), torch.arange(len(places)))]
-    return data.update(random_actions(edge, spec, whole)[places])
+    return data.update(random_actions(boundary, spec, whole)[places])
 
 
-def _alike_everywhere(edge: Edge, spec: Composite, data: TensorDictBase) -> bool:
+def _alike_everywhere(boundary: Boundary, spec: Composite, data: TensorDictBase) -> bool:
     """Whether the same actions are legal in every worker, but for the masks in `data`."""
-    layout = edge.layout
+    layout = boundary.layout
     for key, own in layout.actions.items():
         if mask_key(key) in layout.observations:
             if nested_key(mask_key(key)) not in data.keys(True):
@@ -87,7 +89,7 @@ def _alike_everywhere(edge: Edge, spec: Composite, data: TensorDictBase) -> bool
         elif getattr(spec[nested_key(key)], "mask", None) is not None:
             return False
         if isinstance(own, Bounded):
-            ends = (end.reshape(edge.workers.count, -1) for end in (own.low, own.high))
+            ends = (end.reshape(boundary.workers.count, -1) for end in (own.low, own.high))
             if any((end != end[0]).any() for end in ends):
                 return False
     return True

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, exploration_type, set_exploration_type
 
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import Frame, Key, show, whole_number
+from marl_envs.core.keys import Key, TimeStep, show, whole_number
 from marl_envs.core.layout import Layout
 from marl_envs.core.seeding import digest
 from marl_envs.env.packing import Packer
@@ -82,7 +82,9 @@ def iter_episodes(
                 policy_seeded(draws),
                 set_exploration_type(exploration_type() or ExplorationType.RANDOM),
             ):
-                recording = Recording(ours._edge.layout, play(ours, policy, quota, seed, played))
+                recording = Recording(
+                    ours._boundary.layout, play(ours, policy, quota, seed, played)
+                )
             played += len(recording.lengths)
             yield recording.result(padded)
 
@@ -123,18 +125,20 @@ class Recording:
             else lengths.cumsum(0) - lengths
         )
         targets = offsets[self._episode] + self._time
-        frame: Frame = {}
+        time_step: TimeStep = {}
         while self._chunks:
             key = next(iter(self._chunks))
             steps = torch.cat(self._chunks.pop(key))
-            frame[key] = _placed(steps, targets, size.numel()).reshape((*size, *steps.shape[1:]))
+            time_step[key] = _placed(steps, targets, size.numel()).reshape(
+                (*size, *steps.shape[1:])
+            )
         rank = len(layout.batch_size)
         shaped = replace(
             layout,
             nodes={path: size + own[rank:] for path, own in layout.nodes.items()},
             agent_dims={path: dim - rank + len(size) for path, dim in layout.agent_dims.items()},
         )
-        data = Packer(shaped).pack(frame)
+        data = Packer(shaped).pack(time_step)
         if padded:
             return finish_padding(data, lengths)
         return data.set("episode", torch.repeat_interleave(lengths)).refine_names("time")

@@ -17,8 +17,8 @@ from marl_envs.core.keys import (
     REWARD,
     TERMINATED,
     TRUNCATED,
-    Frame,
     Key,
+    TimeStep,
     nested_key,
     whole_number,
 )
@@ -59,7 +59,7 @@ def evaluate(
     """
     ours, quota = as_ours(env), Quota.of(whole_number("episodes", episodes, 1), None, max_steps)
     seed = None if seed is None else whole_number("seed", seed, 0)
-    tally = Tally(ours._edge.layout, episodes, progress)
+    tally = Tally(ours._boundary.layout, episodes, progress)
     mode = ExplorationType.DETERMINISTIC if deterministic else ExplorationType.RANDOM
     with (
         frozen_statistics(ours),
@@ -131,26 +131,26 @@ class Tally:
         )
 
     def _add(self, moment: Moment) -> None:
-        frame, tree = moment.transition, self._layout.tree
+        time_step, tree = moment.transition, self._layout.tree
         episode, ended = torch.from_numpy(moment.episode), torch.from_numpy(moment.ended)
         target = torch.where(episode == IDLE, self._episodes, episode)
         for key, sums in self._sums.items():
-            sums.index_add_(0, target, self._per_agent(key, frame).cpu())
+            sums.index_add_(0, target, self._per_agent(key, time_step).cpu())
             if len(moment.spoilt):
                 sums[moment.spoilt] = 0
         if moment.ended.any():
             columns = [torch.from_numpy(moment.time + 1)]
             for name in TERMINATED, TRUNCATED:
-                flags = [align(frame[(NEXT, *x.path, name)], tree.row_shape) for x in tree.tops]
+                flags = [align(time_step[(NEXT, *x.path, name)], tree.row_shape) for x in tree.tops]
                 columns.append(torch.stack(flags).any(0).flatten().cpu())
             self._endings[episode[ended]] = torch.stack(columns, 1)[ended].double()
 
-    def _per_agent(self, key: Key, frame: Frame) -> Tensor:
+    def _per_agent(self, key: Key, time_step: TimeStep) -> Tensor:
         shape, tree = self._agent_shape(key), self._layout.tree
-        reward = frame[(NEXT, *key)].double().reshape(*shape[:-1], -1).sum(-1, keepdim=True)
+        reward = time_step[(NEXT, *key)].double().reshape(*shape[:-1], -1).sum(-1, keepdim=True)
         level = tree.owner(key) or tree.tops[0]
-        alive = expand(frame[level.alive] if level.has_alive else ~frame[level.done], shape)
-        endings = (expand(frame[(NEXT, *flag)], shape) & alive for flag in level.flags)
+        alive = expand(time_step[level.alive] if level.has_alive else ~time_step[level.done], shape)
+        endings = (expand(time_step[(NEXT, *flag)], shape) & alive for flag in level.flags)
         return torch.cat([torch.where(alive, reward, 0), alive, *endings], -1).view(
             self._rows, -1, 5
         )

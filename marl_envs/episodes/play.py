@@ -15,7 +15,7 @@ from torchrl.envs import EnvBase
 
 from marl_envs.core import rules
 from marl_envs.core.errors import ContractError, InputError, suggest
-from marl_envs.core.keys import FAULTED, NEXT, Frame, whole_number
+from marl_envs.core.keys import FAULTED, NEXT, TimeStep, whole_number
 from marl_envs.core.masks import ended_rows, passed_down, requested_masks, spawn_masks
 from marl_envs.core.rules import and_not
 from marl_envs.env.base import Env, require_env
@@ -55,7 +55,7 @@ class Quota:
 class Moment(NamedTuple):
     """One step of the batch. The arrays have one entry for each row, by flat index."""
 
-    transition: Frame
+    transition: TimeStep
     episode: NDArray[np.int64]  # numbered in the order of their starts; IDLE where none counts
     time: NDArray[np.int64]
     ended: NDArray[np.bool_]
@@ -64,7 +64,7 @@ class Moment(NamedTuple):
 
 def as_ours(env: EnvBase) -> Env:
     ours = env if isinstance(env, Env) else TransformedEnv(require_env(env, "env"))
-    if any(top.has_alive and not top.path for top in ours._edge.layout.tree.tops):
+    if any(top.has_alive and not top.path for top in ours._boundary.layout.tree.tops):
         raise InputError(
             "The rows of this env are agents, which can't start episodes on their own. Collect "
             "from the env inside, and use split_lives."
@@ -76,8 +76,8 @@ def play(
     env: Env, policy: Any, quota: Quota, seed: int | None, first_episode: int = 0
 ) -> Iterator[Moment]:
     """With a seed, episode `j` starts from stream `first_episode + j`, whichever row plays it."""
-    edge, act = env._edge, _actor(env, policy)
-    layout, tree, rows = edge.layout, edge.layout.tree, env.batch_size.numel()
+    boundary, act = env._boundary, _actor(env, policy)
+    layout, tree, rows = boundary.layout, boundary.layout.tree, env.batch_size.numel()
     episode, time = np.full(rows, IDLE), np.zeros(rows, dtype=np.int64)
     started = steps = 0
 
@@ -102,7 +102,7 @@ def play(
     def seed_starts(starting: NDArray[np.bool_]) -> None:
         if seed is not None and starting.any():
             streams = np.where(starting, first_episode + episode, IDLE)
-            edge.engine.seed_episodes(seed, shaped(streams))
+            boundary.engine.seed_episodes(seed, shaped(streams))
 
     if seed is not None and first_episode == 0:
         env.set_seed(seed)
@@ -110,16 +110,16 @@ def play(
     data = env.reset()
     ahead = {key: (NEXT, *key) for key in layout.outputs}
     counted, nobody = episode != IDLE, episode[:0]
-    running, active = int(counted.sum()), stepping(counted)
+    running, step_mask = int(counted.sum()), stepping(counted)
     while running:
-        given = edge.packer.unpack(act(data))
-        current = edge.step_frames(given, active)
+        given = boundary.packer.unpack(act(data))
+        current = boundary.step_flat(given, step_mask)
         ended = flat(ended_rows(tree, current))
         shown = current
         if (some_ended := np.count_nonzero(ended)) or tree.has_middle:
             shown = {**current, **passed_down(tree, current)}
         transition = {**given, **{key: shown[name] for name, key in ahead.items()}}
-        masks = spawn_masks(tree, current, current, active) if layout.spawning else None
+        masks = spawn_masks(tree, current, current, step_mask) if layout.spawning else None
         steps += running
         ending = ended & counted
         if not some_ended or (layout.can_freeze and not ending.any()):
@@ -141,14 +141,14 @@ def play(
             whole = requested_masks(tree, {(): shaped(restart)})
             masks = masks if whole is None else whole.joined(masks)
             counted = episode != IDLE
-            running, active = int(counted.sum()), stepping(counted)
+            running, step_mask = int(counted.sum()), stepping(counted)
         if time[longest := time.argmax()] >= quota.max_steps:
             raise ContractError(
                 f"Episode {episode[longest]} has not ended after {quota.max_steps} steps. "
                 "Give the env a time limit, or raise max_steps."
             )
-        data = edge.apply_masks(masks, given, active is not None or tree.has_middle)
-    edge.mark_played_out()
+        data = boundary.apply_masks(masks, given, step_mask is not None or tree.has_middle)
+    boundary.mark_played_out()
 
 
 @contextlib.contextmanager

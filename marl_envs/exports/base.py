@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from torchrl.envs import EnvBase
 
 from marl_envs.adapters.spaces import Array
-from marl_envs.env.render import can_draw
+from marl_envs.env.render import can_render
 from marl_envs.exports.driver import Driver
 from marl_envs.exports.roles import Role
 
@@ -29,7 +29,7 @@ class Export(_LibraryEnv):
 
     def _attach(self, driver: Driver) -> None:
         self._driver, self.base_env = driver, driver.env
-        self.render_mode = "rgb_array" if can_draw(driver.env) else None
+        self.render_mode = "rgb_array" if can_render(driver.env) else None
         modes = [self.render_mode] if self.render_mode else []
         self._metadata = {"name": type(driver.env).__name__, "render_modes": modes}
 

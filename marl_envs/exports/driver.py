@@ -1,4 +1,4 @@
-"""How an export steps, resets and seeds an env: in frames, through the edge's own checks."""
+"""How an export steps, resets and seeds an env, through the boundary's own checks."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from torchrl.envs import EnvBase
 from marl_envs.adapters.spaces import Array
 from marl_envs.core.engine import Outcome
 from marl_envs.core.errors import CallOrderError, InputError
-from marl_envs.core.keys import Frame
+from marl_envs.core.keys import TimeStep
 from marl_envs.core.masks import Masks, passed_down
 from marl_envs.core.seeding import Seeding, checked_seed
 from marl_envs.env.base import Env, require_env
-from marl_envs.env.boundary import Edge, Result
+from marl_envs.env.boundary import Boundary, Result
 from marl_envs.env.from_torchrl import close_env
 from marl_envs.env.inputs import read_options
 from marl_envs.env.link import engine_of
@@ -26,10 +26,10 @@ from marl_envs.views.agents_as_batch import AgentRows, AgentsAsBatch
 from marl_envs.views.flat_batch import FlatBatch
 
 
-class Driver(Edge):
-    """An edge that takes and gives frames. Their tensors are the engine's: copy what goes out.
+class Driver(Boundary):
+    """A boundary that takes and gives time steps. Copy their tensors before they go out.
 
-    `sims` is the env with one batch dimension. With `agent_rows`, the frames are instead those of
+    `sims` is the env with one batch dimension. With `agent_rows`, time steps are instead of
     `AgentsAsBatch`, if the env has a group.
     """
 
@@ -43,39 +43,39 @@ class Driver(Edge):
         lifted = agent_rows and groups_of(self.sims.layout)
         super().__init__(AgentRows(self.sims) if lifted else self.sims)
         self._ours = inner if isinstance(inner, Env) else None
-        self._left: Frame | None = None  # the env's own current frame after our last call
+        self._left: TimeStep | None = None  # the env's own current time step after our last call
 
     @property
-    def current(self) -> Frame:
+    def current(self) -> TimeStep:
         return self._require_started("go on")
 
     @property
     def started(self) -> bool:
         """Whether the env is where this driver left it, and can take a step."""
-        moved = self._ours is not None and self._ours._edge.engine.current is not self._left
+        moved = self._ours is not None and self._ours._boundary.engine.current is not self._left
         return bool(self.engine.current) and not moved
 
-    def shown(self, frame: Frame) -> Frame:
-        """`frame`, in which the agents have the endings of their episodes."""
-        return {**frame, **passed_down(self.layout.tree, frame)}
+    def shown(self, time_step: TimeStep) -> TimeStep:
+        """`time_step`, in which the agents have the endings of their episodes."""
+        return {**time_step, **passed_down(self.layout.tree, time_step)}
 
-    def idle_actions(self) -> Frame:
+    def idle_actions(self) -> TimeStep:
         """Valid actions for every agent, to be written over for those that act."""
         rules = self.actions.rules.items()
         return {key: x.idle.clone(memory_format=torch.contiguous_format) for key, x in rules}
 
-    def check_actions(self, actions: Frame) -> Frame:
+    def check_actions(self, actions: TimeStep) -> TimeStep:
         return self.actions.read(actions, self._require_started("step"), None)
 
-    def step_and_reset_frames(self, actions: Frame) -> Outcome:
-        inputs, active = self.read_inputs(actions, self._require_started("step"), None)
-        return self.run(self.step_then_reset, inputs, active, None)
+    def step_and_reset_flat(self, actions: TimeStep) -> Outcome:
+        inputs, step_mask = self.read_inputs(actions, self._require_started("step"), None)
+        return self.run(self.step_then_reset, inputs, step_mask, None)
 
-    def ended_rows(self, current: Frame) -> Tensor | None:
+    def ended_rows(self, current: TimeStep) -> Tensor | None:
         """`Rows` says which simulations wait: one whose agents are all gone may have to go on."""
         return None if isinstance(self.engine, AgentRows) else super().ended_rows(current)
 
-    def reset_frames(self, masks: Masks | None) -> Frame:
+    def reset_flat(self, masks: Masks | None) -> TimeStep:
         """Reset what `masks` select, if anything."""
         return self.current if masks is None else self.run(self.engine.reset, masks)
 
@@ -84,7 +84,7 @@ class Driver(Edge):
         masks: Masks | None = None,
         seed: int | Sequence[int | None] | None = None,
         options: Mapping[str, Any] | None = None,
-    ) -> Frame:
+    ) -> TimeStep:
         """A trainer's reset, of everything or of `masks`. A list has a seed for each simulation.
 
         The seed and the options go to the simulations that start a new episode.
@@ -94,14 +94,14 @@ class Driver(Edge):
         whole = ~self.sims.layout.step_mask_spec.zero()
         if masks is not None:
             self._require_started("reset only some rows")
-            below = self.engine.masks_below(masks) if isinstance(self.engine, AgentRows) else masks
-            whole = ~whole if below is None else below.whole_rows()
+            inner = self.engine.inner_masks(masks) if isinstance(self.engine, AgentRows) else masks
+            whole = ~whole if inner is None else inner.whole_rows()
         if seed is not None:
             self._seed(seed, whole)
         if values:
             self.sims.set_options(values, whole)
         first = self.run(self.engine.reset, masks)
-        self.mark_sound()
+        self.mark_healthy()
         return first
 
     def row_mask(self, rows: Array) -> Tensor:
@@ -132,7 +132,7 @@ class Driver(Edge):
             streams[list(own), 0] = torch.tensor(list(own.values()))
             self.sims.seed_episodes(number, streams.to(layout.device))
 
-    def _require_started(self, action: str) -> Frame:
+    def _require_started(self, action: str) -> TimeStep:
         current = super()._require_started(action)
         if not self.started:
             raise CallOrderError(
@@ -143,5 +143,5 @@ class Driver(Edge):
 
     def run(self, call: Callable[..., Result], *args: Any) -> Result:
         result = super().run(call, *args)
-        self._left = None if self._ours is None else self._ours._edge.engine.current
+        self._left = None if self._ours is None else self._ours._boundary.engine.current
         return result

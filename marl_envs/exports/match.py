@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 
 from marl_envs.adapters.space_specs import spaces
 from marl_envs.core.errors import CallOrderError, ContractError, InputError, suggest
-from marl_envs.core.keys import ACTION_MASK, Frame, whole_number
+from marl_envs.core.keys import ACTION_MASK, TimeStep, whole_number
 from marl_envs.core.masks import ended_rows, spawn_masks
 from marl_envs.exports.base import Export
 from marl_envs.exports.driver import Driver
@@ -85,15 +85,15 @@ class Match:
                 f"Ignoring the reset option {name!r}. {suggest(name, known)}", stacklevel=3
             )
             del options[name]
-        frame = self.driver.restart(None, seed, options)
+        time_step = self.driver.restart(None, seed, options)
         for _ in range(MOST_IDLE_STEPS):
             self.living, self._lives = {}, dict.fromkeys(self.roles, 0)
             reports: dict[str, Report] = {}
-            self._admit(frame, reports)
+            self._admit(time_step, reports)
             self._idle(reports)
             if self.movers:
                 return {name: reports[name] for name in self.living}
-            frame = self.driver.restart()
+            time_step = self.driver.restart()
         raise ContractError(f"No agent was to act in {MOST_IDLE_STEPS} episodes in a row.")
 
     def step(self, actions: Mapping[str, Any]) -> dict[str, Report]:
@@ -115,13 +115,13 @@ class Match:
         if self.driver.current and not self.movers:
             raise CallOrderError("The episode is over. Call reset().")
 
-    def as_frame(self, actions: Mapping[str, Any]) -> Frame:
-        frame = self.driver.idle_actions()
+    def as_frame(self, actions: Mapping[str, Any]) -> TimeStep:
+        time_step = self.driver.idle_actions()
         for name, action in actions.items():
             parts = self.roles[self.living[name]].action.actions(action, (), f"For {name!r}, ")
             for part, values in parts.items():
-                part.write(frame, values, slice(None))
-        return frame
+                part.write(time_step, values, slice(None))
+        return time_step
 
     def _is_over(self) -> bool:
         return bool(ended_rows(self.driver.layout.tree, self.driver.current))
@@ -136,9 +136,9 @@ class Match:
             "Give the env a time limit."
         )
 
-    def _advance(self, actions: Frame, reports: dict[str, Report]) -> None:
+    def _advance(self, actions: TimeStep, reports: dict[str, Report]) -> None:
         driver = self.driver
-        after = driver.step_frames(actions, None)
+        after = driver.step_flat(actions, None)
         shown = driver.shown(after)
         for name, agent in list(self.living.items()):
             earned = self.roles[agent].reward.column(after).item()
@@ -147,20 +147,20 @@ class Match:
             if reports[name].done:
                 del self.living[name]
         due = spawn_masks(driver.layout.tree, after, after) if driver.layout.spawning else None
-        self._admit(shown if due is None else driver.shown(driver.reset_frames(due)), reports)
+        self._admit(shown if due is None else driver.shown(driver.reset_flat(due)), reports)
 
-    def _admit(self, frame: Frame, reports: dict[str, Report]) -> None:
-        """Start the lives that are new in `frame`, and see who is to act."""
+    def _admit(self, time_step: TimeStep, reports: dict[str, Report]) -> None:
+        """Start the lives that are new in `time_step`, and see who is to act."""
         known = set(self.living.values())
         for agent, role in self.roles.items():
-            if agent not in known and role.present(frame).item():
+            if agent not in known and role.present(time_step).item():
                 self._lives[agent] += 1
                 name = self._list(agent, self._lives[agent])
-                self.living[name], reports[name] = agent, self._report(agent, frame, 0.0)
+                self.living[name], reports[name] = agent, self._report(agent, time_step, 0.0)
         self.movers = [
             name
             for name, agent in self.living.items()
-            if (acting := self.roles[agent].acting) is None or acting.column(frame).item()
+            if (acting := self.roles[agent].acting) is None or acting.column(time_step).item()
         ]
 
     def _list(self, agent: str, life: int) -> str:
@@ -171,13 +171,13 @@ class Match:
             self.action_spaces[name] = self.roles[agent].action.make_space()
         return name
 
-    def _report(self, agent: str, frame: Frame, reward: float) -> Report:
+    def _report(self, agent: str, time_step: TimeStep, reward: float) -> Report:
         role = self.roles[agent]
-        info = rows_of(role.info.read(frame), 0)
+        info = rows_of(role.info.read(time_step), 0)
         if role.mask and not _is_one_choice(role):
-            info[ACTION_MASK] = _sampling_mask(role, frame)
-        flags = (bool(part.column(frame).item()) for part in (role.terminated, role.truncated))
-        return Report(rows_of(self._observed[agent].read(frame), 0), info, reward, *flags)
+            info[ACTION_MASK] = _sampling_mask(role, time_step)
+        flags = (bool(part.column(time_step).item()) for part in (role.terminated, role.truncated))
+        return Report(rows_of(self._observed[agent].read(time_step), 0), info, reward, *flags)
 
 
 class MatchExport(Export):
@@ -212,7 +212,7 @@ def _is_one_choice(role: Role) -> bool:
     return () in role.mask.parts and isinstance(role.action.parts[()].space, spaces().Discrete)
 
 
-def _sampling_mask(role: Role, frame: Frame) -> Any:
+def _sampling_mask(role: Role, time_step: TimeStep) -> Any:
     """The mask as the action space's `sample` takes it."""
 
     def split(mask: Any, counts: Any) -> Any:
@@ -224,5 +224,5 @@ def _sampling_mask(role: Role, frame: Frame) -> Any:
     masks = dict.fromkeys(role.action.parts)
     for at, part in role.mask.parts.items():
         counts = getattr(role.action.parts[at].space, "nvec", 0)
-        masks[at] = split(part.array(frame).reshape(-1), counts)
+        masks[at] = split(part.array(time_step).reshape(-1), counts)
     return nested(masks.items())

@@ -7,11 +7,11 @@ from torchrl.data import Binary, NonTensor
 from marl_envs.adapters.spaces import Array
 from marl_envs.core import keys, rules
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ROOT, Frame, Key, is_under, nested_key, show
+from marl_envs.core.keys import ROOT, Key, TimeStep, is_under, nested_key, show
 from marl_envs.core.layout import Layout, Specs
 from marl_envs.env.sampling import mask_key, mask_shape
 from marl_envs.env.specs import default_group_map, groups_of
-from marl_envs.exports.values import Part, Route, Value
+from marl_envs.exports.values import Column, Route, Value
 
 INFO = "info"
 
@@ -62,10 +62,10 @@ class Role:
             }
         )
 
-    def present(self, frame: Frame) -> Array:
+    def present(self, time_step: TimeStep) -> Array:
         """In which rows there is an agent, whose next step counts."""
-        done = self.done.column(frame)
-        return ~done if self.alive is None else rules.lives_on(self.alive.column(frame), done)
+        done = self.done.column(time_step)
+        return ~done if self.alive is None else rules.lives_on(self.alive.column(time_step), done)
 
     def _entries(self, specs: Specs) -> dict[Route, Key]:
         """The agent's own entries by name, and those of the root that they don't hide."""
@@ -80,21 +80,21 @@ class Role:
     def _value(self, found: dict[Route, Key]) -> Value:
         return Value({at: self._part(key) for at, key in found.items()})
 
-    def _part(self, key: Key, action: bool = False, binary: bool = False) -> Part:
+    def _part(self, key: Key, action: bool = False, binary: bool = False) -> Column:
         layout, path = self._layout, self._path
         spec = layout.actions[key] if action else layout.outputs[key]
         if binary:
             spec = Binary(shape=spec.shape, device=spec.device)
         if is_under(key, path) and isinstance(key[len(path)], str):
-            return Part(key, spec, len(layout.nodes[path]), self._place, action)
-        return Part(key, spec, len(layout.batch_size), None, action)
+            return Column(key, spec, len(layout.nodes[path]), self._place, action)
+        return Column(key, spec, len(layout.batch_size), None, action)
 
     def _is_masked(self, action: Key) -> bool:
         layout = self._layout
         discrete = mask_shape(layout.actions[action]) is not None
         return discrete and mask_key(action) in layout.observations
 
-    def _reward(self) -> Part:
+    def _reward(self) -> Column:
         found = self._entries(self._layout.rewards)
         chosen = [found[keys.REWARD,]] if (keys.REWARD,) in found else list(found.values())
         parts = [self._part(key) for key in chosen]

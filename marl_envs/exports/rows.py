@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 
 from marl_envs.adapters.spaces import Array
 from marl_envs.core.errors import CallOrderError, InputError
-from marl_envs.core.keys import ACTION_MASK, ROOT, Frame
+from marl_envs.core.keys import ACTION_MASK, ROOT, TimeStep
 from marl_envs.core.masks import Masks, ended_rows, requested_masks, spawn_masks
 from marl_envs.core.rules import and_not
 from marl_envs.exports.base import Export
@@ -25,8 +25,8 @@ ABSENT = "absent"
 class Step(NamedTuple):
     """A step of every row. The arrays are new."""
 
-    after: Frame  # with the true last observations
-    first: Frame  # what the next actions are chosen from
+    after: TimeStep  # with the true last observations
+    first: TimeStep  # what the next actions are chosen from
     rewards: Array
     terminated: Array
     truncated: Array
@@ -43,19 +43,19 @@ class Rows:
         self.per_sim = self.count // driver.sim_count
         self._warned = False
 
-    def infos(self, frame: Frame, absent: Array | None = None) -> dict[str, Any]:
-        """New arrays. "absent" is about the step that led to `frame`, or else about the next."""
+    def infos(self, time_step: TimeStep, absent: Array | None = None) -> dict[str, Any]:
+        """New arrays. "absent" is about the step that led to `time_step`, or else the next."""
         role = self.role
-        infos: dict[str, Any] = role.info.read(frame)
+        infos: dict[str, Any] = role.info.read(time_step)
         if role.mask:
-            infos[ACTION_MASK] = role.mask.read(frame)
+            infos[ACTION_MASK] = role.mask.read(time_step)
         if role.may_be_absent:
-            infos[ABSENT] = ~role.present(frame) if absent is None else absent.copy()
+            infos[ABSENT] = ~role.present(time_step) if absent is None else absent.copy()
         return infos
 
     def reset(
         self, rows: Array | None, seed: Any = None, options: Mapping[str, Any] | None = None
-    ) -> Frame:
+    ) -> TimeStep:
         """Reset the rows of a mask, or all. A list of seeds has one for each row."""
         if isinstance(seed, Sequence | np.ndarray):
             seed = self._seeds_by_sim(list(seed), rows)
@@ -67,22 +67,22 @@ class Rows:
     def step_and_reset(self, action: Any) -> Step:
         """Ended rows are reset within the step."""
         before = self.driver.current
-        after, first, _ = self.driver.step_and_reset_frames(self._actions(action))
+        after, first, _ = self.driver.step_and_reset_flat(self._actions(action))
         return self._step(before, after, first)
 
     def step(self, action: Any, ids: Array | None = None) -> Step:
         """The caller resets. With `ids`, `action` is for those rows, and the others wait."""
-        driver, before, active = self.driver, self.driver.current, None
+        driver, before, step_mask = self.driver, self.driver.current, None
         ended = self.role.done.column(before)
         if ids is not None:
-            active = np.zeros(self.count, bool)
-            active[ids] = True
-            ended = ended & active
-            self._require_can_wait(before, active)
+            step_mask = np.zeros(self.count, bool)
+            step_mask[ids] = True
+            ended = ended & step_mask
+            self._require_can_wait(before, step_mask)
         if ended.any():
             raise CallOrderError(f"Row {ended.argmax()} has ended. Reset it before its next step.")
-        stepping = None if active is None or active.all() else driver.row_mask(active)
-        after = driver.step_frames(self._actions(action, ids), stepping)
+        stepping = None if step_mask is None or step_mask.all() else driver.row_mask(step_mask)
+        after = driver.step_flat(self._actions(action, ids), stepping)
         return self._step(before, after, after)
 
     def step_or_reset(self, action: Any) -> Step:
@@ -93,12 +93,12 @@ class Rows:
         driver, before = self.driver, self.driver.current
         actions, waiting = self._actions(action), ~self.role.present(before)
         if not waiting.any():
-            after = driver.step_frames(actions, None)
+            after = driver.step_flat(actions, None)
             return self._step(before, after, after)
         over = self._ended_sims()
-        after = driver.step_frames(actions, driver.row_mask(~over) if over.any() else None)
+        after = driver.step_flat(actions, driver.row_mask(~over) if over.any() else None)
         # A simulation that has only just ended must show its last observations first.
-        first = driver.reset_frames(self._masks(waiting & (over | ~self._ended_sims())))
+        first = driver.reset_flat(self._masks(waiting & (over | ~self._ended_sims())))
         self._warn_of_late_spawns()
         step = self._step(before, after, first)
         step.terminated[waiting] = ~self.role.present(first)[waiting]
@@ -114,20 +114,20 @@ class Rows:
                 f"{what} needs rows that wait while others step, and this env {why}. {way_out}"
             )
 
-    def _require_can_wait(self, frame: Frame, active: Array) -> None:
-        if active.all():
+    def _require_can_wait(self, time_step: TimeStep, step_mask: Array) -> None:
+        if step_mask.all():
             return
         way_out = "Collect by n_step, or batch envs of one row each with SerialEnv."
         self.require_can_freeze("A step of only some rows", way_out)
-        stepping = active.reshape(-1, self.per_sim).any(1).repeat(self.per_sim)
-        if (left_out := self.role.present(frame) & and_not(stepping, active)).any():
+        stepping = step_mask.reshape(-1, self.per_sim).any(1).repeat(self.per_sim)
+        if (left_out := self.role.present(time_step) & and_not(stepping, step_mask)).any():
             raise InputError(
                 f"Row {left_out.argmax()} is left out of a step, but it is a living agent of a "
                 "simulation that steps. Collect by n_step; or, where agents end together, by an "
                 f"n_episode that is a multiple of {self.per_sim}."
             )
 
-    def _actions(self, action: Any, ids: Array | None = None) -> Frame:
+    def _actions(self, action: Any, ids: Array | None = None) -> TimeStep:
         parts = self.role.action.actions(action, (self.count if ids is None else len(ids),))
         if ids is None:
             specs = self.driver.layout.actions
@@ -137,7 +137,7 @@ class Rows:
             part.write(actions, values, torch.tensor(ids))
         return actions
 
-    def _step(self, before: Frame, after: Frame, first: Frame) -> Step:
+    def _step(self, before: TimeStep, after: TimeStep, first: TimeStep) -> Step:
         role = self.role
         rewards = role.reward.column(after)
         rewards = rewards.astype(np.result_type(rewards, np.float32))

@@ -11,7 +11,7 @@ from torchrl.envs import EnvBase
 from marl_envs.adapters.space_specs import spaces
 from marl_envs.adapters.spaces import Array
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import Frame, show
+from marl_envs.core.keys import TimeStep, show
 from marl_envs.core.rules import and_not
 from marl_envs.exports.base import subclass
 from marl_envs.exports.roles import Role
@@ -96,9 +96,9 @@ class SB3Env(RowsExport):
         monitor = require("stable_baselines3.common.monitor", "sb3").Monitor
         return [wrapper_class is monitor for _ in self._get_indices(indices)]
 
-    def _entries(self, frame: Frame) -> dict[str, Any]:
+    def _entries(self, time_step: TimeStep) -> dict[str, Any]:
         """The env's own infos. "absent" goes only into the dicts in which it is true."""
-        return {name: x for name, x in self._rows.infos(frame).items() if name != ABSENT}
+        return {name: x for name, x in self._rows.infos(time_step).items() if name != ABSENT}
 
     def _infos(self, step: Step) -> list[dict[str, Any]]:
         if self._has_entries:

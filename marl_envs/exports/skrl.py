@@ -14,7 +14,7 @@ from torchrl.envs import EnvBase
 
 from marl_envs.adapters.space_specs import spaces
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ACTION, ACTION_MASK, Frame
+from marl_envs.core.keys import ACTION, ACTION_MASK, TimeStep
 from marl_envs.core.masks import ended_rows
 from marl_envs.core.validation import conform
 from marl_envs.env.specs import groups_of
@@ -22,7 +22,7 @@ from marl_envs.exports.base import Export, subclass
 from marl_envs.exports.driver import Driver
 from marl_envs.exports.roles import Role, roles_by_name
 from marl_envs.exports.rows import ABSENT
-from marl_envs.exports.values import Part, Value, nested
+from marl_envs.exports.values import Column, Value, nested
 from marl_envs.extras import require
 
 
@@ -51,7 +51,7 @@ class _SkrlEnv(Export):
         self._observation_spaces = {x: _space(role.observation) for x, role in roles.items()}
         self._action_spaces = {x: _space(role.action) for x, role in roles.items()}
         self._state_spaces = {x: _space(role.state) for x, role in roles.items()}
-        self._last: Frame | None = None  # an ending that is shown until the trainer's reset
+        self._last: TimeStep | None = None  # an ending that is shown until the trainer's reset
 
     @property
     def num_envs(self) -> int:
@@ -79,7 +79,7 @@ class _SkrlEnv(Export):
     def _step(self, given: Mapping[str, Any]) -> list[dict[str, Any]]:
         driver = self._driver
         before = driver.shown(driver.current)
-        after, first, _ = driver.step_and_reset_frames(self._actions(given))
+        after, first, _ = driver.step_and_reset_flat(self._actions(given))
         after, results = driver.shown(after), {}
         # With one row, the trainer asks for the next episode itself, so it can be shown the end.
         ends = self._count == 1 and ended_rows(driver.layout.tree, after)
@@ -103,10 +103,10 @@ class _SkrlEnv(Export):
         return [dict(zip(results, x, strict=True)) for x in zip(*results.values(), strict=True)]
 
     def _states(self) -> dict[str, Tensor | None]:
-        frame = self._last or self._driver.current
-        return {name: _flat(role.state, frame) for name, role in self._roles.items()}
+        time_step = self._last or self._driver.current
+        return {name: _flat(role.state, time_step) for name, role in self._roles.items()}
 
-    def _actions(self, given: Mapping[str, Any]) -> Frame:
+    def _actions(self, given: Mapping[str, Any]) -> TimeStep:
         if not isinstance(given, Mapping) or given.keys() != self._roles.keys():
             got = list(given) if isinstance(given, Mapping) else type(given).__name__
             raise InputError(f"Actions are a dict for the agents {list(self._roles)}; got {got}.")
@@ -203,9 +203,9 @@ def _space(value: Value) -> Any:
     return value.make_space(known_to_skrl) if value else None
 
 
-def _flat(value: Value, frame: Frame) -> Tensor | None:
+def _flat(value: Value, time_step: TimeStep) -> Tensor | None:
     """A new `(rows, size)` tensor, with the parts in skrl's order."""
-    tensors = [value.parts[at].tensor(frame) for at in sorted(value.parts)]
+    tensors = [value.parts[at].tensor(time_step) for at in sorted(value.parts)]
     return torch.cat([x.reshape(len(x), -1).float() for x in tensors], 1) if tensors else None
 
 
@@ -218,19 +218,19 @@ def _unflattened(value: Value, action: Any, count: int, source: str) -> Any:
     return nested((at, x.reshape(count, *shapes[at])) for at, x in zip(shapes, pieces, strict=True))
 
 
-def _column(part: Part, frame: Frame) -> Tensor:
-    return part.tensor(frame).reshape(-1, 1)
+def _column(part: Column, time_step: TimeStep) -> Tensor:
+    return part.tensor(time_step).reshape(-1, 1)
 
 
-def _present(role: Role, frame: Frame) -> Tensor:
-    running = ~_column(role.done, frame)
-    return running if role.alive is None else running & _column(role.alive, frame)
+def _present(role: Role, time_step: TimeStep) -> Tensor:
+    running = ~_column(role.done, time_step)
+    return running if role.alive is None else running & _column(role.alive, time_step)
 
 
-def _infos(role: Role, frame: Frame, before: Frame) -> dict[str, Any]:
-    infos: dict[str, Any] = role.info.map(lambda part: part.tensor(frame).clone())
+def _infos(role: Role, time_step: TimeStep, before: TimeStep) -> dict[str, Any]:
+    infos: dict[str, Any] = role.info.map(lambda part: part.tensor(time_step).clone())
     if role.mask:
-        infos[ACTION_MASK] = role.mask.map(lambda part: part.tensor(frame).clone())
+        infos[ACTION_MASK] = role.mask.map(lambda part: part.tensor(time_step).clone())
     if role.may_be_absent:
         infos[ABSENT] = ~_present(role, before)
     return infos

@@ -13,7 +13,7 @@ from torchrl.envs import EnvBase
 
 from marl_envs.adapters.spaces import Array
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import Frame
+from marl_envs.core.keys import TimeStep
 from marl_envs.exports.base import subclass
 from marl_envs.exports.rows import RowsExport
 from marl_envs.exports.values import Value, by_row, nested, object_array, rows_of
@@ -117,8 +117,8 @@ class TianshouEnv(RowsExport):
             names = ["/".join(at) for at in routes]
             raise InputError(f"Each row's action must be a dict with {names}.") from None
 
-    def _observations(self, frame: Frame, ids: Array) -> Array:
-        values = rows_of(self._observation.read(frame), ids)
+    def _observations(self, time_step: TimeStep, ids: Array) -> Array:
+        values = rows_of(self._observation.read(time_step), ids)
         return object_array(by_row(values, len(ids))) if isinstance(values, dict) else values
 
     def _infos(self, values: dict[str, Any], ids: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Entries of a frame as a trainer's values, and the trainer's actions as tensors."""
+"""Entries of a time step as a trainer's values, and the trainer's actions as tensors."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from torchrl.data import OneHot, TensorSpec
 from marl_envs.adapters.space_specs import space_of, spaces
 from marl_envs.adapters.spaces import Array
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import Frame, Key, show
+from marl_envs.core.keys import Key, TimeStep, show
 from marl_envs.core.validation import conform
 
 Route = tuple[str, ...]  # a place in a trainer's nested dict; () for a plain array
 
 
-class Part:
-    """One entry of a frame, as `(rows, *space.shape)`.
+class Column:
+    """One entry of a time step, as `(rows, *space.shape)`.
 
     The first `lead` dimensions of its spec are rows. With a `place`, all but the first of them are
     agents, and the part is that agent's.
@@ -39,21 +39,21 @@ class Part:
         self._spec, self._grid = spec, (-1, agents.numel(), *spec.shape[lead:])
         self._one_hot = action and isinstance(own, OneHot)
 
-    def tensor(self, frame: Frame) -> Tensor:
-        """It shares the frame's memory."""
-        return frame[self.key].reshape(self._grid)[:, self.place].reshape(-1, *self.space.shape)
+    def tensor(self, time_step: TimeStep) -> Tensor:
+        """It shares the time step's memory."""
+        return time_step[self.key].reshape(self._grid)[:, self.place].reshape(-1, *self.space.shape)
 
-    def array(self, frame: Frame) -> Array:
+    def array(self, time_step: TimeStep) -> Array:
         """A new array."""
-        own = self._numpy(frame).astype(self.space.dtype, order="C")
+        own = self._numpy(time_step).astype(self.space.dtype, order="C")
         return own.reshape(-1, *self.space.shape)
 
-    def column(self, frame: Frame) -> Array:
-        """One number for each row. It may share the frame's memory."""
-        return self._numpy(frame).reshape(-1)
+    def column(self, time_step: TimeStep) -> Array:
+        """One number for each row. It may share the time step's memory."""
+        return self._numpy(time_step).reshape(-1)
 
-    def _numpy(self, frame: Frame) -> Array:
-        tensor = frame[self.key]
+    def _numpy(self, time_step: TimeStep) -> Array:
+        tensor = time_step[self.key]
         if not tensor.is_cpu or tensor.requires_grad or tensor.dtype is torch.bfloat16:
             tensor = (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).detach().cpu()
         return tensor.numpy().reshape(self._grid)[:, self.place]
@@ -73,14 +73,14 @@ class Part:
             action = torch.cat(list(hot), -1).to(spec.dtype)
         return action.reshape(-1, *self._grid[2:])
 
-    def write(self, actions: Frame, action: Tensor, rows: Tensor | slice) -> None:
+    def write(self, actions: TimeStep, action: Tensor, rows: Tensor | slice) -> None:
         actions[self.key].view(self._grid)[rows, self.place] = action
 
 
 class Value:
     """Parts that a trainer sees together: one array, or a dict of them that may be nested."""
 
-    def __init__(self, parts: dict[Route, Part]) -> None:
+    def __init__(self, parts: dict[Route, Column]) -> None:
         self.parts = parts
 
     def __bool__(self) -> bool:
@@ -94,14 +94,14 @@ class Value:
         """A new space, since each has a random generator of its own."""
         return _dict_spaces(self.map(lambda part: leaf(deepcopy(part.space))))
 
-    def map(self, function: Callable[[Part], Any]) -> Any:
+    def map(self, function: Callable[[Column], Any]) -> Any:
         return nested([(route, function(part)) for route, part in self.parts.items()])
 
-    def read(self, frame: Frame) -> Any:
+    def read(self, time_step: TimeStep) -> Any:
         """New arrays, each with a leading dimension of rows."""
-        return self.map(lambda part: part.array(frame))
+        return self.map(lambda part: part.array(time_step))
 
-    def actions(self, value: Any, lead: tuple[int, ...], source: str = "") -> dict[Part, Tensor]:
+    def actions(self, value: Any, lead: tuple[int, ...], source: str = "") -> dict[Column, Tensor]:
         """A trainer's action, part by part."""
         found = {}
         for route, part in self.parts.items():

@@ -71,7 +71,7 @@ def laid_out(values: Sequence[Any], views: Sequence[View]) -> list[Any]:
 
 
 def written(group: Sequence[Any], values: Sequence[Any]) -> list[Any]:
-    """`group`, with `values` written into it. A copy stands for an array that can't keep its own."""
+    """`group`, with `values` written into it. An array that can't keep its own is copied."""
     pairs = list(zip(group, values, strict=True))
     for array, value in pairs:
         if is_writable(array):

@@ -17,7 +17,7 @@ from marl_envs.snapshot.recut import Cut, Recut
 from marl_envs.snapshot.save_objects import describe
 from marl_envs.snapshot.settings import plain_settings, require_same
 
-Part = dict[str, Any]
+SavedLayer = dict[str, Any]
 
 
 def save_layers(engine: Engine) -> Layers:
@@ -28,12 +28,12 @@ def load_layers(engine: Engine, layers: Layers) -> None:
     engine.load([Span(parts, Fraction(0), Fraction(len(parts))) for parts in layers])
 
 
-def _save_part(engine: Engine) -> Part:
+def _save_part(engine: Engine) -> SavedLayer:
     state, rows = engine.state(), {}
-    for name, frame in state.rows.items():
-        if not all(isinstance(value, Tensor) for value in frame.values()):
+    for name, time_step in state.rows.items():
+        if not all(isinstance(value, Tensor) for value in time_step.values()):
             raise InputError("The env can't be saved: it has NonTensor specs.")
-        rows[name] = {key: value.detach().to("cpu", copy=True) for key, value in frame.items()}
+        rows[name] = {key: value.detach().to("cpu", copy=True) for key, value in time_step.items()}
     return {
         "batch_size": list(engine.layout.batch_size),
         "settings": plain_settings(state.settings),
@@ -45,7 +45,7 @@ def _save_part(engine: Engine) -> Part:
 class Span(NamedTuple):
     """The parts that have an engine's rows, which lie from `start` to `stop`, counted in parts."""
 
-    parts: list[Part]
+    parts: list[SavedLayer]
     start: Fraction
     stop: Fraction
 
@@ -74,8 +74,13 @@ class Span(NamedTuple):
             raise InputError("The snapshot is of an env with other transforms or wrappers.")
         rows = {name: self._frame(name, cut, layout, state.rows) for name in first["rows"]}
         objects = dict(state.objects)
-        frames = [x for frame in state.rows.values() for x in frame.values()]
-        arguments = objects, state.ignored, layout.device, [*frames, *layout.no_rewards.values()]
+        time_steps = [x for time_step in state.rows.values() for x in time_step.values()]
+        arguments = (
+            objects,
+            state.ignored,
+            layout.device,
+            [*time_steps, *layout.no_rewards.values()],
+        )
         if cut.is_one_part and list(layout.batch_size) == first["batch_size"]:
             Restorer(first["graph"], *arguments).run()
         else:
@@ -86,9 +91,9 @@ class Span(NamedTuple):
         # A part has rewards only if its last call was a step. No later step reads them.
         saved = [part["rows"][name] for part in self.parts]
         keys = [key for key in saved[0] if all(key in own for own in saved)]
-        frame = {key: cut.rows([own[key] for own in saved]).to(layout.device) for key in keys}
-        for key, value in frame.items():
+        time_step = {key: cut.rows([own[key] for own in saved]).to(layout.device) for key in keys}
+        for key, value in time_step.items():
             like = live[name].get(key, layout.outputs.get(key) if name == "current" else None)
             if like is not None and (like.shape, like.dtype) != (value.shape, value.dtype):
                 raise InputError(f"The snapshot's {key} doesn't have this env's shape and dtype.")
-        return frame
+        return time_step

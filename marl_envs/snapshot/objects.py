@@ -94,7 +94,7 @@ def roles_of(holder: Any) -> Mapping[str, Role]:
     if not isinstance(holder, Transform):
         return {}
     own, roles = vars(holder), dict[str, Role]()
-    for name in _arguments(type(holder)) & own.keys():
+    for name in _arguments(type(holder).__mro__) & own.keys():
         if own[name] is None or type(own[name]) in (bool, int, float, str):
             roles[name] = "settings"
     if isinstance(holder, transforms.VecNorm | transforms.VecNormV2):
@@ -103,9 +103,9 @@ def roles_of(holder: Any) -> Mapping[str, Role]:
 
 
 @functools.cache
-def _arguments(kind: type) -> set[str]:
-    stock = next(x for x in kind.__mro__ if getattr(transforms, x.__name__, None) is x)
-    return set(inspect.signature(stock.__init__).parameters) - {"device"}  # type: ignore[misc]
+def _arguments(classes: tuple[type, ...]) -> set[str]:
+    stock = next(x for x in classes if getattr(transforms, x.__name__, None) is x)
+    return set(inspect.signature(vars(stock).get("__init__", stock)).parameters) - {"device"}
 
 
 def items_of(value: Any, ignored: Container[str] = ()) -> Iterable[tuple[Any, Any]]:

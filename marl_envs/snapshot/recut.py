@@ -87,7 +87,7 @@ class Recut(Restorer):
 
 
 def _joined(graphs: list[list[Node]]) -> list[Node]:
-    """One graph that follows the same paths through all. Each array has a list of all its values."""
+    """One graph that follows the same paths through all. Each array has a list of values."""
     found, numbers = [(0,) * len(graphs)], {(0,) * len(graphs): 0}
     groups: dict[tuple[int, ...], int] = {}
 

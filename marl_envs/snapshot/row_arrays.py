@@ -54,7 +54,7 @@ def walk(root: Any, skip: Skip) -> Iterator[tuple[Path, Any, Any, Any]]:
     while queue:
         path, holder = queue.popleft()
         container = _contents(holder)
-        roles = declared_roles(holder) if isinstance(holder, DeclaresState) else {}
+        roles: Any = declared_roles(holder) if isinstance(holder, DeclaresState) else {}
         named = container.items() if isinstance(container, _NAMED) else enumerate(container)
         for place, (name, value) in enumerate(named):
             if roles.get(name, "per_row") != "per_row":

@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from marl_envs.core.engine import Layers
-from marl_envs.snapshot.layers import Part
+from marl_envs.snapshot.layers import SavedLayer
 from marl_envs.snapshot.save_objects import Node
 
 _SEEDS = {"seed": "_seed", "waiting seeds": "seeds"}
@@ -34,7 +34,7 @@ def upgraded(layers: Layers) -> Layers:
 
 
 class _Upgrade:
-    def __init__(self, old: Part) -> None:
+    def __init__(self, old: SavedLayer) -> None:
         # The old root moves to the end, and a dict of declared names takes its place.
         self._nodes = nodes = [_moved(node, len(old["graph"])) for node in old["graph"]]
         nodes.append(nodes[0])

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from marl_envs.core.errors import ContractError
-from marl_envs.core.keys import NEXT, RESET, STEP, Frame, Key, nested_key, show
+from marl_envs.core.keys import NEXT, RESET, STEP, Key, TimeStep, nested_key, show
 from marl_envs.core.masks import ended_rows, expand
 from marl_envs.env.link import engine_of
 from marl_envs.env.packing import Packer, copied
@@ -28,9 +28,9 @@ class Untested(Exception):
 
 class Step(NamedTuple):
     number: int  # from 1
-    before: Frame  # with the action
-    after: Frame
-    first: Frame  # the next input
+    before: TimeStep  # with the action
+    after: TimeStep
+    first: TimeStep  # the next input
 
 
 def fail(rule: str, key: Key, row: int, step: int, found: str, fix: str) -> NoReturn:
@@ -63,7 +63,7 @@ class Driver:
         self.rows = self.layout.batch_size.numel()
         self.count = 0
         self.data: TensorDictBase = None
-        self.handed_out: list[tuple[int, Frame, Frame]] = []  # with a copy made at once
+        self.handed_out: list[tuple[int, TimeStep, TimeStep]] = []  # with a copy made at once
         self._packer = Packer(self.layout)
         self._frozen = frozen_statistics(env)
         self._frozen.__enter__()
@@ -73,7 +73,7 @@ class Driver:
         self._frozen.__exit__(None, None, None)
         engine_of(self.env).close()
 
-    def reset(self, rows: Tensor | None = None) -> Frame:
+    def reset(self, rows: Tensor | None = None) -> TimeStep:
         """Reset the rows in the flat mask `rows`, or everything."""
         data = None
         if rows is not None:
@@ -83,7 +83,9 @@ class Driver:
         self.data = self.env.reset(data)
         return self._keep(self.data)
 
-    def step(self, number: int, rows: Tensor | None = None, actions: Frame | None = None) -> Step:
+    def step(
+        self, number: int, rows: Tensor | None = None, actions: TimeStep | None = None
+    ) -> Step:
         with forked_generators(self.layout.device, number):
             data = self.env.rand_action(self.data.clone())
         if actions is not None:
@@ -101,8 +103,8 @@ class Driver:
     def play(self, steps: int) -> list[Step]:
         return [self.step(number) for number in range(1, steps + 1)]
 
-    def ended(self, frame: Frame) -> Tensor:
-        return ended_rows(self.layout.tree, frame).flatten().cpu()
+    def ended(self, time_step: TimeStep) -> Tensor:
+        return ended_rows(self.layout.tree, time_step).flatten().cpu()
 
     def by_row(self, value: Tensor) -> Tensor:
         return value.reshape(self.rows, -1).cpu()
@@ -112,9 +114,9 @@ class Driver:
         return ((one != other) & ~(one.isnan() & other.isnan())).any(1)
 
     def difference(
-        self, one: Frame, other: Frame, rows: Tensor | None = None, keys: Iterable[Key] = ()
+        self, one: TimeStep, other: TimeStep, rows: Tensor | None = None, keys: Iterable[Key] = ()
     ) -> tuple[Key, int, str] | None:
-        """The first key and row at which the frames differ, and both values."""
+        """The first key and row at which the time steps differ, and both values."""
         for key in keys or self.layout.outputs:
             if key in one and key in other and key[-1] not in _RUNNING_COUNTS:
                 bad = self.differing(one[key], other[key])
@@ -127,7 +129,7 @@ class Driver:
     def _shaped(self, rows: Tensor) -> Tensor:
         return rows.view(self.layout.tree.row_shape).to(self.layout.device)
 
-    def _keep(self, data: TensorDictBase) -> Frame:
-        frame = {k: x for k, x in self._packer.unpack(data).items() if isinstance(x, Tensor)}
-        self.handed_out.append((self.count, frame, copied(frame)))
-        return copied(frame)
+    def _keep(self, data: TensorDictBase) -> TimeStep:
+        time_step = {k: x for k, x in self._packer.unpack(data).items() if isinstance(x, Tensor)}
+        self.handed_out.append((self.count, time_step, copied(time_step)))
+        return copied(time_step)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from marl_envs.core.keys import ALIVE, Frame, Key, is_under
+from marl_envs.core.keys import ALIVE, Key, TimeStep, is_under
 from marl_envs.core.masks import Level, align, expand
 from marl_envs.testing.driver import Driver, Step, Untested, fail
 
@@ -28,7 +28,7 @@ def _sensed(run: Driver, level: Level | None = None) -> list[Key]:
     return own or [key for key in keys if key[-1] not in (*_FRESH, ALIVE, "episode_reward")]
 
 
-def _unchanged(run: Driver, one: Frame, other: Frame) -> Tensor:
+def _unchanged(run: Driver, one: TimeStep, other: TimeStep) -> Tensor:
     same = torch.ones(run.rows, dtype=torch.bool)
     for key in _sensed(run):
         same &= ~run.differing(one[key], other[key]) if key in one else True
@@ -172,7 +172,7 @@ def new_lives(run: Driver, steps: list[Step]) -> None:
         raise Untested("no agent started a life within an episode")
 
 
-def fresh_starts(run: Driver, steps: list[Step], other_start: Frame) -> None:
+def fresh_starts(run: Driver, steps: list[Step], other_start: TimeStep) -> None:
     """`other_start` is the first input under another seed."""
     start = steps[0].before
     random = ~_unchanged(run, start, other_start)

@@ -13,7 +13,7 @@ from torchrl.envs import EnvBase
 from marl_envs.authoring.env import AuthoredEnv
 from marl_envs.batching.envs import ParallelEnv, SerialEnv
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import Frame
+from marl_envs.core.keys import TimeStep
 from marl_envs.env.base import Env
 from marl_envs.testing import run_checks
 from marl_envs.testing.driver import Driver, Step, Untested, fail
@@ -41,8 +41,8 @@ class Twins:
 
 def _agree(
     run: Driver,
-    got: Frame,
-    expected: Frame,
+    got: TimeStep,
+    expected: TimeStep,
     step: int,
     words: tuple[str, str, str],
     rows: Tensor | None = None,

@@ -19,7 +19,7 @@ from torchrl.data import Composite, TensorSpec
 
 from marl_envs.core.engine import Engine, ResetArgs, with_frozen_rows
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import FAULTED, Frame, Key, show
+from marl_envs.core.keys import FAULTED, Key, TimeStep, show
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import (
     Masks,
@@ -32,7 +32,7 @@ from marl_envs.core.masks import (
 from marl_envs.core.rules import and_not
 from marl_envs.core.seeding import Seeding
 from marl_envs.core.state import DeclaresState, NotState, Rows, State
-from marl_envs.core.wrapper import Stage
+from marl_envs.core.wrapper import Wrapper
 from marl_envs.env import specs
 from marl_envs.env.base import Env
 from marl_envs.env.inputs import take_reset_masks, take_step_mask
@@ -62,16 +62,16 @@ class Slot:
 
 
 class Transform(DeclaresState, torchrl.envs.Transform):
-    """Subclasses work on frames, and return new tensors."""
+    """Subclasses work on time steps, and return new tensors."""
 
     def _slots(self, layout: Layout) -> list[Slot]:
         raise NotImplementedError
 
-    def _first(self, tracker: Tracker, frame: Frame, masks: Masks | None) -> Frame:
+    def _first(self, tracker: Tracker, time_step: TimeStep, masks: Masks | None) -> TimeStep:
         """The values at the start of an episode or a life, for every row."""
         return tracker.starts
 
-    def _next(self, tracker: Tracker, frame: Frame) -> Frame:
+    def _next(self, tracker: Tracker, time_step: TimeStep) -> TimeStep:
         """The values after a step. The tracker has the previous ones, and the step's input."""
         raise NotImplementedError
 
@@ -79,17 +79,17 @@ class Transform(DeclaresState, torchrl.envs.Transform):
         return f"{type(self).__name__}()"
 
     # TorchRL's interface. It serves in TorchRL's own TransformedEnv, and in the `parent` through
-    # which a later TorchRL transform looks at the env below it.
+    # which a later TorchRL transform looks at the inner env it.
 
     def transform_output_spec(self, output_spec: Composite) -> Composite:
         tracker = Tracker(self, self._parent_layout(output_spec))
         output_spec = output_spec.clone()
-        below, layout = tracker.below, tracker.layout
+        inner, layout = tracker.inner, tracker.layout
         roles = {"observation": layout.observations, "done": layout.flags, "reward": layout.rewards}
         for side, role in roles.items():
             written = {key: role[key] for key in tracker.shown if key in role}
             name = f"full_{side}_spec"
-            if written and below.agent_dims and side == "observation":
+            if written and inner.agent_dims and side == "observation":
                 output_spec[name] = specs.output_spec(layout)[name]
             elif written:
                 output_spec[name].update(specs.nest(layout, written))
@@ -107,19 +107,19 @@ class Transform(DeclaresState, torchrl.envs.Transform):
         tracker = self._tracker_in_container()
         given = tracker.packer.unpack(tensordict)
         after = tracker.reader.after_step(next_tensordict, given)
-        active = take_step_mask(tracker.below, given)
+        step_mask = take_step_mask(tracker.inner, given)
         # Our envs hold still the rows that the input shows as done.
-        tops = tracker.below.tree.tops
+        tops = tracker.inner.tree.tops
         if isinstance(tracker.base_env, Env) and all(top.done in given for top in tops):
-            ended = finished_rows(tracker.below.tree, given)
-            active = without_rows(active, ended) if may_be_set(ended) else active
-        return tracker.write(tracker.stepped(after, given, active), next_tensordict)
+            ended = finished_rows(tracker.inner.tree, given)
+            step_mask = without_rows(step_mask, ended) if may_be_set(ended) else step_mask
+        return tracker.write(tracker.stepped(after, given, step_mask), next_tensordict)
 
     def _reset(
         self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
     ) -> TensorDictBase:
         tracker = self._tracker_in_container()
-        masked, masks = take_reset_masks(tracker.below, tracker.packer.unpack(tensordict))
+        masked, masks = take_reset_masks(tracker.inner, tracker.packer.unpack(tensordict))
         if masked and masks is None:
             return tracker.write(tracker.last, tensordict_reset)
         masks = masks if tracker.before else None
@@ -150,30 +150,30 @@ class Transform(DeclaresState, torchrl.envs.Transform):
 class Tracker(NotState):
     """One transform's values for one env."""
 
-    def __init__(self, transform: Transform, below: Layout, base_env: Any = None) -> None:
-        self.transform, self.below, self.base_env = transform, below, base_env
-        self.slots = transform._slots(below)
+    def __init__(self, transform: Transform, inner: Layout, base_env: Any = None) -> None:
+        self.transform, self.inner, self.base_env = transform, inner, base_env
+        self.slots = transform._slots(inner)
         self.shown = [slot.key for slot in self.slots if not str(slot.key[-1]).startswith("_")]
         self.layout = self._layout()
-        self.last: Frame = {}  # the transform's latest values
-        self.before: Frame = {}  # the frame from below that those were made from
-        self.inputs: Frame = {}  # of the step under way
-        self.active: Tensor | None = None
+        self.last: TimeStep = {}  # the transform's latest values
+        self.before: TimeStep = {}  # the time step from inside that those were made from
+        self.inputs: TimeStep = {}  # of the step under way
+        self.step_mask: Tensor | None = None
         self.first_row = 0  # the env's place in the batch that it is part of
-        self._may_fault = (FAULTED,) in below.observations
+        self._may_fault = (FAULTED,) in inner.observations
         self._all_shown = len(self.shown) == len(self.slots)
         self._restarts = {
             slot.key: slot.key if slot.restarts_with is None else slot.restarts_with
             for slot in self.slots
-            if slot.key not in below.rewards
+            if slot.key not in inner.rewards
         }
 
     @cached_property
-    def zeros(self) -> Frame:
+    def zeros(self) -> TimeStep:
         return {slot.key: slot.zero for slot in self.slots}
 
     @cached_property
-    def starts(self) -> Frame:
+    def starts(self) -> TimeStep:
         return {x.key: self.zeros[x.key] if x.start is None else x.start for x in self.slots}
 
     @cached_property
@@ -182,58 +182,58 @@ class Tracker(NotState):
 
     @cached_property
     def reader(self) -> OutputReader:
-        return OutputReader(self.below, "the env")
+        return OutputReader(self.inner, "the env")
 
-    def stepped(self, after: Frame, inputs: Frame, active: Tensor | None) -> Frame:
-        self.inputs, self.active = inputs, active
+    def stepped(self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
+        self.inputs, self.step_mask = inputs, step_mask
         faulted = self._may_fault and may_be_set(after[(FAULTED,)])
         if faulted:  # Nothing is learned or counted from a step that never happened.
-            self.active = without_rows(active, after[(FAULTED,)])
+            self.step_mask = without_rows(step_mask, after[(FAULTED,)])
         values = self.transform._next(self, after)
-        if self.active is not None:
-            flags = {key: after[key] for key in self.below.flags} if faulted else {}
-            values = with_frozen_rows(self.layout, values, self.last, self.active)
+        if self.step_mask is not None:
+            flags = {key: after[key] for key in self.inner.flags} if faulted else {}
+            values = with_frozen_rows(self.layout, values, self.last, self.step_mask)
             values.update({key: values[key] | x for key, x in flags.items() if key in values})
         self.last = values
-        if self.below.births_in_step:
-            born = birth_masks(self.below.tree, self.before, after)
+        if self.inner.births_in_step:
+            born = birth_masks(self.inner.tree, self.before, after)
             if born is not None:
                 self.restarted(after, born)
                 self.last = {**values, **self.last}
         return self._over(after)
 
-    def restarted(self, first: Frame, masks: Masks | None) -> Frame:
+    def restarted(self, first: TimeStep, masks: Masks | None) -> TimeStep:
         fresh, last = self.transform._first(self, first, masks), self.last
         self.last = values = {}
         for key, by in self._restarts.items():
             values[key] = fresh[key] if masks is None else masks.blend(by, fresh[key], last[key])
         return self._over(first)
 
-    def write(self, frame: Frame, data: TensorDictBase) -> TensorDictBase:
+    def write(self, time_step: TimeStep, data: TensorDictBase) -> TensorDictBase:
         """Put this transform's values into a TensorDict of TorchRL's."""
-        values = {key: frame[key] for key in self.shown if key in frame}
+        values = {key: time_step[key] for key in self.shown if key in time_step}
         if any(key in self.layout.flags for key in values):
-            lower = passed_down(self.layout.tree, frame)
+            lower = passed_down(self.layout.tree, time_step)
             present = self.packer.unpack(data)
             values.update({key: value for key, value in lower.items() if key in present})
         return data.update(self.packer.pack({key: x.clone() for key, x in values.items()}))
 
-    def _over(self, frame: Frame) -> Frame:
-        self.before, last = frame, self.last
+    def _over(self, time_step: TimeStep) -> TimeStep:
+        self.before, last = time_step, self.last
         if self._all_shown:
-            return {**frame, **last}
-        return {**frame, **{key: last[key] for key in self.shown if key in last}}
+            return {**time_step, **last}
+        return {**time_step, **{key: last[key] for key in self.shown if key in last}}
 
     def _layout(self) -> Layout:
-        below = self.below
+        inner = self.inner
         observations, states, nodes = (
-            dict(below.observations),
-            dict(below.states),
-            dict(below.nodes),
+            dict(inner.observations),
+            dict(inner.states),
+            dict(inner.nodes),
         )
         for slot in self.slots:
             taken = (
-                slot.key in observations or slot.key in below.outputs or slot.key in below.actions
+                slot.key in observations or slot.key in inner.outputs or slot.key in inner.actions
             )
             if taken and slot.source != slot.key:
                 raise InputError(
@@ -242,37 +242,37 @@ class Tracker(NotState):
                 )
             for end in range(1, len(slot.key)):
                 nodes.setdefault(slot.key[:end], nodes[slot.key[: end - 1]])
-            if slot.key in self.shown and slot.key not in below.flags | below.rewards:
+            if slot.key in self.shown and slot.key not in inner.flags | inner.rewards:
                 observations[slot.key] = slot.spec
                 if slot.is_input:
                     states[slot.key] = slot.spec
-        rewards = {**below.rewards, **{x.key: x.spec for x in self.slots if x.key in below.rewards}}
+        rewards = {**inner.rewards, **{x.key: x.spec for x in self.slots if x.key in inner.rewards}}
         return replace(
-            below, observations=observations, rewards=rewards, states=states, nodes=nodes
+            inner, observations=observations, rewards=rewards, states=states, nodes=nodes
         )
 
 
-class OwnStage(Stage):
+class OwnWrapper(Wrapper):
     """A run of our transforms as a layer."""
 
-    def __init__(self, below: Engine, transforms: Iterable[Transform]) -> None:
+    def __init__(self, inner: Engine, transforms: Iterable[Transform]) -> None:
         self._trackers: list[Tracker] = []
-        layout = below.layout
+        layout = inner.layout
         for transform in transforms:
             self._trackers.append(transform._bind(layout))
             layout = self._trackers[-1].layout
-        super().__init__(below, layout)
+        super().__init__(inner, layout)
         self.may_end = any(key in layout.flags for x in self._trackers for key in x.shown)
 
-    def stepped(self, after: Frame, inputs: Frame, active: Tensor | None) -> Frame:
+    def stepped(self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         for tracker in self._trackers:
-            after = tracker.stepped(after, inputs, active)
-        if active is not None and self.moves_waiting_rows:
-            waiting = and_not(finished_rows(self.layout.tree, self.current), active)
+            after = tracker.stepped(after, inputs, step_mask)
+        if step_mask is not None and self.moves_waiting_rows:
+            waiting = and_not(finished_rows(self.layout.tree, self.current), step_mask)
             after = with_frozen_rows(self.layout, after, self.current, ~waiting)
         return after
 
-    def restarted(self, first: Frame, masks: Masks | None, args: ResetArgs) -> Frame:
+    def restarted(self, first: TimeStep, masks: Masks | None, args: ResetArgs) -> TimeStep:
         for tracker in self._trackers:
             first = tracker.restarted(first, masks)
         return self._still_waiting(first, masks)

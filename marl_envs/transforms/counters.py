@@ -9,7 +9,7 @@ from torchrl.data import Bounded, Unbounded
 
 from marl_envs.core import rules
 from marl_envs.core.errors import InputError, suggest
-from marl_envs.core.keys import Frame, as_key, as_keys, nested_key, whole_number
+from marl_envs.core.keys import TimeStep, as_key, as_keys, nested_key, whole_number
 from marl_envs.core.layout import Layout, flag_spec
 from marl_envs.env.specs import groups_of
 from marl_envs.transforms.base import Slot, Tracker, Transform
@@ -32,7 +32,7 @@ class InitTracker(Transform):
             for spec in [flag_spec(shape, layout.device)]
         ]
 
-    def _next(self, tracker: Tracker, frame: Frame) -> Frame:
+    def _next(self, tracker: Tracker, time_step: TimeStep) -> TimeStep:
         return tracker.zeros
 
 
@@ -62,11 +62,11 @@ class StepCounter(Transform):
             for level in levels
         ]
         if self.max_steps is not None:
-            ends = [key for top in tree.tops for key in (top.done, top.flags[2])]
+            ends = [key for top in tree.tops for key in (top.done, top.truncated)]
             slots += [Slot(key, layout.flags[key], source=key) for key in ends]
         return slots
 
-    def _next(self, tracker: Tracker, frame: Frame) -> Frame:
+    def _next(self, tracker: Tracker, time_step: TimeStep) -> TimeStep:
         values = {}
         for slot in tracker.slots:
             if slot.source != slot.key:
@@ -75,7 +75,7 @@ class StepCounter(Transform):
         if self.max_steps is not None:
             for top in tracker.layout.tree.tops:
                 over = rules.out_of_time(values[(*top.path, self.step_count_key)], self.max_steps)
-                values.update({key: frame[key] | over for key in (top.done, top.flags[2])})
+                values.update({key: time_step[key] | over for key in (top.done, top.truncated)})
         return values
 
     def __repr__(self) -> str:
@@ -121,8 +121,8 @@ class RewardSum(Transform):
             slots.append(Slot(total, unbounded, source=reward, restarts_with=restarts))
         return slots
 
-    def _next(self, tracker: Tracker, frame: Frame) -> Frame:
-        return {slot.key: tracker.last[slot.key] + frame[slot.source] for slot in tracker.slots}
+    def _next(self, tracker: Tracker, time_step: TimeStep) -> TimeStep:
+        return {slot.key: tracker.last[slot.key] + time_step[slot.source] for slot in tracker.slots}
 
 
 def _name(argument: str, value: Any) -> str:

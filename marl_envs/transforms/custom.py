@@ -11,7 +11,7 @@ from torch import Tensor
 from torchrl.data import Unbounded
 
 from marl_envs.core.errors import ContractError
-from marl_envs.core.keys import Frame, Key, as_key, is_under, nested_key, show
+from marl_envs.core.keys import Key, TimeStep, as_key, is_under, nested_key, show
 from marl_envs.core.layout import Layout, zeros
 from marl_envs.core.masks import Masks, passed_down
 from marl_envs.core.validation import conform, form_of
@@ -59,19 +59,19 @@ class AgentTransform(GroupTransform):
             slots += [Slot(key, spec, source=key) for key, spec in rewards.items()]
         return slots
 
-    def _first(self, tracker: Tracker, frame: Frame, masks: Masks | None) -> Frame:
-        observed = {key: frame[key] for key in tracker.below.observed}
-        values: Frame = {}
-        for path in self._paths(tracker.below):
+    def _first(self, tracker: Tracker, time_step: TimeStep, masks: Masks | None) -> TimeStep:
+        observed = {key: time_step[key] for key in tracker.inner.observed}
+        values: TimeStep = {}
+        for path in self._paths(tracker.inner):
             result = self.on_reset(_group(tracker.reader.packer, observed, path))
             values.update(self._checked(tracker, path, result, "on_reset"))
         return values
 
-    def _next(self, tracker: Tracker, frame: Frame) -> Frame:
-        layout = tracker.below
+    def _next(self, tracker: Tracker, time_step: TimeStep) -> TimeStep:
+        layout = tracker.inner
         actions = {key: tracker.inputs[key] for key in layout.actions}
-        shown = {**frame, **passed_down(layout.tree, frame), **actions}
-        rewards = {key: frame[key] for key in layout.rewards if key in tracker.shown}
+        shown = {**time_step, **passed_down(layout.tree, time_step), **actions}
+        rewards = {key: time_step[key] for key in layout.rewards if key in tracker.shown}
         values = {**tracker.last, **rewards}
         for path in self._paths(layout):
             own = copied({k: x for k, x in tracker.last.items() if is_under(k, path)})
@@ -82,7 +82,9 @@ class AgentTransform(GroupTransform):
                 values[key] = value if alive is None else torch.where(alive, value, values[key])
         return values
 
-    def _checked(self, tracker: Tracker, path: Key, result: Mapping[Any, Any], hook: str) -> Frame:
+    def _checked(
+        self, tracker: Tracker, path: Key, result: Mapping[Any, Any], hook: str
+    ) -> TimeStep:
         source = f"In what {type(self).__name__}.{hook} returned, "
         specs, values = {slot.key: slot.spec for slot in tracker.slots}, {}
         for name, value in result.items():
@@ -94,6 +96,6 @@ class AgentTransform(GroupTransform):
         return values
 
 
-def _group(packer: Packer, frame: Frame, path: Key) -> TensorDictBase:
-    data = packer.pack(copied({key: x for key, x in frame.items() if is_under(key, path)}))
+def _group(packer: Packer, time_step: TimeStep, path: Key) -> TensorDictBase:
+    data = packer.pack(copied({key: x for key, x in time_step.items() if is_under(key, path)}))
     return data.get(path) if path else data

@@ -15,10 +15,10 @@ from marl_envs.core.engine import Engine
 from marl_envs.core.errors import CallOrderError, ContractError, InputError
 from marl_envs.env import specs
 from marl_envs.env.base import Env, require_env, title_of
-from marl_envs.env.boundary import Edge
+from marl_envs.env.boundary import Boundary
 from marl_envs.env.from_torchrl import close_env
 from marl_envs.env.link import engine_of
-from marl_envs.transforms.base import OwnStage, Transform
+from marl_envs.transforms.base import OwnWrapper, Transform
 from marl_envs.transforms.frame_skip import torchrl_layer
 
 
@@ -54,19 +54,19 @@ class TransformedEnv(Env, torchrl.envs.TransformedEnv):
     base_env: EnvBase
 
     @property
-    def _edge(self) -> Edge:  # type: ignore[override]
-        """Built on first use, since a transform may need the env below to set itself up."""
+    def _boundary(self) -> Boundary:  # type: ignore[override]
+        """Built on first use, since a transform may need the inner env to set itself up."""
         state = self.__dict__
         parts = _flattened(internals.transform_of(self))
         if state["_built"] is None or parts != state["_parts"]:
             try:
-                state["_built"], state["_parts"] = Edge(self._engine(parts)), parts
+                state["_built"], state["_parts"] = Boundary(self._engine(parts)), parts
             except AttributeError as error:  # It would be taken for a missing attribute.
                 raise ContractError(f"A transform failed to set up: {error}") from error
             layout = state["_built"].layout
             internals.install_specs(self, specs.input_spec(layout), specs.output_spec(layout))
-        edge: Edge = state["_built"]
-        return edge
+        boundary: Boundary = state["_built"]
+        return boundary
 
     def _engine(self, parts: list[torchrl.envs.Transform]) -> Engine:
         if self._closed:
@@ -76,16 +76,16 @@ class TransformedEnv(Env, torchrl.envs.TransformedEnv):
         masks_actions = any(isinstance(part, torchrl.envs.ActionMask) for part in parts)
         self.__dict__.update(_base_actions=engine.layout.actions, _masks_actions=masks_actions)
         for ours, run in groupby(parts, lambda part: isinstance(part, Transform)):
-            engine = (OwnStage if ours else torchrl_layer)(engine, list(run))
+            engine = (OwnWrapper if ours else torchrl_layer)(engine, list(run))
         return engine
 
     @property
     def input_spec(self) -> Composite:
-        return self._edge and internals.installed_spec(self, "input")
+        return self._boundary and internals.installed_spec(self, "input")
 
     @property
     def output_spec(self) -> Composite:
-        return self._edge and internals.installed_spec(self, "output")
+        return self._boundary and internals.installed_spec(self, "output")
 
     @property
     def device(self) -> Any:
@@ -100,11 +100,11 @@ class TransformedEnv(Env, torchrl.envs.TransformedEnv):
         super().empty_cache()
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
-        following: int | None = self.base_env.set_seed(seed, static_seed=static_seed)
-        return following
+        next_input: int | None = self.base_env.set_seed(seed, static_seed=static_seed)
+        return next_input
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
-        base, actions = self.base_env, self._edge.layout.actions
+        base, actions = self.base_env, self._boundary.layout.actions
         # An env may know which actions are legal, unless the transforms have changed them.
         knows = not isinstance(base, Env) and internals.overrides(base, EnvBase, "rand_action")
         if knows and actions == self._base_actions and not self._masks_actions:

@@ -12,7 +12,7 @@ from torchrl.envs import FrameSkipTransform, Transform
 
 from marl_envs.core.engine import Engine, Layers, ResetArgs, SavePart, paid, with_frozen_rows
 from marl_envs.core.errors import InputError, WorkerError
-from marl_envs.core.keys import FAULTED, Frame
+from marl_envs.core.keys import FAULTED, TimeStep
 from marl_envs.core.masks import (
     Masks,
     automatic_masks,
@@ -23,14 +23,14 @@ from marl_envs.core.masks import (
 )
 from marl_envs.core.rules import and_not
 from marl_envs.core.state import Rows, State
-from marl_envs.core.wrapper import Stage
+from marl_envs.core.wrapper import Wrapper
 from marl_envs.snapshot.layers import Span
-from marl_envs.transforms.torchrl_wrapper import TorchRLStage
+from marl_envs.transforms.torchrl_wrapper import TorchRLWrapper
 
 
-def torchrl_layer(below: Engine, transforms: Sequence[Transform]) -> Engine:
+def torchrl_layer(inner: Engine, transforms: Sequence[Transform]) -> Engine:
     """The layer for a run of TorchRL's transforms."""
-    return (_SkippingRun if any(map(_is_skip, transforms)) else TorchRLStage)(below, transforms)
+    return (_SkippingRun if any(map(_is_skip, transforms)) else TorchRLWrapper)(inner, transforms)
 
 
 def _is_skip(transform: Transform) -> bool:
@@ -38,15 +38,15 @@ def _is_skip(transform: Transform) -> bool:
     return type(transform) is FrameSkipTransform
 
 
-class _FrameSkip(Stage):
+class _FrameSkip(Wrapper):
     """Repeats a step, and adds up the rewards. No life starts between the repeats."""
 
     forwards = False
 
-    def __init__(self, below: Engine, transform: FrameSkipTransform) -> None:
+    def __init__(self, inner: Engine, transform: FrameSkipTransform) -> None:
         # Foreign, as with any of TorchRL's transforms: `reset` takes keywords.
-        super().__init__(below, replace(below.layout, foreign=True))
-        self._transform, layout = transform, below.layout
+        super().__init__(inner, replace(inner.layout, foreign=True))
+        self._transform, layout = transform, inner.layout
         self._read = {*layout.actions, *layout.optional_inputs}
         # Where ended rows can't wait, they are reset beneath this layer, which keeps their ending.
         self.may_end = not layout.can_wait
@@ -54,29 +54,29 @@ class _FrameSkip(Stage):
         revives = layout.foreign or layout.births_in_step
         self._reviving = layout.tree.below if revives else []
 
-    def step(self, inputs: Frame, active: Tensor | None) -> Frame:
-        if not self.below.layout.foreign:
+    def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
+        if not self.inner.layout.foreign:
             inputs = {key: value for key, value in inputs.items() if key in self._read}
         try:
-            frame = self._repeated(inputs, active)
+            time_step = self._repeated(inputs, step_mask)
         except WorkerError as error:
             error._failed_share = None  # Some repeats are done, so the step can't be taken again.
             raise
         if self.layout.births_in_step:
-            frame.update(
-                {k: paid(self.layout, k, frame[k], self.current) for k in self.layout.rewards}
+            time_step.update(
+                {k: paid(self.layout, k, time_step[k], self.current) for k in self.layout.rewards}
             )
-        self.current = frame
-        return frame
+        self.current = time_step
+        return time_step
 
-    def stepped(self, after: Frame, inputs: Frame, active: Tensor | None) -> Frame:
+    def stepped(self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         return after
 
-    def reset_below(self, masks: Masks | None, args: ResetArgs) -> Frame:
-        data = args.data if self.below.layout.foreign else {}
-        return self.below.reset(masks, ResetArgs(data, args.kwargs))
+    def reset_inner(self, masks: Masks | None, args: ResetArgs) -> TimeStep:
+        data = args.data if self.inner.layout.foreign else {}
+        return self.inner.reset(masks, ResetArgs(data, args.kwargs))
 
-    def restarted(self, first: Frame, masks: Masks | None, args: ResetArgs) -> Frame:
+    def restarted(self, first: TimeStep, masks: Masks | None, args: ResetArgs) -> TimeStep:
         if masks is not None and self._reviving:
             # Outside the masks, a death that is shown here may be over beneath.
             for key in self.layout.observed:
@@ -84,43 +84,45 @@ class _FrameSkip(Stage):
                     first = {**first, key: masks.blend(key, first[key], self.current[key])}
         return self._still_waiting(first, masks)
 
-    def send(self, inputs: Frame, active: Tensor | None, chosen: list[int]) -> None:
+    def send(self, inputs: TimeStep, step_mask: Tensor | None, chosen: list[int]) -> None:
         raise InputError(
             "send can't take a step past FrameSkipTransform, which steps the env again. Put that "
             "transform inside the workers."
         )
 
-    def _repeated(self, inputs: Frame, active: Tensor | None) -> Frame:
+    def _repeated(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         layout = self.layout
-        frame = self._once(inputs, active, self.current)
+        time_step = self._once(inputs, step_mask, self.current)
         for _ in range(self._transform.frame_skip - 1):
-            if may_be_set(ended := ended_rows(layout.tree, frame)):
-                active = without_rows(active, ended)
-                if not may_be_set(active):
+            if may_be_set(ended := ended_rows(layout.tree, time_step)):
+                step_mask = without_rows(step_mask, ended)
+                if not may_be_set(step_mask):
                     break
             # An env with no state of its own reads it from the input.
-            inputs = {k: x if k in layout.actions else frame.get(k, x) for k, x in inputs.items()}
-            after = self._with_deaths_kept(self._once(inputs, active, frame), frame)
-            frame = {**after, **{key: frame[key] + after[key] for key in layout.rewards}}
-        return dict(frame)
+            inputs = {
+                k: x if k in layout.actions else time_step.get(k, x) for k, x in inputs.items()
+            }
+            after = self._with_deaths_kept(self._once(inputs, step_mask, time_step), time_step)
+            time_step = {**after, **{key: time_step[key] + after[key] for key in layout.rewards}}
+        return dict(time_step)
 
-    def _once(self, inputs: Frame, active: Tensor | None, before: Frame) -> Frame:
-        """One step of the env below. The rows that are not `active` show `before`."""
-        below, stepping = self.below, active
-        if active is None:
-            return below.step(inputs, None)
-        if self.moves_waiting_rows and active.any():
-            waiting = and_not(ended_rows(self.layout.tree, before), active)
-            ended = automatic_masks(below.layout.tree, below.current, waiting)
+    def _once(self, inputs: TimeStep, step_mask: Tensor | None, before: TimeStep) -> TimeStep:
+        """One step of the inner env. The rows outside `step_mask` show `before`."""
+        inner, stepping = self.inner, step_mask
+        if step_mask is None:
+            return inner.step(inputs, None)
+        if self.moves_waiting_rows and step_mask.any():
+            waiting = and_not(ended_rows(self.layout.tree, before), step_mask)
+            ended = automatic_masks(inner.layout.tree, inner.current, waiting)
             if ended is not None:
-                below.reset(ended)
-            stepping = active | waiting
-        after = below.step(inputs, stepping)
+                inner.reset(ended)
+            stepping = step_mask | waiting
+        after = inner.step(inputs, stepping)
         # A worker's fault also ends the rows that did not step.
-        shown = active | after[(FAULTED,)] if (FAULTED,) in after else active
+        shown = step_mask | after[(FAULTED,)] if (FAULTED,) in after else step_mask
         return with_frozen_rows(self.layout, after, before, shown)
 
-    def _with_deaths_kept(self, after: Frame, before: Frame) -> Frame:
+    def _with_deaths_kept(self, after: TimeStep, before: TimeStep) -> TimeStep:
         """`after`, in which an agent that has died in this step and come back shows its death."""
         tree, given = self.layout.tree, {}
         for level in self._reviving:
@@ -136,28 +138,28 @@ class _FrameSkip(Stage):
         }
 
 
-class _SkippingRun(Stage):
+class _SkippingRun(Wrapper):
     """A run of TorchRL's transforms, cut at its frame skips. In a snapshot it is one layer."""
 
-    def __init__(self, below: Engine, transforms: Sequence[Transform]) -> None:
-        self._base, self._transforms = below, list(transforms)
-        self._pieces: list[Stage] = []
+    def __init__(self, inner: Engine, transforms: Sequence[Transform]) -> None:
+        self._base, self._transforms = inner, list(transforms)
+        self._pieces: list[Wrapper] = []
         for skips, run in groupby(transforms, _is_skip):
             for part in list(run) if skips else [list(run)]:
-                below = _FrameSkip(below, part) if skips else TorchRLStage(below, part)
-                self._pieces.append(below)
-        super().__init__(below, below.layout)
+                inner = _FrameSkip(inner, part) if skips else TorchRLWrapper(inner, part)
+                self._pieces.append(inner)
+        super().__init__(inner, inner.layout)
 
-    def stepped(self, after: Frame, inputs: Frame, active: Tensor | None) -> Frame:
+    def stepped(self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         return after
 
-    def restarted(self, first: Frame, masks: Masks | None, args: ResetArgs) -> Frame:
+    def restarted(self, first: TimeStep, masks: Masks | None, args: ResetArgs) -> TimeStep:
         return first
 
     def state(self) -> State:
-        frames = {f"current {at}": piece.current for at, piece in enumerate(self._pieces[:-1])}
+        time_steps = {f"current {at}": piece.current for at, piece in enumerate(self._pieces[:-1])}
         names = ", ".join(type(transform).__name__ for transform in self._transforms)
-        rows, objects = {"current": self.current, **frames}, {"transforms": self._transforms}
+        rows, objects = {"current": self.current, **time_steps}, {"transforms": self._transforms}
         return State(rows, objects, {"transforms": names}, rows_are_independent=True)
 
     def load_state(self, rows: Rows, objects: dict[str, Any]) -> None:
@@ -174,15 +176,15 @@ class _SkippingRun(Stage):
         Engine.load(self, spans)
 
 
-def _rebuilt(piece: Stage, outer: Frame) -> Frame:
-    """A piece's frame for a snapshot that has only the run's `outer` one."""
+def _rebuilt(piece: Wrapper, outer: TimeStep) -> TimeStep:
+    """A piece's time step for a snapshot that has only the run's `outer` one."""
     if not outer:
         return {}
     if isinstance(piece, _FrameSkip):
-        return piece.below.current
-    frame = {}
+        return piece.inner.current
+    time_step = {}
     for key, spec in piece.layout.observed.items():
-        known = (x[key] for x in (outer, piece.below.current) if key in x)
+        known = (x[key] for x in (outer, piece.inner.current) if key in x)
         fitting = (x for x in known if (x.shape, x.dtype) == (spec.shape, spec.dtype))
-        frame[key] = next(fitting, spec.zero())
-    return frame
+        time_step[key] = next(fitting, spec.zero())
+    return time_step

@@ -10,7 +10,7 @@ from torchrl.data import TensorSpec, Unbounded
 
 from marl_envs.core import rules
 from marl_envs.core.errors import InputError, suggest
-from marl_envs.core.keys import ROOT, Frame, Key, as_keys, is_under, nested_key, show
+from marl_envs.core.keys import ROOT, Key, TimeStep, as_keys, is_under, nested_key, show
 from marl_envs.core.layout import Layout, Specs
 from marl_envs.core.masks import align
 from marl_envs.env.specs import groups_of
@@ -61,22 +61,22 @@ def row_dims(layout: Layout, key: Key) -> int:
     return len(layout.nodes[key[:-1]])
 
 
-def present(layout: Layout, frame: Frame, key: Key, shape: torch.Size) -> Tensor | None:
+def present(layout: Layout, time_step: TimeStep, key: Key, shape: torch.Size) -> Tensor | None:
     """The living agents, fitted to the value at `key`; None if the env doesn't say."""
     level = layout.tree.owner(key)
     if level is None or not level.has_alive:
         return None
-    return layout.tree.fit(frame[level.alive], key, shape)
+    return layout.tree.fit(time_step[level.alive], key, shape)
 
 
 def taking_part(
-    layout: Layout, before: Frame, active: Tensor | None, key: Key, shape: torch.Size
+    layout: Layout, before: TimeStep, step_mask: Tensor | None, key: Key, shape: torch.Size
 ) -> Tensor | None:
     """The agents for which a step counts: alive at its start, in a row that isn't frozen."""
     alive = present(layout, before, key, shape)
-    if active is None:
+    if step_mask is None:
         return alive
-    steps = align(active, shape)
+    steps = align(step_mask, shape)
     return steps if alive is None else rules.earns(alive, steps)
 
 

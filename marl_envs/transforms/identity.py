@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torchrl.data import Bounded, Unbounded
 
-from marl_envs.core.keys import Frame
+from marl_envs.core.keys import TimeStep
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks
 from marl_envs.transforms.base import Slot, Tracker
@@ -38,7 +38,7 @@ class AgentId(GroupTransform):
             slots.append(Slot((*path, "agent_id"), spec, start=ids.expand(shape).contiguous()))
         return slots
 
-    def _next(self, tracker: Tracker, frame: Frame) -> Frame:
+    def _next(self, tracker: Tracker, time_step: TimeStep) -> TimeStep:
         return tracker.starts
 
 
@@ -54,7 +54,7 @@ class LifeId(GroupTransform):
             for path in self._paths(layout)
         ]
 
-    def _first(self, tracker: Tracker, frame: Frame, masks: Masks | None) -> Frame:
+    def _first(self, tracker: Tracker, time_step: TimeStep, masks: Masks | None) -> TimeStep:
         """The high half counts the lives of one place in the batch, which is the low half."""
         rows, device = tracker.layout.batch_size.numel(), tracker.layout.device
         widths = [slot.spec.shape.numel() // rows for slot in tracker.slots]
@@ -66,5 +66,5 @@ class LifeId(GroupTransform):
             ids[slot.key] = own.reshape(slot.spec.shape) + lives * _LIFE
         return ids
 
-    def _next(self, tracker: Tracker, frame: Frame) -> Frame:
+    def _next(self, tracker: Tracker, time_step: TimeStep) -> TimeStep:
         return tracker.last

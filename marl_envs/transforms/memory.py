@@ -8,7 +8,7 @@ import torch
 from torchrl.data import Bounded, Unbounded
 
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ACTION, OBSERVATION, Frame, show, whole_number
+from marl_envs.core.keys import ACTION, OBSERVATION, TimeStep, show, whole_number
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks
 from marl_envs.core.validation import counted_actions
@@ -49,21 +49,21 @@ class FrameStack(GroupTransform):
             slots.append(Slot(key, stacked, source=key))
         return slots
 
-    def _first(self, tracker: Tracker, frame: Frame, masks: Masks | None) -> Frame:
-        newest = self._newest(tracker, frame)
+    def _first(self, tracker: Tracker, time_step: TimeStep, masks: Masks | None) -> TimeStep:
+        newest = self._newest(tracker, time_step)
         return {key: torch.cat([value] * self.n, self.dim) for key, value in newest.items()}
 
-    def _next(self, tracker: Tracker, frame: Frame) -> Frame:
+    def _next(self, tracker: Tracker, time_step: TimeStep) -> TimeStep:
         stacks = {}
-        for key, value in self._newest(tracker, frame).items():
+        for key, value in self._newest(tracker, time_step).items():
             width = value.shape[self.dim]
             kept = tracker.last[key].narrow(self.dim, width, width * (self.n - 1))
             stacks[key] = torch.cat([kept, value], self.dim)
         return stacks
 
     @staticmethod
-    def _newest(tracker: Tracker, frame: Frame) -> Frame:
-        values = ((slot, frame[slot.key]) for slot in tracker.slots)
+    def _newest(tracker: Tracker, time_step: TimeStep) -> TimeStep:
+        values = ((slot, time_step[slot.key]) for slot in tracker.slots)
         return {x.key: y if y.ndim == len(x.spec.shape) else y.unsqueeze(-1) for x, y in values}
 
 
@@ -80,11 +80,11 @@ class PreviousAction(GroupTransform):
             for key, spec in self._entries(layout, layout.actions, ACTION).items()
         ]
 
-    def _next(self, tracker: Tracker, frame: Frame) -> Frame:
+    def _next(self, tracker: Tracker, time_step: TimeStep) -> TimeStep:
         values = {}
         for slot in tracker.slots:
             action, last = tracker.inputs[slot.source], tracker.last[slot.key]
-            counts = counted_actions(tracker.below, slot.source, tracker.before)
+            counts = counted_actions(tracker.inner, slot.source, tracker.before)
             values[slot.key] = (
                 action.clone() if counts is None else torch.where(counts, action, last)
             )

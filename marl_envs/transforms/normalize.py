@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import OBSERVATION, REWARD, Frame, Key
+from marl_envs.core.keys import OBSERVATION, REWARD, Key, TimeStep
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks
 from marl_envs.env.packing import copied
@@ -100,23 +100,25 @@ class NormalizeObservation(_Normalizer):
             )
         return [Slot(key, as_floats(layout, spec), source=key) for key, spec in floats.items()]
 
-    def _first(self, tracker: Tracker, frame: Frame, masks: Masks | None) -> Frame:
-        layout, values = tracker.below, {}
+    def _first(self, tracker: Tracker, time_step: TimeStep, masks: Masks | None) -> TimeStep:
+        layout, values = tracker.inner, {}
         for slot in tracker.slots:
             key, shape = slot.key, slot.spec.shape
             fresh = None if masks is None else masks.over(key, shape)
             if masks is not None and fresh is None:
                 values[key] = tracker.last[key]
             else:
-                counts = both(fresh, present(layout, frame, key, shape))
-                values[key] = self._normalized(layout, slot, frame[key], counts)
+                counts = both(fresh, present(layout, time_step, key, shape))
+                values[key] = self._normalized(layout, slot, time_step[key], counts)
         return values
 
-    def _next(self, tracker: Tracker, frame: Frame) -> Frame:
-        layout, values = tracker.below, {}
+    def _next(self, tracker: Tracker, time_step: TimeStep) -> TimeStep:
+        layout, values = tracker.inner, {}
         for slot in tracker.slots:
-            counts = taking_part(layout, tracker.before, tracker.active, slot.key, slot.spec.shape)
-            values[slot.key] = self._normalized(layout, slot, frame[slot.key], counts)
+            counts = taking_part(
+                layout, tracker.before, tracker.step_mask, slot.key, slot.spec.shape
+            )
+            values[slot.key] = self._normalized(layout, slot, time_step[slot.key], counts)
         return values
 
     def _normalized(
@@ -155,12 +157,12 @@ class NormalizeReward(_Normalizer):
             for own in (key, (*key[:-1], f"_return_of_{key[-1]}"))
         ]
 
-    def _next(self, tracker: Tracker, frame: Frame) -> Frame:
-        layout, values = tracker.below, {}
+    def _next(self, tracker: Tracker, time_step: TimeStep) -> TimeStep:
+        layout, values = tracker.inner, {}
         for reward, total in zip(tracker.slots[::2], tracker.slots[1::2], strict=True):
             key = reward.key
-            values[total.key] = tracker.last[total.key] * self.gamma + frame[key]
-            counts = taking_part(layout, tracker.before, tracker.active, key, reward.spec.shape)
+            values[total.key] = tracker.last[total.key] * self.gamma + time_step[key]
+            counts = taking_part(layout, tracker.before, tracker.step_mask, key, reward.spec.shape)
             _, deviation = self._learn(layout, key, values[total.key], counts)
-            values[key] = self._clipped(frame[key] / deviation, reward)
+            values[key] = self._clipped(time_step[key] / deviation, reward)
         return values

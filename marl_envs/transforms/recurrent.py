@@ -12,7 +12,7 @@ from torchrl.data import TensorSpec, Unbounded
 
 from marl_envs.core import internals
 from marl_envs.core.errors import InputError, suggest
-from marl_envs.core.keys import NEXT, ROOT, Frame, Key, as_key, nested_key, show
+from marl_envs.core.keys import NEXT, ROOT, Key, TimeStep, as_key, nested_key, show
 from marl_envs.core.layout import Layout
 from marl_envs.transforms.base import Slot, Tracker, Transform
 
@@ -83,7 +83,7 @@ class RecurrentState(Transform):
             slots[(*path, *key)] = Slot((*path, *key), state, is_input=True)
         return list(slots.values())
 
-    def _next(self, tracker: Tracker, frame: Frame) -> Frame:
+    def _next(self, tracker: Tracker, time_step: TimeStep) -> TimeStep:
         inputs = tracker.inputs
         return {
             key: inputs[(NEXT, *key)].detach().clone() if (NEXT, *key) in inputs else last

@@ -8,7 +8,7 @@ import torch
 
 from marl_envs.core.engine import paid
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import REWARD, Frame, show
+from marl_envs.core.keys import REWARD, TimeStep, show
 from marl_envs.core.layout import Layout
 from marl_envs.transforms.base import Slot, Tracker
 from marl_envs.transforms.groups import GroupTransform, as_floats, present, row_dims
@@ -42,10 +42,10 @@ class TeamReward(GroupTransform):
             slots.append(Slot(key, as_floats(layout, spec), source=key))
         return slots
 
-    def _next(self, tracker: Tracker, frame: Frame) -> Frame:
-        layout, values = tracker.below, {}
+    def _next(self, tracker: Tracker, time_step: TimeStep) -> TimeStep:
+        layout, values = tracker.inner, {}
         for slot in tracker.slots:
-            own = frame[slot.key].to(slot.spec.dtype)
+            own = time_step[slot.key].to(slot.spec.dtype)
             agents = tuple(range(len(layout.batch_size), row_dims(layout, slot.key)))
             alive = present(layout, tracker.before, slot.key, own.shape)
             alive = slot.one.bool() if alive is None else alive

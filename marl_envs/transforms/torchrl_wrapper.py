@@ -15,12 +15,12 @@ from torchrl.envs import CatFrames, Transform
 from marl_envs.core import internals
 from marl_envs.core.engine import Engine, Outcome, ResetArgs, paid, with_frozen_rows
 from marl_envs.core.errors import ContractError, InputError
-from marl_envs.core.keys import NEXT, RESET, ROOT, STEP, Frame, nested_key, show
+from marl_envs.core.keys import NEXT, RESET, ROOT, STEP, TimeStep, nested_key, show
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, masks_of, passed_down, still_ended
 from marl_envs.core.state import State
 from marl_envs.core.validation import ActionChecker
-from marl_envs.core.wrapper import Stage
+from marl_envs.core.wrapper import Wrapper
 from marl_envs.env import specs
 from marl_envs.env.inputs import take_step_mask
 from marl_envs.env.outputs import OutputReader
@@ -30,46 +30,48 @@ from marl_envs.transforms.forwarding import can_forward
 from marl_envs.transforms.waiting_rows import WaitingRows, learns_from_every_row
 
 
-class TorchRLStage(Stage):
+class TorchRLWrapper(Wrapper):
     """A run of TorchRL's transforms. They work on copies, since many write in place."""
 
     may_end = True
 
-    def __init__(self, below: Engine, transforms: Sequence[Transform]) -> None:
+    def __init__(self, inner: Engine, transforms: Sequence[Transform]) -> None:
         self._transforms = list(transforms)
         self._names = ", ".join(type(transform).__name__ for transform in transforms)
-        super().__init__(below, self._transformed(below.layout))
+        super().__init__(inner, self._transformed(inner.layout))
         self.forwards = all(can_forward(transform) for transform in transforms)
         self._reader = OutputReader(self.layout, self._names)
-        self._inner = Packer(below.layout)
-        self._actions = ActionChecker(below.layout)
+        self._inner = Packer(inner.layout)
+        self._actions = ActionChecker(inner.layout)
         self._is_sending = False
-        self._given: Frame = {}
+        self._given: TimeStep = {}
         self._reset_input: TensorDictBase = None
 
-    def inputs_below(self, inputs: Frame, active: Tensor | None) -> tuple[Frame, Tensor | None]:
+    def inner_inputs(
+        self, inputs: TimeStep, step_mask: Tensor | None
+    ) -> tuple[TimeStep, Tensor | None]:
         observed = {key: self.current[key] for key in self.layout.observed}
         data = self._reader.packer.pack(copied({**observed, **inputs}))
-        waiting = self._waiting_rows(active)
+        waiting = self._waiting_rows(step_mask)
         for transform in reversed(self._transforms):
             data = transform.inv(data)
         self._restore(waiting)
-        below = self.below
+        inner = self.inner
         given = self._inner.unpack(data)
-        stepping = take_step_mask(below.layout, given)
-        if active is not None:
-            active = active.to(below.layout.device)
-            stepping = active if stepping is None else stepping & active
+        stepping = take_step_mask(inner.layout, given)
+        if step_mask is not None:
+            step_mask = step_mask.to(inner.layout.device)
+            stepping = step_mask if stepping is None else stepping & step_mask
         # A transform that takes more steps, as a frame skip does, must leave frozen rows alone too.
         self._given = given if stepping is None or self.forwards else {**given, (STEP,): stepping}
-        return self._actions.read(given, below.current, stepping), stepping
+        return self._actions.read(given, inner.current, stepping), stepping
 
-    def remembered(self, inputs: Frame) -> Frame:
+    def remembered(self, inputs: TimeStep) -> TimeStep:
         """The whole input, as the inverse transforms have left it."""
         given, self._given = self._given, {}
         return given
 
-    def send(self, inputs: Frame, active: Tensor | None, chosen: list[int]) -> None:
+    def send(self, inputs: TimeStep, step_mask: Tensor | None, chosen: list[int]) -> None:
         for transform in self._transforms:
             name = type(transform).__name__
             if learns_from_every_row(transform):
@@ -84,51 +86,53 @@ class TorchRLStage(Stage):
                     "or cancels an ending, set `forwardable = True` on it."
                 )
         with self._sending():
-            super().send(inputs, active, chosen)
+            super().send(inputs, step_mask, chosen)
 
     def receive(self, chosen: list[int]) -> Outcome:
-        inputs, active = self._sent.take(chosen)  # Other workers' steps will need them unchanged.
+        inputs, step_mask = self._sent.take(
+            chosen
+        )  # Other workers' steps will need them unchanged.
         with self._sending():
-            return self._lifted(self.below.receive(chosen), copied(inputs), active)
+            return self._lifted(self.inner.receive(chosen), copied(inputs), step_mask)
 
-    def stepped(self, after: Frame, inputs: Frame, active: Tensor | None) -> Frame:
+    def stepped(self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         layout, given = self.layout, self._inner.pack(inputs)
-        lower = passed_down(self.below.layout.tree, after)
+        lower = passed_down(self.inner.layout.tree, after)
         shown = {**after, **lower}
         # A recurrent policy leaves its new state under "next", where primers look for it.
         ahead = {key[1:]: value for key, value in inputs.items() if key[0] == NEXT}
         data = self._inner.pack(copied({**ahead, **shown}))
-        waiting = self._waiting_rows(active)
+        waiting = self._waiting_rows(step_mask)
         for transform in self._transforms:
             data = internals.transform_step(transform, given, data)
-        flags = {key: shown[key].to(layout.device) for key in self.below.layout.flags}
-        frame = self._reader.after_step(data, inputs, flags)
+        flags = {key: shown[key].to(layout.device) for key in self.inner.layout.flags}
+        time_step = self._reader.after_step(data, inputs, flags)
         # Take out again what only came from the level above, which may have changed.
         for key in lower.keys() & layout.observed.keys():
-            own, seen = after[key].to(layout.device), lower[key].to(layout.device)
-            frame[key] = torch.where(frame[key] == seen, own, frame[key])
+            own, observations = after[key].to(layout.device), lower[key].to(layout.device)
+            time_step[key] = torch.where(time_step[key] == observations, own, time_step[key])
         # A shifted reward would pay the dead.
         for key in layout.rewards:
-            frame[key] = paid(layout, key, frame[key], self.current)
+            time_step[key] = paid(layout, key, time_step[key], self.current)
         self._restore(waiting)
-        if active is not None:
-            frame = with_frozen_rows(layout, frame, self.current, active)
-        return frame
+        if step_mask is not None:
+            time_step = with_frozen_rows(layout, time_step, self.current, step_mask)
+        return time_step
 
-    def reset_below(self, masks: Masks | None, args: ResetArgs) -> Frame:
+    def reset_inner(self, masks: Masks | None, args: ResetArgs) -> TimeStep:
         if not self.forwards:
             data = self._reset_data(masks, args)
             for transform in reversed(self._transforms):
                 data = internals.transform_before_reset(transform, data)
             self._reset_input = data
             given = {k: x for k, x in self._inner.unpack(data).items() if k[-1] != RESET}
-            args = ResetArgs(given if self.below.layout.foreign else {}, args.kwargs)
-        inner = masks and _translated(masks, self.below.layout)
+            args = ResetArgs(given if self.inner.layout.foreign else {}, args.kwargs)
+        inner = masks and _translated(masks, self.inner.layout)
         if masks is not None and inner is None:
-            return self.below.current
-        return self.below.reset(inner, args)
+            return self.inner.current
+        return self.inner.reset(inner, args)
 
-    def masks_from_below(self, masks: Masks | None, after: Frame) -> Masks | None:
+    def masks_from_inner(self, masks: Masks | None, after: TimeStep) -> Masks | None:
         masks = masks and _translated(masks, self.layout)
         if masks is not None and not still_ended(masks, after):
             raise ContractError(
@@ -137,10 +141,10 @@ class TorchRLStage(Stage):
             )
         return masks
 
-    def restarted(self, first: Frame, masks: Masks | None, args: ResetArgs) -> Frame:
+    def restarted(self, first: TimeStep, masks: Masks | None, args: ResetArgs) -> TimeStep:
         given = self._reset_data(masks, args) if self.forwards else self._reset_input
         self._reset_input = None
-        data = self._inner.pack(copied({key: first[key] for key in self.below.layout.observed}))
+        data = self._inner.pack(copied({key: first[key] for key in self.inner.layout.observed}))
         for transform in self._transforms:
             if isinstance(transform, CatFrames) and masks is not None:
                 data = _restack(transform, given, data)
@@ -160,10 +164,10 @@ class TorchRLStage(Stage):
         finally:
             self._is_sending = False
 
-    def _waiting_rows(self, active: Tensor | None) -> WaitingRows | None:
-        if active is None:
+    def _waiting_rows(self, step_mask: Tensor | None) -> WaitingRows | None:
+        if step_mask is None:
             return None
-        return WaitingRows(self._transforms, self.layout.batch_size, active)
+        return WaitingRows(self._transforms, self.layout.batch_size, step_mask)
 
     def _restore(self, waiting: WaitingRows | None) -> None:
         name = None if waiting is None else waiting.restore()
@@ -185,45 +189,45 @@ class TorchRLStage(Stage):
             given.update({(*path, RESET): x.contiguous() for path, x in masks.resolved().items()})
         return self._reader.packer.pack(copied(given))
 
-    def _transformed(self, below: Layout) -> Layout:
-        inputs, outputs, device = specs.input_spec(below), specs.output_spec(below), below.device
+    def _transformed(self, inner: Layout) -> Layout:
+        inputs, outputs, device = specs.input_spec(inner), specs.output_spec(inner), inner.device
         for transform in self._transforms:
-            resized = transform.transform_env_batch_size(below.batch_size) != below.batch_size
+            resized = transform.transform_env_batch_size(inner.batch_size) != inner.batch_size
             if resized or internals.edits_transitions(transform):
                 raise InputError(
                     f"{type(transform).__name__} reshapes the batch or the transition, which "
                     "marl_envs.TransformedEnv can't follow. Put it in a "
                     "torchrl.envs.TransformedEnv around this env."
                 )
-            if ROOT in below.tree.levels:
+            if ROOT in inner.tree.levels:
                 internals.settle_reset_key(transform)
             outputs = transform.transform_output_spec(outputs)
             inputs = transform.transform_input_spec(inputs)
             device = transform.transform_env_device(device)
-        layout = specs.read_layout(inputs, outputs, below.batch_size, device)
-        needed = [key for top in below.tree.tops for key in top.flags[:1]]
-        needed += [k for x in below.tree.below if x.spawns for k in (x.done, x.alive, x.spawning)]
+        layout = specs.read_layout(inputs, outputs, inner.batch_size, device)
+        needed = [key for top in inner.tree.tops for key in top.flags[:1]]
+        needed += [k for x in inner.tree.below if x.spawns for k in (x.done, x.alive, x.spawning)]
         for key in needed:
             if key not in layout.observed:
                 raise InputError(f"{self._names} must keep {show(key)}: resets depend on it.")
-        added = layout.tree.levels.keys() - below.tree.levels.keys()
+        added = layout.tree.levels.keys() - inner.tree.levels.keys()
         groups = {nested_key(path) for path in layout.nodes if path}
         return replace(
             layout,
             group_map=specs.default_group_map(layout)
-            if below.group_map.keys() - groups
-            else below.group_map,
-            options=below.options,
-            whole_rows_only=below.whole_rows_only | added,
-            spawning=below.spawning,
+            if inner.group_map.keys() - groups
+            else inner.group_map,
+            options=inner.options,
+            whole_rows_only=inner.whole_rows_only | added,
+            spawning=inner.spawning,
             # Checked here too where the action passes unchanged, so that no worker has to refuse.
             bounded=frozenset(
-                k for k in below.bounded if layout.actions.get(k) == below.actions[k]
+                k for k in inner.bounded if layout.actions.get(k) == inner.actions[k]
             ),
-            births_in_step=below.births_in_step,
-            can_freeze=below.can_freeze,
-            can_wait=below.can_wait,
-            rows_interact=below.rows_interact,
+            births_in_step=inner.births_in_step,
+            can_freeze=inner.can_freeze,
+            can_wait=inner.can_wait,
+            rows_interact=inner.rows_interact,
         )
 
 

@@ -17,8 +17,10 @@ from marl_envs.snapshot.row_arrays import Path, find_values, save_rows
 class WaitingRows:
     """The transforms' state before a call, of which the per-row arrays can be put back."""
 
-    def __init__(self, transforms: Sequence[Transform], size: torch.Size, active: Tensor) -> None:
-        self._transforms, self._size, self._active = transforms, size, active
+    def __init__(
+        self, transforms: Sequence[Transform], size: torch.Size, step_mask: Tensor
+    ) -> None:
+        self._transforms, self._size, self._active = transforms, size, step_mask
         self._holders = [_holder(transform) for transform in transforms]
         self._saved = save_rows(self._holders, size, _is_outside)
         self._outline = self._read()

@@ -11,20 +11,31 @@ from torchrl.envs import EnvBase
 from marl_envs.core import rules
 from marl_envs.core.engine import Engine, ResetArgs, paid, with_frozen_rows
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ALIVE, DONE, FLAGS, NEXT, ROOT, SPAWNING, Frame, Key, is_under, show
+from marl_envs.core.keys import (
+    ALIVE,
+    DONE,
+    FLAGS,
+    NEXT,
+    ROOT,
+    SPAWNING,
+    Key,
+    TimeStep,
+    is_under,
+    show,
+)
 from marl_envs.core.layout import Layout, Specs, flag_spec, flag_specs
 from marl_envs.core.masks import (
     Masks,
-    agent_rows_below,
     align,
     automatic_masks,
     expand,
+    masks_of_agent_rows,
     may_be_set,
     passed_down,
 )
 from marl_envs.core.rules import and_not
 from marl_envs.core.seeding import Seeding
-from marl_envs.core.wrapper import Stage
+from marl_envs.core.wrapper import Wrapper
 from marl_envs.env.specs import groups_of
 from marl_envs.views.flat_batch import View
 
@@ -40,11 +51,11 @@ class AgentsAsBatch(View):
         super().__init__(env, AgentRows)
 
 
-class AgentRows(Stage):
+class AgentRows(Wrapper):
     """The view's engine, which the exports to single-agent trainers use as well."""
 
-    def __init__(self, below: Engine) -> None:
-        old = below.layout
+    def __init__(self, inner: Engine) -> None:
+        old = inner.layout
         self._group = group = _only_group(old)
         self._size = size = old.nodes[group]
         self._rank = len(old.batch_size)
@@ -90,84 +101,87 @@ class AgentRows(Stage):
             can_freeze=False,
             rows_interact="its rows are agents, which share simulations",
         )
-        super().__init__(below, layout)
+        super().__init__(inner, layout)
         self._false = layout.flags[(FLAGS[0],)].zero()
 
-    def inputs_below(self, inputs: Frame, active: Tensor | None) -> tuple[Frame, Tensor | None]:
+    def inner_inputs(
+        self, inputs: TimeStep, step_mask: Tensor | None
+    ) -> tuple[TimeStep, Tensor | None]:
         stepping = None
-        if active is not None:
-            stepping = align(active, self.below.layout.tree.row_shape)
+        if step_mask is not None:
+            stepping = align(step_mask, self.inner.layout.tree.row_shape)
             # A row that is done may wait on its own: its place is empty, or has just been taken.
             living = rules.lives_on(self.current[(ALIVE,)], self.current[(DONE,)])
-            if (and_not(living, active) & align(stepping, self._shape)).any():
+            if (and_not(living, step_mask) & align(stepping, self._shape)).any():
                 raise InputError(
                     "'_step' must be the same for all living agents of one simulation."
                 )
         known = {**self.layout.actions, **self.layout.optional_inputs}
-        return {self._key_below(key): inputs[key] for key in known if key in inputs}, stepping
+        return {self._inner_key(key): inputs[key] for key in known if key in inputs}, stepping
 
-    def stepped(self, after: Frame, inputs: Frame, active: Tensor | None) -> Frame:
-        frame = self._lift(after, self.layout.outputs)
+    def stepped(self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
+        time_step = self._lift(after, self.layout.outputs)
         # An empty place ends on every step, so that nothing is carried into the life that follows.
-        if may_be_set(broken := ~(self.current[(ALIVE,)] & frame[(ALIVE,)])):
-            empty = and_not(broken, frame[(DONE,)])
-            frame.update({(name,): frame[(name,)] | empty for name in FLAGS[:2]})
+        if may_be_set(broken := ~(self.current[(ALIVE,)] & time_step[(ALIVE,)])):
+            empty = and_not(broken, time_step[(DONE,)])
+            time_step.update({(name,): time_step[(name,)] | empty for name in FLAGS[:2]})
         if self.layout.foreign:  # Such an env may go on paying the dead, or the whole team.
             for key in self.layout.rewards:
-                frame[key] = paid(self.layout, key, frame[key], self.current)
-        self._active = active
-        if active is None:
-            return frame
+                time_step[key] = paid(self.layout, key, time_step[key], self.current)
+        self._active = step_mask
+        if step_mask is None:
+            return time_step
         # A waiting row still shows who has come or gone, since its reset depends on that.
-        changed = frame[(ALIVE,)] ^ self.current[(ALIVE,)]
-        shown = with_frozen_rows(self.layout, frame, self.current, active)
-        shown[(ALIVE,)] = shown[(ALIVE,)] ^ and_not(changed & self.current[(DONE,)], active)
+        changed = time_step[(ALIVE,)] ^ self.current[(ALIVE,)]
+        shown = with_frozen_rows(self.layout, time_step, self.current, step_mask)
+        shown[(ALIVE,)] = shown[(ALIVE,)] ^ and_not(changed & self.current[(DONE,)], step_mask)
         return shown
 
-    def masks_from_below(self, masks: Masks | None, after: Frame) -> Masks | None:
+    def masks_from_inner(self, masks: Masks | None, after: TimeStep) -> Masks | None:
         return automatic_masks(self.layout.tree, after, self._active)
 
-    def masks_below(self, masks: Masks) -> Masks | None:
-        """What a reset of these rows resets in the env below."""
-        below = self.below
-        if below.layout.births_in_step:
+    def inner_masks(self, masks: Masks) -> Masks | None:
+        """What a reset of these rows resets in the inner env."""
+        inner = self.inner
+        if inner.layout.births_in_step:
             # An agent that joined within the last step is done and alive: its life has just begun.
             joined = self.current[(ALIVE,)] & self.current[(DONE,)]
             masks = Masks(masks.tree, {ROOT: and_not(masks.given[ROOT], joined)})
-        return agent_rows_below(below.layout.tree, self._level, below.current, masks)
+        return masks_of_agent_rows(inner.layout.tree, self._level, inner.current, masks)
 
-    def reset_below(self, masks: Masks | None, args: ResetArgs) -> Frame:
-        inner = masks and self.masks_below(masks)
+    def reset_inner(self, masks: Masks | None, args: ResetArgs) -> TimeStep:
+        inner = masks and self.inner_masks(masks)
         if masks is not None and inner is None:
-            return self.below.current
-        return self.below.reset(inner, ResetArgs({}, args.kwargs))
+            return self.inner.current
+        return self.inner.reset(inner, ResetArgs({}, args.kwargs))
 
-    def restarted(self, first: Frame, masks: Masks | None, args: ResetArgs) -> Frame:
-        frame = self._lift(first, self.layout.observed)
+    def restarted(self, first: TimeStep, masks: Masks | None, args: ResetArgs) -> TimeStep:
+        time_step = self._lift(first, self.layout.observed)
         # A place that came to life was reset, even if only as part of its whole simulation.
-        running = frame[(ALIVE,)]
+        running = time_step[(ALIVE,)]
         for key in self.layout.flags:
             old = self._false if masks is None else masks.blend(key, self._false, self.current[key])
-            frame[key] = and_not(old, running)
-        return frame
+            time_step[key] = and_not(old, running)
+        return time_step
 
     def seed(self, seeding: Seeding) -> None:
         agents = self._size[self._rank :].numel()
-        self.below.seed(replace(seeding, first_row=seeding.first_row // agents))
+        self.inner.seed(replace(seeding, first_row=seeding.first_row // agents))
 
-    def _lift(self, frame: Frame, keys: Specs) -> Frame:
-        level, shape, tree = self._level, self._shape, self.below.layout.tree
-        if tree.has_middle or any(may_be_set(frame[top.done]) for top in tree.tops):
-            frame = {**frame, **passed_down(tree, frame)}
-        lifted: Frame = {
-            (name,): expand(frame[key], shape) for name, key in zip(FLAGS, level.flags, strict=True)
+    def _lift(self, time_step: TimeStep, keys: Specs) -> TimeStep:
+        level, shape, tree = self._level, self._shape, self.inner.layout.tree
+        if tree.has_middle or any(may_be_set(time_step[top.done]) for top in tree.tops):
+            time_step = {**time_step, **passed_down(tree, time_step)}
+        lifted: TimeStep = {
+            (name,): expand(time_step[key], shape)
+            for name, key in zip(FLAGS, level.flags, strict=True)
         }
         lifted[(ALIVE,)] = expand(
-            frame[level.alive] if level.has_alive else ~frame[level.done], shape
+            time_step[level.alive] if level.has_alive else ~time_step[level.done], shape
         )
         for key in keys.keys() - lifted.keys():
             source = self._sources[key]
-            value = frame[source]
+            value = time_step[source]
             if source in self._shared:
                 widened, repeated = self._shared[source]
                 value = value.reshape(widened).expand(repeated)
@@ -177,7 +191,7 @@ class AgentRows(Stage):
     def _name(self, key: Key) -> Key:
         return key[len(self._group) :] if is_under(key, self._group) else key
 
-    def _key_below(self, key: Key) -> Key:
+    def _inner_key(self, key: Key) -> Key:
         return (NEXT, *self._group, *key[1:]) if key[0] == NEXT else (*self._group, *key)
 
     def _widened(self, shape: torch.Size) -> torch.Size:

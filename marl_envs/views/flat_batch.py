@@ -10,9 +10,9 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from marl_envs.core.engine import Engine, ResetArgs
-from marl_envs.core.keys import Frame
+from marl_envs.core.keys import TimeStep
 from marl_envs.core.masks import Masks
-from marl_envs.core.wrapper import Stage
+from marl_envs.core.wrapper import Wrapper
 from marl_envs.env.base import Env, require_env, title_of
 from marl_envs.env.link import engine_of
 from marl_envs.env.render import checked_row
@@ -21,8 +21,8 @@ from marl_envs.env.render import checked_row
 class View(Env):
     """Another shape for the data of `base_env`."""
 
-    def __init__(self, env: EnvBase, stage: Any, *args: Any) -> None:
-        engine = stage(engine_of(require_env(env, f"{type(self).__name__}'s env")), *args)
+    def __init__(self, env: EnvBase, wrapper: Any, *args: Any) -> None:
+        engine = wrapper(engine_of(require_env(env, f"{type(self).__name__}'s env")), *args)
         super().__init__(batch_size=engine.layout.batch_size, device=engine.layout.device)
         self.base_env = env
         self._attach(engine)
@@ -46,9 +46,9 @@ class FlatBatch(View):
         super().__init__(env, _Flat)
 
 
-class _Flat(Stage):
-    def __init__(self, below: Engine) -> None:
-        old = below.layout
+class _Flat(Wrapper):
+    def __init__(self, inner: Engine) -> None:
+        old = inner.layout
         self._inner, self._outer = old.batch_size, torch.Size([old.batch_size.numel()])
 
         def flat(shape: torch.Size) -> torch.Size:
@@ -65,32 +65,34 @@ class _Flat(Stage):
             agent_dims={path: dim + 1 - len(self._inner) for path, dim in old.agent_dims.items()},
             **specs,
         )
-        super().__init__(below, layout)
+        super().__init__(inner, layout)
 
-    def inputs_below(self, inputs: Frame, active: Tensor | None) -> tuple[Frame, Tensor | None]:
-        return self._down(inputs), None if active is None else active.view(*self._inner, 1)
+    def inner_inputs(
+        self, inputs: TimeStep, step_mask: Tensor | None
+    ) -> tuple[TimeStep, Tensor | None]:
+        return self._down(inputs), None if step_mask is None else step_mask.view(*self._inner, 1)
 
-    def stepped(self, after: Frame, inputs: Frame, active: Tensor | None) -> Frame:
+    def stepped(self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         return self._up(after)
 
-    def reset_below(self, masks: Masks | None, args: ResetArgs) -> Frame:
-        inner = masks and Masks(self.below.layout.tree, self._down(masks.given))
-        return self.below.reset(inner, ResetArgs(self._down(args.data), args.kwargs))
+    def reset_inner(self, masks: Masks | None, args: ResetArgs) -> TimeStep:
+        inner = masks and Masks(self.inner.layout.tree, self._down(masks.given))
+        return self.inner.reset(inner, ResetArgs(self._down(args.data), args.kwargs))
 
-    def masks_from_below(self, masks: Masks | None, after: Frame) -> Masks | None:
+    def masks_from_inner(self, masks: Masks | None, after: TimeStep) -> Masks | None:
         return masks and Masks(self.layout.tree, self._up(masks.given))
 
-    def restarted(self, first: Frame, masks: Masks | None, args: ResetArgs) -> Frame:
+    def restarted(self, first: TimeStep, masks: Masks | None, args: ResetArgs) -> TimeStep:
         return self._up(first)
 
     def seed_episodes(self, seed: int, streams: Tensor) -> None:
-        self.below.seed_episodes(seed, streams.view(*self._inner, 1))
+        self.inner.seed_episodes(seed, streams.view(*self._inner, 1))
 
     def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
-        self.below.set_options(self._down(values), rows.view(*self._inner, 1))
+        self.inner.set_options(self._down(values), rows.view(*self._inner, 1))
 
     def next_options(self) -> dict[str, Tensor]:
-        return self._up(self.below.next_options())
+        return self._up(self.inner.next_options())
 
     def _up(self, values: dict[Any, Tensor]) -> dict[Any, Tensor]:
         rank = len(self._inner)

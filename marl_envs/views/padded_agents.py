@@ -13,11 +13,11 @@ from torchrl.envs import EnvBase
 from marl_envs.core import keys
 from marl_envs.core.engine import Engine, ResetArgs
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ROOT, Frame, Key, is_under, nested_key, show
+from marl_envs.core.keys import ROOT, Key, TimeStep, is_under, nested_key, show
 from marl_envs.core.layout import Specs, flag_spec, flag_specs
 from marl_envs.core.masks import Masks, automatic_masks, masks_of
 from marl_envs.core.validation import ActionChecker
-from marl_envs.core.wrapper import Stage
+from marl_envs.core.wrapper import Wrapper
 from marl_envs.env.sampling import mask_key, mask_shape
 from marl_envs.env.specs import groups_of
 from marl_envs.views.flat_batch import View
@@ -36,8 +36,8 @@ class PaddedAgents(View):
         super().__init__(env, _Padded)
 
 
-class _Part(NamedTuple):
-    """Where one entry of the env below lies in a padded one."""
+class _Placement(NamedTuple):
+    """Where one entry of the inner env lies in a padded one."""
 
     key: Key
     shape: torch.Size  # as it is below
@@ -45,9 +45,9 @@ class _Part(NamedTuple):
     block: torch.Size  # the shape at `place`
 
 
-class _Padded(Stage):
-    def __init__(self, below: Engine) -> None:
-        old = self._old = below.layout
+class _Padded(Wrapper):
+    def __init__(self, inner: Engine) -> None:
+        old = self._old = inner.layout
         groups = groups_of(old)
         if not groups or ROOT not in old.tree.levels or old.tree.has_middle:
             raise InputError("PaddedAgents needs groups of agents directly under a root done.")
@@ -56,8 +56,8 @@ class _Padded(Stage):
             self._spans[path] = range(count, count + old.nodes[path][self._rank :].numel())
             count = self._spans[path].stop
         self._size = torch.Size((*old.batch_size, count))
-        self._parts: dict[Key, list[_Part]] = {}
-        self._base: Frame = {}  # what each entry holds where no part lies
+        self._parts: dict[Key, list[_Placement]] = {}
+        self._base: TimeStep = {}  # what each entry holds where no part lies
         self._checker = ActionChecker(old)
 
         flags = flag_specs(_GROUP, (*self._size, 1), old.device)
@@ -88,23 +88,25 @@ class _Padded(Stage):
             spawning=frozenset([_GROUP] if old.spawning else []),
             bounded=frozenset(),
         )
-        super().__init__(below, layout)
+        super().__init__(inner, layout)
 
-    def inputs_below(self, inputs: Frame, active: Tensor | None) -> tuple[Frame, Tensor | None]:
+    def inner_inputs(
+        self, inputs: TimeStep, step_mask: Tensor | None
+    ) -> tuple[TimeStep, Tensor | None]:
         given = {key: x for key, x in inputs.items() if not is_under(key, _GROUP)}
         for key in self.layout.actions.keys() & self._parts.keys():
             given.update({x.key: inputs[key][x.place].reshape(x.shape) for x in self._parts[key]})
         # A choice may be in the padded range, and yet not one of this agent's.
-        return self._checker.read(given, self.below.current, active), active
+        return self._checker.read(given, self.inner.current, step_mask), step_mask
 
-    def stepped(self, after: Frame, inputs: Frame, active: Tensor | None) -> Frame:
-        self._active = active
+    def stepped(self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
+        self._active = step_mask
         return self._joined(after, self.layout.outputs)
 
-    def masks_from_below(self, masks: Masks | None, after: Frame) -> Masks | None:
+    def masks_from_inner(self, masks: Masks | None, after: TimeStep) -> Masks | None:
         return masks and automatic_masks(self.layout.tree, after, self._active)
 
-    def reset_below(self, masks: Masks | None, args: ResetArgs) -> Frame:
+    def reset_inner(self, masks: Masks | None, args: ResetArgs) -> TimeStep:
         inner = None
         if masks is not None:
             given = {ROOT: masks.given[ROOT]} if ROOT in masks.given else {}
@@ -112,20 +114,20 @@ class _Padded(Stage):
                 given[part.key[:-1]] = masks.given[_GROUP][part.place].reshape(part.shape)
             inner = masks_of(self._old.tree, given)
             if inner is None:
-                return self.below.current
-        return self.below.reset(inner, ResetArgs({}, args.kwargs))
+                return self.inner.current
+        return self.inner.reset(inner, ResetArgs({}, args.kwargs))
 
-    def restarted(self, first: Frame, masks: Masks | None, args: ResetArgs) -> Frame:
+    def restarted(self, first: TimeStep, masks: Masks | None, args: ResetArgs) -> TimeStep:
         return self._joined(first, self.layout.observed)
 
-    def _joined(self, frame: Frame, wanted: Specs) -> Frame:
+    def _joined(self, time_step: TimeStep, wanted: Specs) -> TimeStep:
         joined = {}
         for key in wanted:
-            joined[key] = self._base[key] if key in self._base else frame[key]
+            joined[key] = self._base[key] if key in self._base else time_step[key]
             if key in self._parts:
                 joined[key] = joined[key].clone()
                 for part in self._parts[key]:
-                    joined[key][part.place] = frame[part.key].reshape(part.block)
+                    joined[key][part.place] = time_step[part.key].reshape(part.block)
         return joined
 
     def _span(self, key: Key) -> tuple[range, Key] | None:
@@ -175,11 +177,13 @@ class _Padded(Stage):
         spans = filter(None, map(self._span, self._old.actions))
         return {(*_GROUP, *name) for _, name in spans}
 
-    def _part(self, key: Key, spec: TensorSpec, features: torch.Size) -> _Part:
+    def _part(self, key: Key, spec: TensorSpec, features: torch.Size) -> _Placement:
         span, _ = self._span(key) or (range(0), ())
         rows = (slice(None),) * self._rank
         index = (*rows, slice(span.start, span.stop), *(slice(size) for size in features))
-        return _Part(key, spec.shape, index, torch.Size((*self._size[:-1], len(span), *features)))
+        return _Placement(
+            key, spec.shape, index, torch.Size((*self._size[:-1], len(span), *features))
+        )
 
     def _spec(self, name: Key, own: Specs, shape: torch.Size) -> TensorSpec:
         specs, device = list(own.values()), self._old.device

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from marl_envs.env.base import Env
-from marl_envs.env.render import Image, row_to_draw
+from marl_envs.env.render import Image, row_to_render
 
 Colour = Sequence[float]  # red, green and blue, from 0 to 1
 
 
 def one_row(env: Env, tensors: dict[str, Tensor], row: int) -> dict[str, Any]:
     """The NumPy values of the row with this flat index."""
-    index = tuple(map(int, np.unravel_index(row_to_draw(env, row), env.batch_size)))
+    index = tuple(map(int, np.unravel_index(row_to_render(env, row), env.batch_size)))
     return {name: torch.as_tensor(x)[index].cpu().numpy() for name, x in tensors.items()}
 
 

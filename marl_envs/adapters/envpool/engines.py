@@ -28,7 +28,7 @@ from marl_envs.core.keys import (
     REWARD,
     TERMINATED,
     TRUNCATED,
-    Frame,
+    TimeStep,
 )
 from marl_envs.core.layout import flag_spec
 from marl_envs.core.masks import automatic_masks
@@ -106,10 +106,10 @@ class OnePlayerEngine(_PoolEngine, SingleAgentEngine):
         arrays[TERMINATED,] = rules.implied_terminated(arrays[DONE,], arrays[TRUNCATED,])
         return self.placed(rows, arrays)
 
-    def step_and_reset(self, inputs: Frame, active: Tensor | None) -> Outcome:
+    def step_and_reset(self, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
         """As the base class's, but with our share of the work done while the pool resets."""
-        if active is not None or self._episodic_life:
-            return super().step_and_reset(inputs, active)
+        if step_mask is not None or self._episodic_life:
+            return super().step_and_reset(inputs, step_mask)
         arrays = self.stepped(inputs, None)
         rows = arrays[DONE,].nonzero()[0]
         if not len(rows):

@@ -19,7 +19,7 @@ from marl_envs.adapters.isaaclab.tasks import (
 )
 from marl_envs.core.engine import NO_ARGS, ResetArgs, no_row_stepped
 from marl_envs.core.errors import ContractError, InputError
-from marl_envs.core.keys import DONE, ROOT, Frame
+from marl_envs.core.keys import DONE, ROOT, TimeStep
 from marl_envs.core.layout import zeros
 from marl_envs.core.masks import Masks, align, without_rows
 from marl_envs.core.rules import and_not
@@ -78,9 +78,9 @@ class _IsaacEngine(SimulatorEngine):
         self._restarted = self._nowhere = self._running[DONE,]
         self._running.update({x.alive: ~self._running[x.done] for x in layout.tree.below})
         self._running[OBSERVATION_VALID] = ~self._nowhere
-        self._firsts: Frame = {}
+        self._firsts: TimeStep = {}
 
-    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
+    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
         task = self._task
         if masks is None:
             values, _ = self.simulator.reset(seed=next(iter(self.take_seeds()), None))
@@ -101,17 +101,17 @@ class _IsaacEngine(SimulatorEngine):
             }
         return self.current
 
-    def step(self, inputs: Frame, active: Tensor | None) -> Frame:
+    def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         task, before = self._task, self.current
-        if active is not None and not active.any():
+        if step_mask is not None and not step_mask.any():
             self.current = no_row_stepped(self.layout, before)
             return self.current
-        waiting = ~without_rows(active, before[DONE,])
+        waiting = ~without_rows(step_mask, before[DONE,])
         if waiting.any():
             row = int(waiting.nonzero()[0, 0])
             raise cannot_wait("Isaac Lab", row, ended=bool(before[DONE,][row]))
         restarted = self._nowhere.clone()
-        finals: list[Frame] = []
+        finals: list[TimeStep] = []
 
         def before_reset(ids: Any) -> None:
             restarted[slice(None) if ids is None else ids] = True
@@ -121,13 +121,13 @@ class _IsaacEngine(SimulatorEngine):
         with _watching_resets(self.simulator, before_reset):
             values, *results, _ = self.simulator.step(task.actions(inputs, before))
         self._restarted, self._firsts = restarted, task.observations(values)
-        frame = {**self._firsts, OBSERVATION_VALID: self._running[OBSERVATION_VALID]}
+        time_step = {**self._firsts, OBSERVATION_VALID: self._running[OBSERVATION_VALID]}
         if finals:
             last = finals[0] or {key: _unknown(value) for key, value in self._firsts.items()}
-            frame.update(_mixed(restarted, last, self._firsts))
+            time_step.update(_mixed(restarted, last, self._firsts))
             if not finals[0]:
-                frame[OBSERVATION_VALID] = ~restarted
-        self.current = {**frame, **task.results(results, before, restarted)}
+                time_step[OBSERVATION_VALID] = ~restarted
+        self.current = {**time_step, **task.results(results, before, restarted)}
         return self.current
 
     def render(self, row: int) -> Image:
@@ -139,7 +139,7 @@ class _IsaacEngine(SimulatorEngine):
     def close(self) -> None:
         self.simulator.close()
 
-    def _finals(self) -> Frame:
+    def _finals(self) -> TimeStep:
         """Copied on the way into the reset, which overwrites what the observations may alias."""
         task = self._task
         if getattr(self.simulator.cfg, "compute_final_obs", False):
@@ -168,7 +168,7 @@ def _watching_resets(base: Any, call: Callable[[Any], None]) -> Iterator[None]:
             del base._reset_idx
 
 
-def _mixed(rows: Tensor, chosen: Frame, other: Frame) -> Frame:
+def _mixed(rows: Tensor, chosen: TimeStep, other: TimeStep) -> TimeStep:
     return {key: torch.where(align(rows, x.shape), chosen[key], x) for key, x in other.items()}
 
 

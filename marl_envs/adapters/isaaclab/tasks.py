@@ -1,4 +1,4 @@
-"""Isaac Lab's kinds of env: their layouts, and their values as frames."""
+"""Isaac Lab's kinds of env: their layouts, and their values as time steps."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ from marl_envs.core.keys import (
     STATE,
     TERMINATED,
     TRUNCATED,
-    Frame,
     Key,
+    TimeStep,
 )
 from marl_envs.core.layout import Layout, Specs, flag_spec, zeros
 from marl_envs.core.masks import align, derived_ending, next_lives
@@ -47,13 +47,13 @@ class Task(ABC):
         self._valid: Specs = {OBSERVATION_VALID: flag_spec((1,), self._device)}
 
     @abstractmethod
-    def actions(self, inputs: Frame, before: Frame) -> Any: ...
+    def actions(self, inputs: TimeStep, before: TimeStep) -> Any: ...
 
     @abstractmethod
-    def observations(self, values: Any) -> Frame: ...
+    def observations(self, values: Any) -> TimeStep: ...
 
     @abstractmethod
-    def results(self, values: list[Any], before: Frame, restarted: Tensor) -> Frame:
+    def results(self, values: list[Any], before: TimeStep, restarted: Tensor) -> TimeStep:
         """Rewards and flags, from the three middle results of a step."""
 
     @abstractmethod
@@ -103,13 +103,13 @@ class SingleAgentTask(Task):
             _specs(self._actions.leaves),
         )
 
-    def actions(self, inputs: Frame, before: Frame) -> Any:
+    def actions(self, inputs: TimeStep, before: TimeStep) -> Any:
         return self._actions.as_tensors([inputs[leaf.key] for leaf in self._actions.leaves])
 
-    def observations(self, values: Any) -> Frame:
+    def observations(self, values: Any) -> TimeStep:
         return {leaf.key: self._read(leaf, values) for leaf in self._leaves}
 
-    def results(self, values: list[Any], before: Frame, restarted: Tensor) -> Frame:
+    def results(self, values: list[Any], before: TimeStep, restarted: Tensor) -> TimeStep:
         own = self._results(*values)
         own[TRUNCATED] |= rules.implied_truncated(restarted, own[TERMINATED])
         own[DONE] = rules.is_done(own[TERMINATED], own[TRUNCATED])
@@ -139,7 +139,7 @@ class MultiAgentTask(Task):
         )
         self._idle = zeros(self.layout.actions)
 
-    def actions(self, inputs: Frame, before: Frame) -> Any:
+    def actions(self, inputs: TimeStep, before: TimeStep) -> Any:
         """Isaac Lab needs an action for every agent, so those that have ended are given zeros."""
         actions = {}
         for group, names in self._groups.items():
@@ -152,7 +152,7 @@ class MultiAgentTask(Task):
                 actions[name] = self._actions[name].as_tensors(own)
         return {name: actions[name] for name in self._actions}
 
-    def observations(self, values: Any) -> Frame:
+    def observations(self, values: Any) -> TimeStep:
         parts: dict[Key, list[Tensor]] = {}
         for group, names in self._groups.items():
             for place, name in enumerate(names):
@@ -161,27 +161,29 @@ class MultiAgentTask(Task):
                 for leaf in self._leaves[name]:
                     key, _ = slot(self.layout.observations, group, place, leaf.key)
                     parts.setdefault(key, []).append(self._read(leaf, values[name]))
-        frame = {k: x[0] if isinstance(k[1], int) else torch.stack(x, 1) for k, x in parts.items()}
+        time_step = {
+            k: x[0] if isinstance(k[1], int) else torch.stack(x, 1) for k, x in parts.items()
+        }
         state: Any
         if self._state_is_observations:  # `state()` would join the observations of the last step.
             state = torch.cat([values[x].reshape(*self._size, -1) for x in self._leaves], -1)
         else:
             state = self.base.state() if self._state else None
-        return {**frame, **{leaf.key: self._read(leaf, state) for leaf in self._state}}
+        return {**time_step, **{leaf.key: self._read(leaf, state) for leaf in self._state}}
 
-    def results(self, values: list[Any], before: Frame, restarted: Tensor) -> Frame:
-        frame: Frame = {}
+    def results(self, values: list[Any], before: TimeStep, restarted: Tensor) -> TimeStep:
+        time_step: TimeStep = {}
         for group, names in self._groups.items():
             agents = [self._results(*(value[name] for value in values)) for name in names]
             own = {name: torch.stack([agent[name] for agent in agents], 1) for name in agents[0]}
             own[TRUNCATED] |= rules.implied_truncated(restarted[:, None], own[TERMINATED])
-            frame[group, REWARD] = paid(self.layout, (group, REWARD), own[REWARD], before)
+            time_step[group, REWARD] = paid(self.layout, (group, REWARD), own[REWARD], before)
             level = self.layout.tree.levels[group,]
-            frame.update(next_lives(level, before, own[TERMINATED], own[TRUNCATED]))
-        terminated, truncated = derived_ending(self.layout.tree.below, frame, False, True)
+            time_step.update(next_lives(level, before, own[TERMINATED], own[TRUNCATED]))
+        terminated, truncated = derived_ending(self.layout.tree.below, time_step, False, True)
         assert truncated is not None
         flags = rules.is_done(terminated, truncated), terminated, truncated
-        return {**frame, **{(name,): flag for name, flag in zip(FLAGS, flags, strict=True)}}
+        return {**time_step, **{(name,): flag for name, flag in zip(FLAGS, flags, strict=True)}}
 
     def kept_finals(self) -> Any:
         finals = {name: self.base.extras[name].get("final_obs") for name in self._leaves}

@@ -19,7 +19,7 @@ from marl_envs.adapters.render import own_frame
 from marl_envs.adapters.single_agent import common_spaces
 from marl_envs.adapters.spaces import Array, fitted
 from marl_envs.core import rules
-from marl_envs.core.engine import NO_ARGS, ResetArgs, redraw_finished
+from marl_envs.core.engine import NO_ARGS, ResetArgs, reset_finished
 from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import (
     ACTING,
@@ -28,7 +28,7 @@ from marl_envs.core.keys import (
     DONE,
     TERMINATED,
     TRUNCATED,
-    Frame,
+    TimeStep,
 )
 from marl_envs.core.masks import Masks, derived_ending
 from marl_envs.env.base import default_device
@@ -98,10 +98,12 @@ class _Engine(ArrayEngine):
     def settings(self) -> dict[str, Any]:
         return arguments_by_row(self._envs)
 
-    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
+    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
         draw = super().reset
-        frame = draw(masks)
-        return frame if all(self._alive) else redraw_finished(self.layout, draw, frame, masks)
+        time_step = draw(masks)
+        return (
+            time_step if all(self._alive) else reset_finished(self.layout, draw, time_step, masks)
+        )
 
     def reset_rows(self, rows: Array) -> Arrays:
         arrays = self.copies(rewards=False)
@@ -170,8 +172,8 @@ class _Engine(ArrayEngine):
         if not all(self._alive):
             groups = self.layout.tree.below
             keys = [key for level in groups for key in (*level.flags, level.alive)]
-            frame = {key: torch.from_numpy(arrays[key]) for key in keys}
-            terminated, truncated = derived_ending(groups, frame, False, may_truncate=True)
+            time_step = {key: torch.from_numpy(arrays[key]) for key in keys}
+            terminated, truncated = derived_ending(groups, time_step, False, may_truncate=True)
             assert truncated is not None
             arrays[TERMINATED,], arrays[TRUNCATED,] = terminated.numpy(), truncated.numpy()
             arrays[DONE,] = rules.is_done(arrays[TERMINATED,], arrays[TRUNCATED,])

@@ -11,7 +11,7 @@ from torchrl.data import Bounded, Categorical, Composite, MultiCategorical, Tens
 from torchrl.envs import MarlGroupMapType
 
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ACTION, ALIVE, OBSERVATION, REWARD, ROOT, Frame
+from marl_envs.core.keys import ACTION, ALIVE, OBSERVATION, REWARD, ROOT, TimeStep
 from marl_envs.core.layout import Layout, Specs, flag_spec, flag_specs
 from marl_envs.env.specs import SpecReader
 
@@ -75,25 +75,25 @@ class Agents:
             bounded=frozenset(() if simulator.clamp_action else actions),
         )
 
-    def observations(self, observations: Sequence[Any], infos: Sequence[Any]) -> Frame:
+    def observations(self, observations: Sequence[Any], infos: Sequence[Any]) -> TimeStep:
         """New tensors, which the scenario doesn't hold."""
-        seen, frame = self._per_agent(observations, infos), {}
+        seen, time_step = self._per_agent(observations, infos), {}
         for key, spec in self._sensed.items():
             members = self._members[str(key[0])]
             if isinstance(key[1], int):
                 value = _at(seen[members[key[1]]], key[2:]).clone()
             else:
                 value = torch.stack([_at(seen[index], key[1:]) for index in members], 1)
-            frame[key] = value.reshape(spec.shape).to(spec.dtype)
-        return frame
+            time_step[key] = value.reshape(spec.shape).to(spec.dtype)
+        return time_step
 
-    def rewards(self, rewards: Sequence[Tensor]) -> Frame:
+    def rewards(self, rewards: Sequence[Tensor]) -> TimeStep:
         return {
             (group, REWARD): torch.stack([rewards[i].reshape(-1, 1).float() for i in members], 1)
             for group, members in self._members.items()
         }
 
-    def actions(self, inputs: Frame) -> list[Tensor]:
+    def actions(self, inputs: TimeStep) -> list[Tensor]:
         actions = {}
         for group, members in self._members.items():
             dense = inputs.get((group, ACTION))

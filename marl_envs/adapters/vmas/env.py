@@ -26,13 +26,13 @@ from marl_envs.core.engine import (
     with_frozen_rows,
 )
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ROOT, Frame
+from marl_envs.core.keys import ROOT, TimeStep
 from marl_envs.core.layout import zeros
 from marl_envs.core.masks import Masks, complete_flags
 from marl_envs.core.seeding import Seeding, checked_seed, digest
 from marl_envs.core.state import Rows, State
 from marl_envs.env.base import Env, default_device
-from marl_envs.env.render import Image, row_to_draw
+from marl_envs.env.render import Image, row_to_render
 from marl_envs.snapshot.row_arrays import find_arrays
 
 
@@ -88,7 +88,7 @@ class VmasEnv(Env):
 
     def render(self, row: int = 0) -> Image:
         """The row with this flat index, as RGB bytes. It needs no display and no OpenGL."""
-        index = row_to_draw(self, row)
+        index = row_to_render(self, row)
         with PrivateStream(0, self.device), torch.no_grad():
             return picture(self.scenario, index)
 
@@ -115,7 +115,7 @@ class _VmasEngine(Engine):
         self._running.update({x.alive: ~self._running[x.done] for x in layout.tree.below})
         self.seed(Seeding(None))
 
-    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
+    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
         mask = ~self._running[self._root.done] if masks is None else masks.given.get(ROOT)
         rows = None if mask is None else mask.squeeze(-1).nonzero().squeeze(-1)
         if mask is None or rows is None or not len(rows):
@@ -128,28 +128,28 @@ class _VmasEngine(Engine):
         self.current = fresh
         return fresh
 
-    def step(self, inputs: Frame, active: Tensor | None) -> Frame:
+    def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         simulator, layout = self._simulator, self.layout
-        if active is not None and not active.any():
+        if step_mask is not None and not step_mask.any():
             return no_row_stepped(layout, self.current)
-        saved = None if active is None else SavedWorld(simulator, simulator.scenario)
+        saved = None if step_mask is None else SavedWorld(simulator, simulator.scenario)
         with self._steps, _plain_results(simulator):
             observations, rewards, terminated, truncated, infos = _unswapped(type(simulator).step)(
                 simulator, self._agents.actions(inputs)
             )
         terminated, truncated = (x.reshape(-1, 1).bool() for x in (terminated, truncated))
         flags = complete_flags(None, terminated, truncated, self._running[self._root.done])
-        frame = {
+        time_step = {
             **self._running,
             **self._agents.observations(observations, infos),
             **self._agents.rewards(rewards),
             **dict(zip(self._root.flags, flags, strict=True)),
         }
-        if saved is not None and active is not None:
-            saved.restore_except(active)
-            frame = with_frozen_rows(layout, frame, self.current, active)
-        self.current = frame
-        return frame
+        if saved is not None and step_mask is not None:
+            saved.restore_except(step_mask)
+            time_step = with_frozen_rows(layout, time_step, self.current, step_mask)
+        self.current = time_step
+        return time_step
 
     def state(self) -> State:
         simulator = self._simulator

@@ -1,4 +1,4 @@
-"""Two ways to reset some rows of a VMAS world. Each returns a frame that is right in those rows."""
+"""Two ways to reset some rows of a VMAS world. Each result is right in those rows alone."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from marl_envs.adapters.vmas.agents import Agents, sense
 from marl_envs.adapters.vmas.catalogue import RESET_IN_BATCHES, scenario_files
 from marl_envs.adapters.vmas.rows import SavedWorld
-from marl_envs.core.keys import Frame
+from marl_envs.core.keys import TimeStep
 from marl_envs.snapshot.row_arrays import find_arrays, locate, replace_array
 
 
@@ -46,7 +46,7 @@ class RowByRow:
         self._built = SavedWorld(scenario, scenario) if wipe else None
         self._unplayed = SavedWorld(scenario, scenario) if wipe else None
 
-    def reset(self, mask: Tensor, rows: Tensor) -> Frame:
+    def reset(self, mask: Tensor, rows: Tensor) -> TimeStep:
         scenario, whole = self._scenario, len(rows) == len(mask)
         blank = self._built if whole else self._unplayed
         if blank is not None:
@@ -63,9 +63,9 @@ class RowByRow:
             scenario.env_reset_world_at(row)
         for entity, mass in masses:
             entity.mass = mass
-        frame = self._agents.observations(*sense(scenario))
+        time_step = self._agents.observations(*sense(scenario))
         saved.restore_except(mask)
-        return frame
+        return time_step
 
     def forget(self) -> None:
         """Nothing is drawn ahead."""
@@ -89,9 +89,9 @@ class FromSpare:
         self._size = agents.layout.batch_size
         self._settings = plain_attributes(scenario)
         self._used: int = self._size[0]
-        self._first: Frame = {}
+        self._first: TimeStep = {}
 
-    def reset(self, mask: Tensor, rows: Tensor) -> Frame:
+    def reset(self, mask: Tensor, rows: Tensor) -> TimeStep:
         settings = plain_attributes(self._scenario)
         if settings != self._settings:  # A curriculum, say: the starts in stock are out of date.
             self._settings = settings

@@ -9,11 +9,11 @@ from marl_envs.core.errors import InputError
 from marl_envs.core.internals import set_unchecked
 from marl_envs.core.keys import NEXT
 from marl_envs.core.validation import BadAction, conform, form_of
-from marl_envs.env.boundary import Edge
+from marl_envs.env.boundary import Boundary
 from marl_envs.env.inputs import take_step_mask
 
 
-class KernelEdge(Edge):
+class KernelBoundary(Boundary):
     engine: KernelEngine
 
     def __init__(self, engine: KernelEngine) -> None:
@@ -27,17 +27,17 @@ class KernelEdge(Edge):
         ready = engine.started and not (self.closed or self.workers.pending)
         if not ready or not self._forms.keys() <= given.keys():
             return super().step_and_reset(data)  # It knows what to say.
-        active = take_step_mask(self.layout, given)
+        step_mask = take_step_mask(self.layout, given)
         actions = [conform(given[key], key, form, InputError) for key, form in self._forms.items()]
         try:
-            values, firsts = engine.step_for_caller(actions, active)
+            values, firsts = engine.step_for_caller(actions, step_mask)
         except BadAction:
-            self.read_inputs(given, engine.current, active)  # It names the key and the value.
+            self.read_inputs(given, engine.current, step_mask)  # It names the key and the value.
             raise
         except InputError:
             raise
         except BaseException:
             engine.current, self.failed = {}, True
             raise
-        set_unchecked(data, NEXT, self.pack_after(self._outputs, values, given))
-        return self.pack_following(firsts, given)
+        set_unchecked(data, NEXT, self.pack_next(self._outputs, values, given))
+        return self.pack_next_input(firsts, given)

@@ -23,7 +23,7 @@ from marl_envs.authoring.kernel.source import Source
 from marl_envs.authoring.streams import RowClock
 from marl_envs.core.engine import NO_ARGS, Engine, Outcome, ResetArgs
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ROOT, Frame, Key
+from marl_envs.core.keys import ROOT, Key, TimeStep
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, align, automatic_masks
 from marl_envs.core.seeding import Seeding
@@ -60,7 +60,7 @@ class KernelEngine(Engine):
         for role in "constants", "variables", "scratch":
             self._settings.update({f"{role}.{k}": x for k, x in getattr(declared, role).items()})
         self._slots, self._initial = built.names, declared.variables
-        self.started, self._copy = False, Frame()
+        self.started, self._copy = False, TimeStep()
         self._after, self._first = tuple(layout.outputs), tuple(layout.observed)
         with torch.inference_mode(False):
             self._memory = self._allocate(built, options)
@@ -84,25 +84,25 @@ class KernelEngine(Engine):
         self._connect()
 
     @property
-    def current(self) -> Frame:
+    def current(self) -> TimeStep:
         if self.started and (not self._copy or self._backend.was_captured):
             self._raise_deferred()
             self._copy = {key: x.clone() for key, x in self.status.items()}
         return self._copy
 
     @current.setter
-    def current(self, frame: Frame) -> None:
-        self.started, self._copy = bool(frame), frame
+    def current(self, time_step: TimeStep) -> None:
+        self.started, self._copy = bool(time_step), time_step
 
     @property
-    def status(self) -> Frame:
+    def status(self) -> TimeStep:
         return self._tensors(program.CURRENT)
 
     @property
     def options(self) -> dict[str, Tensor]:
         return self._tensors(program.OPTION)
 
-    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> Frame:
+    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
         given = {ROOT: self._every_row} if masks is None else masks.given
         levels = zip(self.layout.tree.levels, self._no_resets, strict=True)
         selected = [given.get(path, none).contiguous() for path, none in levels]
@@ -111,34 +111,36 @@ class KernelEngine(Engine):
         self.current = dict(zip(self._first, values, strict=True))
         return self._copy
 
-    def step(self, inputs: Frame, active: Tensor | None) -> Frame:
+    def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         values = self._new_after.new()
-        self._call(STEP, self._inputs(map(inputs.__getitem__, self.layout.actions), active), values)
+        self._call(
+            STEP, self._inputs(map(inputs.__getitem__, self.layout.actions), step_mask), values
+        )
         self.current = dict(zip(self._after, values, strict=True))
         return self._copy
 
-    def step_and_reset(self, inputs: Frame, active: Tensor | None) -> Outcome:
+    def step_and_reset(self, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
         values, firsts = self._new_after.new(), self._new_first.new()
-        given = self._inputs(map(inputs.__getitem__, self.layout.actions), active)
+        given = self._inputs(map(inputs.__getitem__, self.layout.actions), step_mask)
         self._call(STEP | AUTORESET, given, values + firsts)
         after = dict(zip(self._after, values, strict=True))
-        masks = automatic_masks(self.layout.tree, after, active)
+        masks = automatic_masks(self.layout.tree, after, step_mask)
         self.current = after if masks is None else dict(zip(self._first, firsts, strict=True))
         return Outcome(after, self._copy, masks)
 
     def step_for_caller(
-        self, actions: Sequence[Tensor], active: Tensor | None
+        self, actions: Sequence[Tensor], step_mask: Tensor | None
     ) -> tuple[list[Tensor], list[Tensor]]:
         """A step and its reset, with no layer above: values of `outputs`, and of `observed`.
 
         The actions need only have their specs' forms. The engine keeps none of the results.
         """
         values, firsts = self._new_after.new(), self._new_first.new()
-        self._call(STEP | AUTORESET | OUTERMOST, self._inputs(actions, active), values + firsts)
+        self._call(STEP | AUTORESET | OUTERMOST, self._inputs(actions, step_mask), values + firsts)
         self._copy = {}
         return values, firsts
 
-    def bare_step(self, actions: Frame) -> Callable[[], object]:
+    def bare_step(self, actions: TimeStep) -> Callable[[], object]:
         """The compiled call of `step_for_caller` alone, into fixed destinations, for benchmarks."""
         inputs = self._inputs([actions[key] for key in self.layout.actions], None)
         outputs = self._new_after.new() + self._new_first.new()
@@ -212,7 +214,7 @@ class KernelEngine(Engine):
         self._unread_actions = [spec.zero().contiguous() for spec in layout.actions.values()]
         self._variables = list(self._tensors(program.VARIABLE).values())
         self._addresses = list(map(_address, self._variables))
-        self.clock.adopt(self._tensors(program.CLOCK))
+        self.clock.load_state(self._tensors(program.CLOCK))
 
     def _tensors(self, role: str) -> dict[Any, Tensor]:
         return {name[1]: x for name, x in self._memory.items() if name[0] == role}
@@ -226,17 +228,17 @@ class KernelEngine(Engine):
         """The clock rebinds its tensors, and the kernel knows only the buffers."""
         yield
         self._store(program.CLOCK, self.clock.state())
-        self.clock.adopt(self._tensors(program.CLOCK))
+        self.clock.load_state(self._tensors(program.CLOCK))
 
-    def _inputs(self, actions: Any, active: Tensor | None) -> list[Tensor]:
-        mask = self._every_row if active is None else active.contiguous()
+    def _inputs(self, actions: Any, step_mask: Tensor | None) -> list[Tensor]:
+        mask = self._every_row if step_mask is None else step_mask.contiguous()
         return [*map(_contiguous, actions), mask, *self._no_resets]
 
     def _call(self, mode: int, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         variables, known = self._env.variables.values(), self._variables
         same = len(variables) == len(known) and all(map(is_, variables, known))
         if not same or list(map(_address, known)) != self._addresses:
-            self._adopt_variables()
+            self._load_variables()
         if (fault := self._backend.run(mode, inputs, outputs)) is not None:
             self._raise(fault)
 
@@ -255,7 +257,7 @@ class KernelEngine(Engine):
         fault.error.add_note(f"Raised in row {fault.row} of {self.code.name}.")
         raise fault.error
 
-    def _adopt_variables(self) -> None:
+    def _load_variables(self) -> None:
         """Kernels get bare addresses, so a tensor that was put in `env.variables` is checked."""
         variables, device = self._env.variables, self.layout.device
         if variables.keys() != self._initial.keys():

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from marl_envs.authoring.env import AuthoredEnv
 from marl_envs.authoring.group import Group, read_groups
-from marl_envs.authoring.kernel.boundary import KernelEdge
+from marl_envs.authoring.kernel.boundary import KernelBoundary
 from marl_envs.authoring.kernel.calls import Backend, Code
 from marl_envs.authoring.kernel.crop import crop
 from marl_envs.authoring.kernel.declaration import (
@@ -58,7 +58,7 @@ class KernelEnv(AuthoredEnv):
 
     variables: dict[str, Tensor]
     _lives: KernelEngine
-    _edge_type = KernelEdge
+    _boundary_type = KernelBoundary
     crop = staticmethod(crop)
 
     def __init__(

@@ -70,10 +70,10 @@ class Random(NamedTuple):
     slot: int
 
 
-class Part(NamedTuple):
+class Namespace(NamedTuple):
     """`row` itself, or something with attributes, such as `row.red`. Plain values are constants."""
 
-    names: dict[str, Field | Copies | Random | Part | bool | np.uint64]
+    names: dict[str, Field | Copies | Random | Namespace | bool | np.uint64]
     path: tuple[str, ...] = ()  # from the author's `row`
 
     @property

@@ -15,7 +15,7 @@ from marl_envs.authoring.group import Group
 from marl_envs.core.errors import InputError
 
 # A step holds the env's own observations, the caller's input, and a transition and a next input.
-# Its last transition is usually still alive too, and a wrapper keeps a frame of its own.
+# Its last transition is usually still alive too, and a wrapper keeps a time step of its own.
 COPIES = 6
 _AGENT_BYTES, _ROW_BYTES = 16, 16  # rewards, flags and the clock
 _LIMIT_FILES = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
@@ -23,11 +23,11 @@ _LIMIT_FILES = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_
 
 def row_bytes(groups: Mapping[Any, Group], state: Any, variables: int) -> int:
     """About how much memory one row takes while the env steps."""
-    frame = _ROW_BYTES + _spec_bytes(state)
+    per_step = _ROW_BYTES + _spec_bytes(state)
     for group in groups.values():
         own = sum(map(_spec_bytes, (group.observation, group.info, group.action)))
-        frame += group.n * (own + _AGENT_BYTES)
-    return variables + COPIES * frame
+        per_step += group.n * (own + _AGENT_BYTES)
+    return variables + COPIES * per_step
 
 
 def require_memory(name: str, rows: int, each: int, device: torch.device | None = None) -> None:

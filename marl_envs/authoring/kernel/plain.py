@@ -10,7 +10,7 @@ from torch import Tensor
 
 from marl_envs.authoring.kernel import draws, phases
 from marl_envs.authoring.kernel.calls import Backend, Code, Fault
-from marl_envs.authoring.kernel.fields import Copies, Field, Home, Part, Random
+from marl_envs.authoring.kernel.fields import Copies, Field, Home, Namespace, Random
 from marl_envs.authoring.kernel.source import Source
 from marl_envs.authoring.streams import ELEMENT_WEIGHT
 
@@ -97,10 +97,10 @@ def _copy(copies: tuple[Copies, _Memory], piece: int) -> None:
 
 
 class _Row:
-    _part: Part
+    _part: Namespace
     _memory: _Memory
 
-    def __init__(self, part: Part, memory: _Memory) -> None:
+    def __init__(self, part: Namespace, memory: _Memory) -> None:
         vars(self).update(_part=part, _memory=memory)
 
     def __getattr__(self, name: str) -> Any:
@@ -112,7 +112,7 @@ class _Row:
             value = self._array(node)
             if not node.shape:
                 return value[()]
-        elif isinstance(node, Part):
+        elif isinstance(node, Namespace):
             value = _Row(node, self._memory)
         elif isinstance(node, Random):
             value = _Random(self._memory[node.slot].view(np.uint64))

@@ -18,7 +18,7 @@ from marl_envs.authoring.kernel.declaration import (
     Declaration,
     dtype_name,
 )
-from marl_envs.authoring.kernel.fields import Copies, Field, Home, Move, Part, Random, Slot
+from marl_envs.authoring.kernel.fields import Copies, Field, Home, Move, Namespace, Random, Slot
 from marl_envs.core.keys import ACTING, ALIVE, REWARD, ROOT, TERMINATED, TRUNCATED, Key, is_under
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Level
@@ -45,7 +45,7 @@ class Program(NamedTuple):
     """All that a back end needs, besides the hooks. It is the same for any number of rows."""
 
     slots: tuple[Slot, ...]
-    row: Part  # for `phases.py`
+    row: Namespace  # for `phases.py`
     outputs: tuple[tuple[int, ...], tuple[int, ...]]  # the slots copied out after each phase
     observations: tuple[int, ...]  # the slots that `observe` fills, and that no step reads
 
@@ -181,7 +181,7 @@ class Builder:
 
     # What the phases see.
 
-    def _row(self) -> Part:
+    def _row(self) -> Namespace:
         declared, ending, levels = self._declared, self._ending, self._levels
         clock = {name: self._clock(name) for name in ("keys", "episodes", "steps", "spawns")}
         done, terminated, truncated = self._root.flags
@@ -200,7 +200,7 @@ class Builder:
         limit = torch.tensor(min(ending.max_steps or _NO_LIMIT, _NO_LIMIT))
         names: dict[str, Any] = {
             **clock,
-            "clock": Part({**unsigned}),
+            "clock": Namespace({**unsigned}),
             "place": _unsigned(place),
             "done": self._current(done),
             "terminated": self._current(terminated),
@@ -232,9 +232,9 @@ class Builder:
             **{f"{hook}_salt": _salt(hook) for hook in ("step", "reset", "observe")},
             **self._hooks(Random(place.slot)),
         }
-        return Part(names)
+        return Namespace(names)
 
-    def _group(self, level: Level) -> Part:
+    def _group(self, level: Level) -> Namespace:
         path, group = level.path, self._groups[level.path]
         keys = dict(zip(("done", "terminated", "truncated"), level.flags, strict=True))
         keys.update({"alive": level.alive, **({"due": level.spawning} if level.spawns else {})})
@@ -247,7 +247,7 @@ class Builder:
         names: dict[str, Any] = {
             **never,
             **{name: self._current(key) for name, key in keys.items()},
-            "shown": Part({**never, **{name: self._shown(key) for name, key in keys.items()}}),
+            "shown": Namespace({**never, **{name: self._shown(key) for name, key in keys.items()}}),
             **{f"reported_{x}": self._reported((*path, x)) for x in (TERMINATED, TRUNCATED, SPAWN)},
             "reward": self._reward(path),
             "reset_mask": self._field((RESET_MASK, path)),
@@ -260,9 +260,9 @@ class Builder:
             "before_on_spawn": self._copies([*born, *self._fresh_scratch("on_spawn")]),
             "restore_observations": self._copies(self._kept(level), group.n),
         }
-        return Part(names)
+        return Namespace(names)
 
-    def _action(self, key: Key) -> Part:
+    def _action(self, key: Key) -> Namespace:
         """The phases see each action, and its limits, as a line of numbers for each agent."""
         layout, spec = self._layout, self._layout.actions[key]
         level = layout.tree.owner(key)
@@ -293,11 +293,11 @@ class Builder:
             "one_hot": bool(rule.one_hot),
             "clamps": clamps,
         }
-        return Part(names)
+        return Namespace(names)
 
     # What the hooks see.
 
-    def _hooks(self, random: Random) -> dict[str, Part]:
+    def _hooks(self, random: Random) -> dict[str, Namespace]:
         declared, groups = self._declared, self._groups
         variables = self._own(VARIABLE, Home.STATE, declared.variables)
         constants = {
@@ -308,7 +308,9 @@ class Builder:
         common.update({(OPTIONS, name): x for name, x in self._options(OPTION, Home.STATE).items()})
         common[STEPS,] = self._clock("steps")
 
-        def hook(reads: dict[Key, Field], writes: dict[Key, Field], changes: bool = True) -> Part:
+        def hook(
+            reads: dict[Key, Field], writes: dict[Key, Field], changes: bool = True
+        ) -> Namespace:
             own = {**scratch, **(variables if changes else {})}
             fields: dict[Key, Any] = {
                 key: x._replace(writable=False) for key, x in {**common, **reads}.items()
@@ -338,18 +340,18 @@ class Builder:
         }
 
 
-def _nested(fields: dict[Key, Any]) -> Part:
-    row = Part({})
+def _nested(fields: dict[Key, Any]) -> Namespace:
+    row = Namespace({})
     for key, field in fields.items():
         part: Any = row
         for name in key[:-1]:
-            part = part.names.setdefault(name, Part({}, (*part.path, str(name))))
+            part = part.names.setdefault(name, Namespace({}, (*part.path, str(name))))
         part.names[key[-1]] = field
     return row
 
 
-def _listed(parts: Iterable[Part]) -> Part:
-    return Part({str(at): part for at, part in enumerate(parts)})
+def _listed(parts: Iterable[Namespace]) -> Namespace:
+    return Namespace({str(at): part for at, part in enumerate(parts)})
 
 
 def _unsigned(field: Field) -> Field:

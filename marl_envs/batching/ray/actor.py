@@ -9,7 +9,7 @@ import torch
 
 from marl_envs.batching import channel
 from marl_envs.batching.buffers import Plan
-from marl_envs.batching.factories import PackedRecipe
+from marl_envs.batching.factories import PackedFactory
 from marl_envs.batching.host import Failure, Host
 from marl_envs.batching.ray import chunks
 from marl_envs.batching.ray.payload import ActorSide
@@ -19,12 +19,12 @@ class Worker:
     """A reply is a list: the message, and after it any tensors."""
 
     def start(
-        self, recipe: PackedRecipe, threads: int, dtype: torch.dtype, paths: list[str]
+        self, factory: PackedFactory, threads: int, dtype: torch.dtype, paths: list[str]
     ) -> list[Any]:
         # Where the driver's files are at hand, the factory can import what it could there.
         sys.path.extend(path for path in paths if path not in sys.path)
         try:
-            self._host = Host(recipe, threads, dtype)
+            self._host = Host(factory, threads, dtype)
         except Exception as error:
             return [channel.framed(Failure.of(error))]
         return [channel.framed(self._host.shard.engine.layout)]

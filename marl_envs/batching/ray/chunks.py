@@ -10,7 +10,7 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
-_PIECE, _MOST_PIECES = 98_000, 12
+_CHUNK, _MOST_CHUNKS = 98_000, 12
 _FRAMING = 1_000  # bytes that pickling may add
 
 
@@ -22,20 +22,18 @@ def size_of(content: Any) -> int:
 
 
 def count_for(size: float) -> int:
-    count = int(size + _FRAMING) // _PIECE + 1
-    return count if count <= _MOST_PIECES else 1
+    count = int(size + _FRAMING) // _CHUNK + 1
+    return count if count <= _MOST_CHUNKS else 1
 
 
 def cut(content: list[Any], count: int) -> list[Any]:
-    if count == 1 and size_of(content) > _PIECE:
+    if count == 1 and size_of(content) > _CHUNK:
         return [content]  # Ray copies arrays straight into the store.
     data = pickle.dumps(content, pickle.HIGHEST_PROTOCOL)
     length = len(data) // count + 1
     return [data[at * length : (at + 1) * length] for at in range(count)]
 
 
-def joined(pieces: Sequence[Any]) -> list[Any]:
-    content: list[Any] = (
-        pickle.loads(b"".join(pieces)) if isinstance(pieces[0], bytes) else pieces[0]
-    )
+def joined(parts: Sequence[Any]) -> list[Any]:
+    content: list[Any] = pickle.loads(b"".join(parts)) if isinstance(parts[0], bytes) else parts[0]
     return content

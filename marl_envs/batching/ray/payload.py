@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from marl_envs.batching.buffers import Buffers, Place, Plan
-from marl_envs.core.keys import Frame, Key
+from marl_envs.core.keys import Key, TimeStep
 
 # One entry for each key of a part of the plan: its bytes, or None if there is nothing new.
-Parcel = list[Any]
+Payload = list[Any]
 _AS_AFTER = True  # in place of the bytes of a current value that the step's result has too
 _MOST_INLINE = 2**15  # bytes. `bytes` are pickled fastest, but an array is copied less often.
 
@@ -36,12 +36,12 @@ class ActorSide:
         places: dict[Key, Place] = {**plan.actions, **plan.optional}
         self._inputs = {key: torch.empty(x.shape[1:], dtype=x.dtype) for key, x in places.items()}
         self._bytes = {key: _bytes_of(tensor) for key, tensor in self._inputs.items()}
-        self._after: Frame = {}  # as the batch last got them
-        self._first: Frame = {}
-        self.arrived: Parcel = []
-        self.leaving: list[Parcel] = []
+        self._after: TimeStep = {}  # as the batch last got them
+        self._first: TimeStep = {}
+        self.arrived: Payload = []
+        self.leaving: list[Payload] = []
 
-    def read_inputs(self) -> Frame:
+    def read_inputs(self) -> TimeStep:
         inputs = {}
         for (key, target), data in zip(self._bytes.items(), self.arrived, strict=True):
             if data is not None:
@@ -49,7 +49,7 @@ class ActorSide:
                 inputs[key] = self._inputs[key]
         return inputs
 
-    def write_results(self, after: Frame | None, first: Frame) -> None:
+    def write_results(self, after: TimeStep | None, first: TimeStep) -> None:
         old_after, old_first = self._after, self._first
         after = old_after if after is None else after
         self.leaving = [
@@ -77,13 +77,13 @@ class BatchSide:
         self._after = {key: _bytes_of(view) for key, view in buffers.after.views.items()}
         self._first = {key: _bytes_of(view) for key, view in buffers.first.views.items()}
 
-    def inputs(self) -> Parcel:
+    def inputs(self) -> Payload:
         given = self._buffers.read_inputs()
         return [_encoded(given[key]) if key in given else None for key in self._input_keys]
 
-    def store(self, after: Parcel, first: Parcel) -> None:
-        for targets, parcel in (self._after, after), (self._first, first):
-            for (key, target), data in zip(targets.items(), parcel, strict=True):
+    def store(self, after: Payload, first: Payload) -> None:
+        for targets, payload in (self._after, after), (self._first, first):
+            for (key, target), data in zip(targets.items(), payload, strict=True):
                 if data is _AS_AFTER:
                     target[:] = self._after[key]
                 elif data is not None:

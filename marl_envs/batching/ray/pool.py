@@ -14,7 +14,7 @@ import torch
 
 from marl_envs.batching import channel
 from marl_envs.batching.buffers import Buffers, Plan
-from marl_envs.batching.factories import PackedRecipe
+from marl_envs.batching.factories import PackedFactory
 from marl_envs.batching.pool import INTERRUPTED, Pool, PoolSettings, Ticket
 from marl_envs.batching.ray import chunks, cluster
 from marl_envs.batching.ray.actor import Worker
@@ -28,14 +28,14 @@ class ActorPool(Pool):
     """Ray ends the actors when this is collected or the program exits, since it owns them."""
 
     def __init__(
-        self, recipes: Sequence[PackedRecipe], settings: PoolSettings, needs: cluster.Needs
+        self, factories: Sequence[PackedFactory], settings: PoolSettings, needs: cluster.Needs
     ) -> None:
-        if any(recipe.shared for recipe in recipes):
+        if any(factory.shared for factory in factories):
             raise InputError(
                 "create_env_fn or its kwargs hold a shared tensor or a multiprocessing object, "
                 "which can't be shared with a Ray actor. Pass a copy, or use a Ray object."
             )
-        super().__init__(recipes, settings)
+        super().__init__(factories, settings)
         self._ray, self._needs = cluster.join(), needs
         self._actors: dict[int, Any] = {}
         # By the reference of a reply's last piece: its worker, and those of all its pieces.
@@ -60,7 +60,7 @@ class ActorPool(Pool):
 
     def allocate(self, plan: Plan) -> Buffers:
         self._plan, memory = plan, mmap.mmap(-1, plan.size, flags=mmap.MAP_PRIVATE)
-        shards = range(len(self._recipes))
+        shards = range(len(self._factories))
         self._sides = [BatchSide(Buffers(memory, plan, index), plan) for index in shards]
         return Buffers(memory, plan)
 
@@ -87,7 +87,7 @@ class ActorPool(Pool):
         self._actors[index] = actor.remote()
         threads, paths = self._settings.threads, [os.path.abspath(path) for path in sys.path]
         started = self._actors[index].start.remote(
-            self._recipes[index], threads, torch.get_default_dtype(), paths
+            self._factories[index], threads, torch.get_default_dtype(), paths
         )
         self._awaited[started] = index, [started]
 
@@ -148,7 +148,7 @@ class ActorPool(Pool):
                 self._ray.kill(actor)
 
     def _too_small(self) -> str | None:
-        return cluster.too_small(self._ray, self._needs, len(self._recipes))
+        return cluster.too_small(self._ray, self._needs, len(self._factories))
 
 
 @cache

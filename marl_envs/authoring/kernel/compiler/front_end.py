@@ -29,7 +29,7 @@ from marl_envs.authoring.kernel.compiler import cache as disk
 from marl_envs.authoring.kernel.compiler.pipeline import Library, jit
 from marl_envs.authoring.kernel.compiler.row_type import PRIMITIVES, RowType
 from marl_envs.authoring.kernel.declaration import HOOKS
-from marl_envs.authoring.kernel.fields import Part
+from marl_envs.authoring.kernel.fields import Namespace
 from marl_envs.authoring.kernel.program import Program
 from marl_envs.authoring.kernel.source import Source
 from marl_envs.core import rules, seeding
@@ -99,7 +99,7 @@ class FrontEnd:
     def _hook(self, name: str) -> Library:
         wrap = partial(jit, key=self.key, on_cpu=self._on_cpu)
         hook, row = self._sources[name].rebuilt(wrap), self._code.program.row.names[name]
-        assert isinstance(row, Part)
+        assert isinstance(row, Namespace)
         self._hooks.append(hook)
         errors.loc_info.clear()
         try:

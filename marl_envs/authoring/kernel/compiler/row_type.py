@@ -28,7 +28,7 @@ from numba.extending import (
 
 from marl_envs.authoring.kernel import draws, phases
 from marl_envs.authoring.kernel.compiler.emit import move_bytes
-from marl_envs.authoring.kernel.fields import Copies, Field, Part, Random
+from marl_envs.authoring.kernel.fields import Copies, Field, Namespace, Random
 from marl_envs.authoring.streams import ELEMENT_WEIGHT
 
 # Put before an attribute's name once it is typed, since Numba has checks for names like "view".
@@ -45,7 +45,7 @@ class _TableType(types.Type):
 class RowType(_TableType):
     """`row` itself, or a part of it such as `row.red`."""
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: Namespace) -> None:
         super().__init__(part.title, part)
 
 
@@ -79,7 +79,7 @@ def _type_of(node: Any) -> Any:
     if isinstance(node, Field):
         item, rank = from_dtype(np.dtype(node.dtype)), len(node.shape)
         return types.Array(item, rank, "C", readonly=not node.writable) if rank else item
-    if isinstance(node, Part):
+    if isinstance(node, Namespace):
         return RowType(node)
     if isinstance(node, Copies):
         return _CopiesType(node)
@@ -99,7 +99,7 @@ def _pointer(context: Any, builder: Any, table: Any, field: Field) -> Any:
 def _get(context: Any, builder: Any, row: RowType, table: Any, name: str) -> Any:
     node = _node(row, name)
     result = _type_of(node)
-    if isinstance(node, Part | Copies):
+    if isinstance(node, Namespace | Copies):
         return table
     if isinstance(node, Random):
         return _address(builder, table, node.slot)

@@ -29,8 +29,8 @@ class CudaBackend(Backend):
         self._blocks = {"check": -(-rows // THREADS), "run": staging.blocks(rows)}
         self._table = table = Table(code.program, more=len(kernels.MORE))
         with torch.inference_mode(False):
-            self._sound = torch.tensor(kernels.SOUND, device=device)
-            self._status = self._sound.clone()
+            self._healthy = torch.tensor(kernels.SOUND, device=device)
+            self._status = self._healthy.clone()
         spill = torch.empty(
             staging.blocks(rows) * staging.spill_bytes, dtype=torch.uint8, device=device
         )
@@ -55,7 +55,7 @@ class CudaBackend(Backend):
     def take_fault(self) -> Fault | None:
         if self._driver.is_capturing() or (status := self._status.tolist()) == kernels.SOUND:
             return None
-        self._status.copy_(self._sound)
+        self._status.copy_(self._healthy)
         if status[kernels.RAISED] == kernels.NONE:
             return Fault(status[kernels.BAD_ROW], None)
         row, number = divmod(status[kernels.RAISED], 2**kernels.ERROR_BITS)
