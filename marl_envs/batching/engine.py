@@ -237,7 +237,8 @@ class BatchEngine(Engine):
         self, after: TimeStep, first: TimeStep | None, step_mask: Tensor | None
     ) -> Outcome:
         self.current = after if first is None else first
-        masks = None if first is None else automatic_masks(self.layout.tree, after, step_mask)
+        tree = self.layout.tree
+        masks = tree.nothing if first is None else automatic_masks(tree, after, step_mask)
         return Outcome(after, self.current, masks)
 
     def _reset_calls(self, masks: Masks | None, args: ResetArgs) -> Calls:

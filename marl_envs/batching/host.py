@@ -73,7 +73,7 @@ class Host:
         step_mask = None if step_mask is None or step_mask.all() else step_mask.clone()
         after, first, masks = self.shard.step(inputs, step_mask, then_reset)
         self.tensors.write_results(after, first)
-        return masks is not None, self._loose_part(after), self._loose_part(first)
+        return bool(masks), self._loose_part(after), self._loose_part(first)
 
     def reset(self, *args: Any) -> TimeStep:
         return self._publish(self.shard.reset(*args))

@@ -43,7 +43,7 @@ class Shard:
         if then_reset:
             return self.engine.step_and_reset(inputs, step_mask)
         after = self.engine.step(inputs, step_mask)
-        return Outcome(after, after, None)
+        return Outcome(after, after, self.engine.layout.tree.nothing)
 
     def seed(self, seeding: Seeding) -> None:
         self.engine.seed(seeding)

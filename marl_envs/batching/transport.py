@@ -124,7 +124,7 @@ class LocalTransport(Transport):
             for index, engine in enumerate(engines)
         ]
         first = None
-        if any(outcome.masks is not None for outcome in outcomes.values()):
+        if any(outcome.masks for outcome in outcomes.values()):
             first = self._stack([engine.current for engine in engines], self.layout.observed)
         return self._stack(after, self.layout.outputs), first
 

@@ -40,7 +40,7 @@ class Outcome(NamedTuple):
 
     after: TimeStep  # with rewards and the true last observations
     first: TimeStep  # the next input; `after` itself if nothing was reset
-    masks: Masks | None
+    masks: Masks
 
 
 class Engine(NotState, ABC):
@@ -65,7 +65,7 @@ class Engine(NotState, ABC):
     def step_and_reset(self, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
         after = self.step(inputs, step_mask)
         masks = automatic_masks(self.layout.tree, after, step_mask)
-        return Outcome(after, after if masks is None else self.reset(masks), masks)
+        return Outcome(after, self.reset(masks) if masks else after, masks)
 
     def send(self, inputs: TimeStep, step_mask: Tensor | None, chosen: list[int]) -> None:
         """The way down of `step_and_reset`. `step_mask` has rows of the `chosen` workers only."""
@@ -151,7 +151,7 @@ def reset_finished(
     """Reset again wherever an episode that `masks` started is over before its first step."""
     for _ in range(MOST_RESETS):
         masks = finished_starts(layout.tree, time_step, masks)
-        if masks is None:
+        if not masks:
             return time_step
         time_step = reset(masks)
     row = int(masks.rows().flatten().nonzero()[0]) if masks else 0

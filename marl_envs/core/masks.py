@@ -15,11 +15,9 @@ import torch
 from torch import Tensor
 
 from marl_envs.core import rules
-from marl_envs.core.errors import InputError
 from marl_envs.core.keys import (
     ALIVE,
     DONE,
-    ROOT,
     SPAWNING,
     TERMINATED,
     TRUNCATED,
@@ -87,6 +85,7 @@ class DoneTree:
         self.has_middle = any(x.parent not in [top.path for top in self.tops] for x in self.below)
         self.triggers = {top.path: top.done for top in self.tops}
         self.triggers.update({level.path: level.spawning for level in self.below if level.spawns})
+        self.nothing = Masks(self, {})
         self._agent_dims = agent_dims
         self._owners: dict[Key, Level | None] = {}
         self._views: dict[tuple[Key, torch.Size], int] = {}
@@ -125,7 +124,10 @@ class DoneTree:
 
 
 class Masks:
-    """What one reset covers. `given` has a mask for some levels; each goes down the tree."""
+    """What one reset covers. `given` has a mask for some levels; each goes down the tree.
+
+    Masks that cover nothing are false. Where None may stand for masks, it means everything.
+    """
 
     __slots__ = ("_views", "given", "tree")
 
@@ -133,6 +135,9 @@ class Masks:
         self.tree = tree
         self.given = given
         self._views: dict[int, Tensor | None] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.given)
 
     def covering(self, path: Key) -> Tensor | None:
         """A level's own mask joined with those above it; None if there is none."""
@@ -189,9 +194,9 @@ class Masks:
             top.path in self.given and bool(self.given[top.path].all()) for top in self.tree.tops
         )
 
-    def without(self, other: Masks | None) -> Masks | None:
+    def without(self, other: Masks) -> Masks:
         """What is left to do once `other` has been reset."""
-        if other is None:
+        if not other:
             return self
         left = {}
         for path, mask in self.given.items():
@@ -199,9 +204,9 @@ class Masks:
             left[path] = mask if served is None else and_not(mask, align(served, mask.shape))
         return masks_of(self.tree, left)
 
-    def joined(self, other: Masks | None) -> Masks:
+    def joined(self, other: Masks) -> Masks:
         given = dict(self.given)
-        for path, mask in (other.given if other else {}).items():
+        for path, mask in other.given.items():
             given[path] = given[path] | mask if path in given else mask
         return Masks(self.tree, given)
 
@@ -211,13 +216,12 @@ def may_be_set(mask: Tensor) -> bool:
     return not mask.is_cpu or bool(np.count_nonzero(mask.numpy()))
 
 
-def masks_of(tree: DoneTree, given: dict[Key, Tensor]) -> Masks | None:
-    """None where there is nothing to reset."""
+def masks_of(tree: DoneTree, given: dict[Key, Tensor]) -> Masks:
     given = {path: mask for path, mask in given.items() if may_be_set(mask)}
-    return Masks(tree, given) if given else None
+    return Masks(tree, given) if given else tree.nothing
 
 
-def requested_masks(tree: DoneTree, requests: dict[Key, Tensor]) -> Masks | None:
+def requested_masks(tree: DoneTree, requests: dict[Key, Tensor]) -> Masks:
     """Resolve a caller's masks. One at a place with no flags passes to the levels under it."""
     given: dict[Key, Tensor] = {}
     for path, mask in requests.items():
@@ -230,9 +234,7 @@ def requested_masks(tree: DoneTree, requests: dict[Key, Tensor]) -> Masks | None
     return masks_of(tree, given)
 
 
-def automatic_masks(
-    tree: DoneTree, time_step: TimeStep, step_mask: Tensor | None = None
-) -> Masks | None:
+def automatic_masks(tree: DoneTree, time_step: TimeStep, step_mask: Tensor | None = None) -> Masks:
     """What a step's flags reset: ended episodes, and agents due to spawn. No frozen row."""
     given = {}
     for path, key in tree.triggers.items():
@@ -241,12 +243,12 @@ def automatic_masks(
             mask = rules.autoresets(align(step_mask, mask.shape), mask)
         if may_be_set(mask):
             given[path] = mask
-    return Masks(tree, given) if given else None
+    return Masks(tree, given) if given else tree.nothing
 
 
 def spawn_masks(
     tree: DoneTree, due: TimeStep, time_step: TimeStep, step_mask: Tensor | None = None
-) -> Masks | None:
+) -> Masks:
     """The agents that were `due` to spawn, in rows whose episode goes on in `time_step`."""
     ended, given = ended_rows(tree, time_step), {}
     for level in tree.below:
@@ -258,41 +260,13 @@ def spawn_masks(
     return masks_of(tree, given)
 
 
-def birth_masks(tree: DoneTree, before: TimeStep, after: TimeStep) -> Masks | None:
+def birth_masks(tree: DoneTree, before: TimeStep, after: TimeStep) -> Masks:
     """The agents that came alive within a step, as they may in an env that is not ours."""
     levels = [level for level in tree.below if level.has_alive]
     return masks_of(tree, {x.path: and_not(after[x.alive], before[x.alive]) for x in levels})
 
 
-def masks_of_agent_rows(
-    tree: DoneTree, level: Level, time_step: TimeStep, masks: Masks
-) -> Masks | None:
-    """What it means to reset some agents of `level` when each is shown as a row of its own.
-
-    A mask over all the living agents of a row, or over an ended row, resets that row. One over an
-    empty place does nothing, unless an agent is due to spawn there.
-    """
-    mask, top = masks.given[ROOT], tree.top(level.path)
-    assert top is not None
-    if level is top and level.shape == mask.shape:
-        return masks_of(tree, {top.path: mask})
-    living = expand(
-        time_step[level.alive] if level.has_alive else ~time_step[level.done], mask.shape
-    )
-    due = time_step[level.spawning] if level.spawns else torch.zeros_like(mask)
-    ended = time_step[top.done] & align(mask, top.shape)
-    left_out = align(and_not(living, mask), top.shape)
-    whole = ended | and_not(align(mask & living, top.shape), left_out)
-    agents = and_not(mask, align(whole, mask.shape))
-    if (level is top or not level.resettable) and (agents & living).any():
-        raise InputError(
-            "'_reset' selects only some of a simulation's living agents, but this env resets them "
-            "all together. Select all of them, or none."
-        )
-    return masks_of(tree, {level.path: agents & (living | due), top.path: whole})
-
-
-def finished_starts(tree: DoneTree, time_step: TimeStep, masks: Masks | None) -> Masks | None:
+def finished_starts(tree: DoneTree, time_step: TimeStep, masks: Masks | None) -> Masks:
     """The episodes that `masks` has just started and that are over already."""
     given = {}
     for top in tree.tops:
@@ -300,7 +274,7 @@ def finished_starts(tree: DoneTree, time_step: TimeStep, masks: Masks | None) ->
         started = done if masks is None else masks.covering(top.path)
         if started is not None and bool((done & started).any()):
             given[top.path] = done & started
-    return Masks(tree, given) if given else None
+    return Masks(tree, given) if given else tree.nothing
 
 
 def still_ended(masks: Masks, time_step: TimeStep) -> bool:

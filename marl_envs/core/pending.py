@@ -12,8 +12,7 @@ from torch import Tensor
 from marl_envs.core.errors import CallOrderError
 from marl_envs.core.keys import TimeStep
 from marl_envs.core.layout import Layout
-from marl_envs.core.masks import Masks, align, may_be_set, pick
-from marl_envs.core.rules import and_not
+from marl_envs.core.masks import align, may_be_set, pick
 
 
 class Workers:
@@ -46,20 +45,6 @@ class Workers:
             raise CallOrderError(
                 f"Can't {action}: the last step of workers {failed} failed. Reset all their rows."
             )
-
-    def before_reset(self, masks: Masks | None) -> list[int]:
-        """Drop all pending steps, or refuse to disturb one. Returns the workers that it mends."""
-        if masks is None:
-            self.pending.clear()
-            return list(self.failed)
-        touched = masks.rows().view(self.count, -1).any(1).tolist()
-        whole = masks.whole_rows().view(self.count, -1).all(1).tolist()
-        if any(touched[worker] for worker in self.pending):
-            self.require_idle("reset those rows")
-        self.require_healthy(
-            "reset those rows", [x for x in self.failed if and_not(touched[x], whole[x])]
-        )
-        return [worker for worker in self.failed if whole[worker]]
 
     def rows(self, layout: Layout, chosen: Collection[int]) -> Tensor | None:
         """The mask of the rows of the `chosen` workers; None if that is every row."""

@@ -63,7 +63,7 @@ class Wrapper(Engine):
     def reset_inner(self, masks: Masks | None, args: ResetArgs) -> TimeStep:
         return self.inner.reset(masks, args)
 
-    def masks_from_inner(self, masks: Masks | None, after: TimeStep) -> Masks | None:
+    def masks_from_inner(self, masks: Masks, after: TimeStep) -> Masks:
         return masks
 
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
@@ -143,10 +143,9 @@ class Wrapper(Engine):
         self.current = after = self.stepped(after, inputs, step_mask)
         masks = self.masks_from_inner(masks, after)
         if self.may_end:
-            wanted = automatic_masks(self.layout.tree, after, step_mask)
-            extra = wanted and wanted.without(masks)
-            if extra is not None:
+            extra = automatic_masks(self.layout.tree, after, step_mask).without(masks)
+            if extra:
                 first, masks = self.reset_inner(extra, NO_ARGS), extra.joined(masks)
-        if masks is not None:
+        if masks:
             self.current = self.restarted(first, masks, NO_ARGS)
         return Outcome(after, self.current, masks)

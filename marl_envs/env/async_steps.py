@@ -116,7 +116,7 @@ class Mailbox:
         part, masked = self._part(chosen), [self._masked.pop(worker) for worker in chosen]
         given = {key: part.take(value) for key, value in self._kept.items()}
         lasting = any(masked) or self._layout.tree.has_middle
-        ended = masks is not None and masks.ends_episodes()
+        ended = masks.ends_episodes()
         next_input = boundary.next_input(first, given, lasting, part)
         self._latest = next_input, part.places
         inputs = {key: value for key, value in given.items() if key[0] != NEXT}
@@ -151,9 +151,7 @@ class Mailbox:
         if waited is None:
             return outcome
         after = with_frozen_rows(layout, after, before, ~waited)
-        wanted = automatic_masks(layout.tree, after, waited)
-        left = wanted and wanted.without(masks)
-        if left is not None:
+        if left := automatic_masks(layout.tree, after, waited).without(masks):
             first, masks = engine.reset(left), left.joined(masks)
         return Outcome(after, first, masks)
 

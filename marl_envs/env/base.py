@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from importlib import import_module
 from os import PathLike
 from typing import Any, Self
 
@@ -22,6 +21,7 @@ from marl_envs.env import in_torchrl, rollout, sampling, specs, summary
 from marl_envs.env.async_steps import Mailbox
 from marl_envs.env.boundary import Boundary
 from marl_envs.env.inputs import rows_mask
+from marl_envs.env.modes import outside_inference
 from marl_envs.snapshot import files
 from marl_envs.snapshot import format as snapshot
 
@@ -32,6 +32,12 @@ class Env(internals.EnvHooks):
     _boundary: Boundary
     _boundary_type: type[Boundary] = Boundary
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "__init__" in vars(cls):
+            cls.__init__ = outside_inference(cls.__init__)  # type: ignore[method-assign]
+
+    @outside_inference
     def _attach(self, engine: Engine) -> None:
         layout = engine.layout
         self.__dict__["_boundary"] = self._boundary_type(engine)
@@ -43,6 +49,7 @@ class Env(internals.EnvHooks):
         """Each group's name, with the names of its agents."""
         return {group: list(names) for group, names in self._boundary.layout.group_map.items()}
 
+    @outside_inference
     def reset(
         self, tensordict: TensorDictBase | None = None, *, set_state: bool = False, **kwargs: Any
     ) -> TensorDictBase:
@@ -55,6 +62,7 @@ class Env(internals.EnvHooks):
         in_torchrl.check_collector(self, boundary.layout)
         return boundary.reset(data, keep=True, **kwargs)
 
+    @outside_inference
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Take one step, and add its result to `tensordict` under "next"."""
         boundary = self._boundary
@@ -62,6 +70,7 @@ class Env(internals.EnvHooks):
         internals.set_unchecked(data, NEXT, boundary.step(data))
         return data
 
+    @outside_inference
     def step_and_maybe_reset(
         self, tensordict: TensorDictBase
     ) -> tuple[TensorDictBase, TensorDictBase]:
@@ -70,6 +79,7 @@ class Env(internals.EnvHooks):
         data = boundary.tensordict(tensordict)
         return data, boundary.step_and_reset(data)
 
+    @outside_inference
     def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Reset the rows that `tensordict` shows as done, and spawn the agents that are due."""
         return self._boundary.maybe_reset(self._boundary.tensordict(tensordict))
@@ -85,6 +95,7 @@ class Env(internals.EnvHooks):
             boundary.tensordict(tensordict).copy().set(STEP, rows_mask(boundary.layout, rows))
         )
 
+    @outside_inference
     def send(self, tensordict: TensorDictBase, rows: Any = None, *, workers: Any = None) -> None:
         """Start a step on some workers, or on all, and return at once.
 
@@ -96,6 +107,7 @@ class Env(internals.EnvHooks):
         boundary = self._boundary
         Mailbox.of(boundary).send(boundary, tensordict, rows, workers)
 
+    @outside_inference
     def recv(
         self, num_workers: int | None = None
     ) -> tuple[TensorDictBase, TensorDictBase, torch.Tensor]:
@@ -113,14 +125,16 @@ class Env(internals.EnvHooks):
 
     def append_transform(self, transform: Any) -> Env:
         """This env in a `marl_envs.TransformedEnv` with `transform`."""
-        # By name, since the transforms are built on the core.
-        wrapper: Env = import_module("marl_envs").TransformedEnv(self, transform)
-        return wrapper
+        from marl_envs.transforms.env import TransformedEnv  # It is built on this class.
 
+        return TransformedEnv(self, transform)
+
+    @outside_inference
     def set_reset_options(self, options: Mapping[str, Any], mask: Any = None) -> None:
         """Set options for the rows in `mask`, or for all, from their next reset on."""
         self._boundary.set_options(options, mask)
 
+    @outside_inference
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
         """Seed every row. Returns a seed for a further env, as TorchRL's collectors expect."""
         self._boundary.require_open()
@@ -134,6 +148,7 @@ class Env(internals.EnvHooks):
         """TorchRL's `rollout`. With `break_when_all_done`, finished rows wait; see "mask"."""
         return rollout.run(self, self._boundary, *args, **kwargs)
 
+    @outside_inference
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Add random actions to `tensordict`, legal ones where there is an "action_mask"."""
         boundary = self._boundary
@@ -145,10 +160,12 @@ class Env(internals.EnvHooks):
         actions = sampling.random_actions(boundary, self.full_action_spec, data)
         return actions if data is None else data.update(actions)
 
+    @outside_inference
     def current_input(self) -> TensorDictBase:
         """The input for the next step, as after loading a snapshot."""
         return self._boundary.current_input()
 
+    @outside_inference
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """A snapshot of everything that the run depends on, in tensors and plain values."""
         if args or kwargs:  # as a part of some module
@@ -158,6 +175,7 @@ class Env(internals.EnvHooks):
         self._boundary.require_consistent("save it")
         return snapshot.take(self._boundary.engine)
 
+    @outside_inference
     def load_state_dict(self, state_dict: Any, **kwargs: Any) -> None:
         """Go on from a snapshot. One that doesn't fit is refused, and changes nothing."""
         if not in_torchrl.holds_only_buffers(self, state_dict):
@@ -229,10 +247,12 @@ class Env(internals.EnvHooks):
 
     # TorchRL's own wrappers call these in place of the public methods.
 
+    @outside_inference
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         in_torchrl.check_wrapper(self, self._boundary.layout)
         return self._boundary.step_in_wrapper(tensordict)
 
+    @outside_inference
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         in_torchrl.check_collector(self, self._boundary.layout)
         return self._boundary.reset(tensordict, keep=False, **kwargs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -28,7 +29,9 @@ from marl_envs.core.rules import and_not
 from marl_envs.core.state import NotState
 from marl_envs.core.validation import ActionChecker
 from marl_envs.env.inputs import read_mask, read_options, take_reset_masks, take_step_mask
+from marl_envs.env.modes import outside_inference
 from marl_envs.env.packing import Packer, cloner
+from marl_envs.env.recovery import Interrupted, mended_by
 
 Result = TypeVar("Result")
 
@@ -59,7 +62,7 @@ class Boundary(NotState):
         self.mailbox: Any = None  # for `send` and `recv`, from their first use
         self.closed = self.failed = False
         self._why_not = _NOT_RESET
-        self._unfinished: tuple[Callable[..., Any], tuple[Any, ...], TimeStep, Any] | None = None
+        self._interrupted: Interrupted | None = None
         self._clone = cloner(spec.shape for spec in layout.outputs.values())
         self.actions = ActionChecker(layout)
         self._observed = tuple(layout.observed)
@@ -156,7 +159,7 @@ class Boundary(NotState):
             return engine.step_and_reset(inputs, stepping)
         after = engine.step(inputs, stepping)
         masks = automatic_masks(self.layout.tree, after, step_mask)
-        return Outcome(after, after if masks is None else engine.reset(masks), masks)
+        return Outcome(after, engine.reset(masks) if masks else after, masks)
 
     def step_and_reset(self, data: TensorDictBase) -> TensorDictBase:
         """Add "next" to `data`, and return the next input."""
@@ -165,7 +168,7 @@ class Boundary(NotState):
         after, first, masks = self.run(self.step_then_reset, inputs, stepping, step_mask)
         # Most steps have no ending to pass down, and most endings are gone after the reset.
         lasting = stepping is not None or self.layout.tree.has_middle
-        ended = masks is not None and masks.ends_episodes()
+        ended = masks.ends_episodes()
         set_unchecked(data, NEXT, self.after(after, given, lasting or ended))
         return self.next_input(first, given, may_be_done=lasting)
 
@@ -174,23 +177,16 @@ class Boundary(NotState):
         layout, engine = self.layout, self.engine
         self.require_open()
         given = {} if data is None else self.packer.unpack(data)
-        masked, masks = take_reset_masks(layout, given)
+        masks = take_reset_masks(layout, given)
         options = read_options(layout, kwargs.pop("options", None) or {}) if layout.options else {}
         if kwargs and not layout.foreign:
             raise InputError(f"reset() of this env takes no {', '.join(map(repr, kwargs))}.")
-        if masks is not None and self._unfinished is not None:
-            self._finish_step(masks)
+        if masks is not None:
+            masks = self._possible_now(masks)
+            if masks is not None and not masks:
+                return self.next_input(engine.current, given if keep else {})
         workers = self.workers
-        if masked and (workers.pending or not engine.current):
-            if masks is not None and masks.covers_everything():
-                masked, masks = False, None
-            else:
-                self.require_reset("reset only some rows")
-                if engine.workers is None:
-                    workers.require_idle("reset only some rows")
-        if masked and masks is None:
-            return self.next_input(engine.current, given if keep else {})
-        mended = workers.before_reset(masks) if workers.pending or workers.failed else ()
+        mended = mended_by(workers, masks) if workers.pending or workers.failed else ()
         if options:
             self._set_options(options, None if masks is None else masks.rows())
         args = ResetArgs(given if layout.foreign else {}, kwargs)
@@ -203,7 +199,7 @@ class Boundary(NotState):
         return self.next_input(self._require_started("give its input"), {})
 
     def mark_healthy(self) -> None:
-        self.failed, self._unfinished, self._why_not = False, None, _NOT_RESET
+        self.failed, self._interrupted, self._why_not = False, None, _NOT_RESET
 
     def mark_played_out(self) -> None:
         """Whoever was stepping the env before now holds an input that is out of date."""
@@ -222,13 +218,13 @@ class Boundary(NotState):
         current = self._require_started("reset only some rows")
         flags = {key: given.get(key, current[key]) for key in self.layout.tree.triggers.values()}
         masks = automatic_masks(self.layout.tree, flags)
-        return data if masks is None else self.apply_masks(masks, given)
+        return self.apply_masks(masks, given) if masks else data
 
     def apply_masks(
-        self, masks: Masks | None, given: TimeStep, may_be_done: bool = True
+        self, masks: Masks, given: TimeStep, may_be_done: bool = True
     ) -> TensorDictBase:
         """The next input, once `masks`, if there are any, have been reset."""
-        time_step = self.engine.current if masks is None else self.run(self.engine.reset, masks)
+        time_step = self.run(self.engine.reset, masks) if masks else self.engine.current
         return self.next_input(time_step, given, may_be_done)
 
     def set_options(self, options: Any, mask: Any) -> None:
@@ -286,7 +282,7 @@ class Boundary(NotState):
         """A caller that never resets agents gets the lives that were `due` one step late."""
         after = self.run(self.engine.step, inputs, stepping)
         late = spawn_masks(self.layout.tree, due, after, stepping) if self._spawning else None
-        if late is None:
+        if not late:
             return after
         first = self.run(self.engine.reset, late)
         return {**after, **{key: first[key] for key in self._observed}}
@@ -300,6 +296,7 @@ class Boundary(NotState):
             if flag is not None and (flag.shape, flag.dtype) == (specs[key].shape, torch.bool)
         }
 
+    @outside_inference
     def run(self, call: Callable[..., Result], *args: Any) -> Result:
         before = self.engine.current
         try:
@@ -308,20 +305,25 @@ class Boundary(NotState):
             raise
         except BaseException as error:
             # Some rows or layers may have moved and others not.
-            self.engine.current, self.failed, self._unfinished = {}, True, None
+            self.engine.current, self.failed, self._interrupted = {}, True, None
             if isinstance(error, WorkerError) and error._failed_share:
-                self._unfinished = call, args, before, error._failed_share
+                self._interrupted = Interrupted(partial(call, *args), before, error._failed_share)
             raise
 
-    def _finish_step(self, masks: Masks) -> None:
-        """Take the healthy rows through the step in which a worker raised, transforms and all."""
-        assert self._unfinished is not None
-        call, args, before, failed = self._unfinished
-        covered = masks.whole_rows().flatten()
-        if not covered[int(failed[0] * len(covered)) : int(failed[1] * len(covered))].all():
-            raise CallOrderError("Reset all the rows of the worker that failed, or every row.")
-        self.engine.current, self._unfinished = before, None
-        self.run(call, *args)
+    def _possible_now(self, masks: Masks) -> Masks | None:
+        """`masks`, or None if they cover everything and no partial reset could be made."""
+        engine, step = self.engine, self._interrupted
+        if masks and step is not None:
+            step.rewind(engine, masks)
+            self._interrupted = None
+            self.run(step.call)
+        if self.workers.pending or not engine.current:
+            if masks.covers_everything():
+                return None
+            self.require_reset("reset only some rows")
+            if engine.workers is None:
+                self.workers.require_idle("reset only some rows")
+        return masks
 
     def after(
         self,

@@ -69,7 +69,7 @@ class ForeignEngine(Engine):
         transition, next_input = self.env.step_and_maybe_reset(self._pack(given))
         self.current = after = self._reader.after_step(transition[NEXT], given)
         masks = automatic_masks(layout.tree, after, step_mask)
-        if masks is not None:
+        if masks:
             self.current = self._reader.after_reset(next_input, None, after)
         return Outcome(after, self.current, masks)
 

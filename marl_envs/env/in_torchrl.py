@@ -35,7 +35,7 @@ def holds_only_buffers(env: EnvBase, state: Any) -> bool:
     warnings.warn(
         "A collector's state_dict() has no simulator state, so the env goes on from where it "
         "is. To resume a run, save state['env_state_dict'] = env.state_dict() too.",
-        stacklevel=3,
+        stacklevel=4,
     )
     return True
 

@@ -56,8 +56,8 @@ def take_step_mask(layout: Layout, given: TimeStep) -> Tensor | None:
     return step_mask if may_be_set(~step_mask) else None
 
 
-def take_reset_masks(layout: Layout, given: TimeStep) -> tuple[bool, Masks | None]:
-    """Remove the `_reset` masks from `given`. Returns whether there were any, and their sum."""
+def take_reset_masks(layout: Layout, given: TimeStep) -> Masks | None:
+    """Remove the `_reset` masks from `given`. With none, a reset is of everything."""
     tree = layout.tree
     requests = {}
     for key in _leaf_keys(given):
@@ -74,16 +74,16 @@ def take_reset_masks(layout: Layout, given: TimeStep) -> tuple[bool, Masks | Non
         requests[path] = read_mask(given.pop(key), key, torch.Size(shape), layout.device)
     if not requests:
         _refuse_misspelt_mask(layout, given)
-        return False, None
+        return None
     masks = requested_masks(tree, requests)
-    for path in masks.given if masks else ():
-        if masks and not tree.levels[path].resettable and masks.alone(path).any():
+    for path in masks.given:
+        if not tree.levels[path].resettable and masks.alone(path).any():
             raise InputError(
                 f"{show((*path, RESET))} selects agents in rows that are not reset, but this env "
                 "resets whole rows only. Use the root '_reset' mask, or give a MultiAgentEnv an "
                 "on_spawn method."
             )
-    return True, masks
+    return masks
 
 
 def _leaf_keys(given: TimeStep) -> list[Key]:

@@ -141,11 +141,7 @@ def _until_done(
         if count == max_steps or not (running.any() if break_when_all_done else running.all()):
             break
         due = spawn_masks(layout.tree, current, current)
-        data = (
-            next_input
-            if due is None
-            else boundary.apply_masks(due, boundary.packer.unpack(next_input))
-        )
+        data = boundary.apply_masks(due, boundary.packer.unpack(next_input)) if due else next_input
         if callback is not None:
             callback(env, data)
     return steps

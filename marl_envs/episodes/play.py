@@ -119,7 +119,7 @@ def play(
         if (some_ended := np.count_nonzero(ended)) or tree.has_middle:
             shown = {**current, **passed_down(tree, current)}
         transition = {**given, **{key: shown[name] for name, key in ahead.items()}}
-        masks = spawn_masks(tree, current, current, step_mask) if layout.spawning else None
+        masks = spawn_masks(tree, current, current, step_mask) if layout.spawning else tree.nothing
         steps += running
         ending = ended & counted
         if not some_ended or (layout.can_freeze and not ending.any()):
@@ -139,7 +139,7 @@ def play(
             # Rows that can't wait play on, and their steps are dropped.
             restart = start_in(finished) | (faulted if layout.can_freeze else ended)
             whole = requested_masks(tree, {(): shaped(restart)})
-            masks = masks if whole is None else whole.joined(masks)
+            masks = whole.joined(masks)
             counted = episode != IDLE
             running, step_mask = int(counted.sum()), stepping(counted)
         if time[longest := time.argmax()] >= quota.max_steps:

@@ -75,9 +75,9 @@ class Driver(Boundary):
         """`Rows` says which simulations wait: one whose agents are all gone may have to go on."""
         return None if isinstance(self.engine, AgentRows) else super().ended_rows(current)
 
-    def reset_flat(self, masks: Masks | None) -> TimeStep:
+    def reset_flat(self, masks: Masks) -> TimeStep:
         """Reset what `masks` select, if anything."""
-        return self.current if masks is None else self.run(self.engine.reset, masks)
+        return self.run(self.engine.reset, masks) if masks else self.current
 
     def restart(
         self,
@@ -95,7 +95,7 @@ class Driver(Boundary):
         if masks is not None:
             self._require_started("reset only some rows")
             inner = self.engine.inner_masks(masks) if isinstance(self.engine, AgentRows) else masks
-            whole = ~whole if inner is None else inner.whole_rows()
+            whole = inner.whole_rows() if inner else ~whole
         if seed is not None:
             self._seed(seed, whole)
         if values:

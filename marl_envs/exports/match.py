@@ -147,7 +147,7 @@ class Match:
             if reports[name].done:
                 del self.living[name]
         due = spawn_masks(driver.layout.tree, after, after) if driver.layout.spawning else None
-        self._admit(shown if due is None else driver.shown(driver.reset_flat(due)), reports)
+        self._admit(driver.shown(driver.reset_flat(due)) if due else shown, reports)
 
     def _admit(self, time_step: TimeStep, reports: dict[str, Report]) -> None:
         """Start the lives that are new in `time_step`, and see who is to act."""

@@ -62,7 +62,7 @@ class Rows:
         if rows is None or (not self.driver.started and rows.all()):
             return self.driver.restart(None, seed, options)
         masks = self._masks(rows)
-        return self.driver.current if masks is None else self.driver.restart(masks, seed, options)
+        return self.driver.restart(masks, seed, options) if masks else self.driver.current
 
     def step_and_reset(self, action: Any) -> Step:
         """Ended rows are reset within the step."""
@@ -146,7 +146,7 @@ class Rows:
             after, first, rewards, terminated.copy(), truncated.copy(), ~role.present(before)
         )
 
-    def _masks(self, rows: Array) -> Masks | None:
+    def _masks(self, rows: Array) -> Masks:
         return requested_masks(self.driver.layout.tree, {ROOT: self.driver.row_mask(rows)})
 
     def _ended_sims(self) -> Array:
@@ -166,7 +166,7 @@ class Rows:
     def _warn_of_late_spawns(self) -> None:
         sims = self.driver.sims
         if sims.layout.spawning and not self._warned:
-            self._warned = spawn_masks(sims.layout.tree, sims.current, sims.current) is not None
+            self._warned = bool(spawn_masks(sims.layout.tree, sims.current, sims.current))
             if self._warned:
                 warnings.warn(
                     "In NEXT_STEP mode, an agent that respawns at once sits out one step of its "

@@ -119,8 +119,8 @@ class Transform(DeclaresState, torchrl.envs.Transform):
         self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
     ) -> TensorDictBase:
         tracker = self._tracker_in_container()
-        masked, masks = take_reset_masks(tracker.inner, tracker.packer.unpack(tensordict))
-        if masked and masks is None:
+        masks = take_reset_masks(tracker.inner, tracker.packer.unpack(tensordict))
+        if masks is not None and not masks:
             return tracker.write(tracker.last, tensordict_reset)
         masks = masks if tracker.before else None
         first = tracker.reader.after_reset(tensordict_reset, masks, tracker.before)
@@ -197,7 +197,7 @@ class Tracker(NotState):
         self.last = values
         if self.inner.births_in_step:
             born = birth_masks(self.inner.tree, self.before, after)
-            if born is not None:
+            if born:
                 self.restarted(after, born)
                 self.last = {**values, **self.last}
         return self._over(after)

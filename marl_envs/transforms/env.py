@@ -11,13 +11,13 @@ from torchrl.data import Composite
 from torchrl.envs import Compose, EnvBase
 
 from marl_envs.core import internals
-from marl_envs.core.engine import Engine
 from marl_envs.core.errors import CallOrderError, ContractError, InputError
 from marl_envs.env import specs
 from marl_envs.env.base import Env, require_env, title_of
 from marl_envs.env.boundary import Boundary
 from marl_envs.env.from_torchrl import close_env
 from marl_envs.env.link import engine_of
+from marl_envs.env.modes import outside_inference
 from marl_envs.transforms.base import OwnWrapper, Transform
 from marl_envs.transforms.frame_skip import torchrl_layer
 
@@ -60,7 +60,7 @@ class TransformedEnv(Env, torchrl.envs.TransformedEnv):
         parts = _flattened(internals.transform_of(self))
         if state["_built"] is None or parts != state["_parts"]:
             try:
-                state["_built"], state["_parts"] = Boundary(self._engine(parts)), parts
+                state["_built"], state["_parts"] = self._build(parts), parts
             except AttributeError as error:  # It would be taken for a missing attribute.
                 raise ContractError(f"A transform failed to set up: {error}") from error
             layout = state["_built"].layout
@@ -68,7 +68,8 @@ class TransformedEnv(Env, torchrl.envs.TransformedEnv):
         boundary: Boundary = state["_built"]
         return boundary
 
-    def _engine(self, parts: list[torchrl.envs.Transform]) -> Engine:
+    @outside_inference
+    def _build(self, parts: list[torchrl.envs.Transform]) -> Boundary:
         if self._closed:
             raise CallOrderError("The env is closed. Make a new one.")
         self.transform.empty_cache()
@@ -77,7 +78,7 @@ class TransformedEnv(Env, torchrl.envs.TransformedEnv):
         self.__dict__.update(_base_actions=engine.layout.actions, _masks_actions=masks_actions)
         for ours, run in groupby(parts, lambda part: isinstance(part, Transform)):
             engine = (OwnWrapper if ours else torchrl_layer)(engine, list(run))
-        return engine
+        return Boundary(engine)
 
     @property
     def input_spec(self) -> Composite:
@@ -100,8 +101,8 @@ class TransformedEnv(Env, torchrl.envs.TransformedEnv):
         super().empty_cache()
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
-        next_input: int | None = self.base_env.set_seed(seed, static_seed=static_seed)
-        return next_input
+        next_seed: int | None = self.base_env.set_seed(seed, static_seed=static_seed)
+        return next_seed
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         base, actions = self.base_env, self._boundary.layout.actions

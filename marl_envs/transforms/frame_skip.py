@@ -114,7 +114,7 @@ class _FrameSkip(Wrapper):
         if self.moves_waiting_rows and step_mask.any():
             waiting = and_not(ended_rows(self.layout.tree, before), step_mask)
             ended = automatic_masks(inner.layout.tree, inner.current, waiting)
-            if ended is not None:
+            if ended:
                 inner.reset(ended)
             stepping = step_mask | waiting
         after = inner.step(inputs, stepping)
@@ -129,7 +129,7 @@ class _FrameSkip(Wrapper):
             back = and_not(before[level.done], after[level.done])
             given[level.path] = back & self.current[level.alive] if level.has_alive else back
         revived = masks_of(tree, given)
-        if revived is None:
+        if not revived:
             return after
         kept = {**before, **self.layout.no_rewards}
         return {

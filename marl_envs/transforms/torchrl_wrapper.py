@@ -127,14 +127,14 @@ class TorchRLWrapper(Wrapper):
             self._reset_input = data
             given = {k: x for k, x in self._inner.unpack(data).items() if k[-1] != RESET}
             args = ResetArgs(given if self.inner.layout.foreign else {}, args.kwargs)
-        inner = masks and _translated(masks, self.inner.layout)
-        if masks is not None and inner is None:
+        inner = None if masks is None else _translated(masks, self.inner.layout)
+        if inner is not None and not inner:
             return self.inner.current
         return self.inner.reset(inner, args)
 
-    def masks_from_inner(self, masks: Masks | None, after: TimeStep) -> Masks | None:
-        masks = masks and _translated(masks, self.layout)
-        if masks is not None and not still_ended(masks, after):
+    def masks_from_inner(self, masks: Masks, after: TimeStep) -> Masks:
+        masks = _translated(masks, self.layout)
+        if masks and not still_ended(masks, after):
             raise ContractError(
                 f"One of {self._names} cancelled an ending after the env had been reset. "
                 "Set `forwardable = False` on that transform."
@@ -240,7 +240,7 @@ def _restack(stack: CatFrames, given: TensorDictBase, first: TensorDictBase) -> 
     return first
 
 
-def _translated(masks: Masks, layout: Layout) -> Masks | None:
+def _translated(masks: Masks, layout: Layout) -> Masks:
     known = layout.tree.levels
     return masks_of(
         layout.tree, {path: x.to(layout.device) for path, x in masks.given.items() if path in known}

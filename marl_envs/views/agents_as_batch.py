@@ -25,11 +25,13 @@ from marl_envs.core.keys import (
 )
 from marl_envs.core.layout import Layout, Specs, flag_spec, flag_specs
 from marl_envs.core.masks import (
+    DoneTree,
+    Level,
     Masks,
     align,
     automatic_masks,
     expand,
-    masks_of_agent_rows,
+    masks_of,
     may_be_set,
     passed_down,
 )
@@ -137,21 +139,21 @@ class AgentRows(Wrapper):
         shown[(ALIVE,)] = shown[(ALIVE,)] ^ and_not(changed & self.current[(DONE,)], step_mask)
         return shown
 
-    def masks_from_inner(self, masks: Masks | None, after: TimeStep) -> Masks | None:
+    def masks_from_inner(self, masks: Masks, after: TimeStep) -> Masks:
         return automatic_masks(self.layout.tree, after, self._active)
 
-    def inner_masks(self, masks: Masks) -> Masks | None:
+    def inner_masks(self, masks: Masks) -> Masks:
         """What a reset of these rows resets in the inner env."""
         inner = self.inner
         if inner.layout.births_in_step:
             # An agent that joined within the last step is done and alive: its life has just begun.
             joined = self.current[(ALIVE,)] & self.current[(DONE,)]
             masks = Masks(masks.tree, {ROOT: and_not(masks.given[ROOT], joined)})
-        return masks_of_agent_rows(inner.layout.tree, self._level, inner.current, masks)
+        return _masks_of_agent_rows(inner.layout.tree, self._level, inner.current, masks)
 
     def reset_inner(self, masks: Masks | None, args: ResetArgs) -> TimeStep:
-        inner = masks and self.inner_masks(masks)
-        if masks is not None and inner is None:
+        inner = None if masks is None else self.inner_masks(masks)
+        if inner is not None and not inner:
             return self.inner.current
         return self.inner.reset(inner, ResetArgs({}, args.kwargs))
 
@@ -218,3 +220,29 @@ def _only_group(layout: Layout) -> Key:
     if layout.tree.owner(groups[0]) is None:
         raise InputError(f"The group {show(groups[0])} has no done flag at or above it.")
     return groups[0]
+
+
+def _masks_of_agent_rows(tree: DoneTree, level: Level, time_step: TimeStep, masks: Masks) -> Masks:
+    """What it means to reset some agents of `level` when each is shown as a row of its own.
+
+    A mask over all the living agents of a row, or over an ended row, resets that row. One over an
+    empty place does nothing, unless an agent is due to spawn there.
+    """
+    mask, top = masks.given[ROOT], tree.top(level.path)
+    assert top is not None
+    if level is top and level.shape == mask.shape:
+        return masks_of(tree, {top.path: mask})
+    living = expand(
+        time_step[level.alive] if level.has_alive else ~time_step[level.done], mask.shape
+    )
+    due = time_step[level.spawning] if level.spawns else torch.zeros_like(mask)
+    ended = time_step[top.done] & align(mask, top.shape)
+    left_out = align(and_not(living, mask), top.shape)
+    whole = ended | and_not(align(mask & living, top.shape), left_out)
+    agents = and_not(mask, align(whole, mask.shape))
+    if (level is top or not level.resettable) and (agents & living).any():
+        raise InputError(
+            "'_reset' selects only some of a simulation's living agents, but this env resets them "
+            "all together. Select all of them, or none."
+        )
+    return masks_of(tree, {level.path: agents & (living | due), top.path: whole})

@@ -79,8 +79,8 @@ class _Flat(Wrapper):
         inner = masks and Masks(self.inner.layout.tree, self._down(masks.given))
         return self.inner.reset(inner, ResetArgs(self._down(args.data), args.kwargs))
 
-    def masks_from_inner(self, masks: Masks | None, after: TimeStep) -> Masks | None:
-        return masks and Masks(self.layout.tree, self._up(masks.given))
+    def masks_from_inner(self, masks: Masks, after: TimeStep) -> Masks:
+        return Masks(self.layout.tree, self._up(masks.given))
 
     def restarted(self, first: TimeStep, masks: Masks | None, args: ResetArgs) -> TimeStep:
         return self._up(first)

@@ -103,8 +103,9 @@ class _Padded(Wrapper):
         self._active = step_mask
         return self._joined(after, self.layout.outputs)
 
-    def masks_from_inner(self, masks: Masks | None, after: TimeStep) -> Masks | None:
-        return masks and automatic_masks(self.layout.tree, after, self._active)
+    def masks_from_inner(self, masks: Masks, after: TimeStep) -> Masks:
+        tree = self.layout.tree
+        return automatic_masks(tree, after, self._active) if masks else tree.nothing
 
     def reset_inner(self, masks: Masks | None, args: ResetArgs) -> TimeStep:
         inner = None
@@ -113,7 +114,7 @@ class _Padded(Wrapper):
             for part in self._parts.get((*_GROUP, keys.DONE), []) if _GROUP in masks.given else ():
                 given[part.key[:-1]] = masks.given[_GROUP][part.place].reshape(part.shape)
             inner = masks_of(self._old.tree, given)
-            if inner is None:
+            if not inner:
                 return self.inner.current
         return self.inner.reset(inner, ResetArgs({}, args.kwargs))
 

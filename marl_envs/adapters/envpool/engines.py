@@ -114,7 +114,7 @@ class OnePlayerEngine(_PoolEngine, SingleAgentEngine):
         rows = arrays[DONE,].nonzero()[0]
         if not len(rows):
             after = self.show(arrays)
-            return Outcome(after, after, None)
+            return Outcome(after, after, self.layout.tree.nothing)
         self._pool.start_reset(rows.astype(np.int32))
         after, firsts = self.show(arrays), self.observations()
         masks, first = automatic_masks(self.layout.tree, after), self.show_firsts(rows, firsts)

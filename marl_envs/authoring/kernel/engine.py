@@ -125,7 +125,7 @@ class KernelEngine(Engine):
         self._call(STEP | AUTORESET, given, values + firsts)
         after = dict(zip(self._after, values, strict=True))
         masks = automatic_masks(self.layout.tree, after, step_mask)
-        self.current = after if masks is None else dict(zip(self._first, firsts, strict=True))
+        self.current = dict(zip(self._first, firsts, strict=True)) if masks else after
         return Outcome(after, self._copy, masks)
 
     def step_for_caller(
