@@ -1,6 +1,6 @@
 """Every use of a private name of torch, TorchRL or tensordict.
 
-`tests/test_internals.py` pins what is assumed here, and `pyproject.toml` holds the versions.
+`tests/core/test_internals.py` pins what is assumed here, and `pyproject.toml` holds the versions.
 """
 
 from __future__ import annotations

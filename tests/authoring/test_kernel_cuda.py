@@ -1,0 +1,230 @@
+"""The CUDA back end with no GPU: PTX for every world, and the kernels' logic on this machine."""
+
+import math
+import subprocess
+from importlib import metadata
+
+import numpy as np
+import pytest
+import torch
+from support.host_gpu import captured, host_gpu
+from support.small_kernel import line_marked, small
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import marl_envs
+from marl_envs import CallOrderError, ContractError, InputError
+from marl_envs.authoring.kernel.cuda import staging
+from marl_envs.testing import CountingEnv, compile_for_cuda
+from marl_envs.worlds import catalogue
+
+PTXAS = metadata.distribution("nvidia-cuda-nvcc-cu12").locate_file("nvidia/cuda_nvcc/bin/ptxas")
+WORLDS = [id for id in catalogue.ids() if id != "mpe/simple_spread_tensor"]
+
+
+def assemble(text, folder, arch="sm_90"):
+    (folder / "step.ptx").write_text(text)
+    command = [PTXAS, "-O1", f"-arch={arch}", "step.ptx", "-o", "step.cubin"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0 and not done.stderr, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("id", "options"),
+    [*((id, {}) for id in WORLDS), ("arena/skirmish", {"n_agents": 512})],
+    ids=str,
+)
+def test_every_world_assembles(id, options, tmp_path):
+    text = compile_for_cuda(marl_envs.make(id, debug=True, **options))
+    assert ".entry check" in text and "ld.shared" in text and "malloc" not in text
+    assemble(text, tmp_path)
+
+
+def all_of_math(row):
+    x, y, out = row.x[0], row.x[1], row.out
+    out[0] = math.sin(x) + math.cos(x) + math.tan(x) + math.asin(x) + math.acos(x) + math.atan(x)
+    out[1] = math.sinh(x) + math.cosh(x) + math.tanh(x) + math.asinh(x) + math.acosh(y)
+    out[2] = math.exp(x) + math.expm1(x) + math.log(y) + math.log1p(x) + math.log2(y)
+    out[3] = math.hypot(x, y) + math.atan2(x, y) + math.pow(x, y) + x**y + x**row.n + x % y + x // y
+    out[4] = math.erf(x) + math.erfc(x) + math.gamma(y) + math.lgamma(y) + math.atanh(x)
+    out[5] = math.floor(x) + math.ceil(x) + math.trunc(x) + round(x) + round(x, 2) + math.log10(y)
+    out[6] = math.copysign(x, y) + math.ldexp(x, row.n) + math.frexp(x)[0] + math.nextafter(x, y)
+    out[7] = math.degrees(x) + math.gcd(row.n, 6) + math.isnan(x) + math.sqrt(y) + math.exp2(x)
+    out[8] = np.exp(x) + np.arctan2(x, y) + np.cbrt(y) + np.sign(x) + np.rint(x) + np.fmod(x, y)
+    out[9] = row.random.normal() + out.sum() + out.argmax() + out.min() + out.mean()
+    out[1:] = out[:-1]
+    out[:] = out[::-1]
+
+
+@pytest.mark.parametrize(("dtype", "arch"), [(np.float64, "sm_120"), (np.float32, "sm_75")])
+def test_math_assembles(dtype, arch, tmp_path):
+    variables = {"x": np.array([0.5, 2], dtype), "n": 2, "out": np.zeros(10, dtype)}
+    env = small(all_of_math, variables=variables, debug=True)
+    assemble(compile_for_cuda(env, arch), tmp_path, arch)
+
+
+def adds_arrays(row):
+    row.x[:] = row.x + 1  # here
+
+
+def makes_an_array(x):
+    return np.zeros(2)  # here
+
+
+def calls_a_maker(row):
+    row.n = len(makes_an_array(row.x))
+
+
+def prints(row):
+    print(row.n)  # here
+
+
+def makes_a_list(row):
+    row.n = len([row.n] * row.n)  # here
+
+
+@pytest.mark.parametrize(
+    ("hook", "marked"),
+    [(adds_arrays,) * 2, (calls_a_maker, makes_an_array), (prints,) * 2, (makes_a_list,) * 2],
+)
+def test_what_cannot_run_there_is_refused_with_its_line(hook, marked):
+    with pytest.raises(ContractError, match=r"can't be compiled for CUDA(.|\n)*scratch=") as caught:
+        compile_for_cuda(small(hook, debug=True))
+    assert line_marked(marked) in str(caught.value)
+
+
+def test_bad_arguments_are_refused():
+    with pytest.raises(InputError, match="takes a KernelEnv"):
+        compile_for_cuda(CountingEnv())
+    for arch, message in ("hopper", "has the form"), ("sm_52", "sm_70 or later"):
+        with pytest.raises(InputError, match=message):
+            compile_for_cuda(small(debug=True), arch)
+    with pytest.raises(InputError, match="for the CPU or for CUDA"):
+        small(device="meta")
+    if not torch.cuda.is_available():
+        with pytest.raises(InputError, match="finds no GPU"):
+            marl_envs.make("mpe/simple_spread", device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("id", "rows", "options", "rows_a_block", "spills"),
+    [
+        ("mpe/simple_spread", 67, {}, 32, False),
+        ("games/connect_four", 33, {}, 32, False),
+        ("arena/skirmish", 9, {}, 4, False),
+        ("arena/skirmish", 5, {"n_agents": 512, "reinforce_at": 2, "respawn_delay": 1}, 4, True),
+    ],
+    ids=str,
+)
+def test_staged_rows_of_any_number_and_size_give_what_the_cpu_gives(
+    id, rows, options, rows_a_block, spills
+):
+    cpu = marl_envs.make(id, rows, seed=0, max_steps=9, **options)
+    with host_gpu():
+        gpu = marl_envs.make(id, rows, seed=0, max_steps=9, **options)
+    plan = staging.staging_of(gpu._lives.code.program)
+    assert (plan.rows, bool(plan.spilled)) == (rows_a_block, spills)
+    data = cpu.reset()
+    assert (gpu.reset() == data).all()
+    for _ in range(45):
+        data = cpu.rand_action(data).set("_step", torch.rand(rows) < 0.8)
+        ours = gpu.step_and_maybe_reset(data.clone())
+        step, data = cpu.step_and_maybe_reset(data)
+        assert (ours[0] == step).all() and (ours[1] == data).all()
+
+
+def risky(row):
+    row.n += 1
+    row.a.reward[:] = 1
+    if row.options.trap == 1:
+        row.x[row.n] = 1  # here
+    if row.options.trap == 2:
+        raise KeyError("no such move", row.n)
+
+
+def counts(row):
+    row.a.observation[:] = row.n
+
+
+def trapped(traps=()):
+    with host_gpu():
+        env = small(risky, counts, 70, options={"trap": 0})
+    values = torch.zeros(70, dtype=torch.long)
+    for row, trap in traps:
+        values[row] = trap
+    return env, env.rand_action(env.reset(options={"trap": values}))
+
+
+def notes(caught):
+    return "\n".join(caught.value.__notes__)
+
+
+def test_an_index_out_of_range_names_the_first_row_and_writes_nowhere():
+    env, data = trapped([(68, 1), (35, 1)])
+    env.step(data)
+    with pytest.raises(IndexError) as caught:
+        env.step(data)
+    assert "row 35 of Small" in notes(caught) and line_marked(risky) in notes(caught)
+    assert env.variables["x"].nonzero().tolist() == [[35, 1], [68, 1]]
+    with pytest.raises(CallOrderError):
+        env.step(data)
+    assert env.rollout(1)["next", "a", "observation"].eq(1).all()
+
+
+def test_a_raise_comes_home():
+    env, data = trapped([(69, 2)])
+    with pytest.raises(KeyError, match="no such move") as caught:
+        env.step_and_maybe_reset(data)
+    assert "row 69" in notes(caught)
+
+
+def test_a_bad_action_moves_no_row_and_the_env_goes_on():
+    env, data = trapped()
+    data["a", "action"][66, 1] = 3
+    with pytest.raises(InputError, match=r"from 0 to 2; got 3 at index \(66, 1\)"):
+        env.step_and_maybe_reset(data)
+    data["a", "action"][66, 1] = 0
+    assert env.step_and_maybe_reset(data)[1]["a", "observation"].eq(1).all()
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen.add(func.overloadpacket)
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_captured_step_replays_and_its_errors_wait(monkeypatch):
+    env, data = trapped()
+    with captured() as replay, Operations() as operations, monkeypatch.context() as patch:
+        for read in "tolist", "numpy", "item":
+            patch.setattr(torch.Tensor, read, None)
+        step, following = env.step_and_maybe_reset(data)
+    assert operations.seen == {torch.ops.aten.empty_like}
+    for count in 1, 2, 3:
+        replay()
+        assert following["a", "observation"].eq(count).all()
+        assert env.current_input()["a", "observation"].eq(count).all()
+        env.set_seed(count)
+    for action in 7, 0:  # Nothing moves after a bad action, even with good ones.
+        data["a", "action"][40, 0] = action
+        replay()
+        assert following["a", "observation"].eq(3).all() and not step["next", "a", "reward"].any()
+    with pytest.raises(InputError, match="Row 40 of Small was given an action outside"):
+        env.current_input()
+    env.reset_rows([0])
+    replay()
+    assert following["a", "observation"][:, 0, 0].tolist() == [1] + [4] * 69
+
+
+def test_after_a_raise_in_a_replay_no_row_moves():
+    env, data = trapped([(3, 1)])
+    with captured() as replay:
+        results = env.step_and_maybe_reset(data)
+    for _ in range(4):
+        replay()
+    assert results[1]["a", "observation"].max() == 2
+    with pytest.raises(IndexError):
+        env.state_dict()

@@ -1,0 +1,146 @@
+"""`check_env` passes sound envs, and names the fault in broken ones."""
+
+from functools import partial
+
+import pytest
+import torch
+import torchrl.envs
+from support import Walk
+from support.plain_env import Plain
+
+from marl_envs import AgentsAsBatch, ContractError, InputError, check_env, list_envs, make
+from marl_envs.cli.main import main
+from marl_envs.testing import CountingEnv
+
+
+class HiddenFromWrappers(Plain):
+    def maybe_reset(self, tensordict):
+        following = super().maybe_reset(tensordict)
+        return following.set(("agents", "observation"), following["agents", "observation"] * 2)
+
+
+class StaleLife(CountingEnv):
+    def on_spawn(self, group, mask):
+        pass
+
+
+class SloppyMask(Walk):
+    def on_reset(self, mask):
+        super().on_reset(torch.ones_like(mask))
+
+
+class ListState(CountingEnv):
+    def __init__(self):
+        super().__init__([5, 6, 7])
+        self.ticks = [0] * 3
+
+    def on_reset(self, mask):
+        super().on_reset(mask)
+        self.ticks = [0 if new else old for new, old in zip(mask, self.ticks, strict=True)]
+
+    def on_step(self, actions):
+        self.ticks = [count + 1 for count in self.ticks]
+        return super().on_step(actions)
+
+    def observe(self):
+        return {"agents": torch.tensor(self.ticks)[:, None]}
+
+
+FAULTS = {
+    "never resets": r"Rule 3 .*step 3",
+    "resets the wrong rows": r"Rule 3 .*step 3",
+    "resets every row": r"Rule [345] ",
+    "resets a neighbour too": r"Rule [34567] ",
+    "resets within the step": r"Rule 5 .*'observation'\) in row 0 at step 3 is the same",
+    "takes a filler step": r"Rule 5 .*row 0 at step 4 .*filler",
+    "leaks": r"Rule 3 .*\('agents', 'reward'\) in row 0 at step 1 .*full reset.*leaks",
+    "leaks in masked resets": r"Rule 3 .*\('agents', 'reward'\) in row 0 .*masked reset",
+    "has a bare done": r"Rule 6 .*'done' in row 0 at step 3 is not terminated \| truncated",
+    "leaves agents running": r"Rule 6 .*\('agents', 'done'\) in row 0 at step 3 is false",
+    "pays the dead": r"Rule 7 .*\('agents', 'reward'\) in row 0 at step 3 is not 0",
+    "forgets a death": r"Rule [67] .*\('agents', 'done'\) in row . at step 3",
+    "reuses its buffer": r"Rule 10 .*\('agents', 'observation'\) .*overwritten",
+    "writes to its input": r"Rule 10 .*\('agents', 'action'\)",
+    "ignores the seed": r"Rule 11 .*same seed",
+    "uses the global generator": r"Rule 11 .*global generators",
+    "shares state between instances": r"Rule 11 .*another instance",
+    "replays one start": r"Rule 11 .*repeats the first episode's",
+    "gives NaN": r"Specs: \('agents', 'reward'\) in row 2 at step 5 is NaN",
+    "has the wrong dtype": r"Specs: .*torch.float64",
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_broken_plain_env_fails(fault):
+    with pytest.raises(ContractError, match=FAULTS[fault]):
+        check_env(partial(Plain, fault))
+
+
+@pytest.mark.parametrize(
+    ("factory", "message"),
+    [
+        (HiddenFromWrappers, "Rule 8 .*as without TransformedEnv"),
+        (lambda: StaleLife([9, 8], 2, lifetimes=[2, 9], respawn=True), "Rule 7 .*old life's last"),
+        (ListState, "Rule 9 .*in row 0 at step 3 is 3, not 2"),
+        (lambda: SloppyMask(4), r"Rule 4 .*in row 1 at step 1"),
+    ],
+)
+def test_other_broken_envs_fail(factory, message):
+    with pytest.raises(ContractError, match=message):
+        check_env(factory)
+
+
+def test_a_sound_plain_env_passes_and_what_is_optional_is_reported():
+    state = torch.get_rng_state()
+    report = check_env(Plain)
+    assert report.untested.keys() == {"frozen rows", "new lives"}
+    assert "optional" in report.untested["frozen rows"] and len(report.passed) == 10
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [
+        lambda: AgentsAsBatch(CountingEnv([3, 5], 2, lifetimes=[2, 9])),
+        lambda: torchrl.envs.TransformedEnv(
+            torchrl.envs.PendulumEnv(), torchrl.envs.StepCounter(5)
+        ),
+    ],
+)
+def test_no_false_alarm(factory):
+    assert {"seeds", "last observations, no filler steps"} <= set(check_env(factory).passed)
+
+
+def test_an_env_that_never_ends_is_not_passed_on_endings():
+    report = check_env(lambda: CountingEnv(10**6), max_steps=5)
+    assert {
+        "complete flags",
+        "last observations, no filler steps",
+        "untouched rows",
+    } <= report.untested.keys()
+    with pytest.raises(InputError, match="takes a function"):
+        check_env(CountingEnv())
+
+
+@pytest.mark.parametrize("id", [id for id in list_envs() if id.startswith("vmas/")])
+def test_every_vmas_scenario_passes(id):
+    small = {
+        "vmas/sampling": {"n_gaussians": 1},
+        "vmas/pollock": {"n_agents": 2, "n_lines": 2, "n_boxes": 2},
+    }
+    report = check_env(lambda: make(id, 2, seed=0, max_steps=2, **small.get(id, {})), max_steps=3)
+    assert {
+        "seeds",
+        "snapshots",
+        "complete flags",
+        "serial, parallel and transformed runs agree",
+    } <= set(report.passed)
+
+
+def test_the_command(capsys):
+    assert main(["check", "vmas/simple", "--max-steps", "3"]) == 0
+    assert "passed    untouched rows" in capsys.readouterr().out
+    assert main(["check", "test_check_env:HiddenFromWrappers"]) == 1
+    assert main(["check", "test_check_env:Plan"]) == main(["check", "nowhere:x"]) == 2
+    lines = capsys.readouterr().err.splitlines()
+    assert len(lines) == 3 and "Rule 8" in lines[0] and "Did you mean 'Plain'" in lines[1]
