@@ -10,7 +10,7 @@ from pathlib import Path
 from marl_envs.core.errors import InputError, suggest
 
 # The scenarios whose full reset treats every row alike and on its own, and leaves all of a row's
-# state in tensors that start with the batch dimension. tests/adapters/test_vmas_resets.py shows it for each.
+# state in tensors that start with the batch dimension. The tests show it for each.
 # The others draw one value for the whole batch, or keep state elsewhere.
 RESET_IN_BATCHES = frozenset(
     """
