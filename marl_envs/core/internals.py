@@ -182,6 +182,7 @@ _BOOKKEEPING = (vars(torch.nn.Module()).keys() - MODULE_CONTENTS) | set(
     """
     _batch_size _cache _cache_in_keys _collector _container _device _inplace_update _input_spec
     _is_spec_locked _output_spec _parent _state_keys is_closed
+    _allow_done_after_reset _missing_tolerance _run_type_checks
     _boundary _built _held _lives _outer _tracker
     """.split()  # noqa: SIM905
 )

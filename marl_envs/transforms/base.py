@@ -79,7 +79,7 @@ class Transform(DeclaresState, torchrl.envs.Transform):
         return f"{type(self).__name__}()"
 
     # TorchRL's interface. It serves in TorchRL's own TransformedEnv, and in the `parent` through
-    # which a later TorchRL transform looks at the inner env it.
+    # which a later TorchRL transform looks at the env inside it.
 
     def transform_output_spec(self, output_spec: Composite) -> Composite:
         tracker = Tracker(self, self._parent_layout(output_spec))

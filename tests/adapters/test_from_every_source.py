@@ -43,8 +43,8 @@ SOURCES = {
     "players": (lambda: m.make("envpool/TicTacToe-v1", 3), STATE_IN_C),
     "tianshou": (lambda: m.from_tianshou(DummyVectorEnv(counts())), set()),
     "brax": (lambda: m.from_brax(training.wrap(Drift(), 4), num_envs=3), STATE_IN_C),
-    "isaaclab": (lambda: m.from_isaaclab(Direct()), SHARED_STREAM),
-    "isaaclab agents": (lambda: m.from_isaaclab(several()), SHARED_STREAM),
+    "isaaclab": (lambda: m.from_isaaclab(Direct()), SHARED_STREAM | STATE_IN_C),
+    "isaaclab agents": (lambda: m.from_isaaclab(several()), SHARED_STREAM | STATE_IN_C),
 }
 
 

@@ -31,6 +31,7 @@ from marl_envs import (
     register,
     transforms,
 )
+from marl_envs.snapshot.format import checksum
 from marl_envs.testing import CountingEnv
 
 SEEN = ("agents", "observation")
@@ -210,8 +211,10 @@ class Lookalike(Walk):
 
 
 def without_last_node(snapshot):
+    """With a checksum that fits, so that the load fails only in the last worker."""
     snapshot["layers"][0][-1]["graph"].pop()
-    return snapshot
+    del snapshot["checksum"]
+    return {**snapshot, "checksum": checksum(snapshot)}
 
 
 def started(env):
@@ -221,9 +224,9 @@ def started(env):
 
 REFUSED = {
     "empty": (lambda own: {}, "no marl_envs snapshot"),
-    "newer": (lambda own: {**own, "version": 2}, "format version 2"),
+    "newer": (lambda own: {**own, "version": 3}, "format version 3"),
     "incomplete": (lambda own: {k: x for k, x in own.items() if k != "layers"}, "has no 'layers'"),
-    "damaged in the last worker": (without_last_node, "damaged"),
+    "damaged in the last worker": (without_last_node, "damaged, or is of another env"),
     "more rows": (lambda own: started(Walk(6)), "number of rows is 6 there, and 4 here"),
     "other keys": (lambda own: started(CountingEnv([2] * 4)), "another env"),
     "another class": (lambda own: started(Lookalike(4)), "of a Lookalike, not a Walk"),

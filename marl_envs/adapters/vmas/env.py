@@ -32,6 +32,7 @@ from marl_envs.core.masks import Masks, complete_flags
 from marl_envs.core.seeding import Seeding, checked_seed, digest
 from marl_envs.core.state import Rows, State
 from marl_envs.env.base import Env, default_device
+from marl_envs.env.modes import outside_inference
 from marl_envs.env.render import Image, row_to_render
 from marl_envs.snapshot.row_arrays import find_arrays
 
@@ -54,6 +55,7 @@ def from_vmas(env: Any, *, group_map: Any = None, seed: int | None = None) -> En
     return VmasEnv(env, group_map, _seed_from_state(env) if seed is None else checked_seed(seed))
 
 
+@outside_inference
 def make_vmas(
     scenario: str,
     num_envs: int,

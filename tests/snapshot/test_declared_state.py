@@ -1,0 +1,259 @@
+"""Settings are compared and never loaded; declared and undeclared state survive what they must."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torchrl.envs
+from support import Walk, flat, run, same
+from torchrl.data import Categorical, Unbounded
+
+from marl_envs import (
+    ContractError,
+    Group,
+    InputError,
+    MultiAgentEnv,
+    SerialEnv,
+    TransformedEnv,
+    make,
+)
+from marl_envs import transforms as ours
+from marl_envs.snapshot import row_arrays
+from marl_envs.testing import CountingEnv
+
+pytestmark = pytest.mark.filterwarnings("ignore:Support of VecNormV2")
+SEEN = ("a", "observation")
+WALKERS = [("walkers", "observation")]
+
+
+class Tally(MultiAgentEnv):
+    """Three agents. `pulls` counts calls for each agent, whatever the row."""
+
+    def __init__(self, rows=3, gain=1.0, declared=True):
+        super().__init__({"a": Group(3, Unbounded(3), Categorical(2))}, rows, seed=0)
+        self.gain, self.log, self.pulls = gain, [], torch.zeros(3)
+        self.body = torch.zeros(rows, 3, 2)
+        self.x, self.alias = self.body[..., 0], self.body
+        self.grid = np.zeros((rows, 2, 3), np.float32)
+        self.top = self.grid[:, 0]
+        if declared:
+            self.declare_state(per_row="body", shared="pulls", settings="gain", ignored="log")
+
+    def on_reset(self, mask):
+        self.body[mask] = 0
+        self.grid[mask.numpy()] = 0
+
+    def on_step(self, actions):
+        self.x += self.gain
+        self.top += 2
+        self.pulls += 1
+        self.log.append("step")
+        return {"a": {"reward": 0.0}}
+
+    def observe(self):
+        grid = torch.from_numpy(self.grid[:, 0])
+        return {"a": torch.stack([self.body[..., 0], self.alias[..., 0], grid], -1)}
+
+
+def test_a_shared_table_is_not_frozen_by_row_when_its_length_is_the_batch_size():
+    for declared, expected in (True, [1, 1, 1]), (False, [1, 0, 0]):
+        env = Tally(declared=declared)
+        env.step_rows(env.rand_action(env.reset()), [0])
+        assert env.pulls.tolist() == expected
+
+
+@pytest.mark.parametrize("declared", [True, False])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_views_and_aliases_survive_frozen_rows_and_snapshots(declared, workers):
+    env = Tally(4, declared=declared)
+    data = env.rand_action(env.reset())
+    for rows in [0], [0, 1], [0, 1, 2]:
+        env.step_rows(data, rows)
+    other = SerialEnv(2, lambda: Tally(2, declared=declared)) if workers else Tally(4, 1, declared)
+    other.load_state_dict(env.state_dict())
+    for own in env, other:
+        seen = own.rand_step(own.current_input())["next"][SEEN].reshape(4, 3, 3)[:, 1]
+        assert seen.tolist() == [[n, n, 2 * n] for n in (4, 3, 2, 1)]
+
+
+def test_undeclared_state_is_looked_for_once_and_again_only_when_it_changes(monkeypatch):
+    walks, walk = [], row_arrays.walk
+    monkeypatch.setattr(row_arrays, "walk", lambda *args: walks.append(1) or walk(*args))
+    env = Tally(4)
+    data = env.rand_action(env.reset())
+    for _ in range(4):
+        env.step_rows(data, [0])
+    assert len(walks) == 1
+    env.late = torch.zeros(4)
+    env.on_step = lambda actions: (env.late.add_(1), Tally.on_step(env, actions))[1]
+    env.step_rows(data, [2])
+    assert env.late.tolist() == [0, 0, 1, 0]
+
+
+def test_what_is_ignored_is_neither_saved_nor_loaded():
+    env, other = Tally(), Tally()
+    run(env, 2)
+    env.log.append(iter([]))
+    other.load_state_dict(env.state_dict())
+    assert other.log == [] and other.pulls.tolist() == [2, 2, 2]
+
+
+def test_wrong_declarations_say_what_is_wrong():
+    env = Tally(4)
+    with pytest.raises(InputError, match="has no 'pull'"):
+        env.declare_state(shared=["pull"])
+    with pytest.raises(InputError, match="as per_row and as shared"):
+        env.declare_state(per_row=["x"], shared=["x"])
+    env.declare_state(per_row=["pulls"])
+    with pytest.raises(ContractError, match=r"pulls is declared as per_row.*\(4,\)"):
+        env.step_rows(env.rand_action(env.reset()), [0])
+
+
+def walking(transform):
+    return TransformedEnv(Walk(3), transform)
+
+
+UNLIKE = {
+    "gain": lambda x: Tally(gain=x),
+    "gamma": lambda x: walking(ours.NormalizeReward(gamma=x)),
+    "clip": lambda x: walking(ours.NormalizeObservation(clip=x)),
+    "share": lambda x: walking(ours.TeamReward(x)),
+    "per": lambda x: walking(ours.RewardSum(per="life" if x == 0.5 else "episode")),
+    "decay": lambda x: walking(torchrl.envs.VecNormV2(WALKERS, decay=x)),
+    "local_ratio": lambda x: make("mpe/simple_spread", 2, local_ratio=x),
+    "package_mass": lambda x: make("vmas/balance", 2, package_mass=x),
+    "g": lambda x: make("gymnasium/Pendulum-v1", 2, g=x),
+}
+
+
+@pytest.mark.parametrize("setting", UNLIKE)
+def test_other_settings_are_refused_by_name_and_nothing_changes(setting):
+    saver, env, twin = (UNLIKE[setting](x) for x in (0.5, 0.75, 0.75))
+    run(saver, 2)
+    run(env, 1)
+    twin.load_state_dict(env.state_dict())
+    with pytest.raises(InputError, match=rf"\b{setting}\b.* there"):
+        env.load_state_dict(saver.state_dict())
+    data = env.rand_action(env.current_input())
+    assert same(env.step(data.clone()), twin.step(data))
+
+
+@pytest.mark.parametrize(
+    "normaliser",
+    [ours.NormalizeObservation, lambda: torchrl.envs.VecNormV2(WALKERS, reduce_batch_dims=True)],
+)
+def test_an_evaluation_env_stays_frozen_and_a_training_env_goes_on_learning(normaliser):
+    training, evaluation = walking(normaliser()), walking(normaliser())
+    run(training, 3)
+    evaluation.transform.freeze()
+    evaluation.load_state_dict(training.state_dict())
+    assert evaluation.transform.frozen
+    assert same(evaluation.current_input(), training.current_input())
+    training.load_state_dict(evaluation.state_dict())
+    assert not training.transform.frozen
+
+
+def test_an_attribute_that_the_snapshot_lacks_is_kept():
+    old, new = Tally(), Tally()
+    new.added = 7
+    new.load_state_dict(old.state_dict())
+    assert new.added == 7
+
+
+@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
+def test_no_flipped_bit_loads_as_other_data(tmp_path):
+    env, path = walking(ours.NormalizeObservation()), tmp_path / "run.pt"
+    run(env, 3)
+    env.save_snapshot(path)
+    whole, expected, refused = path.read_bytes(), env.state_dict()["checksum"], 0
+    for bit in np.random.default_rng(0).integers(8 * len(whole), size=60):
+        damaged = bytearray(whole)
+        damaged[bit // 8] ^= 1 << bit % 8
+        path.write_bytes(damaged)
+        try:
+            env.load_snapshot(path)
+        except InputError:
+            refused += 1
+        assert env.state_dict()["checksum"] == expected
+    assert refused > 10  # The others fell on the archive's padding.
+
+
+def test_a_snapshot_of_any_step_loads_on_any_number_of_workers():
+    lengths = [2, 9, 1, 3, 5, 4]
+
+    def cut(count):
+        parts = np.reshape(lengths, (count, -1)).tolist()
+        return SerialEnv(count, CountingEnv, [{"lengths": part} for part in parts])
+
+    env, others = cut(3), [cut(1), cut(2), cut(6)]
+    data = env.reset()
+    for steps in range(1, 8):
+        data = env.step_and_maybe_reset(env.rand_action(data))[1]
+        for other in others:
+            other.load_state_dict(env.state_dict())
+            after = other.rand_step(other.current_input())["next"]
+            assert flat(after, "agents", "observation") == [steps % n + 1 for n in lengths]
+
+
+def test_format_2_has_none_of_our_private_names():
+    parts = [ours.FrameStack(2), ours.NormalizeReward(), ours.LifeId(), ours.RewardSum()]
+    for id in "mpe/simple_tag", "gymnasium/CartPole-v1", "vmas/navigation":
+        env = TransformedEnv(make(id, 2), [part.clone() for part in parts])
+        run(env, 2)
+        nodes = [x for layer in env.state_dict()["layers"] for x in layer[0]["graph"]]
+        assert not [x["class"] for x in nodes if x.get("module", "").startswith("marl_envs")]
+        owned = [x for x in nodes if x["kind"] == "object" and "module" not in x]
+        names = {name for node in owned for name, _ in node["items"]}
+        assert owned and {x for x in names if x[0] == "_"} <= {
+            "_buffers",
+            "_modules",
+            "_parameters",
+        }
+
+
+def test_a_full_disk_leaves_the_old_file_and_no_litter(tmp_path, monkeypatch):
+    env, path = Walk(2), tmp_path / "run.pt"
+    env.save_snapshot(path)
+    old = path.read_bytes()
+    env.reset()
+
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        env.save_snapshot(path)
+    assert path.read_bytes() == old and list(tmp_path.iterdir()) == [path]
+
+
+def test_the_litter_of_a_killed_save_goes_with_the_next(tmp_path):
+    env, path = Walk(2), tmp_path / "run.pt"
+    env.save_snapshot(path)
+    old = path.read_bytes()
+    code = (
+        "import os, sys; from marl_envs.testing import CountingEnv\n"
+        "os.fsync = lambda _: os.kill(os.getpid(), 9)\n"
+        "CountingEnv(3).save_snapshot(sys.argv[1])"
+    )
+    killed = subprocess.run([sys.executable, "-c", code, path], check=False, timeout=180)
+    assert killed.returncode == -signal.SIGKILL
+    assert path.read_bytes() == old and len(list(tmp_path.iterdir())) == 2
+    env.save_snapshot(path)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+class HandsOn(Walk):
+    def state_dict(self, *args, **kwargs):
+        return super().state_dict(*args, **kwargs)
+
+
+def test_an_env_creator_tells_no_snapshot_from_a_subclass_and_leaves_later_calls_alone():
+    creator = torchrl.envs.EnvCreator(lambda: HandsOn(2))
+    env = creator()
+    assert not torch.equal(env.reset()["state"], creator().reset()["state"])
+    assert env.state_dict()["format"] == "marl_envs.snapshot"
