@@ -9,7 +9,7 @@ import torchrl.envs
 from support import TwoAgentEnv, Walk, same
 
 import marl_envs
-from marl_envs import AgentsAsBatch, SerialEnv, TransformedEnv, make, transforms
+from marl_envs import PaddedAgents, SerialEnv, TransformedEnv, make, transforms
 from marl_envs.testing import CountingEnv
 
 
@@ -22,7 +22,7 @@ ENVS = {
     "tensors": lambda: InPlace(3, max_steps=3),
     "kernel": lambda: make("mpe/simple_spread", 3, max_steps=3),
     "batch": lambda: SerialEnv(2, lambda: TwoAgentEnv(3)),
-    "view": lambda: AgentsAsBatch(CountingEnv([2, 3, 4], 2, lifetimes=[2, 9])),
+    "view": lambda: PaddedAgents(CountingEnv([2, 3, 4], 2, lifetimes=[2, 9])),
     "transforms": lambda: TransformedEnv(
         SerialEnv(2, lambda: InPlace(2, max_steps=3)),
         [transforms.NormalizeObservation(), transforms.FrameStack(2), torchrl.envs.RewardSum()],
