@@ -376,7 +376,7 @@ def test_transforms_that_would_be_wrong_are_refused(transform, message):
 def test_torchrls_wrapper_does_not_skip_its_transforms(name):
     env = torchrl.envs.TransformedEnv(counting(SerialEnv, [2, 3]), torchrl.envs.InitTracker())
     with pytest.raises(InputError, match="skip its transforms"):
-        getattr(env, name)
+        getattr(env, name)()
 
 
 def test_normalisers_count_each_step_once(closing):
