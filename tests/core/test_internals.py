@@ -66,6 +66,7 @@ def test_private_names_of_other_packages_stay_in_one_module():
         for path, node in nodes
         if isinstance(node, ast.Attribute) and node.attr in theirs - ours
     ]
-    # EnvPool's pools have methods of the same names as two of TensorDict's.
-    uses = [use for use in uses if use not in (("pool.py", "_send"), ("pool.py", "_recv"))]
+    # EnvPool's pools and Numba's results have methods of the same names as TensorDict's.
+    namesakes = ("pool.py", "_send"), ("pool.py", "_recv"), ("cpu_loop.py", "_reduce")
+    uses = [use for use in uses if use not in namesakes]
     assert {name for name, _ in uses} == {"internals.py"}, uses
