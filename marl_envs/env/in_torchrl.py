@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from tensordict import TensorDictBase
-from torchrl.envs import Compose, EnvBase, TransformedEnv
+from torchrl.envs import EnvBase, TransformedEnv
 
 from marl_envs.core import internals
 from marl_envs.core.errors import InputError
@@ -43,16 +43,13 @@ def holds_only_buffers(env: EnvBase, state: Any) -> bool:
 def note_wrapper(outer: Any, env: EnvBase) -> None:
     """Called when `env` becomes a submodule of `outer`, which is none of our envs."""
     if isinstance(outer, TransformedEnv):
-        vars(env)["_outer"] = _Outer(outer)
+        vars(env).setdefault("_outer", _Outer()).add(outer)
         lacking = (name for name in _NOT_FORWARDED if not hasattr(type(outer), name))
         vars(outer).update({name: partial(_refuse, name) for name in lacking})
 
 
-class _Outer:
-    """A weak reference that a copy of the env goes without."""
-
-    def __init__(self, wrapper: Any = None) -> None:
-        self.get = (lambda: None) if wrapper is None else weakref.ref(wrapper)
+class _Outer(weakref.WeakSet[Any]):
+    """The wrappers around an env, a transform's `parent` among them. A copy goes without them."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Outer, ()
@@ -80,11 +77,10 @@ def pass_endings_down(layout: Layout, after: TensorDictBase) -> None:
 
 def check_wrapper(env: EnvBase, layout: Layout) -> None:
     """Warn once about an outer step limit: only some calls let us pass it down."""
-    outer = vars(env).pop("_outer", None)
-    wrapper = outer and outer.get()
-    if wrapper is None or not layout.tree.below or env.collector:
+    wrappers = vars(env).pop("_outer", None)
+    if not wrappers or not layout.tree.below or env.collector:
         return
-    parts = wrapper.transform if isinstance(wrapper.transform, Compose) else [wrapper.transform]
+    parts = (part for wrapper in wrappers for part in wrapper.transform.modules())
     if any(getattr(part, "max_steps", None) for part in parts):
         warnings.warn(
             "TorchRL's TransformedEnv sets a step limit on a marl_envs env. The agents' flags show "
