@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from marl_envs.authoring.kernel.env import KernelEnv
     from marl_envs.batching.envs import ParallelEnv, SerialEnv
     from marl_envs.batching.ray.env import RayEnv
+    from marl_envs.collection.collector import Collector
     from marl_envs.core.errors import CallOrderError, ContractError, InputError, WorkerError
+    from marl_envs.env.base import Env
     from marl_envs.episodes.collect import collect_episodes, iter_episodes
     from marl_envs.episodes.distinct_ids import DistinctIds
     from marl_envs.episodes.evaluate import evaluate
@@ -40,11 +42,14 @@ if TYPE_CHECKING:
     from marl_envs.views.padded_agents import PaddedAgents
     from marl_envs.viz.timeline import draw_timeline
 
+__version__ = "0.2.0"
 __all__ = [
     "AgentsAsBatch",
     "CallOrderError",
+    "Collector",
     "ContractError",
     "DistinctIds",
+    "Env",
     "Evaluation",
     "FlatBatch",
     "Group",
@@ -100,6 +105,8 @@ _MODULES = {
     "views.padded_agents": ["PaddedAgents"],
     "batching.ray.env": ["RayEnv"],
     "views.flat_batch": ["FlatBatch"],
+    "collection.collector": ["Collector"],
+    "env.base": ["Env"],
     "episodes.collect": ["collect_episodes", "iter_episodes"],
     "episodes.distinct_ids": ["DistinctIds"],
     "episodes.evaluate": ["evaluate"],

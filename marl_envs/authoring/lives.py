@@ -49,6 +49,8 @@ class Hooks(Protocol):
 
 
 class LivesEngine(Engine):
+    resets_apart = True
+
     def __init__(
         self,
         hooks: Hooks,

@@ -53,6 +53,7 @@ class Engine(NotState, ABC):
     layout: Layout
     current: TimeStep  # the latest time step; empty until the first reset, and after a failure
     workers: Workers | None = None  # if there is a batch at or below this layer that has `send`
+    resets_apart = False  # `step_and_reset` is no more than a step and then a reset
 
     @abstractmethod
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:

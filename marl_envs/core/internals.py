@@ -50,6 +50,10 @@ def set_unchecked(data: TensorDictBase, name: str, value: TensorDictBase) -> Non
         data.set(name, value)
 
 
+def assert_later(condition: torch.Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
 def clone_all(values: tuple[Any, ...]) -> list[Any]:
     try:
         return list(torch._foreach_clone(values))

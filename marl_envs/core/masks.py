@@ -13,6 +13,7 @@ from operator import and_, or_
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from marl_envs.core import rules
 from marl_envs.core.keys import (
@@ -211,9 +212,14 @@ class Masks:
         return Masks(self.tree, given)
 
 
+def can_look(value: Tensor) -> bool:
+    """Whether its values can be read for nothing: on the CPU, and in no compiled graph."""
+    return value.is_cpu and not is_dynamo_compiling()
+
+
 def may_be_set(mask: Tensor) -> bool:
-    """False if `mask` is known to be all false. Off the CPU, looking would cost a sync."""
-    return not mask.is_cpu or bool(np.count_nonzero(mask.numpy()))
+    """False if `mask` is known to be all false."""
+    return not can_look(mask) or bool(np.count_nonzero(mask.numpy()))
 
 
 def masks_of(tree: DoneTree, given: dict[Key, Tensor]) -> Masks:
@@ -282,7 +288,7 @@ def still_ended(masks: Masks, time_step: TimeStep) -> bool:
     ended = [
         (masks.given[x.path], time_step[x.done]) for x in masks.tree.tops if x.path in masks.given
     ]
-    return not any(mask.is_cpu and and_not(mask, done).any() for mask, done in ended)
+    return not any(can_look(mask) and and_not(mask, done).any() for mask, done in ended)
 
 
 def ended_rows(tree: DoneTree, time_step: TimeStep) -> Tensor:
@@ -394,7 +400,7 @@ def passed_down(tree: DoneTree, time_step: TimeStep) -> TimeStep:
 def pick(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     """`torch.where` that also takes non-tensor data."""
     if isinstance(other, Tensor):
-        if other.numel() >= _MANY and other.numel() >= 8 * mask.numel() and other.is_cpu:
+        if other.numel() >= _MANY and other.numel() >= 8 * mask.numel() and can_look(other):
             lead = next(n for n in range(mask.ndim + 1) if mask.shape[n:].numel() == 1)
             alike = (chosen.shape, chosen.dtype, mask.ndim) == (
                 other.shape,

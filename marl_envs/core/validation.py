@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -154,8 +156,19 @@ class ActionChecker:
             raise _first_refusal(doubtful)
         return inputs, bool(is_set)
 
-    def _read(
+    def read_later(
         self, given: TimeStep, current: TimeStep, step_mask: Tensor | None
+    ) -> tuple[TimeStep, Tensor]:
+        """`read` with no sync: inputs that are valid, and whether the given ones were not."""
+        inputs, doubtful = self._read(given, current, step_mask, always_valid=True)
+        return inputs, reduce(or_, [bad.any() for _, _, bad in doubtful])
+
+    def _read(
+        self,
+        given: TimeStep,
+        current: TimeStep,
+        step_mask: Tensor | None,
+        always_valid: bool = False,
     ) -> tuple[TimeStep, list[_Doubt]]:
         layout = self._layout
         inputs = self._other_inputs(given) if layout.foreign or layout.states else {}
@@ -168,17 +181,16 @@ class ActionChecker:
                 inputs[key] = given[key]
                 continue
             action = conform(given[key], key, rule.form, InputError)
-            if rule.has_quick_check and rule.passes_quick_check(action):
+            if rule.has_quick_check and not always_valid and rule.passes_quick_check(action):
                 inputs[key] = action
                 continue
             bad = rule.faults(action)
             counts = counted_actions(layout, key, current, step_mask)
-            if counts is None:
-                inputs[key] = action
-            else:
+            inputs[key] = action
+            if always_valid or counts is not None:
                 whole = bad.any(-1, keepdim=True) if rule.one_hot else bad
-                inputs[key], bad = torch.where(whole, rule.idle, action), bad & counts
-            doubtful.append((rule, action, bad))
+                inputs[key] = torch.where(whole, rule.idle, action)
+            doubtful.append((rule, action, bad if counts is None else bad & counts))
         return inputs, doubtful
 
     def _other_inputs(self, given: TimeStep) -> TimeStep:

@@ -79,7 +79,8 @@ class Wrapper(Engine):
         return self.current
 
     def step_and_reset(self, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
-        if not self.forwards:
+        # So that one reset serves the inner engine's endings and this wrapper's.
+        if not self.forwards or self.resets_apart:
             return super().step_and_reset(inputs, step_mask)
         inputs, stepping = self.inner_inputs(inputs, step_mask)
         outcome = self.inner.step_and_reset(inputs, stepping)

@@ -70,7 +70,6 @@ class Env(internals.EnvHooks):
         internals.set_unchecked(data, NEXT, boundary.step(data))
         return data
 
-    @outside_inference
     def step_and_maybe_reset(
         self, tensordict: TensorDictBase
     ) -> tuple[TensorDictBase, TensorDictBase]:
@@ -239,6 +238,10 @@ class Env(internals.EnvHooks):
     def __repr__(self) -> str:
         return "\n  ".join([self._title(), *summary.describe(self._boundary.layout)])
 
+    def _is_stock(self, method: str) -> bool:
+        """Whether a public method is this class's own, so that its TensorDicts can be skipped."""
+        return getattr(getattr(self, method), "__func__", None) is _STOCK[method]
+
     def _title(self) -> str:
         return type(self).__name__
 
@@ -266,6 +269,10 @@ class Env(internals.EnvHooks):
         self._boundary.note_outer_ending(transition[NEXT])
         in_torchrl.pass_endings_down(self._boundary.layout, transition[NEXT])
         return transition, next_input
+
+
+# Taken now, so that a method which is replaced on the class later counts as overridden too.
+_STOCK = {name: vars(Env)[name] for name in ("step", "reset", "step_and_maybe_reset")}
 
 
 def _note_wrapper(outer: torch.nn.Module, name: str, inner: torch.nn.Module | None) -> None:

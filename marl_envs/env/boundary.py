@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from marl_envs.core.engine import Engine, Outcome, ResetArgs, with_frozen_rows
 from marl_envs.core.errors import CallOrderError, InputError, WorkerError
-from marl_envs.core.internals import set_unchecked
+from marl_envs.core.internals import assert_later, set_unchecked
 from marl_envs.core.keys import NEXT, RESET, Key, TimeStep, nested_key
 from marl_envs.core.masks import (
     Masks,
@@ -32,6 +33,7 @@ from marl_envs.env.inputs import read_mask, read_options, take_reset_masks, take
 from marl_envs.env.modes import outside_inference
 from marl_envs.env.packing import Packer, cloner
 from marl_envs.env.recovery import Interrupted, mended_by
+from marl_envs.env.storage import Destination
 
 Result = TypeVar("Result")
 
@@ -61,6 +63,7 @@ class Boundary(NotState):
         self.workers = engine.workers or Workers(1)
         self.mailbox: Any = None  # for `send` and `recv`, from their first use
         self.closed = self.failed = False
+        self.fault: Tensor | None = None  # if set, a bad action only makes this true
         self._why_not = _NOT_RESET
         self._interrupted: Interrupted | None = None
         self._clone = cloner(spec.shape for spec in layout.outputs.values())
@@ -103,6 +106,12 @@ class Boundary(NotState):
         inputs, stepping = self.read_inputs(given, current, step_mask)
         return self.after(self._step_and_spawn(inputs, stepping, current), given)
 
+    @outside_inference
+    def step_into(self, data: TensorDictBase, out: Destination) -> None:
+        current, given, step_mask = self._read_step(data)
+        after = self._step_and_spawn(*self.read_inputs(given, current, step_mask), current)
+        out.write({**after, **passed_down(self.layout.tree, after)})
+
     def step_in_wrapper(self, data: TensorDictBase) -> TensorDictBase:
         """`step` beneath TorchRL's transforms, which may end rows, or step again with one input."""
         layout, tree = self.layout, self.layout.tree
@@ -141,6 +150,9 @@ class Boundary(NotState):
         )
         return ended if may_be_set(ended) else None
 
+    def some_ended(self, current: TimeStep) -> bool:
+        return any(may_be_set(current[top.done]) for top in self.layout.tree.tops)
+
     def read_inputs(
         self, given: TimeStep, current: TimeStep, step_mask: Tensor | None
     ) -> tuple[TimeStep, Tensor | None]:
@@ -161,15 +173,21 @@ class Boundary(NotState):
         masks = automatic_masks(self.layout.tree, after, step_mask)
         return Outcome(after, engine.reset(masks) if masks else after, masks)
 
-    def step_and_reset(self, data: TensorDictBase) -> TensorDictBase:
-        """Add "next" to `data`, and return the next input."""
+    @outside_inference
+    def step_and_reset(
+        self, data: TensorDictBase, out: Destination | None = None
+    ) -> TensorDictBase:
+        """Add "next" to `data`, or write it to `out`, and return the next input."""
         current, given, step_mask = self._read_step(data)
         inputs, stepping = self.read_inputs(given, current, step_mask)
         after, first, masks = self.run(self.step_then_reset, inputs, stepping, step_mask)
         # Most steps have no ending to pass down, and most endings are gone after the reset.
         lasting = stepping is not None or self.layout.tree.has_middle
-        ended = masks.ends_episodes()
-        set_unchecked(data, NEXT, self.after(after, given, lasting or ended))
+        may_be_done = lasting or masks.ends_episodes()
+        if out is None:
+            set_unchecked(data, NEXT, self.after(after, given, may_be_done))
+        else:
+            out.write({**after, **passed_down(self.layout.tree, after)} if may_be_done else after)
         return self.next_input(first, given, may_be_done=lasting)
 
     def reset(self, data: TensorDictBase | None, keep: bool, **kwargs: Any) -> TensorDictBase:
@@ -268,6 +286,8 @@ class Boundary(NotState):
     def _without_ended(
         self, given: TimeStep, current: TimeStep, step_mask: Tensor | None, ended: Tensor | None
     ) -> tuple[TimeStep, Tensor | None]:
+        if self.fault is not None or is_dynamo_compiling():
+            return self._unchecked(given, current, step_mask, ended), step_mask
         if ended is None:
             return self.actions.read(given, current, step_mask), step_mask
         stepping = without_rows(step_mask, ended)
@@ -277,6 +297,19 @@ class Boundary(NotState):
         else:
             inputs, some_wait = self.actions.read_and_look(given, current, stepping, waiting)
         return inputs, stepping if some_wait else step_mask
+
+    def _unchecked(
+        self, given: TimeStep, current: TimeStep, step_mask: Tensor | None, ended: Tensor | None
+    ) -> TimeStep:
+        """In a graph nothing can be read, so the engine gets valid actions, and the error waits."""
+        inputs, fault = self.actions.read_later(given, current, step_mask)
+        if self.fault is not None:
+            self.fault |= fault
+            return inputs
+        assert_later(~fault, "An action lies outside its spec. Step uncompiled to see which.")
+        if ended is not None:
+            assert_later(~ended.any(), "A compiled step needs ended rows reset: use maybe_reset.")
+        return inputs
 
     def _step_and_spawn(self, inputs: TimeStep, stepping: Tensor | None, due: TimeStep) -> TimeStep:
         """A caller that never resets agents gets the lives that were `due` one step late."""

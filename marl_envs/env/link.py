@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 from torch import Tensor
 from torchrl.envs import EnvBase
@@ -18,15 +16,12 @@ from marl_envs.env.base import Env
 from marl_envs.env.from_torchrl import ForeignEngine
 from marl_envs.snapshot.layers import Span
 
-# Taken now, so that a method which is replaced on the class later counts as overridden too.
-_STOCK = {name: vars(Env)[name] for name in ("step", "reset", "step_and_maybe_reset")}
-
 
 def engine_of(env: EnvBase) -> Engine:
-    return _Link(env) if isinstance(env, Env) else ForeignEngine(env)
+    return Link(env) if isinstance(env, Env) else ForeignEngine(env)
 
 
-class _Link(Engine):
+class Link(Engine):
     """Calls one of our envs. Frames skip the TensorDict unless the public method is overridden."""
 
     def __init__(self, env: Env) -> None:
@@ -34,6 +29,10 @@ class _Link(Engine):
         self.layout = env._boundary.layout
         self.current = {}
         self.workers = env._boundary.engine.workers
+
+    @property
+    def resets_apart(self) -> bool:  # type: ignore[override]
+        return self.env._is_stock("step_and_maybe_reset") and self.env._boundary.engine.resets_apart
 
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
         self.current = self._engine_for("reset").reset(masks, args)
@@ -93,8 +92,7 @@ class _Link(Engine):
     def _engine_for(self, method: str) -> Engine:
         boundary = self.env._boundary
         boundary.require_open()
-        bound: Callable[..., Any] = getattr(self.env, method)
-        if getattr(bound, "__func__", None) is _STOCK[method]:
+        if self.env._is_stock(method):
             return boundary.engine
         self._public.current = self.current
         return self._public

@@ -7,6 +7,7 @@ from functools import wraps
 from typing import ParamSpec, TypeVar
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -15,7 +16,7 @@ Result = TypeVar("Result")
 def outside_inference(call: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     @wraps(call)
     def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if not torch.is_inference_mode_enabled():
+        if is_dynamo_compiling() or not torch.is_inference_mode_enabled():
             return call(*args, **kwargs)
         with torch.inference_mode(False), torch.no_grad():
             return call(*args, **kwargs)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Sized
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,13 +12,13 @@ from torchrl.envs import EnvBase
 
 from marl_envs.core import internals, rules
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import NEXT, STEP, nested_key, whole_number
+from marl_envs.core.keys import NEXT, nested_key, whole_number
 from marl_envs.core.masks import ended_rows, spawn_masks
 from marl_envs.env.boundary import Boundary
 from marl_envs.env.in_torchrl import pass_endings_down
+from marl_envs.env.loop import Loop, Policy
 from marl_envs.env.storage import Storage
 
-Policy = Callable[[TensorDictBase], TensorDictBase]
 Callback = Callable[[EnvBase, TensorDictBase], Any]
 
 
@@ -61,19 +62,18 @@ def run(
         env.reset(tensordict, set_state=set_state) if auto_reset else env.maybe_reset(tensordict)
     )
 
+    loop, contiguous = Loop(env, policy, first), return_contiguous is None or return_contiguous
     if break_when_all_done or break_when_any_done is None or break_when_any_done:
         # The length is known only at the end, and max_steps may be far beyond it.
-        steps: Iterable[TensorDictBase]
-        steps = _until_done(
-            env, boundary, first, policy, length, bool(break_when_all_done), device, callback
-        )
-        length = len(steps)
+        steps = _until_done(loop, boundary, length, bool(break_when_all_done), device, callback)
+        storage = Storage(len(steps), contiguous, out)
+        for step in steps:
+            storage.add(step)
+        data = storage.stacked()
     else:
-        steps = _nonstop(env, first, policy, length, device, callback)
-    storage = Storage(length, return_contiguous is None or return_contiguous, out)
-    for step in steps:
-        storage.add(step)
-    data = storage.stacked()
+        after_step = callback and partial(callback, env)
+        storage = Storage(length, contiguous, out)
+        data = loop.record(storage, length, resets_last=False, after_step=after_step, device=device)
     if set_truncated:
         _truncate_last_step(boundary, data)
     data.refine_names(..., "time")
@@ -90,60 +90,31 @@ def _on_its_device(policy: torch.nn.Module, home: torch.device) -> Policy:
     return act
 
 
-def _act(policy: Policy, data: TensorDictBase) -> TensorDictBase:
-    result = policy(data)
-    return data if result is data else data.update(result)
-
-
-def _nonstop(
-    env: EnvBase,
-    data: TensorDictBase,
-    policy: Policy,
-    max_steps: int,
-    storing_device: torch.device | None,
-    callback: Callback | None,
-) -> Iterator[TensorDictBase]:
-    for _ in range(max_steps - 1):
-        step, data = env.step_and_maybe_reset(_act(policy, data))
-        stored = step.to(storing_device) if storing_device else step
-        if callback is not None:
-            callback(env, step)
-        yield stored
-    step = env.step(_act(policy, data))  # No reset follows the last step.
-    yield step.to(storing_device) if storing_device else step
-
-
 def _until_done(
-    env: EnvBase,
+    loop: Loop,
     boundary: Boundary,
-    data: TensorDictBase,
-    policy: Policy,
     max_steps: int,
     break_when_all_done: bool,
     storing_device: torch.device | None,
     callback: Callback | None,
 ) -> list[TensorDictBase]:
     """Step until one row has ended, or until all have, while the finished ones wait."""
-    layout = boundary.layout
+    layout, steps = boundary.layout, []
     running = torch.ones(layout.tree.row_shape, dtype=torch.bool, device=layout.device)
-    steps = []
+    step_mask, loop.data = None, loop.data.copy()
     for count in range(1, max_steps + 1):
-        data = _act(policy, data.copy()).to(layout.device)
-        if break_when_all_done:
-            data.set(STEP, running)
-        data = env.step(data).exclude(STEP)
-        data, next_input = env._after_outer_step(data, env.step_mdp(data))
+        data = boundary.packer.pack({key: x.clone() for key, x in loop.step(step_mask).items()})
         if break_when_all_done:
             data.set("mask", running.squeeze(-1))
         steps.append(data.to(storing_device) if storing_device else data)
         current = boundary.engine.current
         running = rules.takes_step(running, ended_rows(layout.tree, current))
-        if count == max_steps or not (running.any() if break_when_all_done else running.all()):
+        step_mask = None if running.all() else running
+        if count == max_steps or not (running.any() if break_when_all_done else step_mask is None):
             break
-        due = spawn_masks(layout.tree, current, current)
-        data = boundary.apply_masks(due, boundary.packer.unpack(next_input)) if due else next_input
+        loop.reset(spawn_masks(layout.tree, current, current))
         if callback is not None:
-            callback(env, data)
+            callback(loop.env, loop.data)
     return steps
 
 

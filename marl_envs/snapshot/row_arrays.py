@@ -17,7 +17,7 @@ from torchrl.data import TensorSpec
 
 from marl_envs.core.errors import ContractError
 from marl_envs.core.masks import align
-from marl_envs.core.state import DeclaresState, NotState, declared_roles
+from marl_envs.core.state import DeclaresState, NotState, Role, declared_roles
 from marl_envs.snapshot import aliases
 
 Path = tuple[Any, ...]
@@ -47,8 +47,10 @@ def find_values(root: Any, skip: Skip) -> Iterator[tuple[Path, Any]]:
             yield path, value
 
 
-def walk(root: Any, skip: Skip) -> Iterator[tuple[Path, Any, Any, Any]]:
-    """All that may be per row under `root`: the way to it, its container, its name, and itself."""
+def walk(
+    root: Any, skip: Skip, wanted: tuple[Role, ...] = ("per_row",)
+) -> Iterator[tuple[Path, Any, Any, Any]]:
+    """All under `root` that may have a `wanted` role: its path, container and name, and itself."""
     seen = {id(root)}
     queue: deque[tuple[Path, Any]] = deque([((), root)])
     while queue:
@@ -57,7 +59,7 @@ def walk(root: Any, skip: Skip) -> Iterator[tuple[Path, Any, Any, Any]]:
         roles: Any = declared_roles(holder) if isinstance(holder, DeclaresState) else {}
         named = container.items() if isinstance(container, _NAMED) else enumerate(container)
         for place, (name, value) in enumerate(named):
-            if roles.get(name, "per_row") != "per_row":
+            if roles.get(name, "per_row") not in wanted:
                 continue
             # By position where the key is an object, since a copy of `root` has other objects.
             here = (*path, name if isinstance(name, str) else place)

@@ -264,6 +264,10 @@ class OwnWrapper(Wrapper):
         super().__init__(inner, layout)
         self.may_end = any(key in layout.flags for x in self._trackers for key in x.shown)
 
+    @property
+    def resets_apart(self) -> bool:  # type: ignore[override]
+        return self.inner.resets_apart
+
     def stepped(self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         for tracker in self._trackers:
             after = tracker.stepped(after, inputs, step_mask)

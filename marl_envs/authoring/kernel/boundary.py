@@ -11,6 +11,8 @@ from marl_envs.core.keys import NEXT
 from marl_envs.core.validation import BadAction, conform, form_of
 from marl_envs.env.boundary import Boundary
 from marl_envs.env.inputs import take_step_mask
+from marl_envs.env.modes import outside_inference
+from marl_envs.env.storage import Destination
 
 
 class KernelBoundary(Boundary):
@@ -22,15 +24,21 @@ class KernelBoundary(Boundary):
         self._forms = {key: form_of(spec, layout.device) for key, spec in layout.actions.items()}
         self._outputs = tuple(layout.outputs)
 
-    def step_and_reset(self, data: TensorDictBase) -> TensorDictBase:
+    @outside_inference
+    def step_and_reset(
+        self, data: TensorDictBase, out: Destination | None = None
+    ) -> TensorDictBase:
         engine, given = self.engine, self._unpack_step(data)
         ready = engine.started and not (self.closed or self.workers.pending)
         if not ready or not self._forms.keys() <= given.keys():
-            return super().step_and_reset(data)  # It knows what to say.
+            return super().step_and_reset(data, out)  # It knows what to say.
         step_mask = take_step_mask(self.layout, given)
-        actions = [conform(given[key], key, form, InputError) for key, form in self._forms.items()]
+        valid = (
+            given if self.fault is None else self._unchecked(given, engine.status, step_mask, None)
+        )
+        actions = [conform(valid[key], key, form, InputError) for key, form in self._forms.items()]
         try:
-            values, firsts = engine.step_for_caller(actions, step_mask)
+            values, firsts = engine.step_for_caller(actions, step_mask, out)
         except BadAction:
             self.read_inputs(given, engine.current, step_mask)  # It names the key and the value.
             raise
@@ -39,5 +47,6 @@ class KernelBoundary(Boundary):
         except BaseException:
             engine.current, self.failed = {}, True
             raise
-        set_unchecked(data, NEXT, self.pack_next(self._outputs, values, given))
+        if out is None:
+            set_unchecked(data, NEXT, self.pack_next(self._outputs, values, given))
         return self.pack_next_input(firsts, given)

@@ -37,6 +37,9 @@ class Backend(ABC):
     """Runs the phases over all rows. The engine vouches for each tensor's form and device."""
 
     was_captured = False  # A graph may then move the rows at any time, with no call.
+    defers = False  # whether faults wait for `take_fault`, as they do in a graph
+    takes_spacing = False
+    spacing = 1  # If it does, the rows of a step's destinations lie this many rows apart.
 
     def __init__(self, code: Code, rows: int) -> None:
         self.code, self.rows = code, rows

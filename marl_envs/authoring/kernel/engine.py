@@ -29,6 +29,7 @@ from marl_envs.core.masks import Masks, align, automatic_masks
 from marl_envs.core.seeding import Seeding
 from marl_envs.core.state import Rows, State
 from marl_envs.core.validation import BadAction, conform
+from marl_envs.env.storage import Destination
 
 _address, _contiguous = Tensor.data_ptr, Tensor.contiguous
 
@@ -129,16 +130,32 @@ class KernelEngine(Engine):
         return Outcome(after, self._copy, masks)
 
     def step_for_caller(
-        self, actions: Sequence[Tensor], step_mask: Tensor | None
+        self, actions: Sequence[Tensor], step_mask: Tensor | None, out: Destination | None
     ) -> tuple[list[Tensor], list[Tensor]]:
         """A step and its reset, with no layer above: values of `outputs`, and of `observed`.
 
         The actions need only have their specs' forms. The engine keeps none of the results.
         """
-        values, firsts = self._new_after.new(), self._new_first.new()
-        self._call(STEP | AUTORESET | OUTERMOST, self._inputs(actions, step_mask), values + firsts)
+        if out is not None and self._backend.takes_spacing:
+            values, spacing = list(out.views()), out.length
+            out = None
+        else:
+            values, spacing = self._new_after.new(), 1
+        inputs, firsts = self._inputs(actions, step_mask), self._new_first.new()
+        self._call(STEP | AUTORESET | OUTERMOST, inputs, values + firsts, spacing)
         self._copy = {}
+        if out is not None:
+            out.write(dict(zip(self._after, values, strict=True)))
         return values, firsts
+
+    @contextmanager
+    def deferring_faults(self) -> Iterator[None]:
+        """Within this, no call waits for the device. A fault is raised by the first read after."""
+        self._backend.defers = True
+        try:
+            yield
+        finally:
+            self._backend.defers = False
 
     def bare_step(self, actions: TimeStep) -> Callable[[], object]:
         """The compiled call of `step_for_caller` alone, into fixed destinations, for benchmarks."""
@@ -234,11 +251,14 @@ class KernelEngine(Engine):
         mask = self._every_row if step_mask is None else step_mask.contiguous()
         return [*map(_contiguous, actions), mask, *self._no_resets]
 
-    def _call(self, mode: int, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    def _call(
+        self, mode: int, inputs: list[Tensor], outputs: list[Tensor], spacing: int = 1
+    ) -> None:
         variables, known = self._env.variables.values(), self._variables
         same = len(variables) == len(known) and all(map(is_, variables, known))
         if not same or list(map(_address, known)) != self._addresses:
             self._load_variables()
+        self._backend.spacing = spacing
         if (fault := self._backend.run(mode, inputs, outputs)) is not None:
             self._raise(fault)
 

@@ -37,7 +37,8 @@ from marl_envs.authoring.kernel.phases import AUTORESET, RESET, STEP
 from marl_envs.authoring.kernel.program import Program
 
 # `loop(table, work, mode, start, stop)` returns the first row with a bad action, or -1. The first
-# word of `work` has the row that is running, for the sake of errors.
+# word of `work` has the row that is running, for the sake of errors. The table's last word is
+# the spacing of the step's destinations.
 Loop = Callable[[int, int, int, int, int], int]
 CHECK, RUN = 16, 32  # beside the modes of the phases
 
@@ -98,6 +99,18 @@ def _compile(front: FrontEnd, program: Program) -> Any:
         return result._replace(referenced_envs=environments)
 
 
+def _copy_out(builder: Any, moves: list[tuple[Any, Any, int]], count: Any, spacing: Any) -> None:
+    with builder.if_else(builder.icmp_signed("==", spacing, WORD(1))) as (adjacent, spaced):
+        with adjacent:
+            for target, source, size in moves:
+                move_bytes(builder, target, source, builder.mul(count, WORD(size)), 1)
+        with spaced, cgutils.for_range(builder, count) as rows:
+            index = builder.mul(rows.index, spacing)
+            for target, source, size in moves:
+                here = at_row(builder, source, rows.index, size)
+                move_bytes(builder, at_row(builder, target, index, size), here, WORD(size), 1)
+
+
 class _Emitter:
     def __init__(self, context: Any, program: Program) -> None:
         self._context, self._program = context, program
@@ -110,6 +123,7 @@ class _Emitter:
         program, words = self._program, builder.inttoptr(table, ADDRESS.as_pointer())
         count = len(program.slots) + sum(map(len, program.outputs))
         addresses = [builder.load(cgutils.gep(builder, words, at)) for at in range(count)]
+        spacing = builder.ptrtoint(builder.load(cgutils.gep(builder, words, count)), WORD)
         with builder.if_then(has_bits(builder, mode, CHECK)):
             starts = {at: addresses[at] for at in self._tensors}
             with cgutils.for_range(builder, stop, start) as rows:
@@ -122,11 +136,18 @@ class _Emitter:
             with blocks as (first, _):
                 size = smaller(builder, WORD(self._block), builder.sub(stop, first))
                 work_area = builder.inttoptr(work, ADDRESS)
-                self._run_block(builder, addresses, work_area, mode, first, size)
+                self._run_block(builder, addresses, work_area, mode, first, size, spacing)
         return WORD(-1)
 
     def _run_block(
-        self, builder: Any, addresses: list[Any], work: Any, mode: Any, first: Any, count: Any
+        self,
+        builder: Any,
+        addresses: list[Any],
+        work: Any,
+        mode: Any,
+        first: Any,
+        count: Any,
+        spacing: Any,
     ) -> None:
         slots, starts = self._program.slots, {}
         for at in self._tensors:
@@ -135,43 +156,48 @@ class _Emitter:
         starts.update({at: builder.gep(work, [WORD(_HEAD + x)]) for at, x in self._offsets.items()})
         outputs, destinations = self._program.outputs, iter(addresses[len(slots) :])
         targets = [
-            [(at, at_row(builder, next(destinations), first, slots[at].size)) for at in own]
-            for own in outputs
+            [(at, at_row(builder, next(destinations), row, slots[at].size)) for at in own]
+            for own, row in zip(outputs, (builder.mul(first, spacing), first), strict=True)
         ]
-        early = [x for x in (*targets[0], *targets[1]) if slots[x[0]].size in _PREFETCHED]
-        rows = self._rows_function(builder.module, list(starts), [at for at, _ in early])
+        early = [
+            (at, phase, target)
+            for phase, own in enumerate(targets)
+            for at, target in own
+            if slots[at].size in _PREFETCHED
+        ]
+        rows = self._rows_function(builder.module, list(starts), [x[:2] for x in early])
         for phase, bits in enumerate((STEP, AUTORESET | RESET)):
             with builder.if_then(has_bits(builder, mode, bits)):
-                values = [*starts.values(), *(x for _, x in early), work]
-                kinds = [types.voidptr] * len(values) + [types.intp] * 4
-                values += [first, count, WORD(phase), mode]
+                values = [*starts.values(), *(x for _, _, x in early), work]
+                kinds = [types.voidptr] * len(values) + [types.intp] * 5
+                values += [first, count, WORD(phase), mode, spacing]
                 convention = self._context.call_conv
                 status, _ = convention.call_function(builder, rows, types.none, kinds, values)
                 with cgutils.if_unlikely(builder, status.is_error):
                     convention.return_status_propagate(builder, status)
-                for at, target in targets[phase]:
-                    size = builder.mul(count, WORD(slots[at].size))
-                    move_bytes(builder, target, starts[at], size, 1)
+                moves = [(target, starts[at], slots[at].size) for at, target in targets[phase]]
+                _copy_out(builder, moves, count, WORD(1) if phase else spacing)
 
-    def _rows_function(self, module: Any, slots: list[int], early: list[int]) -> Any:
+    def _rows_function(self, module: Any, slots: list[int], early: list[tuple[int, int]]) -> Any:
         """One phase of a block. As arguments, the slots can be declared not to overlap.
 
         It prefetches the destinations of the slots in `early`, so that they arrive as rows step.
         """
         convention, program = self._context.call_conv, self._program
-        kinds = [types.voidptr] * (len(slots) + len(early) + 1) + [types.intp] * 4
+        kinds = [types.voidptr] * (len(slots) + len(early) + 1) + [types.intp] * 5
         function = ir.Function(module, convention.get_function_type(types.none, kinds), "rows")
         function.linkage = "internal"
         function.attributes.add("noinline")
         convention.decorate_function(function, list(map(str, range(len(kinds)))), kinds, True)
-        *starts, work, first, count, phase, mode = convention.get_arguments(function)
+        *starts, work, first, count, phase, mode, spacing = convention.get_arguments(function)
         builder = ir.IRBuilder(function.append_basic_block())
         with cgutils.for_range(builder, count) as rows:
             builder.store(builder.add(first, rows.index), builder.bitcast(work, WORD.as_pointer()))
             with builder.if_then(cgutils.is_null(builder, phase)):
-                for at, start in zip(early, starts[len(slots) :], strict=True):
+                for (at, of_reset), start in zip(early, starts[len(slots) :], strict=True):
                     size = program.slots[at].size
-                    prefetch(builder, at_row(builder, start, rows.index, size), size)
+                    index = rows.index if of_reset else builder.mul(rows.index, spacing)
+                    prefetch(builder, at_row(builder, start, index, size), size)
             row = open_row(builder, program, dict(zip(slots, starts, strict=False)), rows.index)
             self._call(builder, "run_phase", row, phase, mode)
         convention.return_native_none(builder)

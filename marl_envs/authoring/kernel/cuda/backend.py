@@ -47,13 +47,15 @@ class CudaBackend(Backend):
         self._table.point_to(inputs, outputs, mode & STEP)
         self._table.words[kernels.MODE] = mode
         self._driver.launch(self._blocks, self._arguments_address)
-        if self._driver.is_capturing():
+        if self.defers or self._driver.is_capturing():
             self.was_captured = True
             return None
         return self.take_fault()
 
     def take_fault(self) -> Fault | None:
-        if self._driver.is_capturing() or (status := self._status.tolist()) == kernels.SOUND:
+        if self.defers or self._driver.is_capturing():
+            return None
+        if (status := self._status.tolist()) == kernels.SOUND:
             return None
         self._status.copy_(self._healthy)
         if status[kernels.RAISED] == kernels.NONE:

@@ -1,0 +1,75 @@
+"""Watches an eager step, to tell whether a graph of it would do the same again."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from marl_envs.collection.internals import Watcher
+
+_aten = torch.ops.aten
+_INDEXING = {_aten.index.Tensor, _aten.index_put.default, _aten.index_put_.default}
+_READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class Audit:
+    """Two steps with equal `trace`s ran the same operations, on the same numbers and memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.trace: list[Any] = []
+        self.obstacle: str | None = None
+        self.watcher = Watcher(self._note)
+        self._device = device
+        self._made: dict[int, int] = {}  # by address: the place in the trace that allocated it
+        self._kept: list[Tensor] = []  # so that no address is used twice
+
+    def finish(self) -> None:
+        """Let go of what the step itself has made."""
+        self._kept = [x for x in self._kept if _base(x) not in self._made]
+
+    def _note(self, operation: Any, arguments: list[Any], results: list[Any]) -> None:
+        given = [x for x in arguments if isinstance(x, Tensor)]
+        made = [x for x in results if isinstance(x, Tensor)]
+        self.obstacle = self.obstacle or self._obstacle(operation, given, made)
+        if operation is _aten.lift_fresh.default:  # a number that Python has just made a tensor
+            self.trace.append(made[0].tolist())
+            old: set[int] = set()
+        else:
+            self.trace.append((operation, *map(self._describe, arguments)))
+            old = set(map(_base, given))
+        for result in made:
+            if _base(result) not in old:
+                self._made[_base(result)] = len(self.trace)
+        self._kept += given + made
+
+    def _describe(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value if isinstance(value, torch.Generator) else repr(value)
+        if value.device != self._device:
+            return value.tolist()  # A graph keeps the value that it had.
+        place = self._made.get(_base(value), -_base(value)) if value.numel() else 0
+        return place, value.storage_offset(), value.shape, value.stride(), value.dtype
+
+    def _obstacle(self, operation: Any, given: list[Tensor], made: list[Tensor]) -> str | None:
+        name, device = operation.overloadpacket.__name__, self._device
+        if operation in _INDEXING:
+            number = operation is not _aten.index.Tensor and not given[-1].ndim and len(given) == 3
+            reads = not number and any(x.dtype == torch.bool for x in given[1:])
+        else:
+            reads = not _READING.isdisjoint(operation.tags)
+        if reads and any(x.device == device for x in given):
+            return f"{name} waits for values from the device, as `if tensor` and `x[mask]` do"
+        if operation is _aten.lift_fresh.default:
+            from_host = made[0].ndim > 0 or not made[0].is_cpu
+        else:
+            from_host = any(x.device != device and x.ndim for x in given)
+            from_host = from_host or any(x.device != device for x in made)
+        return (
+            f"{name} works on the host's data, as `torch.tensor(...)` does" if from_host else None
+        )
+
+
+def _base(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

@@ -1,0 +1,188 @@
+"""The collector's loop as a CUDA graph of one step: the policy, the env and the writes to storage.
+
+Every batch starts with an eager step. It is audited, and the graph is replayed only if that step
+did just what the graph does. So a graph never outlives a change that was made between batches.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+
+from marl_envs.authoring.kernel.engine import KernelEngine
+from marl_envs.authoring.lives import LivesEngine
+from marl_envs.collection.audit import Audit
+from marl_envs.collection.fixed_state import FixedState
+from marl_envs.collection.internals import unvalidated_distributions
+from marl_envs.collection.tape import Tape
+from marl_envs.collection.trajectories import NumberingLoop
+from marl_envs.core.engine import Engine
+from marl_envs.core.keys import NEXT
+from marl_envs.core.validation import BadAction
+from marl_envs.env.base import Env
+from marl_envs.env.link import Link
+from marl_envs.env.storage import Storage
+from marl_envs.transforms.base import OwnWrapper
+
+# State settles into its buffers within a few steps.
+_MOST_TRIES = 8
+
+
+class NotCapturable(Exception):
+    """Its text is a clause that says why."""
+
+
+def has_graphs(device: torch.device | None) -> bool:
+    return device is not None and device.type == "cuda"
+
+
+def graph_of(step: Callable[[], object], device: torch.device) -> Callable[[], object]:
+    """Runs the Python of `step` and none of its operations. The result runs only those."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device), torch.cuda.graph(graph):
+        step()
+    return graph.replay
+
+
+class CapturedLoop:
+    def __init__(self, env: Env, policy: Any, length: int) -> None:
+        if not has_graphs(env.device):
+            raise NotCapturable(f"the env is on {env.device}, and not on CUDA")
+        self._env, self._length, self._device = env, length, env.device
+        self._others = [policy] if isinstance(policy, torch.nn.Module) else []
+        self._connect()
+
+    def record(
+        self, loop: NumberingLoop, refuse: Callable[[NotCapturable], None]
+    ) -> TensorDictBase:
+        """As `loop.record`. It calls `refuse` if it finds that the step can't be captured."""
+        if self._env._boundary is not self._boundary:  # A transform has been added.
+            self._connect()
+        if not self._has_started(loop):
+            return loop.record(Storage(self._length), self._length)
+        tape, done, reason = self._tape, 0, None
+        tape.rewind()
+        while done < self._length and reason is None:
+            with self._stopping_at_a_bad_action(loop, done, done + 1), self._deferring():
+                reason, replay = self._audited_step(loop)
+            done += 1
+            if replay is not None and done < self._length:
+                with self._stopping_at_a_bad_action(loop, done, self._length):
+                    for _ in range(done, self._length):
+                        replay()
+                done = self._length
+        for kernel in self._kernels:
+            kernel.state()  # It raises what a hook has raised.
+        batch = tape.read(0, done)
+        loop.data, loop.counter = self._carried["input"].clone(), self._carried.get("counter")
+        if reason is not None:
+            refuse(NotCapturable(reason))
+            if rest := self._length - done:
+                later = loop.record(Storage(rest), rest)
+                batch = torch.cat([batch, later], batch.ndim - 1)
+        return batch
+
+    def _connect(self) -> None:
+        self._boundary, layers = self._env._boundary, _layers_of(self._env)
+        self._kernels = [layer for layer in layers if isinstance(layer, KernelEngine)]
+        self._carried: dict[str, Any] = {}  # from one step to the next, beside the env's state
+        self._state = FixedState(layers, [self._carried, *self._others])
+        self._tape = Tape(self._length, self._device)
+        self._fault = torch.zeros((), dtype=torch.bool, device=self._device)
+        self._last: Audit | None = None
+        self._graph: tuple[Audit, Callable[[], object]] | None = None
+        self._tries = 0
+
+    def _has_started(self, loop: NumberingLoop) -> bool:
+        """Take the loop's input. False if rows wait for a reset, which no graph allows for."""
+        boundary, carried = self._boundary, self._carried
+        ended = boundary.ended_rows(boundary.require_reset("step"))
+        if ended is not None and ended.any():
+            return False
+        given = {"input": loop.data, **({} if loop.counter is None else {"counter": loop.counter})}
+        self._state.begin()
+        carried.update({name: value.clone() for name, value in given.items()})
+        self._state.commit()
+        return True
+
+    def _step(self, loop: NumberingLoop) -> str | None:
+        loop.data, loop.counter = self._carried["input"].copy(), self._carried.get("counter")
+        transition, loop.data = self._env.step_and_maybe_reset(loop.act())
+        loop.stepped(transition, None)
+        self._tape.write(transition)
+        self._carried["input"] = loop.data
+        return self._state.commit()
+
+    def _audited_step(self, loop: NumberingLoop) -> tuple[str | None, Callable[[], object] | None]:
+        """Why the step will never be captured, if that is known; and its graph, if it has one."""
+        audit, last = Audit(self._device), self._last
+        with audit.watcher:
+            problem = self._step(loop)
+        audit.trace.append(self._state.addresses)
+        audit.finish()
+        problem, self._last = audit.obstacle or problem, audit
+        if problem is None and (self._graph is None or audit.trace != self._graph[0].trace):
+            self._graph = None
+            if last is None or audit.trace != last.trace:
+                problem = "its operations or their numbers differ from step to step"
+            else:
+                unbind = self._state.checkpoint(values=False)
+                try:
+                    self._graph = audit, graph_of(lambda: self._step(loop), self._device)
+                except RuntimeError as error:
+                    unbind()
+                    self._boundary.mark_healthy()
+                    return str(error).partition("\n")[0], None
+        if problem is not None or self._graph is None:
+            self._tries += 1
+            return problem if self._tries == _MOST_TRIES else None, None
+        self._tries = 0
+        return None, self._graph[1]
+
+    @contextmanager
+    def _stopping_at_a_bad_action(
+        self, loop: NumberingLoop, start: int, stop: int
+    ) -> Iterator[None]:
+        """If these steps had one, go back, and step with the usual checks until they raise."""
+        go_back = self._state.checkpoint()
+        yield
+        if self._fault:
+            self._fault.zero_()
+            go_back()
+            steps = self._tape.read(start, stop)
+            for step in steps.unbind(steps.ndim - 1):
+                loop.data = step.exclude(NEXT)
+                self._env.step_and_maybe_reset(step)
+            raise BadAction("The policy gave an action outside its spec, or a NaN.")
+
+    @contextmanager
+    def _deferring(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(unvalidated_distributions())
+            for kernel in self._kernels:
+                stack.enter_context(kernel.deferring_faults())
+            self._boundary.fault = self._fault
+            stack.callback(setattr, self._boundary, "fault", None)
+            yield
+
+
+def _layers_of(env: Env) -> list[Engine]:
+    """From the outside in."""
+    if not all(map(env._is_stock, ("step", "reset", "step_and_maybe_reset"))):
+        raise NotCapturable(f"{type(env).__name__} overrides a step or a reset")
+    layers, engine = [], env._boundary.engine
+    while isinstance(engine, OwnWrapper):
+        layers.append(engine)
+        engine = engine.inner
+    if isinstance(engine, Link):
+        return layers + _layers_of(engine.env)
+    if isinstance(engine, LivesEngine | KernelEngine):
+        return [*layers, engine]
+    raise NotCapturable(
+        "that takes a KernelEnv or a MultiAgentEnv under marl_envs' own transforms, "
+        f"and this is a {env._title()}"
+    )

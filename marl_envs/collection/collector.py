@@ -1,0 +1,160 @@
+"""`Collector`: TorchRL's, with a faster loop for our envs and a state that resumes exactly."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.envs import set_exploration_type
+
+from marl_envs.collection import capture as graphs
+from marl_envs.collection.capture import CapturedLoop, NotCapturable
+from marl_envs.collection.internals import CollectorHooks, Policy
+from marl_envs.collection.trajectories import NumberingLoop
+from marl_envs.core.errors import InputError
+from marl_envs.env.base import Env
+from marl_envs.env.modes import outside_inference
+from marl_envs.env.storage import Storage, is_dense
+
+
+class Collector(CollectorHooks):
+    """TorchRL's `Collector`, with its arguments and its batches, `[*env.batch_size, time]`.
+
+    Each batch is new memory, and has a copy of whatever the policy wrote.
+
+    Args:
+        create_env_fn: an env, or a function that makes one.
+        policy: takes and returns a TensorDict. None acts at random.
+        capture: whether to replay each step as a CUDA graph. "auto" does so for an env on CUDA, and
+            warns once if it can't. True raises instead.
+        kwargs: TorchRL's, such as `frames_per_batch` and `total_frames`.
+
+    Example:
+        >>> env = marl_envs.make("mpe/simple_spread", 64)
+        >>> for batch in marl_envs.Collector(env, frames_per_batch=640, total_frames=1280):
+        ...     rewards = batch["next", "agent", "reward"]  # (64, 10, 3, 1)
+    """
+
+    def __init__(
+        self,
+        create_env_fn: Any,
+        policy: Any = None,
+        *,
+        capture: bool | Literal["auto"] = "auto",
+        **kwargs: Any,
+    ) -> None:
+        if capture != "auto" and not isinstance(capture, bool):
+            raise InputError(f"capture must be True, False or 'auto'; got {capture!r}.")
+        outside_inference(super().__init__)(create_env_fn, policy, **kwargs)
+        self.capture = capture
+        self._captured: CapturedLoop | None = None
+        if capture is True or (capture and graphs.has_graphs(self.env_device)):
+            try:
+                if obstacle := self._needs_torchrls_loop():
+                    raise NotCapturable(f"{obstacle} needs TorchRL's own loop")
+                self._captured = CapturedLoop(self.env, self.policy, self.frames_per_batch)
+            except NotCapturable as reason:
+                self._go_on_eagerly(reason)
+
+    def iterator(self) -> Iterator[TensorDictBase]:
+        fresh = not (self._needs_torchrls_loop() or self._fills_buffer)
+        batches: Iterator[TensorDictBase] = self._fresh_batches() if fresh else super().iterator()
+        return batches
+
+    @outside_inference
+    def rollout(self) -> TensorDictBase:
+        """One batch, before `postproc`."""
+        if self._needs_torchrls_loop():
+            return self._torchrls_rollout(_by_value)
+        env, length = self.env, self.frames_per_batch
+        with torch.no_grad(), set_exploration_type(self.exploration_type):
+            self._start_batch()
+            at_random = self._acts_at_random
+            data = self._next_input.to(env.device)
+            counter = self._next_id.to(env.device) if self.track_traj_ids else None
+            loop = NumberingLoop(env, env.rand_action if at_random else self._act, data, counter)
+            try:
+                if self._captured is None or at_random:
+                    batch = loop.record(Storage(length), length)
+                else:
+                    batch = self._captured.record(loop, self._go_on_eagerly)
+            finally:
+                self._next_input = loop.data
+                if loop.counter is not None:
+                    self._next_id.copy_(loop.counter)
+            return self._as_torchrls(batch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """TorchRL's, with the env's snapshot, the policy's next input and torch's generators."""
+        state: dict[str, Any] = super().state_dict()
+        if not isinstance(self.env, Env):
+            return state
+        try:
+            state["env_state_dict"] = self.env.state_dict()
+        except InputError as error:
+            warnings.warn(f"{error} So the run won't resume exactly.", stacklevel=2)
+            return state
+        state["next_input"] = self._next_input.clone().cpu().to_dict()
+        state["generators"] = {"cpu": torch.get_rng_state()}
+        for device in self._gpus():
+            state["generators"][str(device)] = torch.cuda.get_rng_state(device)
+        return state
+
+    @outside_inference
+    def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
+        """Go on from a `state_dict()`. It also sets torch's global generators."""
+        if not self._has_policy_state and "policy_state_dict" not in state_dict:
+            kwargs.setdefault("strict", False)  # TorchRL's would ask a function for its weights.
+        super().load_state_dict(state_dict, **kwargs)
+        if "next_input" in state_dict:
+            data = self.env.current_input()
+            carried = TensorDict(state_dict["next_input"], data.batch_size)
+            data.update(carried.exclude(*data.keys(True, True)).clone())
+            self._next_input = data
+            if self.track_traj_ids:
+                self._next_id.copy_(state_dict["traj_pool"]["traj_id"])
+            generators = state_dict["generators"]
+            torch.set_rng_state(generators["cpu"].cpu())
+            for device in (x for x in self._gpus() if str(x) in generators):
+                torch.cuda.set_rng_state(generators[str(device)].cpu(), device)
+        elif isinstance(self.env, Env) and "format" in state_dict.get("env_state_dict", ()):
+            self._next_input.update(self.env.current_input())
+
+    def _gpus(self) -> set[torch.device]:
+        return {x for x in (self.env_device, self.policy_device) if x and x.type == "cuda"}
+
+    def _needs_torchrls_loop(self) -> str | None:
+        """What our loop can't serve, if anything."""
+        env = self.env
+        if not isinstance(env, Env):
+            return "an env in TorchRL's classes, as max_frames_per_traj makes it,"
+        devices = {self.policy_device, self.storing_device} - {None, env.device}
+        obstacles = {
+            "an env with unlike agents or text": not is_dense(env._boundary.layout),
+            "a policy or storage on another device": bool(devices),
+            "extend_buffer=False": self._fills_buffer and not self.extend_buffer,
+            "an interruptor": self.interruptor is not None,
+            "return_same_td": self.return_same_td,
+            "a compiled policy": self.compiled_policy or self.cudagraphed_policy,
+        }
+        return next((name for name, present in obstacles.items() if present), None)
+
+    def _go_on_eagerly(self, reason: NotCapturable) -> None:
+        problem = f"The collector's step can't be captured in a CUDA graph: {reason}."
+        if self.capture is True:
+            raise InputError(f"{problem} Pass capture=False to run it eagerly.") from None
+        self._captured = None
+        warnings.warn(f"{problem} It runs eagerly; capture=False hides this.", stacklevel=2)
+
+
+def _by_value(policy: Policy) -> Policy:
+    """TorchRL's loop keeps the policy's own tensors until the batch is complete."""
+
+    def act(data: TensorDictBase) -> TensorDictBase:
+        result = policy(data)
+        return data.update(result.clone()) if result is data else result.clone()
+
+    return act

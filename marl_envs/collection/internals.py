@@ -1,0 +1,162 @@
+"""The collector's uses of private names of torch and TorchRL."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from inspect import signature
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+import torchrl.collectors
+from tensordict import TensorDictBase
+from torch import Tensor
+from torch.distributions import Distribution
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+Policy = Callable[[TensorDictBase], TensorDictBase]
+
+
+class CollectorHooks(torchrl.collectors.Collector):
+    """TorchRL's collector, with its private parts under names of our own."""
+
+    def _init_policy(self, policy: Any, factory: Any, env: Any, trusted: bool | None) -> Any:
+        """TorchRL passes a function the observations that it names. Any other gets them all."""
+        if trusted is None and isinstance(policy, FunctionType | MethodType | partial):
+            names = list(signature(policy).parameters)
+            trusted = (len(names) == 1 and names[0] not in env.observation_spec) or None
+        return super()._init_policy(policy, factory, env, trusted)
+
+    def _maybe_make_final_rollout(self, make_rollout: bool) -> None:
+        """TorchRL's loop stacks into a whole batch. Until it runs, one step stands for that."""
+        length, self.frames_per_batch = self.frames_per_batch, 1
+        super()._maybe_make_final_rollout(make_rollout)
+        self.frames_per_batch = length
+        if make_rollout:
+            step = self._final_rollout
+            self._final_rollout: Any = step.expand(*step.shape[:-1], length)
+            self._final_rollout.refine_names(..., "time")
+        self._has_whole_batch = not make_rollout
+
+    def _increment_frames(self, numel: int) -> bool:
+        """TorchRL's closes the env with the last batch, after which it could not be saved."""
+        self._frames += numel
+        return bool(self._frames >= self.total_frames)
+
+    def _torchrls_rollout(self, wrap: Callable[[Policy], Policy]) -> TensorDictBase | None:
+        if not self._has_whole_batch:
+            self._final_rollout, self._has_whole_batch = self._final_rollout.clone(), True
+        policy = self._wrapped_policy
+        self._wrapped_policy_maybe_compiled = wrap(policy)
+        try:
+            return super().rollout()
+        finally:
+            self._wrapped_policy_maybe_compiled = policy
+
+    def _fresh_batches(self) -> Iterator[TensorDictBase]:
+        """TorchRL's `iterator` with no replay buffer, less its copy of each batch."""
+        while self._frames < self.total_frames:
+            self._iter += 1
+            yield self._finished(self.rollout())
+
+    def _finished(self, batch: TensorDictBase) -> TensorDictBase:
+        self._increment_frames(batch.numel())
+        with self._weight_update_lock:
+            batch = self._postproc(batch)
+        if self.post_collect_hook is not None:
+            self.post_collect_hook(batch)
+        return batch
+
+    def _start_batch(self) -> None:
+        if self.pre_collect_hook is not None:
+            self.pre_collect_hook()
+        if self.reset_at_each_iter:
+            self._carrier.update(self.env.reset())
+            self._start_new_trajectories()
+
+    def _as_torchrls(self, batch: TensorDictBase) -> TensorDictBase:
+        """`batch` with the keys, dtypes, device and flags that TorchRL's loop would give it."""
+        self._record_stepped_frames(batch.numel())
+        if self.storing_device is None:
+            batch.clear_device_()
+        if self._compact_next_keys:
+            batch.exclude(*self._compact_next_keys, inplace=True)
+        for key, like in self._final_rollout.items(True, True) if self._use_buffers else ():
+            value = batch.get(key, None)
+            if value is None:
+                batch.set(key, like.new_zeros(like.shape))
+            elif isinstance(like, Tensor) and value.dtype != like.dtype:
+                batch.set(key, value.to(like.dtype))
+        return self._maybe_set_truncated(batch.refine_names(..., "time"))
+
+    def _act(self, data: TensorDictBase) -> TensorDictBase:
+        with self._weight_update_lock:
+            result = self._wrapped_policy(data)
+        if result is not data:
+            data.update(result, keys_to_update=self._policy_output_keys)
+        return data
+
+    @property
+    def _next_input(self) -> TensorDictBase:
+        return self._carrier
+
+    @_next_input.setter
+    def _next_input(self, data: TensorDictBase) -> None:
+        self._carrier = data.clear_device_() if self._carrier_has_no_device else data
+
+    @property
+    def _next_id(self) -> Tensor:
+        """The next trajectory id, which may be written to."""
+        counter: Tensor = self._traj_pool._traj_id
+        return counter
+
+    @property
+    def _acts_at_random(self) -> bool:
+        return bool(self._should_use_random_frames())
+
+    @property
+    def _has_policy_state(self) -> bool:
+        return hasattr(self, "_policy_w_state_dict")
+
+    @property
+    def _fills_buffer(self) -> bool:
+        return self.replay_buffer is not None and not self._ignore_rb
+
+
+class Watcher(TorchDispatchMode):
+    """Calls `note` with each operation, its flat arguments and its flat results."""
+
+    def __init__(self, note: Callable[[Any, list[Any], list[Any]], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._note = note
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self._note(func, tree_leaves((args, kwargs)), tree_leaves(result))
+        return result
+
+
+def writes_to(tensor: Tensor) -> int:
+    """A number that grows with each write in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """One launch for each dtype."""
+    for dtype in dict.fromkeys(target.dtype for target in targets):
+        own = [at for at, target in enumerate(targets) if target.dtype == dtype]
+        torch._foreach_copy_([targets[at] for at in own], [sources[at] for at in own])
+
+
+@contextmanager
+def unvalidated_distributions() -> Iterator[None]:
+    """By default, each of torch's distributions waits for the device to check its parameters."""
+    before = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(before)

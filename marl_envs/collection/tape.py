@@ -1,0 +1,75 @@
+"""Storage that a graph can write to: one row of bytes a step, at a place that the device counts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from marl_envs.core.errors import InputError
+from marl_envs.core.internals import entries, unchecked_tensordict
+
+_ALIGNMENT = 16  # bytes
+
+
+class Tape:
+    def __init__(self, length: int, device: torch.device) -> None:
+        self._length, self._device = length, device
+        self._at = torch.zeros(1, dtype=torch.int64, device=device)
+        self._forms: dict[Any, tuple[torch.Size, torch.dtype]] = {}
+        self._is_empty = True
+
+    def rewind(self) -> None:
+        self._at.zero_()
+        self._is_empty = True
+
+    def write(self, step: TensorDictBase) -> None:
+        # The widest come first, so that each lies at a multiple of its own width.
+        leaves = sorted(step.items(True, True), key=lambda x: (-x[1].itemsize, str(x[0])))
+        forms = {key: (value.shape, value.dtype) for key, value in leaves}
+        if forms != self._forms:
+            if not self._is_empty:
+                raise InputError(
+                    "The policy must write the same keys, shapes and dtypes on every step of a "
+                    f"batch; these differ: {[x for x, _ in forms.items() ^ self._forms.items()]}."
+                )
+            self._allocate(step, forms)
+        parts = [value.contiguous().view(-1).view(torch.uint8) for _, value in leaves]
+        self._bytes.index_copy_(0, self._at, torch.cat([*parts, self._padding]).unsqueeze(0))
+        self._at += 1
+        self._is_empty = False
+
+    def read(self, start: int, stop: int) -> TensorDictBase:
+        """Those steps, in new `[rows, time]` tensors."""
+        rank, offset, values = self._like.ndim, 0, {}
+        for key, (shape, dtype) in self._forms.items():
+            size = shape.numel() * dtype.itemsize
+            own = self._bytes[start:stop, offset : offset + size].view(dtype)
+            own = own.unflatten(1, (1, *shape)).squeeze(1).movedim(0, rank)
+            values[key if isinstance(key, tuple) else (key,)] = own.clone(
+                memory_format=torch.contiguous_format
+            )
+            offset += size
+        return self._nested(self._like, (), values, stop - start)
+
+    def _allocate(self, step: TensorDictBase, forms: dict[Any, Any]) -> None:
+        size = sum(shape.numel() * dtype.itemsize for shape, dtype in forms.values())
+        self._padding = torch.zeros(-size % _ALIGNMENT, dtype=torch.uint8, device=self._device)
+        self._bytes = self._padding.new_empty((self._length, size + len(self._padding)))
+        self._forms, self._like = forms, step.copy()
+
+    def _nested(
+        self, like: TensorDictBase, path: tuple[str, ...], values: dict[Any, Tensor], length: int
+    ) -> TensorDictBase:
+        own = {
+            name: values[*path, name]
+            if isinstance(value, Tensor)
+            else self._nested(value, (*path, name), values, length)
+            for name, value in entries(like)
+        }
+        size, rank = like.batch_size, self._like.ndim
+        return unchecked_tensordict(
+            own, torch.Size((*size[:rank], length, *size[rank:])), self._device
+        )

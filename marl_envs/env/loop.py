@@ -1,0 +1,94 @@
+"""The loop of a policy and an env. Rollouts, whole episodes and the collector all run it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from marl_envs.core.keys import NEXT, STEP, TimeStep
+from marl_envs.core.masks import Masks, passed_down
+from marl_envs.env.boundary import Boundary
+from marl_envs.env.inputs import take_step_mask
+from marl_envs.env.storage import Destination, Storage, is_dense
+
+Policy = Callable[[TensorDictBase], TensorDictBase]
+
+
+class Loop:
+    """`data` is the policy's next input.
+
+    `record` resets whatever ends. A caller that decides on resets alternates `step` and `reset`.
+    """
+
+    def __init__(self, env: Any, policy: Policy, data: TensorDictBase) -> None:
+        self.env, self.data, self._policy = env, data, policy
+        self._boundary: Boundary = env._boundary
+        self._ahead = {key: (NEXT, *key) for key in self._boundary.layout.outputs}
+        self._inputs: TimeStep = {}
+
+    def record(
+        self,
+        storage: Storage,
+        steps: int,
+        *,
+        resets_last: bool = True,
+        after_step: Callable[[TensorDictBase], object] | None = None,
+        device: Any = None,
+    ) -> TensorDictBase:
+        """`steps` transitions, stacked along a new last batch dimension.
+
+        `after_step` is given each one. Without it, the env writes straight into the result.
+        """
+        env, boundary = self.env, self._boundary
+        direct = after_step is None and device is None and storage.allocates
+        direct = direct and env._is_stock("step") and env._is_stock("step_and_maybe_reset")
+        out = Destination(boundary.layout, steps) if direct and is_dense(boundary.layout) else None
+        for at in range(steps):
+            data = boundary.tensordict(self.act())
+            if not resets_last and at == steps - 1:
+                if out is None:
+                    data = env.step(data)
+                else:
+                    boundary.step_into(data, out)
+            elif out is None:
+                data, self.data = env.step_and_maybe_reset(data)
+            else:
+                self.data = boundary.step_and_reset(data, out)
+            storage.add(data if device is None else data.to(device))
+            if after_step is not None and (resets_last or at < steps - 1):
+                after_step(data)
+            self.stepped(data, out)
+            if out is not None:
+                out.at += 1
+        batch = storage.stacked()
+        return batch if out is None else out.added_to(batch)
+
+    def stepped(self, transition: TensorDictBase, out: Destination | None) -> None:
+        """For subclasses: `record` has taken a step, whose results are in `out` if there is one."""
+
+    def act(self) -> TensorDictBase:
+        result = self._policy(self.data)
+        return self.data if result is self.data else self.data.update(result)
+
+    def step(self, step_mask: Tensor | None) -> TimeStep:
+        """A flat transition. Its tensors are the engine's and the policy's: copy what you keep."""
+        boundary, data = self._boundary, self.act()
+        layout = boundary.layout
+        if self.env._is_stock("step"):
+            inputs = boundary.packer.unpack(data)
+            own_mask = take_step_mask(layout, inputs)
+            after = boundary.step_flat(inputs, own_mask if step_mask is None else step_mask)
+            if layout.tree.has_middle or boundary.some_ended(after):
+                after = {**after, **passed_down(layout.tree, after)}
+            transition = {**inputs, **{key: after[name] for name, key in self._ahead.items()}}
+        else:
+            data = self.env.step(data if step_mask is None else data.set(STEP, step_mask))
+            inputs = transition = boundary.packer.unpack(data.exclude(STEP))
+        self._inputs = inputs
+        return transition
+
+    def reset(self, masks: Masks, may_be_done: bool = True) -> None:
+        self.data = self._boundary.apply_masks(masks, self._inputs, may_be_done)

@@ -1,0 +1,149 @@
+"""What a captured collector must do. These run on a GPU, and on the CPU with a stand-in graph."""
+
+import pytest
+import torch
+import torchrl.envs
+
+from marl_envs import Collector, InputError, TransformedEnv
+from support import Walk
+from support.collected import CAPTURED, assert_same_batch, greedy, sampling
+
+STEPS = 12
+
+
+def collectors(case, capture=True):
+    """A captured collector and an eager one, each with an env and a policy of its own."""
+    for own in capture, False:
+        env, policy = case()
+        yield Collector(env, policy, frames_per_batch=STEPS * env.batch_size.numel(), capture=own)
+
+
+def assert_next_alike(captured, eager):
+    assert_same_batch(captured.rollout(), eager.rollout())
+
+
+def batches_are_the_eager_ones(name, device):
+    captured, eager = collectors(lambda: CAPTURED[name](device))
+    for _ in range(3):
+        assert_next_alike(captured, eager)
+    assert_same_batch(captured.env.current_input(), eager.env.current_input())
+
+
+def changes_between_batches_are_seen(device):
+    scale = 1.0
+
+    def case():
+        env, network = CAPTURED["recurrent"](device)
+        network.register_forward_hook(lambda _, __, x: x.set("scaled", x["state"] * scale))
+        return env, network
+
+    both = list(collectors(case))
+    assert_next_alike(*both)
+    snapshot = both[1].state_dict()
+    for change in "weights", "number", "reset", "seed", "load":
+        scale += change == "number"
+        for collector in both:
+            if change == "weights":
+                for parameter in collector.policy.parameters():
+                    parameter.data.mul_(-1.5)
+            elif change == "reset":
+                collector.reset(index=[1])
+            elif change == "seed":
+                collector.set_seed(7)
+            elif change == "load":
+                collector.load_state_dict(snapshot)
+        assert_next_alike(*both)
+
+
+def a_sampling_policy_draws_anew(device):
+    env = Walk(64, seed=1, device=device)
+    collector = Collector(env, sampling(env, "walkers"), frames_per_batch=64 * STEPS, capture=True)
+    collector.rollout()
+    group = collector.rollout()["walkers"]
+    shares = torch.nn.functional.one_hot(group["action"], 3).float().mean((0, 1, 2))
+    torch.testing.assert_close(
+        shares, group["logits"].softmax(-1).mean((0, 1, 2)), atol=0.05, rtol=0
+    )
+    assert (group["action"][:, -1] != group["action"][:, -2]).any()
+
+
+def a_bad_action_stops_all_rows_at_its_step(name, at, device):
+    def case():
+        env, policy = CAPTURED[name](device)
+        calls, key = torch.zeros((), dtype=torch.int64, device=device), env.action_key
+
+        def act(data):
+            data = policy(data)
+            return data.set(key, data[key] + 99 * (calls.add_(1) == at))
+
+        return env, act
+
+    both = list(collectors(case))
+    for collector in both:
+        with pytest.raises(InputError, match="must be a whole number from 0"):
+            for _ in range(3):
+                collector.rollout()
+    assert_same_batch(*(collector.env.current_input() for collector in both))
+    assert_next_alike(*both)
+
+
+class Counts(Walk):
+    calls = 0
+
+    def on_step(self, actions):
+        self.calls += 1
+        self.position = self.position + 0.1 * (self.calls % 20 == 0)
+        return super().on_step(actions)
+
+
+class Looks(Walk):
+    def on_reset(self, mask):
+        if mask.any():
+            super().on_reset(mask)
+
+
+class Views(Walk):
+    def on_reset(self, mask):
+        super().on_reset(mask)
+        self.first = self.position[..., :1]
+
+    def on_step(self, actions):
+        self.first += 0.1
+        return super().on_step(actions)
+
+
+def drifting(env):
+    policy, numbers = greedy(env, "walkers"), iter(range(999))
+    return env, lambda data: policy(data).set("drift", data["state"] + next(numbers))
+
+
+def uploading(env):
+    policy = greedy(env, "walkers")
+    return env, lambda data: policy(data).set("x", torch.tensor([1, 2, 3], device=env.device))
+
+
+def plain(env):
+    return env, greedy(env, "walkers")
+
+
+EAGER = {
+    "Counts.calls changes in a step": lambda **own: plain(Counts(3, **own)),
+    "waits for values from the device": lambda **own: plain(Looks(3, **own)),
+    "is a view": lambda **own: plain(Views(3, **own)),
+    "differ from step to step": lambda **own: drifting(Walk(3, **own)),
+    "the host's data": lambda **own: uploading(Walk(3, **own)),
+    "own transforms": lambda **own: plain(TransformedEnv(Walk(3, **own), torchrl.envs.RewardSum())),
+}
+
+
+def what_cannot_be_captured_says_why_and_runs_eagerly(reason, device):
+    def case():
+        return EAGER[reason](seed=1, max_steps=5, device=device)
+
+    with pytest.warns(UserWarning, match=reason) as caught:
+        both = list(collectors(case, "auto"))
+        for _ in range(3):
+            assert_next_alike(*both)
+    assert sum("CUDA graph" in str(x.message) for x in caught) == 1
+    with pytest.raises(InputError, match=reason):
+        next(collectors(case)).rollout()
