@@ -37,6 +37,11 @@ def _row_keys(seed: int, rows: Tensor) -> Tensor:
     return _mix(rows * _ROW + digest(seed))
 
 
+@torch.compiler.assume_constant_result  # type: ignore[no-untyped-call, untyped-decorator]
+def _salt(hook: str, stream: str, draw: int) -> int:
+    return digest(hook, stream, draw)
+
+
 class RowClock(NotState):
     """Where each row is in its stream. All tensors are `(*B, 1)`."""
 
@@ -93,7 +98,7 @@ class RowClock(NotState):
         if self._hook.startswith("spawn"):
             place = place + self.spawns * _SPAWN
         elements = torch.arange(math.prod(shape), device=place.device) * _ELEMENT
-        bits = _mix(place + (elements + digest(self._hook, stream, draw)))
+        bits = _mix(place + (elements + _salt(self._hook, stream, draw)))
         return bits.view((*self.batch_size, *shape))
 
 

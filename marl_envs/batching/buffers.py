@@ -6,6 +6,7 @@ import math
 import mmap
 import os
 import tempfile
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from torchrl.data import NonTensor
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import STEP, Key, TimeStep
 from marl_envs.core.layout import Layout, Specs
+from marl_envs.core.masks import Masks
 from marl_envs.env.packing import cloner
 
 _CACHE_LINE = 64
@@ -87,12 +89,12 @@ class Region:
             view = memory[offset : offset + shape.numel() * dtype.itemsize].view(dtype).view(shape)
             self.views[key] = view if shard is None else view[shard]
         self._targets = tuple(self.views.values())
-        self._written: TimeStep = {}
+        self.written: TimeStep = {}
         self._clone = cloner(view.shape for view in self._targets)
 
     def write(self, time_step: TimeStep) -> None:
         """For a region's only writer. Tensors never change, so repeats are skipped."""
-        written, self._written = self._written, time_step
+        written, self.written = self.written, time_step
         for key, view in self.views.items():
             if time_step[key] is not written.get(key):
                 view.copy_(time_step[key])
@@ -140,3 +142,9 @@ class Buffers:
         if after is not None:
             self.after.write(after)
         self.first.write(first)
+
+    def step_in_place(self, step: Callable[[TimeStep, TimeStep], Masks | None]) -> Masks | None:
+        masks = step(self.after.views, self.first.views)
+        if masks is not None:
+            self.after.written, self.first.written = {}, {}
+        return masks

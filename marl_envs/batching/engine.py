@@ -91,6 +91,7 @@ class BatchEngine(Engine):
             spec = flag_spec(layout.tree.row_shape, device)
             self.layout = replace(layout, observations={**layout.observations, (FAULTED,): spec})
             self._healthy = {(FAULTED,): spec.zero()}
+        self.donates_next = not self._healthy
         self._sent = Sent(self.workers, self.layout)
         self.current = {key: value.to(device) for key, value in self.current.items()}
 

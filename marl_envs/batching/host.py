@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import random
 import traceback
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -15,6 +17,7 @@ from marl_envs.batching import channel
 from marl_envs.batching.factories import PackedFactory
 from marl_envs.batching.shard import Shard
 from marl_envs.core.keys import STEP, TimeStep
+from marl_envs.core.masks import Masks
 
 
 class Failure(NamedTuple):
@@ -39,6 +42,9 @@ class Tensors(Protocol):
     def read_inputs(self) -> TimeStep: ...
 
     def write_results(self, after: TimeStep | None, first: TimeStep) -> None: ...
+
+    def step_in_place(self, step: Callable[[TimeStep, TimeStep], Masks | None]) -> Masks | None:
+        """Offer `step` the results' own memory."""
 
 
 class Host:
@@ -71,6 +77,10 @@ class Host:
         inputs = {**self.tensors.read_inputs(), **loose}
         step_mask = inputs.pop((STEP,), None)
         step_mask = None if step_mask is None or step_mask.all() else step_mask.clone()
+        if then_reset:
+            step = partial(self.shard.engine.step_and_reset_into, inputs, step_mask)
+            if (written := self.tensors.step_in_place(step)) is not None:
+                return bool(written), {}, {}
         after, first, masks = self.shard.step(inputs, step_mask, then_reset)
         self.tensors.write_results(after, first)
         return bool(masks), self._loose_part(after), self._loose_part(first)

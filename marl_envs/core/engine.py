@@ -54,6 +54,7 @@ class Engine(NotState, ABC):
     current: TimeStep  # the latest time step; empty until the first reset, and after a failure
     workers: Workers | None = None  # if there is a batch at or below this layer that has `send`
     resets_apart = False  # `step_and_reset` is no more than a step and then a reset
+    donates_next = False  # After a reset, it keeps no tensor of the `Outcome`'s step.
 
     @abstractmethod
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
@@ -67,6 +68,12 @@ class Engine(NotState, ABC):
         after = self.step(inputs, step_mask)
         masks = automatic_masks(self.layout.tree, after, step_mask)
         return Outcome(after, self.reset(masks) if masks else after, masks)
+
+    def step_and_reset_into(
+        self, inputs: TimeStep, step_mask: Tensor | None, after: TimeStep, first: TimeStep
+    ) -> Masks | None:
+        """`step_and_reset` into contiguous tensors. None, with no step, if that saves no copy."""
+        return None
 
     def send(self, inputs: TimeStep, step_mask: Tensor | None, chosen: list[int]) -> None:
         """The way down of `step_and_reset`. `step_mask` has rows of the `chosen` workers only."""

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import torch
 from torch import Tensor
 from torchrl.data import Bounded, Categorical, TensorSpec, Unbounded
 
+from marl_envs.core.lazy import cached_property
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ALIVE, DONE, FLAGS, NEXT, Key, TimeStep, show
 from marl_envs.core.masks import DoneTree, Level

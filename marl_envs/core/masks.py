@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, reduce
+from functools import lru_cache, reduce
 from operator import and_, or_
 
 import numpy as np
@@ -26,6 +26,7 @@ from marl_envs.core.keys import (
     TimeStep,
     is_under,
 )
+from marl_envs.core.lazy import cached_property
 from marl_envs.core.rules import and_not
 
 _MANY = 2**15  # elements
@@ -426,7 +427,8 @@ def _with_slices(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
 
 def align(mask: Tensor, shape: torch.Size) -> Tensor:
     """`mask` matched to `shape` from the left. Dimensions that `shape` lacks are ORed away."""
-    reduce_from, target = _alignment(mask.shape, shape)
+    plan = _alignment if is_dynamo_compiling() else _known_alignment
+    reduce_from, target = plan(mask.shape, shape)
     if reduce_from is not None:
         mask = mask.flatten(reduce_from).any(-1)
     return mask if target is None else mask.view(*target) if target else mask.view(())
@@ -436,7 +438,6 @@ def expand(mask: Tensor, shape: torch.Size) -> Tensor:
     return mask if mask.shape == shape else align(mask, shape).expand(shape)
 
 
-@lru_cache(maxsize=4096)
 def _alignment(have: torch.Size, want: torch.Size) -> tuple[int | None, tuple[int, ...] | None]:
     shared = 0
     while shared < min(len(have), len(want)) and have[shared] == want[shared]:
@@ -445,3 +446,6 @@ def _alignment(have: torch.Size, want: torch.Size) -> tuple[int | None, tuple[in
     if any(size != 1 for size in have[shared:]):
         return shared, target
     return None, None if target == tuple(have) else target
+
+
+_known_alignment = lru_cache(maxsize=4096)(_alignment)

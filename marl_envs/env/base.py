@@ -240,7 +240,7 @@ class Env(internals.EnvHooks):
 
     def _is_stock(self, method: str) -> bool:
         """Whether a public method is this class's own, so that its TensorDicts can be skipped."""
-        return getattr(getattr(self, method), "__func__", None) is _STOCK[method]
+        return getattr(type(self), method) is _STOCK[method] and method not in self.__dict__
 
     def _title(self) -> str:
         return type(self).__name__

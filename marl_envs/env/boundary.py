@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -69,7 +68,6 @@ class Boundary(NotState):
         self._clone = cloner(spec.shape for spec in layout.outputs.values())
         self.actions = ActionChecker(layout)
         self._observed = tuple(layout.observed)
-        self._observed_of = itemgetter(*self._observed)
         # Only TorchRL code reads back the observations in a step's input.
         unread = () if layout.foreign else layout.observed.keys() - layout.states.keys()
         self._unpack_step = Packer(layout, skip=unread).unpack
@@ -184,10 +182,14 @@ class Boundary(NotState):
         # Most steps have no ending to pass down, and most endings are gone after the reset.
         lasting = stepping is not None or self.layout.tree.has_middle
         may_be_done = lasting or masks.ends_episodes()
-        if out is None:
-            set_unchecked(data, NEXT, self.after(after, given, may_be_done))
+        donated = self.engine.donates_next and first is not after and stepping is None
+        if may_be_done:
+            after = {**after, **passed_down(self.layout.tree, after)}
+        if out is not None:
+            out.write(after)
         else:
-            out.write({**after, **passed_down(self.layout.tree, after)} if may_be_done else after)
+            values = list(after.values()) if donated else self._clone(tuple(after.values()))
+            set_unchecked(data, NEXT, self.pack_next(tuple(after), values, given))
         return self.next_input(first, given, may_be_done=lasting)
 
     def reset(self, data: TensorDictBase | None, keep: bool, **kwargs: Any) -> TensorDictBase:
@@ -394,7 +396,7 @@ class Boundary(NotState):
         """The next input."""
         if may_be_done:
             time_step = {**time_step, **passed_down(self.layout.tree, time_step)}
-        observed = self._observed_of(time_step)
+        observed = tuple(map(time_step.__getitem__, self._observed))
         values = list(map(part.take, observed)) if part else self._clone(observed)
         return self.pack_next_input(values, given, part)
 

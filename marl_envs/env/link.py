@@ -47,6 +47,15 @@ class Link(Engine):
         self.current = outcome.first
         return outcome
 
+    def step_and_reset_into(
+        self, inputs: TimeStep, step_mask: Tensor | None, after: TimeStep, first: TimeStep
+    ) -> Masks | None:
+        engine = self._engine_for("step_and_maybe_reset")
+        masks = engine.step_and_reset_into(inputs, step_mask, after, first)
+        if masks is not None:
+            self.current = first
+        return masks
+
     def send(self, inputs: TimeStep, step_mask: Tensor | None, chosen: list[int]) -> None:
         engine = self._engine_for("step_and_maybe_reset")
         if engine is not self.env._boundary.engine:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +21,7 @@ class _Build(NamedTuple):
     """One TensorDict to make from a list of values, to which it is then added."""
 
     names: tuple[str, ...]
-    get: Callable[[list[Any]], tuple[Any, ...]]
+    places: tuple[int, ...]
     batch_size: torch.Size
     agents: tuple[int, ...]  # of an unlike group: where each agent's own entries are
     agent_dim: int
@@ -56,8 +55,9 @@ class Packer:
             plan = []
             self._plan(ROOT, {key: at for at, key in enumerate(keys)}, self._nodes[ROOT], plan)
             self._plans[keys] = plan
-        for names, get, size, agents, dim in plan:
-            source = dict(zip(names, get(values)))  # noqa: B905
+        value_at = values.__getitem__
+        for names, places, size, agents, dim in plan:
+            source = dict(zip(names, map(value_at, places)))  # noqa: B905
             data = unchecked_tensordict(source, size, self._device)
             if agents:
                 parts = zip(agents, data.unbind(dim), strict=True)
@@ -123,9 +123,7 @@ class Packer:
         found = [self._plan((*path, name), places, size, plan) for name in names]
         count = 0 if dim is None else size[dim]
         agents = tuple(self._plan((*path, index), places, size, plan) for index in range(count))
-        # With fewer than two items, itemgetter would give no tuple.
-        get = itemgetter(*found, found[0]) if found else tuple
-        plan.append(_Build(names, get, size, agents, dim or 0))
+        plan.append(_Build(names, tuple(found), size, agents, dim or 0))
         return len(places) + len(plan) - 1
 
 

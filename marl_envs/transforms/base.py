@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from torch import Tensor
 from torchrl.data import Composite, TensorSpec
 
 from marl_envs.core.engine import Engine, ResetArgs, with_frozen_rows
+from marl_envs.core.lazy import cached_property
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import FAULTED, Key, TimeStep, show
 from marl_envs.core.layout import Layout

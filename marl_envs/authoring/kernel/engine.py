@@ -129,6 +129,17 @@ class KernelEngine(Engine):
         self.current = dict(zip(self._first, firsts, strict=True)) if masks else after
         return Outcome(after, self._copy, masks)
 
+    def step_and_reset_into(
+        self, inputs: TimeStep, step_mask: Tensor | None, after: TimeStep, first: TimeStep
+    ) -> Masks | None:
+        if self.layout.device.type != "cpu":
+            return None
+        given = self._inputs(map(inputs.__getitem__, self.layout.actions), step_mask)
+        outputs = [*map(after.__getitem__, self._after), *map(first.__getitem__, self._first)]
+        self._call(STEP | AUTORESET, given, outputs)
+        self._copy = {}
+        return automatic_masks(self.layout.tree, after, step_mask)
+
     def step_for_caller(
         self, actions: Sequence[Tensor], step_mask: Tensor | None, out: Destination | None
     ) -> tuple[list[Tensor], list[Tensor]]:

@@ -49,6 +49,9 @@ class ActorSide:
                 inputs[key] = self._inputs[key]
         return inputs
 
+    def step_in_place(self, step: object) -> None:
+        """A message has no memory to offer."""
+
     def write_results(self, after: TimeStep | None, first: TimeStep) -> None:
         old_after, old_first = self._after, self._first
         after = old_after if after is None else after
