@@ -3,10 +3,24 @@
 import subprocess
 import sys
 
-from benchmarks import counting, episodes, exports, scaling, simulators, soak, vmas_resets, worlds
+from benchmarks import (
+    collection,
+    counting,
+    episodes,
+    exports,
+    scaling,
+    simulators,
+    soak,
+    vmas_resets,
+    worlds,
+)
 from benchmarks.timing import HEADER
 
 BENCHMARKS = {
+    "collector-torchrl": collection.versus_torchrl,
+    "collector-share": collection.share,
+    "collector-memory": collection.memory,
+    "worlds-workers": collection.workers,
     "counting-speed": counting.speed,
     "counting-respawns": counting.respawns,
     "counting-scaling": counting.scaling,
@@ -28,7 +42,6 @@ BENCHMARKS = {
     "worlds-jaxmarl": worlds.versus_jaxmarl,
     "worlds-kernel": worlds.versus_bare_kernel,
     "worlds-threads": worlds.two_threads,
-    "worlds-rollout": worlds.rollout,
     "worlds-skirmish": worlds.skirmish_speed,
     "worlds-scaling": worlds.scaling,
     "worlds-compile": worlds.cold_compile,

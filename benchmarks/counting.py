@@ -35,12 +35,12 @@ def speed():
         "counting, 64 rows x 3 agents, one process",
         ours(CountingEnv(lengths(ROWS), AGENTS)),
         theirs(PlainCountingEnv(lengths(ROWS), AGENTS)),
-        target=5,
+        target=6,
     )
     plain = partial(PlainCountingEnv, lengths(ROWS // 2), AGENTS)
     native = partial(CountingEnv, lengths(ROWS // 2), AGENTS)
     for work, factory, target in (
-        ("the same on 2 workers", native, 8),
+        ("the same on 2 workers", native, 10),
         ("a plain TorchRL env on 2 of our workers", plain, 3),
     ):
         env = ours(marl_envs.ParallelEnv(2, factory))

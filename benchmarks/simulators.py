@@ -68,7 +68,7 @@ def gymnasium_speed(**timing):
     import gymnasium
 
     factory, actions = partial(gymnasium.make, "CartPole-v1"), random_actions(2, 64)
-    for workers, target in (0, 0.9), (2, 1.3):
+    for workers, target in (0, 1.0), (2, 1.4):
         env = from_gymnasium(factory, num_envs=64, num_workers=workers, seed=0)
         peer = NextStep(gymnasium.vector.SyncVectorEnv([factory] * 64), actions)
         work = f"Gymnasium CartPole x64, {workers} workers"

@@ -5,12 +5,10 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from functools import partial
 from itertools import cycle
 
 import torch
-from tensordict.nn import TensorDictModule
 from torchrl.envs import VmasEnv
 
 import marl_envs
@@ -87,34 +85,6 @@ def two_threads(rows=65_536, rounds=9, seconds=0.5):
     one, two = medians(*(partial(on_threads, n, step, seconds) for n in (1, 2)), rounds=rounds)
     work = f"{SPREAD}, {rows:,} rows: two threads over one"
     yield Result(work, f"{duration(two)}, {duration(one)}", one / two, 1.6)
-
-
-def rollout(rows=1_024, steps=100, rounds=15):
-    layers = [torch.nn.Linear(18, 64), torch.nn.Tanh(), torch.nn.Linear(64, 64), torch.nn.Tanh()]
-    network = torch.nn.Sequential(*layers, torch.nn.Linear(64, 5))
-    module = TensorDictModule(
-        lambda seen: network(seen).argmax(-1), [("agent", "observation")], [("agent", "action")]
-    )
-    env, kernel, shares, totals = marl_envs.make(SPREAD, rows, seed=0), bare_kernel(rows), [], []
-
-    def policy(td):
-        nonlocal spent
-        start = time.perf_counter()
-        module(td)
-        spent += time.perf_counter() - start
-        return td
-
-    with torch.no_grad():
-        for _ in range(rounds):
-            spent, start = steps * seconds_a_call(kernel, 0.05), time.perf_counter()
-            env.rollout(steps, policy, break_when_any_done=False)
-            totals.append(time.perf_counter() - start)
-            shares.append(spent / totals[-1])
-    work = (
-        f"rollout of {steps} steps, {rows:,} rows, an 18-64-64-5 MLP: "
-        "share in the policy and the kernel"
-    )
-    yield Result(work, duration(statistics.median(totals)), statistics.median(shares), 0.7)
 
 
 def skirmish(agents, rows):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,15 +23,23 @@ class Audit:
         self.trace: list[Any] = []
         self.obstacle: str | None = None
         self.watcher = Watcher(self._note)
-        self._device = device
+        self._device, self._is_paused = device, False
         self._made: dict[int, int] = {}  # by address: the place in the trace that allocated it
         self._kept: list[Tensor] = []  # so that no address is used twice
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._is_paused = True
+        yield
+        self._is_paused = False
 
     def finish(self) -> None:
         """Let go of what the step itself has made."""
         self._kept = [x for x in self._kept if _base(x) not in self._made]
 
     def _note(self, operation: Any, arguments: list[Any], results: list[Any]) -> None:
+        if self._is_paused:
+            return
         given = [x for x in arguments if isinstance(x, Tensor)]
         made = [x for x in results if isinstance(x, Tensor)]
         self.obstacle = self.obstacle or self._obstacle(operation, given, made)

@@ -67,7 +67,7 @@ class CapturedLoop:
         tape, done, reason = self._tape, 0, None
         tape.rewind()
         while done < self._length and reason is None:
-            with self._stopping_at_a_bad_action(loop, done, done + 1), self._deferring():
+            with self._deferring():
                 reason, replay = self._audited_step(loop)
             done += 1
             if replay is not None and done < self._length:
@@ -109,9 +109,13 @@ class CapturedLoop:
         self._state.commit()
         return True
 
-    def _step(self, loop: NumberingLoop) -> str | None:
+    def _step(self, loop: NumberingLoop, audit: Audit | None = None) -> str | None:
         loop.data, loop.counter = self._carried["input"].copy(), self._carried.get("counter")
-        transition, loop.data = self._env.step_and_maybe_reset(loop.act())
+        data, boundary = loop.act(), self._boundary
+        if audit is not None:
+            with audit.paused():  # An eager step can refuse a bad action at once.
+                boundary.actions.read(boundary.packer.unpack(data), boundary.engine.current, None)
+        transition, loop.data = self._env.step_and_maybe_reset(data)
         loop.stepped(transition, None)
         self._tape.write(transition)
         self._carried["input"] = loop.data
@@ -121,7 +125,7 @@ class CapturedLoop:
         """Why the step will never be captured, if that is known; and its graph, if it has one."""
         audit, last = Audit(self._device), self._last
         with audit.watcher:
-            problem = self._step(loop)
+            problem = self._step(loop, audit)
         audit.trace.append(self._state.addresses)
         audit.finish()
         problem, self._last = audit.obstacle or problem, audit
@@ -156,7 +160,8 @@ class CapturedLoop:
             steps = self._tape.read(start, stop)
             for step in steps.unbind(steps.ndim - 1):
                 loop.data = step.exclude(NEXT)
-                self._env.step_and_maybe_reset(step)
+                transition, loop.data = self._env.step_and_maybe_reset(step.copy())
+                loop.stepped(transition, None)
             raise BadAction("The policy gave an action outside its spec, or a NaN.")
 
     @contextmanager

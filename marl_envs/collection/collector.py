@@ -73,7 +73,7 @@ class Collector(CollectorHooks):
         with torch.no_grad(), set_exploration_type(self.exploration_type):
             self._start_batch()
             at_random = self._acts_at_random
-            data = self._next_input.to(env.device)
+            data = self._next_input.exclude(*env.reset_keys).to(env.device)  # `reset` leaves them.
             counter = self._next_id.to(env.device) if self.track_traj_ids else None
             loop = NumberingLoop(env, env.rand_action if at_random else self._act, data, counter)
             try:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torchrl.data import Bounded, Categorical, TensorSpec, Unbounded
 
-from marl_envs.core.lazy import cached_property
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ALIVE, DONE, FLAGS, NEXT, Key, TimeStep, show
+from marl_envs.core.lazy import cached_property
 from marl_envs.core.masks import DoneTree, Level
 from marl_envs.core.state import NotState
 

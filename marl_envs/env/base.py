@@ -143,9 +143,7 @@ class Env(internals.EnvHooks):
             return seed
         return digest(number, "next env") % 2**31
 
-    def rollout(self, *args: Any, **kwargs: Any) -> TensorDictBase:
-        """TorchRL's `rollout`. With `break_when_all_done`, finished rows wait; see "mask"."""
-        return rollout.run(self, self._boundary, *args, **kwargs)
+    rollout = rollout.rollout
 
     @outside_inference
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:

@@ -22,9 +22,8 @@ from marl_envs.env.storage import Storage
 Callback = Callable[[EnvBase, TensorDictBase], Any]
 
 
-def run(
-    env: EnvBase,
-    boundary: Boundary,
+def rollout(
+    env: Any,
     max_steps: int,
     policy: Any = None,
     callback: Callback | None = None,
@@ -42,6 +41,11 @@ def run(
     storing_device: Any = None,
     set_state: bool = False,
 ) -> TensorDictBase:
+    """TorchRL's `rollout`: at most `max_steps` steps, as `[*batch_size, time]`.
+
+    With `break_when_all_done`, the rows that have ended wait, and "mask" marks the real steps.
+    """
+    boundary: Boundary = env._boundary
     length = whole_number("max_steps", max_steps, 1)
     if break_when_all_done and break_when_any_done:
         raise TypeError("Give break_when_all_done or break_when_any_done, not both.")

@@ -17,10 +17,10 @@ from torch import Tensor
 from torchrl.data import Composite, TensorSpec
 
 from marl_envs.core.engine import Engine, ResetArgs, with_frozen_rows
-from marl_envs.core.lazy import cached_property
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import FAULTED, Key, TimeStep, show
 from marl_envs.core.layout import Layout
+from marl_envs.core.lazy import cached_property
 from marl_envs.core.masks import (
     Masks,
     birth_masks,

@@ -29,7 +29,7 @@ def test_set_unchecked_keeps_dimension_names():
 
 
 def test_the_hooks_that_we_override_or_call_exist():
-    ours = inspect.signature(rollout.run).parameters
+    ours = inspect.signature(rollout.rollout).parameters
     for name, theirs in list(inspect.signature(torchrl.envs.EnvBase.rollout).parameters.items())[
         1:
     ]:

@@ -28,7 +28,9 @@ def greedy(env, group, source="observation", inputs=None):
 
 
 def sampling(env, group):
-    logits = TensorDictModule(greedy(env, group).module.linear, [(group, "observation")], [(group, "logits")])
+    logits = TensorDictModule(
+        greedy(env, group).module.linear, [(group, "observation")], [(group, "logits")]
+    )
     return ProbabilisticActor(
         logits,
         {"logits": (group, "logits")},
