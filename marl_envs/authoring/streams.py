@@ -37,7 +37,7 @@ def _row_keys(seed: int, rows: Tensor) -> Tensor:
     return _mix(rows * _ROW + digest(seed))
 
 
-@torch.compiler.assume_constant_result  # type: ignore[no-untyped-call, untyped-decorator]
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _salt(hook: str, stream: str, draw: int) -> int:
     return digest(hook, stream, draw)
 

@@ -23,6 +23,8 @@ Policy = Callable[[TensorDictBase], TensorDictBase]
 class CollectorHooks(torchrl.collectors.Collector):
     """TorchRL's collector, with its private parts under names of our own."""
 
+    frames_per_batch: int  # of one row
+
     def _init_policy(self, policy: Any, factory: Any, env: Any, trusted: bool | None) -> Any:
         """TorchRL passes a function the observations that it names. Any other gets them all."""
         if trusted is None and isinstance(policy, FunctionType | MethodType | partial):

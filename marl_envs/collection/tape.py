@@ -47,7 +47,7 @@ class Tape:
         for key, (shape, dtype) in self._forms.items():
             size = shape.numel() * dtype.itemsize
             own = self._bytes[start:stop, offset : offset + size].view(dtype)
-            own = own.unflatten(1, (1, *shape)).squeeze(1).movedim(0, rank)
+            own = own.view(stop - start, *shape).movedim(0, rank)
             values[key if isinstance(key, tuple) else (key,)] = own.clone(
                 memory_format=torch.contiguous_format
             )
