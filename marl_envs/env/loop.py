@@ -57,9 +57,10 @@ class Loop:
                 data, self.data = env.step_and_maybe_reset(data)
             else:
                 self.data = boundary.step_and_reset(data, out)
-            storage.add(data if device is None else data.to(device))
+            stored = data if device is None else data.to(device)
             if after_step is not None and (resets_last or at < steps - 1):
                 after_step(data)
+            storage.add(stored)
             self.stepped(data, out)
             if out is not None:
                 out.at += 1

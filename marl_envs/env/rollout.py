@@ -23,7 +23,7 @@ Callback = Callable[[EnvBase, TensorDictBase], Any]
 
 
 def rollout(
-    env: Any,
+    self: Any,
     max_steps: int,
     policy: Any = None,
     callback: Callback | None = None,
@@ -45,7 +45,7 @@ def rollout(
 
     With `break_when_all_done`, the rows that have ended wait, and "mask" marks the real steps.
     """
-    boundary: Boundary = env._boundary
+    env, boundary = self, self._boundary
     length = whole_number("max_steps", max_steps, 1)
     if break_when_all_done and break_when_any_done:
         raise TypeError("Give break_when_all_done or break_when_any_done, not both.")
