@@ -11,6 +11,7 @@ from support import flat, run, same
 from torchrl.envs import MarlGroupMapType, VmasEnv, check_env_specs
 
 from marl_envs import InputError, from_vmas, list_envs, make
+from marl_envs.transforms import StepCounter
 
 SCENARIOS = vmas.scenarios + vmas.mpe_scenarios + vmas.debug_scenarios
 
@@ -80,6 +81,55 @@ def test_each_episode_is_what_vmas_gives_from_the_same_start(scenario, options):
         )
         ends += after["done"].squeeze(-1)
     assert ends.min() >= 3
+
+
+@pytest.mark.parametrize(
+    ("scenario", "options"),
+    [
+        ("balance", {}),
+        ("balance", {"multidiscrete_actions": True}),
+        ("simple_speaker_listener", {"group_map": MarlGroupMapType.ALL_IN_ONE_GROUP}),
+        ("simple_reference", {}),
+    ],
+)
+def test_one_hot_actions_have_torchrls_specs_and_the_effect_of_their_indices(scenario, options):
+    options = {"continuous_actions": False, **options}
+    peer = VmasEnv(scenario, num_envs=3, categorical_actions=False, **options)
+    hot, plain = (
+        make(f"vmas/{scenario}", 3, seed=0, max_steps=2, categorical_actions=x, **options)
+        for x in (False, True)
+    )
+    specs = [x["action"] for x in hot.full_action_spec["agents"].unbind(1)]
+    assert specs == [x["action"] for x in peer.full_action_spec["agents"].unbind(1)]
+    data, other = hot.reset(), plain.reset()
+    for _ in range(5):
+        data, other = hot.rand_action(data), plain.rand_action(other)
+        for index, spec in enumerate(specs):
+            chosen = spec.to_categorical(data["agents"][:, index]["action"])
+            other["agents"][:, index]["action"].copy_(chosen)
+        (one, data), (two, other) = (
+            hot.step_and_maybe_reset(data),
+            plain.step_and_maybe_reset(other),
+        )
+        assert same(one["next"], two["next"])
+
+
+def test_what_torchrls_scripts_read_is_there_under_a_transform():
+    ours, peer = make("vmas/simple_tag", 2, seed=0), VmasEnv("simple_tag", num_envs=2)
+    env = ours.append_transform(StepCounter())
+    for name in "n_agents", "agent_names", "num_envs", "continuous_actions", "categorical_actions":
+        assert getattr(env, name) == getattr(peer, name)
+    assert env.render(mode="rgb_array").any()
+    env.reset()
+    frame = env.render(mode="rgb_array", agent_index_focus=None)
+    assert np.array_equal(frame, ours.render(0)) and np.array_equal(frame, ours.render("rgb_array"))
+    assert np.array_equal(env.render(mode="rgb_array", env_index=1), ours.render(1))
+    assert not np.array_equal(frame, ours.render(1))
+    # The last agent is the green one.
+    focused = env.render(agent_index_focus=3)
+    assert focused[len(focused) // 2, len(focused) // 2].argmax() == 1
+    with pytest.raises(InputError, match="opens no window"):
+        env.render(mode="human")
 
 
 def test_the_time_limit_is_a_truncation_for_every_agent():

@@ -7,7 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchrl.data import Bounded, Categorical, Composite, MultiCategorical, TensorSpec, Unbounded
+from torchrl.data import (
+    Bounded,
+    Categorical,
+    Composite,
+    MultiCategorical,
+    MultiOneHot,
+    OneHot,
+    TensorSpec,
+    Unbounded,
+)
 from torchrl.envs import MarlGroupMapType
 
 from marl_envs.core.errors import InputError
@@ -37,11 +46,13 @@ def group_agents(names: list[str], group_map: Any) -> dict[str, list[str]]:
 class Agents:
     """The layout of a VMAS env, and the way between it and VMAS's lists."""
 
-    def __init__(self, simulator: Any, group_map: Any) -> None:
+    def __init__(self, simulator: Any, group_map: Any, one_hot: bool) -> None:
         names = [agent.name for agent in simulator.agents]
         groups = group_agents(names, group_map)
         self._members = {group: [names.index(x) for x in own] for group, own in groups.items()}
-        self._count = len(names)
+        spaces = [simulator.get_agent_action_space(agent) for agent in simulator.agents]
+        # For each agent whose action is one-hot, the number of choices in each part of it.
+        self._choices = [_choices(space) if one_hot else [] for space in spaces]
         size, device = torch.Size([simulator.num_envs]), simulator.world.device
         seen = self._per_agent(*sense(simulator.scenario))
         reader = SpecReader(size)
@@ -52,8 +63,8 @@ class Agents:
         flags = flag_specs(ROOT, (*size, 1), device)
         for group, members in self._members.items():
             path, shape = (group,), torch.Size((*size, len(members), 1))
-            spaces = [simulator.get_agent_action_space(simulator.agents[i]) for i in members]
-            own = [Composite({ACTION: _action_spec(x, device)}).expand(size) for x in spaces]
+            specs = [_action_spec(spaces[i], device, one_hot) for i in members]
+            own = [Composite({ACTION: spec}).expand(size) for spec in specs]
             actions.update(reader.read_agents(own, 1, path))
             self._sensed.update(
                 reader.read_agents([_spec(seen[i], size) for i in members], 1, path)
@@ -99,8 +110,10 @@ class Agents:
             dense = inputs.get((group, ACTION))
             for place, index in enumerate(members):
                 own = inputs[(group, place, ACTION)] if dense is None else dense[:, place]
+                if choices := self._choices[index]:
+                    own = torch.stack([x.argmax(-1) for x in torch.split(own, choices, -1)], -1)
                 actions[index] = own.reshape(len(own), -1)
-        return [actions[index] for index in range(self._count)]
+        return [actions[index] for index in range(len(actions))]
 
     @staticmethod
     def _per_agent(observations: Sequence[Any], infos: Sequence[Any]) -> list[dict[str, Any]]:
@@ -133,10 +146,17 @@ def _spec(value: Any, size: torch.Size) -> TensorSpec:
     return Composite({name: _spec(part, size) for name, part in value.items()}, shape=size)
 
 
-def _action_spec(space: Any, device: torch.device) -> TensorSpec:
+def _choices(space: Any) -> list[int]:
     if hasattr(space, "nvec"):
-        return MultiCategorical(space.nvec.tolist(), device=device)
+        return [int(count) for count in space.nvec]
+    return [int(space.n)] if hasattr(space, "n") else []
+
+
+def _action_spec(space: Any, device: torch.device, one_hot: bool) -> TensorSpec:
+    if hasattr(space, "nvec"):
+        kind = MultiOneHot if one_hot else MultiCategorical
+        return kind(_choices(space), device=device, dtype=torch.int64)
     if hasattr(space, "n"):
-        return Categorical(int(space.n), device=device)
+        return (OneHot if one_hot else Categorical)(int(space.n), device=device, dtype=torch.int64)
     low, high = torch.tensor(space.low), torch.tensor(space.high)
     return Bounded(low, high, low.shape, dtype=torch.float32, device=device)

@@ -32,7 +32,13 @@ ROWS_INTERACT = {
     "simple_speaker_listener": _ONE_GOAL,
 }
 
-SIMULATOR_OPTIONS = ("continuous_actions", "multidiscrete_actions", "clamp_actions", "group_map")
+SIMULATOR_OPTIONS = (
+    "continuous_actions",
+    "multidiscrete_actions",
+    "categorical_actions",
+    "clamp_actions",
+    "group_map",
+)
 
 
 @cache

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from marl_envs.adapters.render import RGB
 from marl_envs.adapters.streams import PrivateStream
 from marl_envs.adapters.vmas.agents import Agents
 from marl_envs.adapters.vmas.catalogue import ROWS_INTERACT, check_options
@@ -26,24 +27,27 @@ from marl_envs.core.engine import (
     with_frozen_rows,
 )
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ROOT, TimeStep
+from marl_envs.core.keys import ROOT, TimeStep, whole_number
 from marl_envs.core.layout import zeros
 from marl_envs.core.masks import Masks, complete_flags
 from marl_envs.core.seeding import Seeding, checked_seed, digest
 from marl_envs.core.state import Rows, State
 from marl_envs.env.base import Env, default_device
 from marl_envs.env.modes import outside_inference
-from marl_envs.env.render import Image, row_to_render
+from marl_envs.env.render import Image, checked_row, row_to_render
 from marl_envs.snapshot.row_arrays import find_arrays
 
 
-def from_vmas(env: Any, *, group_map: Any = None, seed: int | None = None) -> Env:
+def from_vmas(
+    env: Any, *, group_map: Any = None, seed: int | None = None, categorical_actions: bool = True
+) -> Env:
     """The result of `vmas.make_env`, with batch size `(env.num_envs,)`.
 
     Args:
         env: the simulator. Step and reset it only through the env returned.
         group_map: group names with their agents' names. By default as TorchRL groups them.
         seed: by default it follows from the simulator's present state, and so from its own seed.
+        categorical_actions: whether a discrete action is an index. If false, it is one-hot.
     """
     if not isinstance(env, _import_vmas().simulator.environment.Environment):
         raise InputError(
@@ -52,7 +56,8 @@ def from_vmas(env: Any, *, group_map: Any = None, seed: int | None = None) -> En
         )
     if env.grad_enabled:
         raise InputError("marl_envs passes no gradients through a step; set grad_enabled=False.")
-    return VmasEnv(env, group_map, _seed_from_state(env) if seed is None else checked_seed(seed))
+    seed = _seed_from_state(env) if seed is None else checked_seed(seed)
+    return VmasEnv(env, group_map, seed, categorical_actions)
 
 
 @outside_inference
@@ -62,11 +67,12 @@ def make_vmas(
     seed: int | None = None,
     max_steps: int | None = None,
     device: Any = None,
+    group_map: Any = None,
+    categorical_actions: bool = True,
     **options: Any,
 ) -> Env:
     check_options(scenario, list(options))
     vmas, seed, device = _import_vmas(), checked_seed(seed), default_device(device)
-    group_map = options.pop("group_map", None)
     kind = vmas.simulator.environment.Environment
     simulator = kind.__new__(kind)
     try:
@@ -76,27 +82,62 @@ def make_vmas(
             )
     except AssertionError as error:
         raise InputError(f"vmas/{scenario} refuses the options {options}: {error}") from error
-    return VmasEnv(simulator, group_map, seed, options)
+    return VmasEnv(simulator, group_map, seed, categorical_actions, options)
 
 
 class VmasEnv(Env):
     """A VMAS simulator under our rules. It is `env.simulator`."""
 
-    def __init__(self, simulator: Any, group_map: Any, seed: int, options: Any = None) -> None:
-        engine = _VmasEngine(simulator, group_map, seed, options)
+    def __init__(
+        self, simulator: Any, group_map: Any, seed: int, categorical: bool, options: Any = None
+    ) -> None:
+        engine = _VmasEngine(simulator, group_map, seed, not categorical, options)
         super().__init__(batch_size=engine.layout.batch_size, device=engine.layout.device)
         self.simulator, self.scenario, self.world = simulator, simulator.scenario, simulator.world
+        # What scripts read from TorchRL's `VmasEnv`.
+        self.agents, self.n_agents = simulator.agents, simulator.n_agents
+        self.agent_names = [agent.name for agent in simulator.agents]
+        self.num_envs, self.continuous_actions = simulator.num_envs, simulator.continuous_actions
+        self.categorical_actions = categorical
         self._attach(engine)
 
-    def render(self, row: int = 0) -> Image:
-        """The row with this flat index, as RGB bytes. It needs no display and no OpenGL."""
-        index = row_to_render(self, row)
+    def render(
+        self,
+        row: int | str = 0,
+        *,
+        mode: str | None = None,
+        env_index: int | None = None,
+        agent_index_focus: int | None = None,
+        visualize_when_rgb: bool = False,
+    ) -> Image:
+        """The row with this flat index, as RGB bytes. It needs no display and no OpenGL.
+
+        The other arguments are VMAS's: `env_index` is its name for `row`, and `agent_index_focus`
+        is the agent to put in the middle of the frame.
+        """
+        if isinstance(row, str):  # VMAS's first argument
+            mode = row
+            row = 0
+        if mode not in (None, RGB) or visualize_when_rgb:
+            raise InputError(
+                f"render() opens no window. Call render(mode={RGB!r}), and show the frame that it "
+                "returns; or use env.simulator.render() for VMAS's own viewer."
+            )
+        if env_index is not None and row not in (0, env_index):
+            raise InputError(f"row={row} and env_index={env_index} mean the same; give one.")
+        # VMAS's own call needs no reset: it draws the world as it was built.
+        index = (checked_row if mode else row_to_render)(self, env_index or row)
+        focus = agent_index_focus
+        if focus is not None and whole_number("agent_index_focus", focus, 0) >= self.n_agents:
+            raise InputError(f"agent_index_focus must be below {self.n_agents}; got {focus}.")
         with PrivateStream(0, self.device), torch.no_grad():
-            return picture(self.scenario, index)
+            return picture(self.scenario, index, None if focus is None else self.agents[focus])
 
 
 class _VmasEngine(Engine):
-    def __init__(self, simulator: Any, group_map: Any, seed: int, options: Any) -> None:
+    def __init__(
+        self, simulator: Any, group_map: Any, seed: int, one_hot: bool, options: Any
+    ) -> None:
         self._simulator, self._seed = simulator, seed
         # As they are now: what a curriculum changes later is state. A user's scenario may have
         # drawn its numbers at random, so they are state too.
@@ -107,7 +148,7 @@ class _VmasEngine(Engine):
                 k: options[k] for k in options.keys() - self._settings.keys()
             }
         with PrivateStream(0, simulator.world.device):  # Some observations are noisy.
-            self._agents = Agents(simulator, group_map)
+            self._agents = Agents(simulator, group_map, one_hot)
         interplay = ROWS_INTERACT.get(shipped_name(simulator.scenario) or "", "")
         self.layout = layout = replace(self._agents.layout, rows_interact=interplay)
         self.current = {}

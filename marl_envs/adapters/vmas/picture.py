@@ -22,9 +22,10 @@ _WALL = (0.25, 0.25, 0.25)
 _RENDERING = "vmas.simulator.rendering"
 
 
-def picture(scenario: Any, row: int) -> Image:
+def picture(scenario: Any, row: int, focus: Any = None) -> Image:
+    """`focus` is an entity to put in the middle."""
     world = scenario.world
-    canvas = _camera(scenario, row)
+    canvas = _camera(scenario, row, focus)
     if scenario.visualize_semidims:
         _bounds(world).draw(canvas)
     _draw_extras(scenario, row, canvas)
@@ -38,12 +39,14 @@ def _shown(entities: list[Any], row: int) -> list[Any]:
     return [x for x in entities if x._render is None or x._render[row]]
 
 
-def _camera(scenario: Any, row: int) -> Canvas:
+def _camera(scenario: Any, row: int, focus: Any) -> Canvas:
     """The scenario's own view, which widens to keep every agent and every ball in sight."""
     window = numbers(scenario.viewer_size)
     width, height = (2 * np.round(window * _SIDE / np.sqrt(window.prod()) / 2)).astype(int)
     centre, half = numbers(scenario.render_origin), np.array([width, height]) / 2
     scale = half.min() / float(scenario.viewer_zoom) ** 2  # VMAS applies its zoom twice.
+    if focus is not None:
+        return Canvas(width, height, numbers(focus.state.pos[row]), scale)
     world = scenario.world
     balls = [x for x in world.landmarks if hasattr(x.shape, "radius")]
     # Some scenarios remove a landmark by putting it far away.
