@@ -17,6 +17,8 @@ from torch.distributions import Distribution
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from marl_envs.core.keys import as_key
+
 Policy = Callable[[TensorDictBase], TensorDictBase]
 
 
@@ -31,6 +33,14 @@ class CollectorHooks(torchrl.collectors.Collector):
             names = list(signature(policy).parameters)
             trusted = (len(names) == 1 and names[0] not in env.observation_spec) or None
         return super()._init_policy(policy, factory, env, trusted)
+
+    def _maybe_setup_policy_env_transforms(self, env: Any, policy: Any) -> Any:
+        """TorchRL would warn that any module lacks an `InitTracker`, even one that reads none."""
+        modules = policy.modules() if isinstance(policy, torch.nn.Module) else ()
+        keys = (key for module in modules for key in getattr(module, "in_keys", ()))
+        if self._auto_register_policy_transforms or any(as_key(x)[-1] == "is_init" for x in keys):
+            return super()._maybe_setup_policy_env_transforms(env, policy)
+        return env
 
     def _maybe_make_final_rollout(self, make_rollout: bool) -> None:
         """TorchRL's loop stacks into a whole batch. Until it runs, one step stands for that."""

@@ -3,6 +3,7 @@
 import gc
 import inspect
 import io
+import warnings
 import weakref
 
 import pytest
@@ -53,8 +54,9 @@ CASES = CAPTURED | {
 def batches(kind, case, steps=7, **options):
     env, policy = case()
     frames = steps * env.batch_size.numel()
-    if kind is not Collector and inspect.isfunction(policy):
-        options["trust_policy"] = True
+    if kind is not Collector:
+        options.update(auto_register_policy_transforms=False)
+        options.update({"trust_policy": True} if inspect.isfunction(policy) else {})
     collector = kind(env, policy, frames_per_batch=frames, total_frames=3 * frames, **options)
     torch.manual_seed(5)
     result = [batch if batch is None else batch.clone() for batch in collector]
@@ -203,6 +205,14 @@ def test_it_works_in_inference_mode():
     expected = batches(torchrl.collectors.Collector, lives)
     assert_same_batch(first, expected[0])
     assert_same_batch(collector.next(), expected[1])
+
+
+def test_only_a_policy_with_memory_is_warned_of_missing_transforms():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FutureWarning)
+        Collector(*walk(), frames_per_batch=6)
+    with pytest.warns(FutureWarning, match="InitTracker"), pytest.raises(InputError):
+        Collector(Walk(3), CASES["recurrent"]()[1], frames_per_batch=6)
 
 
 def test_capture_is_refused_on_the_cpu_only_if_it_is_demanded():
