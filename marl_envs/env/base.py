@@ -11,13 +11,13 @@ from tensordict import TensorDictBase
 from torch.nn.modules.module import register_module_module_registration_hook
 from torchrl.envs import EnvBase
 
-from marl_envs.core import internals
 from marl_envs.core.engine import Engine
 from marl_envs.core.errors import InputError
+from marl_envs.core.internals import full_device, set_unchecked
 from marl_envs.core.keys import NEXT, RESET, STEP
 from marl_envs.core.layout import zeros
 from marl_envs.core.seeding import Seeding, checked_seed, digest
-from marl_envs.env import in_torchrl, rollout, sampling, specs, summary
+from marl_envs.env import in_torchrl, internals, rollout, sampling, specs, summary
 from marl_envs.env.async_steps import Mailbox
 from marl_envs.env.boundary import Boundary
 from marl_envs.env.inputs import rows_mask
@@ -67,7 +67,7 @@ class Env(internals.EnvHooks):
         """Take one step, and add its result to `tensordict` under "next"."""
         boundary = self._boundary
         data = boundary.tensordict(tensordict)
-        internals.set_unchecked(data, NEXT, boundary.step(data))
+        set_unchecked(data, NEXT, boundary.step(data))
         return data
 
     def step_and_maybe_reset(
@@ -212,7 +212,7 @@ class Env(internals.EnvHooks):
         return self  # They are always there.
 
     def to(self, device: Any) -> Self:
-        if internals.full_device(device) != self.device:
+        if full_device(device) != self.device:
             raise InputError(
                 f"{type(self).__name__} was built on {self.device} and can't move to {device}. "
                 "Pass device= when you make it; for a collector, set policy_device= instead."
@@ -293,4 +293,4 @@ def title_of(env: EnvBase) -> str:
 
 
 def default_device(device: Any) -> torch.device:
-    return internals.full_device("cpu" if device is None else device)
+    return full_device("cpu" if device is None else device)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torchrl.envs import EnvBase, TransformedEnv
 
-from marl_envs.core import internals
 from marl_envs.core.engine import (
     NO_ARGS,
     Engine,
@@ -24,6 +23,7 @@ from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, align, automatic_masks, ended_rows
 from marl_envs.core.seeding import Seeding, simulator_seed
 from marl_envs.core.state import State
+from marl_envs.env import internals
 from marl_envs.env.outputs import OutputReader
 from marl_envs.env.packing import copied
 from marl_envs.env.specs import default_group_map, read_layout

@@ -12,11 +12,11 @@ from typing import Any, NoReturn
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, TransformedEnv
 
-from marl_envs.core import internals
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import nested_key
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import passed_down
+from marl_envs.env import internals
 
 # TorchRL's wrapper lacks these, and would look them up in the env that it wraps.
 _NOT_FORWARDED = "reset_rows step_rows send recv current_input save_snapshot load_snapshot".split()  # noqa: SIM905
@@ -78,7 +78,7 @@ def pass_endings_down(layout: Layout, after: TensorDictBase) -> None:
 def check_wrapper(env: EnvBase, layout: Layout) -> None:
     """Warn once about an outer step limit: only some calls let us pass it down."""
     wrappers = vars(env).pop("_outer", None)
-    if not wrappers or not layout.tree.below or env.collector:
+    if not wrappers or not layout.tree.below or env.collector is not None:
         return
     parts = (part for wrapper in wrappers for part in wrapper.transform.modules())
     if any(getattr(part, "max_steps", None) for part in parts):

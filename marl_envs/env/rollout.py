@@ -10,10 +10,11 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from marl_envs.core import internals, rules
+from marl_envs.core import rules
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import NEXT, nested_key, whole_number
 from marl_envs.core.masks import ended_rows, spawn_masks
+from marl_envs.env import internals
 from marl_envs.env.boundary import Boundary
 from marl_envs.env.in_torchrl import pass_endings_down
 from marl_envs.env.loop import Loop, Policy

@@ -10,9 +10,9 @@ from tensordict import TensorDictBase
 from torchrl.data import Composite
 from torchrl.envs import Compose, EnvBase
 
-from marl_envs.core import internals
 from marl_envs.core.errors import CallOrderError, ContractError, InputError
-from marl_envs.env import specs
+from marl_envs.core.internals import full_device
+from marl_envs.env import internals, specs
 from marl_envs.env.base import Env, require_env, title_of
 from marl_envs.env.boundary import Boundary
 from marl_envs.env.from_torchrl import close_env
@@ -90,7 +90,7 @@ class TransformedEnv(Env, torchrl.envs.TransformedEnv):
 
     @property
     def device(self) -> Any:
-        return super().device or internals.full_device("cpu")
+        return super().device or full_device("cpu")
 
     def append_transform(self, transform: Any) -> Self:
         torchrl.envs.TransformedEnv.append_transform(self, _checked(transform))
@@ -113,7 +113,7 @@ class TransformedEnv(Env, torchrl.envs.TransformedEnv):
         return super().rand_action(tensordict)
 
     def to(self, device: Any) -> Self:
-        if internals.full_device(device) != self.device:
+        if full_device(device) != self.device:
             self.base_env = self.base_env.to(device)
             self.transform.to(device)
             self.empty_cache()

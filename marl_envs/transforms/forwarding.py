@@ -9,8 +9,8 @@ from typing import Any
 
 from torchrl.envs import Transform
 
-from marl_envs.core import internals
 from marl_envs.core.keys import FLAGS, as_key
+from marl_envs.env import internals
 
 _KNOWN = frozenset(
     """

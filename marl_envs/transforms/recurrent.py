@@ -10,10 +10,10 @@ from tensordict.nn import TensorDictModuleBase
 from torch import nn
 from torchrl.data import TensorSpec, Unbounded
 
-from marl_envs.core import internals
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import NEXT, ROOT, Key, TimeStep, as_key, nested_key, show
 from marl_envs.core.layout import Layout
+from marl_envs.env import internals
 from marl_envs.transforms.base import Slot, Tracker, Transform
 
 

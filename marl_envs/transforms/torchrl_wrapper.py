@@ -12,7 +12,6 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import CatFrames, Transform
 
-from marl_envs.core import internals
 from marl_envs.core.engine import Engine, Outcome, ResetArgs, paid, with_frozen_rows
 from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import NEXT, RESET, ROOT, STEP, TimeStep, nested_key, show
@@ -21,7 +20,7 @@ from marl_envs.core.masks import Masks, masks_of, passed_down, still_ended
 from marl_envs.core.state import State
 from marl_envs.core.validation import ActionChecker
 from marl_envs.core.wrapper import Wrapper
-from marl_envs.env import specs
+from marl_envs.env import internals, specs
 from marl_envs.env.inputs import take_step_mask
 from marl_envs.env.outputs import OutputReader
 from marl_envs.env.packing import Packer, copied

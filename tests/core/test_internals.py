@@ -1,9 +1,10 @@
-"""What core/internals.py assumes about private names, and that no other module uses any."""
+"""What the `internals` modules assume about private names, and that no other module uses any."""
 
 import ast
 import inspect
 from pathlib import Path
 
+import pytest
 import torch
 import torchrl.envs
 from support import TwoAgentEnv
@@ -11,7 +12,9 @@ from tensordict import TensorDict
 
 import marl_envs
 from marl_envs.core import internals
+from marl_envs.env import internals as env_internals
 from marl_envs.env import rollout
+from marl_envs.testing import CountingEnv
 
 
 def test_an_unchecked_tensordict_is_an_ordinary_one():
@@ -30,13 +33,27 @@ def test_set_unchecked_keeps_dimension_names():
 
 def test_the_hooks_that_we_override_or_call_exist():
     ours = inspect.signature(rollout.rollout).parameters
-    for name, theirs in list(inspect.signature(torchrl.envs.EnvBase.rollout).parameters.items())[
-        1:
-    ]:
-        assert (ours[name].kind, ours[name].default) == (theirs.kind, theirs.default)
-    assert "_post_step_mdp_hooks" in inspect.getsource(torchrl.envs.EnvBase._step_and_maybe_reset)
-    assert internals.step_code(torchrl.envs.StepCounter()).keys() == {"step"}
-    assert not internals.resets_by_itself(TwoAgentEnv())
+    _, *others = inspect.signature(torchrl.envs.EnvBase.rollout).parameters.values()
+    for theirs in others:
+        default = False if theirs.name == "set_state" else theirs.default  # None in 0.13 and 0.14
+        assert (ours[theirs.name].kind, ours[theirs.name].default) == (theirs.kind, default)
+    assert env_internals.step_code(torchrl.envs.StepCounter()).keys() == {"step"}
+    assert not env_internals.resets_by_itself(TwoAgentEnv())
+
+
+@pytest.mark.parametrize("break_when_any_done", [True, False])
+def test_torchrls_wrappers_tell_our_env_of_each_step_in_their_loops(break_when_any_done):
+    seen = []
+
+    class Told(CountingEnv):
+        def _after_outer_step(self, transition, next_input):
+            seen.append(next_input["step_count"].item())
+            return transition, next_input
+
+    inner = torchrl.envs.TransformedEnv(Told(9), torchrl.envs.StepCounter())
+    env = torchrl.envs.TransformedEnv(inner, auto_unwrap=False)
+    env.step_mdp(env.rollout(4, break_when_any_done=break_when_any_done)[0])
+    assert seen[:3] == [1, 2, 3] and seen[3:] in ([], [4])
 
 
 def test_private_names_of_other_packages_stay_in_one_module():

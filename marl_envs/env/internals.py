@@ -1,0 +1,226 @@
+"""The private names of TorchRL's envs, transforms and collectors, and how its versions differ.
+
+`tests/core/test_internals.py` pins what is assumed here, and `pyproject.toml` holds the versions.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable
+from functools import partial
+from inspect import Parameter, signature
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import Composite
+from torchrl.envs import EnvBase, EnvCreator, Transform, TransformedEnv
+from torchrl.envs.utils import _make_compatible_policy
+
+
+class _Watched(torch.Tensor):
+    reads: list[bool]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+        if func in (torch.clone, torch.Tensor.clone):  # A copy is no look at the values.
+            return watched(result, args[0].reads)
+        if getattr(func, "__name__", "") != "__get__":
+            for arg in (*args, *(kwargs or {}).values()):
+                for item in arg if isinstance(arg, list | tuple) else (arg,):
+                    if isinstance(item, _Watched):
+                        item.reads.append(True)
+        return result
+
+
+def watched(mask: torch.Tensor, reads: list[bool]) -> torch.Tensor:
+    """`mask`, which adds to `reads` whenever its values, or those of a clone, are used."""
+    own = mask.as_subclass(_Watched)
+    own.reads = reads
+    return own
+
+
+def overrides(instance: object, base: type, *names: str) -> bool:
+    """Whether a subclass or the instance itself has replaced one of `base`'s methods."""
+    return any(
+        getattr(getattr(instance, name), "__func__", None) is not getattr(base, name)
+        for name in names
+        if hasattr(base, name)  # Older versions lack some hooks.
+    )
+
+
+# Envs. `step` and `reset` only add bookkeeping that the core does itself, so they are called only
+# where an env has its own.
+
+
+def call_step(env: EnvBase, data: TensorDictBase) -> TensorDictBase:
+    return env.step(data)["next"] if overrides(env, EnvBase, "step") else env._step(data)
+
+
+def call_reset(env: EnvBase, data: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+    if overrides(env, EnvBase, "reset"):
+        return env.reset(data, **kwargs)
+    set_state = _resolved_set_state(env, kwargs.pop("set_state", False), data)
+    if set_state is not None:
+        kwargs["set_state"] = set_state
+    return env._reset(data, **kwargs)
+
+
+def _resolved_set_state(env: EnvBase, set_state: bool, data: TensorDictBase | None) -> Any:
+    """What `_reset` is to be told. Before 0.13 it is told nothing, and always takes the state."""
+    if not hasattr(EnvBase, "_resolve_set_state"):
+        return None
+    if hasattr(EnvBase, "_input_td_has_state"):  # 0.13 and 0.14
+        return env._resolve_set_state(set_state, data, False)
+    return env._resolve_set_state(set_state, False)
+
+
+def resets_by_itself(env: EnvBase) -> bool:
+    """Whether `step_and_maybe_reset` does more than a step and a reset would."""
+    return bool(vars(env).get("_torchrl_native_autoreset")) or overrides(
+        env, EnvBase, "step_and_maybe_reset", "_step_and_maybe_reset"
+    )
+
+
+def as_policy(env: EnvBase, policy: Any, trusted: bool) -> Any:
+    """A function of TensorDicts, from any kind of policy that TorchRL's `rollout` takes."""
+    spec = env.observation_spec
+    # TorchRL would pass a function every observation, so one with a single argument wants them all.
+    if isinstance(policy, FunctionType | MethodType | partial) and len(env.observation_keys) > 1:
+        kinds = [parameter.kind for parameter in signature(policy).parameters.values()]
+        trusted = trusted or kinds == [Parameter.POSITIONAL_OR_KEYWORD]
+    return _make_compatible_policy(policy, spec, env=env, fast_wrap=True, trust_policy=trusted)
+
+
+def install_specs(env: EnvBase, input_spec: Composite, output_spec: Composite) -> None:
+    vars(env).update(_input_spec=input_spec, _output_spec=output_spec, _device=output_spec.device)
+    EnvBase.empty_cache(env)
+    env.set_spec_lock_(env.is_spec_locked)
+
+
+def installed_spec(env: EnvBase, side: str) -> Composite | None:
+    return vars(env).get(f"_{side}_spec")
+
+
+class EnvHooks(EnvBase):
+    """TorchRL's private hooks of an env, under names of our own."""
+
+    def _post_step_mdp_hooks(
+        self, tensordict: TensorDictBase, tensordict_: TensorDictBase
+    ) -> tuple[TensorDictBase, TensorDictBase]:
+        return self._after_outer_step(tensordict, tensordict_)
+
+    def _after_outer_step(
+        self, transition: TensorDictBase, next_input: TensorDictBase
+    ) -> tuple[TensorDictBase, TensorDictBase]:
+        """Called by TorchRL's `TransformedEnv` once its transforms have seen a step."""
+        raise NotImplementedError
+
+
+def innermost(env: EnvBase) -> EnvBase:
+    """The env inside all of TorchRL's `TransformedEnv`s, which may be a wrapper of ours."""
+    while isinstance(env, TransformedEnv) and not isinstance(env, EnvHooks):
+        env = env._modules["base_env"]
+    return env
+
+
+# Before 0.13, no hook follows a wrapper's step. Its loops call `_step_mdp` at that very point.
+
+
+def _step_mdp_with_hook(wrapper: TransformedEnv) -> Callable[[TensorDictBase], TensorDictBase]:
+    step_mdp: Callable[[TensorDictBase], TensorDictBase] = EnvBase._step_mdp.fget(wrapper)
+    env = innermost(wrapper)
+    if env is wrapper or not isinstance(env, EnvHooks):
+        return step_mdp
+    return lambda data: env._after_outer_step(data, step_mdp(data))[1]
+
+
+def _step_mdp_alone(wrapper: TransformedEnv, next_tensordict: TensorDictBase) -> TensorDictBase:
+    return EnvBase._step_mdp.fget(wrapper)(next_tensordict)
+
+
+if not hasattr(Transform, "_post_step_mdp_hooks"):
+    TransformedEnv._step_mdp = property(_step_mdp_with_hook)
+    TransformedEnv.step_mdp = _step_mdp_alone
+
+
+# An `EnvCreator` calls `state_dict()` for the transforms' buffers, with nothing to tell its call
+# from a user's. It sets its `env_type` just before, so that assignment is the announcement.
+_creator = threading.local()
+
+
+def _set_creator_attribute(creator: EnvCreator, name: str, value: Any) -> None:
+    _creator.asks = name == "env_type" and issubclass(value, EnvHooks)
+    object.__setattr__(creator, name, value)
+
+
+EnvCreator.__setattr__ = _set_creator_attribute
+
+
+def is_asked_by_creator() -> bool:
+    return bool(vars(_creator).pop("asks", False))
+
+
+class OwnsRecurrentState:
+    """Keeps TorchRL's collectors from asking for primers for a module's children."""
+
+    _owns_tensordict_primers = True
+
+
+def numbers_alone(collector: Any) -> bool:
+    """Whether a collector is a later one of several that share no counter of trajectories."""
+    later = bool(getattr(collector, "_worker_idx", None))
+    return later and isinstance(collector._traj_pool.lock, contextlib.nullcontext)
+
+
+# Transforms.
+
+
+def transform_step(
+    transform: Transform, data: TensorDictBase, after: TensorDictBase
+) -> TensorDictBase:
+    return transform._step(data, after)
+
+
+def transform_before_reset(transform: Transform, data: TensorDictBase | None) -> TensorDictBase:
+    return transform._reset_env_preprocess(data)
+
+
+def transform_reset(
+    transform: Transform, data: TensorDictBase, first: TensorDictBase
+) -> TensorDictBase:
+    return transform._reset(data, first)
+
+
+def transform_of(env: EnvBase) -> Transform:
+    """`env.transform`, which is slow to look up."""
+    return env._modules["_transform"]
+
+
+def parts_of(compose: Transform) -> Iterable[Transform]:
+    parts: Iterable[Transform] = compose._modules["transforms"]._modules.values()
+    return parts
+
+
+def settle_reset_key(transform: Transform) -> None:
+    """Some transforms refuse to choose among several `_reset` keys. The root's is the episode's."""
+    if isinstance(getattr(type(transform), "reset_key", None), property):
+        transform.__dict__["_reset_key"] = transform.__dict__.get("_reset_key") or "_reset"
+
+
+def edits_transitions(transform: Transform) -> bool:
+    return overrides(transform, Transform, "_post_step_mdp_hooks")
+
+
+def step_code(transform: Transform) -> dict[str, Any]:
+    """The methods through which a transform can affect a step or what a reset is given."""
+    names = "_step", "_call", "_inv_call", "_reset_env_preprocess", "_apply_transform"
+    return {
+        name.lstrip("_"): getattr(transform, name)
+        for name in names
+        if overrides(transform, Transform, name)
+    }
