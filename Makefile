@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gpu check-install
+.PHONY: demo test test-slow lint bench gpu check-install
 
 demo: .venv/base
 	$(BIN)/marl-envs run mpe/simple_spread --envs 4096 --frames 4096000 --seed 0
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n 2
+
+# The benchmark worlds with more options and assembled for CUDA, and longer runs of the baselines.
+test-slow: .venv/installed
+	$(BIN)/python -m pytest -n 2 -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check .

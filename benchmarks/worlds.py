@@ -167,7 +167,7 @@ print(time.perf_counter() - start)
 
 
 def cold_compile(ids=None):
-    for id in ids or [id for id in catalogue.ids() if id != "mpe/simple_spread_tensor"]:
+    for id in ids or [id for id in catalogue.examples() if id != "mpe/simple_spread_tensor"]:
         with tempfile.TemporaryDirectory() as cache:
             command, settings = [sys.executable, "-c", _COMPILE, id], {"NUMBA_CACHE_DIR": cache}
             cold, cached = (

@@ -7,6 +7,8 @@ from typing import Any
 
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.entries import Entry
+from marl_envs.worlds.lbf import ids as lbf
+from marl_envs.worlds.scenario import Scenario
 
 _MPE = "max_cycles continuous_actions benchmark_data debug"
 _SIGHT = "num_agent_neighbors num_landmark_neighbors radius knn_mode"
@@ -33,29 +35,48 @@ _WORLDS = {
     ),
 }
 
+# Worlds with many scenarios. Each has `LISTED`, the most common name first, and `read(name)`.
+_FAMILIES = {
+    "lbf": lbf,
+}
+
 
 def ids() -> list[str]:
-    return list(_WORLDS)
+    return [*_WORLDS, *(f"{x}/{name}" for x, own in _FAMILIES.items() for name in own.LISTED)]
+
+
+def examples() -> list[str]:
+    """One id for each world."""
+    return [*_WORLDS, *(f"{x}/{own.LISTED[0]}" for x, own in _FAMILIES.items())]
 
 
 def entry(id: str) -> Entry | None:
-    return Entry(_build, (id,), partial(_check_options, id)) if id in _WORLDS else None
+    scenario = _scenario(id)
+    return scenario and Entry(_build, (scenario,), partial(_check_options, id, scenario))
+
+
+def _scenario(id: str) -> Scenario | None:
+    if id in _WORLDS:
+        return Scenario(*_WORLDS[id], {})
+    family, _, name = id.partition("/")
+    return _FAMILIES[family].read(name) if family in _FAMILIES else None
 
 
 def _build(
-    id: str,
+    scenario: Scenario,
     num_envs: int,
     seed: int | None = None,
     max_steps: int | None = None,
     device: Any = None,
     **options: Any,
 ) -> Any:
-    world = Entry(f"marl_envs.worlds.{_WORLDS[id][0]}").load()
+    world = Entry(f"marl_envs.worlds.{scenario.world}").load()
+    options = scenario.arguments | options
     return world(num_envs, seed=seed, max_steps=max_steps, device=device, **options)
 
 
-def _check_options(id: str, names: list[str]) -> None:
-    known = _WORLDS[id][1].split()
+def _check_options(id: str, scenario: Scenario, names: list[str]) -> None:
+    known = scenario.options.split()
     for name in names:
         if name in ("render_mode", "dynamic_rescaling"):
             raise InputError(f"{id} has no option {name!r}: env.render() always gives a frame.")

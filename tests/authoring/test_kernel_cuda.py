@@ -18,7 +18,8 @@ from marl_envs.testing import CountingEnv, compile_for_cuda
 from marl_envs.worlds import catalogue
 
 PTXAS = metadata.distribution("nvidia-cuda-nvcc-cu12").locate_file("nvidia/cuda_nvcc/bin/ptxas")
-WORLDS = [id for id in catalogue.ids() if id != "mpe/simple_spread_tensor"]
+WORLDS = [id for id in catalogue.examples() if id != "mpe/simple_spread_tensor"]
+LARGE = "hanabi/", "overcooked/", "rware/", "smax/"  # Each takes ten seconds or more.
 
 
 def assemble(text, folder, arch="sm_90"):
@@ -30,7 +31,10 @@ def assemble(text, folder, arch="sm_90"):
 
 @pytest.mark.parametrize(
     ("id", "options"),
-    [*((id, {}) for id in WORLDS), ("arena/skirmish", {"n_agents": 512})],
+    [
+        *(pytest.param(id, {}, marks=[pytest.mark.slow] * id.startswith(LARGE)) for id in WORLDS),
+        ("arena/skirmish", {"n_agents": 512}),
+    ],
     ids=str,
 )
 def test_every_world_assembles(id, options, tmp_path):

@@ -10,9 +10,10 @@ from torchrl.data import Categorical, Unbounded
 
 from benchmarks.gpu import replayer
 from gpu.twins import assert_same, play_both, step_both
-from marl_envs import Group, InputError, KernelEnv, list_envs, make
+from marl_envs import Group, InputError, KernelEnv, make
+from marl_envs.worlds import catalogue
 
-WORLDS = [x for x in list_envs() if x.startswith(("arena/", "games/", "mpe/"))]
+WORLDS = catalogue.examples()
 
 
 def pair(build, device, *args, **options):

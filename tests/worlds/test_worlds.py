@@ -13,7 +13,7 @@ import marl_envs
 from marl_envs import CallOrderError, InputError
 from marl_envs.worlds import catalogue
 
-IDS = catalogue.ids()
+IDS = catalogue.examples()
 
 
 def make(id, *args, **settings):
@@ -23,8 +23,8 @@ def make(id, *args, **settings):
 
 @pytest.mark.parametrize("id", IDS)
 def test_it_keeps_the_rules(id):
-    limit = {"arena/skirmish": {"max_steps": 40}}.get(id, {})
-    marl_envs.check_env(partial(make, id, 5, **limit))
+    limits = {"arena": 40, "lbf": 15, "overcooked": 15, "rware": 15, "smax": 25}
+    marl_envs.check_env(partial(make, id, 5, max_steps=limits.get(id.partition("/")[0])))
 
 
 @pytest.mark.parametrize("id", IDS)
@@ -46,7 +46,7 @@ def test_a_frame_shows_its_row_and_changes_nothing(id):
 
 @pytest.mark.parametrize("id", IDS)
 def test_it_has_a_docs_entry(id):
-    page = (Path(__file__).parents[2] / "docs" / "worlds.md").read_text()
+    page = "".join(x.read_text() for x in (Path(__file__).parents[2] / "docs").glob("*.md"))
     entry = page.partition(f"\n### `{id}`\n")[2].partition("\n#")[0]
     for part in "Agents", "Observation", "Action", "Reward", "Ending", "State", "Options":
         assert f"\n| {part} |" in entry
