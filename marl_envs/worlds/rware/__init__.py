@@ -1,0 +1,1 @@
+"""The robot warehouse: robots carry requested shelves to a goal."""
