@@ -34,7 +34,7 @@ JOBS = {
     "assert '.entry' in compile_for_cuda(make('mpe/simple_spread', 2))",
     "envpool": _PLAY.format("make('envpool/CartPole-v1', 2)"),
     "gymnasium": _PLAY.format("make('gymnasium/CartPole-v1', 2)"),
-    "isaaclab": (ROOT / "tests" / "isaac_stand_in.py").read_text(encoding="utf-8")
+    "isaaclab": (ROOT / "tests/support/isaac_stand_in.py").read_text(encoding="utf-8")
     + _PLAY.format("marl_envs.from_isaaclab(Direct())"),
     "numba": _PLAY.format("make('games/connect_four', 2)"),
     "pettingzoo": _PLAY.format("make('pettingzoo/mpe2.simple_tag_v4', 2)"),

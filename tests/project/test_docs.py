@@ -8,8 +8,6 @@ from support.examples import PAGES, ROOT, TEXTS, run_examples
 import marl_envs
 from marl_envs import testing, transforms
 
-PAGES += [ROOT / "tutorials" / "README.md"]
-
 
 @pytest.mark.parametrize(
     "page", [x for x in PAGES if "```python" in TEXTS[x]], ids=lambda x: x.name
