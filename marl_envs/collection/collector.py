@@ -16,6 +16,7 @@ from marl_envs.collection.internals import CollectorHooks, Policy
 from marl_envs.collection.trajectories import NumberingLoop
 from marl_envs.core.errors import InputError
 from marl_envs.env.base import Env
+from marl_envs.env.memory import Memory
 from marl_envs.env.modes import outside_inference
 from marl_envs.env.storage import Storage, is_dense
 
@@ -49,7 +50,7 @@ class Collector(CollectorHooks):
         if capture != "auto" and not isinstance(capture, bool):
             raise InputError(f"capture must be True, False or 'auto'; got {capture!r}.")
         outside_inference(super().__init__)(create_env_fn, policy, **kwargs)
-        self.capture = capture
+        self.capture, self._memory = capture, Memory()
         self._captured: CapturedLoop | None = None
         if capture is True or (capture and graphs.has_graphs(self.env_device)):
             try:
@@ -78,7 +79,8 @@ class Collector(CollectorHooks):
             loop = NumberingLoop(env, env.rand_action if at_random else self._act, data, counter)
             try:
                 if self._captured is None or at_random:
-                    batch = loop.record(Storage(length), length)
+                    batch = loop.record(Storage(length, memory=self._memory), length)
+                    self._memory.release()
                 else:
                     batch = self._captured.record(loop, self._go_on_eagerly)
             finally:
@@ -90,14 +92,19 @@ class Collector(CollectorHooks):
     def state_dict(self) -> dict[str, Any]:
         """TorchRL's, with the env's snapshot, the policy's next input and torch's generators."""
         state: dict[str, Any] = super().state_dict()
-        if not isinstance(self.env, Env):
-            return state
         try:
+            if not isinstance(self.env, Env):
+                raise InputError(
+                    "Only a marl_envs env can be saved. Use our TransformedEnv in place of "
+                    "TorchRL's, and the env's max_steps in place of max_frames_per_traj."
+                )
+            if self._holds_episodes_back:
+                raise InputError("The episodes that trajs_per_batch holds back can't be saved.")
             state["env_state_dict"] = self.env.state_dict()
         except InputError as error:
-            warnings.warn(f"{error} So the run won't resume exactly.", stacklevel=2)
+            warnings.warn(f"{error} So a resumed run starts new episodes.", stacklevel=2)
             return state
-        state["next_input"] = self._next_input.clone().cpu().to_dict()
+        state["next_input"] = self._next_input.reshape(-1).clone().cpu().to_dict()
         state["generators"] = {"cpu": torch.get_rng_state()}
         for device in self._gpus():
             state["generators"][str(device)] = torch.cuda.get_rng_state(device)
@@ -109,9 +116,10 @@ class Collector(CollectorHooks):
         if not self._has_policy_state and "policy_state_dict" not in state_dict:
             kwargs.setdefault("strict", False)  # TorchRL's would ask a function for its weights.
         super().load_state_dict(state_dict, **kwargs)
+        self._start_iterating_anew()
         if "next_input" in state_dict:
             data = self.env.current_input()
-            carried = TensorDict(state_dict["next_input"], data.batch_size)
+            carried = TensorDict(state_dict["next_input"], [data.numel()]).reshape(data.batch_size)
             data.update(carried.exclude(*data.keys(True, True)).clone())
             self._next_input = data
             if self.track_traj_ids:

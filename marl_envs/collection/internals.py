@@ -17,6 +17,7 @@ from torch.distributions import Distribution
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from marl_envs.core.internals import copy_each
 from marl_envs.core.keys import as_key
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
@@ -134,6 +135,14 @@ class CollectorHooks(torchrl.collectors.Collector):
         return hasattr(self, "_policy_w_state_dict")
 
     @property
+    def _holds_episodes_back(self) -> bool:
+        return self.trajs_per_batch is not None or self.replay_write_mode == "trajectory"
+
+    def _start_iterating_anew(self) -> None:
+        """`next` would otherwise go on with an iterator that may have finished."""
+        self._iterator = None
+
+    @property
     def _fills_buffer(self) -> bool:
         return self.replay_buffer is not None and not self._ignore_rb
 
@@ -160,7 +169,7 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """One launch for each dtype."""
     for dtype in dict.fromkeys(target.dtype for target in targets):
         own = [at for at, target in enumerate(targets) if target.dtype == dtype]
-        torch._foreach_copy_([targets[at] for at in own], [sources[at] for at in own])
+        copy_each([targets[at] for at in own], [sources[at] for at in own])
 
 
 @contextmanager

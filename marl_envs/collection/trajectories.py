@@ -10,6 +10,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from marl_envs.core.internals import entries, set_unchecked
 from marl_envs.core.keys import NEXT, Key
 from marl_envs.core.masks import align, can_look
 from marl_envs.env.base import Env
@@ -21,14 +22,18 @@ COLLECTOR, IDS = "collector", "traj_ids"
 
 def renumbered(ids: Tensor, flags: list[Tensor], counter: Tensor) -> Tensor:
     """`ids`, with new ones where any of the `flags` is set. It advances `counter`."""
-    ended = reduce(or_, (align(flag, torch.Size((*ids.shape, 1))) for flag in flags))
+    if len(flags) > 1 or flags[0].numel() != ids.numel():
+        flags = [reduce(or_, (align(flag, torch.Size((*ids.shape, 1))) for flag in flags))]
+    ended = flags[0]
     if can_look(ids):
-        rows = np.flatnonzero(ended.numpy())
-        if len(rows):
-            count, ids = counter.numpy(), ids.clone(memory_format=torch.contiguous_format)
-            ids.numpy().reshape(-1)[rows] = np.arange(int(count), int(count) + len(rows))
-            count += len(rows)
-        return ids
+        rows = ended.numpy().reshape(-1).nonzero()[0]
+        if not len(rows):
+            return ids
+        count, numbers = counter.numpy(), ids.numpy().copy()
+        first = int(count)
+        numbers.reshape(-1)[rows] = np.arange(first, first + len(rows))
+        count[()] = first + len(rows)
+        return torch.from_numpy(numbers)
     ended = ended.reshape(-1)
     places = ended.cumsum(0)
     new = torch.where(ended, places + (counter - 1), ids.reshape(-1))
@@ -49,7 +54,5 @@ class NumberingLoop(Loop):
     def stepped(self, transition: TensorDictBase, out: Destination | None) -> None:
         if self.counter is not None:
             flags = [out.values(x) if out else transition.get((NEXT, *x)) for x in self._flags]
-            own = self.data.get(COLLECTOR)
-            ids = own.get(IDS)
-            if (new := renumbered(ids, flags, self.counter)) is not ids:
-                own.set(IDS, new)
+            own = dict(entries(self.data))[COLLECTOR]
+            set_unchecked(own, IDS, renumbered(dict(entries(own))[IDS], flags, self.counter))

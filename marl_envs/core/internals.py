@@ -36,7 +36,7 @@ def entries(data: TensorDictBase) -> Iterable[tuple[str, Any]]:
     return items
 
 
-def set_unchecked(data: TensorDictBase, name: str, value: TensorDictBase) -> None:
+def set_unchecked(data: TensorDictBase, name: str, value: Any) -> None:
     """`data.set`, without its checks where they can't matter."""
     plain = type(data) is TensorDict and not data._is_locked and data._td_dim_names is None
     if plain and data._device in (None, value.device):
@@ -47,6 +47,20 @@ def set_unchecked(data: TensorDictBase, name: str, value: TensorDictBase) -> Non
 
 def assert_later(condition: torch.Tensor, message: str) -> None:
     torch._assert_async(condition, message)
+
+
+def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)  # type: ignore[arg-type]
+
+
+def shallow_copy(data: Any) -> Any:
+    """`data.copy()`, many times faster for a plain TensorDict of tensors."""
+    if type(data) is TensorDict and data._td_dim_names is None:
+        own = dict(data._tensordict)
+        if set(map(type, own.values())) == {torch.Tensor}:
+            return unchecked_tensordict(own, data._batch_size, data._device)
+    return data.copy()
 
 
 def clone_all(values: tuple[Any, ...]) -> list[Any]:

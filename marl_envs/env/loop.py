@@ -42,10 +42,10 @@ class Loop:
 
         `after_step` is given each one. Without it, the env writes straight into the result.
         """
-        env, boundary = self.env, self._boundary
+        env, boundary, layout = self.env, self._boundary, self._boundary.layout
         direct = after_step is None and device is None and storage.allocates
         direct = direct and env._is_stock("step") and env._is_stock("step_and_maybe_reset")
-        out = Destination(boundary.layout, steps) if direct and is_dense(boundary.layout) else None
+        out = Destination(layout, steps, storage.memory) if direct and is_dense(layout) else None
         for at in range(steps):
             data = boundary.tensordict(self.act())
             if not resets_last and at == steps - 1:

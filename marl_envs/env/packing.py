@@ -9,7 +9,7 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase
 from torch import Tensor
 
-from marl_envs.core.internals import clone_all, entries, unchecked_tensordict
+from marl_envs.core.internals import clone_all, entries, shallow_copy, unchecked_tensordict
 from marl_envs.core.keys import NEXT, ROOT, Key, TimeStep, is_under
 from marl_envs.core.layout import Layout
 
@@ -87,7 +87,7 @@ class Packer:
                 if fits or value.shape[: len(size)] == size or _matters(key, self._declared):
                     time_step[key] = value
             elif fits or key in self._declared or not path:
-                time_step[key] = value.copy()
+                time_step[key] = shallow_copy(value)
         return time_step
 
     def _unpack_agents(self, data: TensorDictBase, path: Key, time_step: TimeStep) -> None:

@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
-import math
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import NonTensor
 
-from marl_envs.core.internals import entries, unchecked_tensordict
+from marl_envs.core.internals import copy_each, entries, unchecked_tensordict
 from marl_envs.core.keys import NEXT, Key, TimeStep
 from marl_envs.core.layout import Layout
+from marl_envs.env.memory import Memory
+from marl_envs.env.modes import outside_inference
 from marl_envs.env.packing import Packer
+
+
+class _Columns:
+    """A `[rows, time, ...]` tensor for each of some values."""
+
+    @outside_inference
+    def __init__(self, likes: list[Any], rank: int, length: int, memory: Memory) -> None:
+        self.all = [
+            memory.new((*x.shape[:rank], length, *x.shape[rank:]), x.dtype, x.device) for x in likes
+        ]
+        self.steps = list(zip(*(x.unbind(rank) for x in self.all), strict=True)) or [()] * length
 
 
 class Storage:
@@ -26,21 +36,25 @@ class Storage:
     Steps that aren't plain TensorDicts of one form are kept in a list, and stacked as TorchRL does.
     """
 
-    def __init__(self, length: int, contiguous: bool = False, out: Any = None) -> None:
+    def __init__(
+        self, length: int, contiguous: bool = False, out: Any = None, memory: Memory | None = None
+    ) -> None:
         self._length, self._contiguous, self._out = length, contiguous, out
-        self.allocates = out is None
+        self.allocates, self.memory = out is None, memory or Memory()
         self._count = self._rank = 0
         self._tree: _Node | None = None
         self._loose: list[TensorDictBase] = []
 
     def add(self, step: TensorDictBase) -> None:
         if not self._count:
-            self._rank = step.ndim
-            if self.allocates and _is_plain(step):
-                self._tree = _Node(step, self._rank, self._length)
-        if self._tree is not None and not self._tree.write(step, self._count):
-            self._loose = [self._tree.read(at) for at in range(self._count)]
-            self._tree = None
+            self._start(step)
+        if self._tree is not None:
+            values: list[Any] = []
+            if self._tree.gather(step, values) and _forms(values) == self._forms:
+                copy_each(self._columns.steps[self._count], values)
+            else:
+                steps = self._columns.steps[: self._count]
+                self._loose, self._tree = [self._tree.build(iter(x), None) for x in steps], None
         if self._tree is None:
             self._loose.append(step.clone())
         self._count += 1
@@ -48,46 +62,52 @@ class Storage:
     def stacked(self) -> TensorDictBase:
         assert self._count == self._length
         if self._tree is not None:
-            return self._tree.read(None)
+            return self._tree.build(iter(self._columns.all), (self._rank, self._length))
         stack = torch.stack if self._contiguous else LazyStackedTensorDict.maybe_dense_stack
         return stack(self._loose, self._rank, out=self._out)
+
+    def _start(self, step: TensorDictBase) -> None:
+        self._rank = step.ndim
+        if self.allocates and _is_plain(step):
+            values: list[Any] = []
+            self._tree = _Node(step)
+            self._tree.gather(step, values)
+            self._forms = _forms(values)
+            self._columns = _Columns(values, self._rank, self._length, self.memory)
 
 
 class Destination:
     """Where an env writes what goes under "next": at time `at`, in tensors of its specs' forms."""
 
-    def __init__(self, layout: Layout, length: int) -> None:
-        self.length, self.at = length, 0
-        self._layout, self._rank = layout, len(layout.batch_size)
-        self._columns = {
-            key: _Column(spec.shape, spec.dtype, layout.device, self._rank, length)
-            for key, spec in layout.outputs.items()
-        }
+    def __init__(self, layout: Layout, length: int, memory: Memory) -> None:
+        self.length, self.at, self._layout = length, 0, layout
+        self._places = {key: at for at, key in enumerate(layout.outputs)}
+        likes = [_Like(x.shape, x.dtype, layout.device) for x in layout.outputs.values()]
+        self._columns = _Columns(likes, len(layout.batch_size), length, memory)
 
     def write(self, time_step: TimeStep) -> None:
-        at = self.at
-        for key, column in self._columns.items():
-            column.put(time_step[key], at)
+        copy_each(self.views(), list(map(time_step.__getitem__, self._places)))
 
     def views(self) -> tuple[Tensor, ...]:
         """In the order of `layout.outputs`. In each, the rows lie `length` rows apart."""
-        return self._views[self.at]
+        return self._columns.steps[self.at]
 
     def values(self, key: Key) -> Tensor:
-        return self._columns[key].all.select(self._rank, self.at)
+        return self.views()[self._places[key]]
 
     def added_to(self, batch: TensorDictBase) -> TensorDictBase:
-        columns = {key: column.all for key, column in self._columns.items()}
-        after = over_time(self._layout, self.length).pack(columns)
+        columns = dict(zip(self._places, self._columns.all, strict=True))
+        after = _over_time(self._layout, self.length).pack(columns)
         own = batch.get(NEXT, None)  # left there by a recurrent policy
         if own is not None:
             after.update(own.exclude(*after.keys(True, True)))
         return batch.set(NEXT, after)
 
-    @cached_property
-    def _views(self) -> list[tuple[Tensor, ...]]:
-        columns = (column.all.unbind(self._rank) for column in self._columns.values())
-        return list(zip(*columns, strict=True))
+
+class _Like(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
 
 
 def is_dense(layout: Layout) -> bool:
@@ -96,7 +116,7 @@ def is_dense(layout: Layout) -> bool:
     return not layout.agent_dims and not any(isinstance(spec, NonTensor) for spec in specs)
 
 
-def over_time(layout: Layout, length: int) -> Packer:
+def _over_time(layout: Layout, length: int) -> Packer:
     """Packs the `[rows, time]` tensors of a dense layout."""
     rank = len(layout.batch_size)
     nodes = {path: torch.Size((*x[:rank], length, *x[rank:])) for path, x in layout.nodes.items()}
@@ -104,85 +124,44 @@ def over_time(layout: Layout, length: int) -> Packer:
 
 
 class _Node:
-    def __init__(self, data: TensorDictBase, rank: int, length: int) -> None:
-        self._size, self._device = data.batch_size, data.device
-        self._stacked_size = torch.Size((*self._size[:rank], length, *self._size[rank:]))
-        self._parts = {
-            name: (_Leaf if type(value) is Tensor else _Node)(value, rank, length)
-            for name, value in entries(data)
-        }
+    """The form of a TensorDict, whose tensors travel as a flat list."""
 
-    def write(self, data: Any, at: int) -> bool:
-        """False if `data` doesn't have the first step's form."""
+    def __init__(self, data: TensorDictBase) -> None:
+        own = dict(entries(data))
+        self._size, self._device, self._names = data.batch_size, data.device, own.keys() | set()
+        self._leaves = [name for name, value in own.items() if type(value) is Tensor]
+        self._nodes = {name: _Node(x) for name, x in own.items() if type(x) is not Tensor}
+
+    def gather(self, data: Any, values: list[Any]) -> bool:
+        """Add the tensors of `data` to `values`. False if it doesn't have this form."""
         if type(data) is not TensorDict or data.batch_size != self._size:
             return False
-        parts, count = self._parts, 0
-        for name, value in entries(data):
-            if name not in parts or not parts[name].write(value, at):
-                return False
-            count += 1
-        return count == len(parts)
-
-    def read(self, at: int | None) -> TensorDictBase:
-        """One step, or all of them."""
-        values = {name: part.read(at) for name, part in self._parts.items()}
-        size = self._stacked_size if at is None else self._size
-        return unchecked_tensordict(values, size, self._device)
-
-
-class _Column:
-    def __init__(
-        self, shape: torch.Size, dtype: torch.dtype, device: torch.device, rank: int, length: int
-    ) -> None:
-        whole, self._rank = (*shape[:rank], length, *shape[rank:]), rank
-        self._cells: Any = None
-        with suppress(TypeError, RuntimeError):  # Not every device and dtype has a NumPy form.
-            if shape.numel():
-                # NumPy asks for huge pages, which saves most of the time that first writes take.
-                array = np.empty(whole, torch.empty(0, dtype=dtype, device=device).numpy().dtype)
-                # With a row's values as one element, a step is one strided copy.
-                self._cell = np.dtype((np.void, math.prod(shape[rank:]) * array.itemsize))
-                self._cells = array.reshape(-1).view(self._cell).reshape(-1, length).T
-                self.all = torch.from_numpy(array)
-        if self._cells is None:
-            self.all = torch.empty(whole, dtype=dtype, device=device)
-
-    def put(self, value: Tensor, at: int) -> None:
-        if self._cells is None or value.requires_grad:
-            self.all.select(self._rank, at).copy_(value)
-        else:
-            self._cells[at] = value.numpy().ravel().view(self._cell)
-
-
-class _Leaf:
-    def __init__(self, value: Tensor, rank: int, length: int) -> None:
-        self._form, self._rank = _form(value), rank
-        # Writing into one tensor would chain every step's gradient through all the others.
-        self._kept: list[Tensor] | None = [] if value.requires_grad else None
-        if self._kept is None:
-            self._column = _Column(value.shape, value.dtype, value.device, rank, length)
-
-    def write(self, value: Any, at: int) -> bool:
-        if type(value) is not Tensor or _form(value) != self._form:
+        own = dict(entries(data))
+        if own.keys() != self._names:
             return False
-        if self._kept is None:
-            self._column.put(value, at)
-        else:
-            self._kept.append(value.clone())
+        values += map(own.__getitem__, self._leaves)
+        for name, node in self._nodes.items():  # noqa: SIM110
+            if not node.gather(own[name], values):
+                return False
         return True
 
-    def read(self, at: int | None) -> Tensor:
-        if self._kept is not None:
-            return torch.stack(self._kept, self._rank) if at is None else self._kept[at]
-        return self._column.all if at is None else self._column.all.select(self._rank, at)
+    def build(self, values: Iterator[Tensor], time: tuple[int, int] | None) -> TensorDictBase:
+        """`time` is the place and the length of a new batch dimension."""
+        own: dict[str, Any] = {name: next(values) for name in self._leaves}
+        own.update({name: node.build(values, time) for name, node in self._nodes.items()})
+        size = self._size
+        if time is not None:
+            size = torch.Size((*size[: time[0]], time[1], *size[time[0] :]))
+        return unchecked_tensordict(own, size, self._device)
 
 
-def _form(value: Tensor) -> tuple[Any, ...]:
-    return value.shape, value.dtype, value.requires_grad, value.is_cpu or value.device
+def _forms(values: list[Any]) -> list[Any]:
+    return [type(x) is Tensor and (x.shape, x.dtype, x.requires_grad) for x in values]
 
 
 def _is_plain(data: Any) -> bool:
     if type(data) is Tensor:
-        return data.layout == torch.strided and not data.is_nested
+        # Writing into one tensor would chain every step's gradient through all the others.
+        return data.layout == torch.strided and not (data.is_nested or data.requires_grad)
     unnamed = type(data) is TensorDict and not any(data.names)
     return unnamed and all(_is_plain(value) for _, value in entries(data))

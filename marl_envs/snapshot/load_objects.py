@@ -211,6 +211,8 @@ class Restorer:
             return np.dtype(rest[0]).type(rest[1])
         if tag == "bytes":
             return bytes.fromhex(rest[0])
+        if tag == "text array":
+            return np.frombuffer(bytearray.fromhex(rest[2]), rest[0]).reshape(rest[1])
         if tag == "device":  # The loading env may be on another.
             return live if isinstance(live, torch.device) else torch.device(rest[0])
         if tag == "dtype":

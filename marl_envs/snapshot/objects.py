@@ -97,6 +97,10 @@ def roles_of(holder: Any) -> Mapping[str, Role]:
     for name in _arguments(type(holder).__mro__) & own.keys():
         if own[name] is None or type(own[name]) in (bool, int, float, str):
             roles[name] = "settings"
+    buffers = {name for name, _ in holder.named_buffers(recurse=False)}
+    if not isinstance(holder, transforms.RewardScaling):
+        buffers -= {"loc", "scale"}  # A normaliser may have measured them.
+    roles.update(dict.fromkeys(sorted(buffers & _arguments(type(holder).__mro__)), "settings"))
     if isinstance(holder, transforms.VecNorm | transforms.VecNormV2):
         roles["frozen"] = "ignored"
     return roles

@@ -148,6 +148,14 @@ class RowArrays:
                     f"{'.'.join(map(str, path))} is declared as per_row, so its shape must start "
                     f"with {tuple(size)}; it is {tuple(container[name].shape)}."
                 )
+        with_arrays = {path[0] for path, _, _ in places}
+        for path, _, _, value in found:
+            unfrozen = isinstance(value, int | float | np.number) and path[0] not in with_arrays
+            if unfrozen and roles.get(path[0]) == "per_row":
+                raise ContractError(
+                    f"{path[0]} is declared as per_row, but holds plain numbers, which would move "
+                    f"in a frozen row. Make it a tensor whose shape starts with {tuple(size)}."
+                )
         # Of a long container with no rows in it, such as a data set, only the length is watched.
         closed: set[Path] = set()
         self._outlines, self._links = [(_contents(root), _outline(_contents(root), False))], []

@@ -35,6 +35,8 @@ def describe(objects: dict[str, Any], ignored: Container[str]) -> list[Node]:
             return [type(value).__name__, str(value).removeprefix("torch.")]
         if isinstance(value, bytes):
             return ["bytes", value.hex()]
+        if isinstance(value, np.ndarray) and value.dtype.kind in "SU":
+            return ["text array", value.dtype.str, list(value.shape), value.tobytes().hex()]
         if id(value) not in numbers and (label := fixed_label(value)) is not None:
             return ["fixed", label]
         if isinstance(value, tuple | frozenset):

@@ -17,6 +17,8 @@ def compile_for_cuda(env: KernelEnv, arch: str = "sm_90") -> str:
         env: the env, on any device. Its batch size plays no part.
         arch: the GPU, from "sm_70" on. Those after "sm_90" run its PTX.
     """
+    if isinstance(env, type):
+        raise InputError(f"compile_for_cuda takes an env, and not a class: {env.__name__}(...).")
     if not isinstance(env, KernelEnv):
         raise InputError(
             f"compile_for_cuda takes a KernelEnv; got {type(env).__name__}. Make it with no "

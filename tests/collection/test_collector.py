@@ -191,6 +191,36 @@ def test_a_run_resumes_bit_for_bit(name):
     assert second.state_dict()["frames"] == second.total_frames
 
 
+@pytest.mark.parametrize("option", ["max_frames_per_traj", "trajs_per_batch"])
+def test_a_run_that_cannot_resume_exactly_says_so(option):
+    collector = Collector(*walk(), frames_per_batch=12, **{option: 3})
+    with pytest.warns(UserWarning, match="starts new episodes"):
+        assert "next_input" not in collector.state_dict()
+
+
+def test_a_run_resumes_on_another_batch_shape_and_after_its_end():
+    flat_env, shaped = Walk(4, seed=1, max_steps=5), SerialEnv(2, lambda: Walk(2, max_steps=5))
+    policy, frames = greedy(shaped, "walkers"), {"frames_per_batch": 12, "total_frames": 24}
+    first, second = (Collector(env, policy, **frames) for env in (shaped, flat_env))
+    first.next()
+    checkpoint, expected = first.state_dict(), first.next().reshape(4, 3)
+    assert first.next() is None
+    for collector in second, first:
+        collector.load_state_dict(checkpoint)
+        assert (collector.next().reshape(4, 3) == expected).all()
+
+
+def test_a_dropped_batchs_memory_is_reused_and_a_kept_views_is_not():
+    env = CountingEnv([3, 4] * 512, 4)
+    collector, key = Collector(env, frames_per_batch=1024 * 10), ("next", "agents", "observation")
+    kept = collector.rollout()[key][5].numpy()
+    copy, addresses = kept.copy(), set()
+    for _ in range(6):
+        batch = collector.rollout()
+        addresses |= {x.data_ptr() for x in batch.values(True, True) if x.nbytes >= 2**17}
+    assert (kept == copy).all() and len(addresses) <= 2 * 4
+
+
 def test_a_function_as_the_policy_resumes_too():
     first, second = (Collector(*ones(Walk(2)), frames_per_batch=6) for _ in range(2))
     first.next()

@@ -114,6 +114,22 @@ def test_wrong_declarations_say_what_is_wrong():
         env.step_rows(env.rand_action(env.reset()), [0])
 
 
+def test_plain_numbers_cannot_be_declared_per_row():
+    env = Tally(2)
+    env.ages = [0, 0]
+    env.declare_state(per_row=["ages"])
+    with pytest.raises(ContractError, match="ages is declared as per_row, but holds plain"):
+        env.step_rows(env.rand_action(env.reset()), [0])
+
+
+def test_an_env_with_an_array_of_text_goes_on_as_it_did():
+    env, other = (make("gymnasium/FrozenLake-v1", 3) for _ in range(2))
+    run(env, 4)
+    other.load_state_dict(env.state_dict())
+    data = env.rand_action(env.current_input())
+    assert same(env.step(data.clone()), other.step(data))
+
+
 def walking(transform):
     return TransformedEnv(Walk(3), transform)
 
@@ -125,6 +141,7 @@ UNLIKE = {
     "share": lambda x: walking(ours.TeamReward(x)),
     "per": lambda x: walking(ours.RewardSum(per="life" if x == 0.5 else "episode")),
     "decay": lambda x: walking(torchrl.envs.VecNormV2(WALKERS, decay=x)),
+    "scale": lambda x: walking(torchrl.envs.RewardScaling(0, x, [("walkers", "reward")])),
     "local_ratio": lambda x: make("mpe/simple_spread", 2, local_ratio=x),
     "package_mass": lambda x: make("vmas/balance", 2, package_mass=x),
     "g": lambda x: make("gymnasium/Pendulum-v1", 2, g=x),
