@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl_envs.authoring.group import Group, layout_of, read_groups
+from marl_envs.authoring.group import Group, Root, layout_of, read_groups
 from marl_envs.authoring.lives import LivesEngine
 from marl_envs.authoring.streams import RowRandom
 from marl_envs.core.engine import Engine
@@ -40,13 +40,15 @@ class AuthoredEnv(DeclaresState, Env):
         options: Mapping[str, Any] | None = None,
         seed: int | None = None,
         device: Any = None,
+        reward: Any = None,
+        info: Any = None,
     ) -> None:
         sizes = batch_size if isinstance(batch_size, Sequence) else (batch_size,)
         size = torch.Size(whole_number("batch_size", n, 1) for n in sizes)
         device = default_device(device)
         super().__init__(batch_size=size, device=device)
         paths = read_groups(groups)
-        layout = layout_of(paths, state, size, device)
+        layout = layout_of(paths, Root(state, reward, info), size, device)
         if not self._can_spawn():
             for path in (path for path, group in paths.items() if group.respawn):
                 raise InputError(
@@ -113,6 +115,8 @@ class MultiAgentEnv(AuthoredEnv):
         options: the names of reset options, each with one row's default value.
         seed: for `self.random`. Without one, each env is different.
         device: where the env's tensors live.
+        reward: the spec of a reward for the whole team, which `on_step` then gives as "reward".
+        info: the spec of a row's further values, such as `won`, which `observe` gives as "info".
     """
 
     @abstractmethod
@@ -129,6 +133,7 @@ class MultiAgentEnv(AuthoredEnv):
 
         Returns `{group: {"reward": (*B, n)}}`. A group may add "terminated", "truncated" and
         "spawn", each `(*B, n)`; the root may add "terminated" and "truncated", each `(*B,)`.
+        It has "reward", `(*B,)`, if that is declared. A vector reward has one dimension more.
         """
 
     @abstractmethod
@@ -136,6 +141,7 @@ class MultiAgentEnv(AuthoredEnv):
         """Return `{group: (*B, n, ...)}` for every row, and change nothing.
 
         A group with more to give has a dict: "observation", "info", "acting", "action_mask".
+        The root has "state" and "info", if they are declared.
         """
 
     def on_spawn(self, group: Any, mask: Tensor) -> None:

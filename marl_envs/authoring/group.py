@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torchrl.data import Composite, TensorSpec, Unbounded
@@ -37,6 +37,8 @@ class Group:
         joins_late: agents may be absent at the start, and enter when `on_step` says "spawn".
         takes_turns: `observe` gives "acting", and the other agents' actions are ignored.
         action_mask: `observe` gives the legal choices of the action, or of the parts named.
+        reward: the spec of one agent's reward, if that is a vector of objectives.
+        rewards_after_death: dead agents keep what `on_step` pays them, such as a team's reward.
     """
 
     n: int
@@ -49,11 +51,21 @@ class Group:
     joins_late: bool = False
     takes_turns: bool = False
     action_mask: bool | Sequence[str] = False
+    reward: Any = None
+    rewards_after_death: bool = False
 
     def __post_init__(self) -> None:
         whole_number("A group's n", self.n, 1)
         if self.names is not None and not len(set(self.names)) == len(self.names) == self.n:
             raise InputError(f"A group of {self.n} needs {self.n} different names: {self.names}.")
+
+
+class Root(NamedTuple):
+    """The specs of what belongs to a whole row. Each may be None."""
+
+    state: Any
+    reward: Any
+    info: Any
 
 
 def read_groups(groups: Any) -> dict[Key, Group]:
@@ -71,7 +83,7 @@ def read_groups(groups: Any) -> dict[Key, Group]:
 
 
 def layout_of(
-    groups: dict[Key, Group], state: Any, batch_size: torch.Size, device: torch.device
+    groups: dict[Key, Group], root: Root, batch_size: torch.Size, device: torch.device
 ) -> Layout:
     reader = SpecReader(batch_size)
 
@@ -98,7 +110,11 @@ def layout_of(
         specs = [declare(own, (*path, i, name), batch_size) for i, own in enumerate(spec)]
         return {key: leaf for own in specs for key, leaf in own.items()}
 
-    observations = {} if state is None else declare(state, (keys.STATE,), batch_size)
+    observations = {} if root.state is None else declare(root.state, (keys.STATE,), batch_size)
+    if root.info is not None:
+        if any(path[0] == keys.INFO for path in groups):
+            raise InputError("With info=, 'info' is a key of the env's data; rename the group.")
+        observations.update(declare(root.info, (keys.INFO,), batch_size))
     flags = flag_specs(ROOT, (*batch_size, 1), device)
     rewards: Specs = {}
     actions: Specs = {}
@@ -110,7 +126,7 @@ def layout_of(
         actions.update(own_actions)
         observations.update(per_agent(group.observation, path, keys.OBSERVATION))
         if group.info is not None:
-            observations.update(per_agent(group.info, path, "info"))
+            observations.update(per_agent(group.info, path, keys.INFO))
         for key in _masked_actions(group, path, own_actions):
             size = mask_shape(actions[key], len(batch_size) + 1)
             observations[mask_key(key)] = flag_spec(size or (), device)
@@ -120,7 +136,9 @@ def layout_of(
         present += [keys.ACTING] * group.takes_turns
         observations.update({(*path, name): flag_spec(shape, device) for name in present})
         flags.update(flag_specs(path, shape, device))
-        rewards[(*path, keys.REWARD)] = Unbounded(torch.Size(shape), device=device)
+        rewards[(*path, keys.REWARD)] = _reward_spec(group.reward, path, shape[:-1], device)
+    if root.reward is not None:
+        rewards[(keys.REWARD,)] = _reward_spec(root.reward, ROOT, batch_size, device)
     return Layout(
         batch_size=batch_size,
         device=device,
@@ -135,7 +153,23 @@ def layout_of(
             for path, group in groups.items()
         },
         spawning=frozenset(path for path, x in groups.items() if x.respawn or x.joins_late),
+        rewards_after_death=frozenset(path for path, x in groups.items() if x.rewards_after_death),
     )
+
+
+def _reward_spec(spec: Any, path: Key, size: Sequence[int], device: torch.device) -> TensorSpec:
+    """Unbounded floats, since rewards are zeroed, scaled and summed on their way out."""
+    if spec is None:
+        return Unbounded(torch.Size((*size, 1)), device=device)
+    is_one_spec = isinstance(spec, TensorSpec) and not isinstance(spec, Composite)
+    if not is_one_spec or len(spec.shape) > 1 or not spec.shape.numel():
+        got = f"the shape {tuple(spec.shape)}" if is_one_spec else type(spec).__name__
+        raise InputError(
+            f"{show((*path, keys.REWARD))} needs one spec: Unbounded(1) for a number, or "
+            f"Unbounded(k) for k objectives; got {got}."
+        )
+    dtype = spec.dtype if spec.dtype is not None and spec.dtype.is_floating_point else None
+    return Unbounded(torch.Size((*size, spec.shape.numel())), dtype=dtype, device=device)
 
 
 def _as_spec(spec: Any, path: Key, device: torch.device) -> TensorSpec:

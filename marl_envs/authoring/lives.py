@@ -133,7 +133,11 @@ class LivesEngine(Engine):
     def state(self) -> State:
         rows: Rows = {"current": self.current, "clock": self.clock.state()}
         rows.update(options=self.options, next_options=self._next_options)
-        settings = {"max_steps": self._max_steps, "ends_when": repr(self._ends_when)}
+        settings: dict[str, Any] = {
+            "max_steps": self._max_steps,
+            "ends_when": repr(self._ends_when),
+        }
+        settings["rewards_after_death"] = self.layout.rewards_after_death
         return State(rows, {"env": self._hooks}, settings, rows_are_independent=True)
 
     def load_state(self, rows: Rows, objects: dict[str, Any]) -> None:
@@ -242,6 +246,8 @@ class LivesEngine(Engine):
 
     def _advance_root(self, result: TimeStep, time_step: TimeStep) -> None:
         done, terminated, truncated = self._root.flags
+        if (REWARD,) in result:
+            time_step[(REWARD,)] = result[(REWARD,)].clone()
         ended, cut = result.get(terminated), result.get(truncated)
         ended = None if ended is None else ended.clone()
         cut = None if cut is None else cut.clone()
@@ -336,6 +342,7 @@ class LivesEngine(Engine):
                 own,
                 set(self._groups) if hook == "observe" else set(),
                 layout.device,
+                {key: other for other, theirs in specs.items() for key in theirs},
             )
             for hook, own in specs.items()
         }

@@ -11,7 +11,18 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from marl_envs.core.errors import ContractError, suggest
-from marl_envs.core.keys import DONE, OBSERVATION, Key, TimeStep, nested_key, show
+from marl_envs.core.keys import (
+    DONE,
+    INFO,
+    OBSERVATION,
+    REWARD,
+    STATE,
+    Key,
+    TimeStep,
+    is_under,
+    nested_key,
+    show,
+)
 from marl_envs.core.layout import Specs
 from marl_envs.core.validation import Form, conform, form_of
 
@@ -24,9 +35,15 @@ class _Entry:
 
 
 class HookReader:
-    """Flattens one hook's result, and holds each value to its spec."""
+    """Flattens one hook's result, and holds each value to its spec.
 
-    def __init__(self, hook: str, specs: Specs, groups: set[Key], device: torch.device) -> None:
+    `hooks` has, for each key that any hook returns, that hook's name.
+    """
+
+    def __init__(
+        self, hook: str, specs: Specs, groups: set[Key], device: torch.device, hooks: dict[Key, str]
+    ) -> None:
+        self._hooks = hooks
         self._source = f"In what {hook} returned, "
         self._root = _Entry(())
         self._known = list(specs)
@@ -89,5 +106,10 @@ class HookReader:
     def _problem(self, key: Key) -> str:
         if key[-1] == DONE:
             return f"{show(key)} is ambiguous. Return 'terminated' or 'truncated'."
+        for other, hook in self._hooks.items():
+            if is_under(other, key):
+                return f"{show(key)} is out of place. Return it from {hook}."
+        if key in ((REWARD,), (INFO,), (STATE,)):
+            return f"{show(key)} is not declared. Pass its spec as {key[0]}=, or put it in a group."
         known = dict.fromkeys(str(nested_key(known)) for known in self._known)
         return f"{show(key)} is not declared. {suggest(nested_key(key), known, cutoff=0.85)}"

@@ -15,6 +15,7 @@ from marl_envs.core.keys import Key, TimeStep
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, align, automatic_masks, finished_starts, pick
 from marl_envs.core.pending import Workers
+from marl_envs.core.rules import is_paid
 from marl_envs.core.seeding import Seeding
 from marl_envs.core.state import NotState, Rows, State
 
@@ -129,13 +130,21 @@ def no_row_stepped(layout: Layout, before: TimeStep) -> TimeStep:
     return {**before, **layout.no_rewards}
 
 
-def paid(layout: Layout, key: Key, reward: Tensor, before: TimeStep) -> Tensor:
-    """The reward at `key`, with 0 for the agents that were not alive `before` the step."""
+def payees(layout: Layout, before: TimeStep, key: Key, shape: torch.Size) -> Tensor | None:
+    """Who is paid for the step after `before`, fitted to the value at `key`; None for everyone."""
     level = layout.tree.owner(key)
     if level is None or not level.has_alive:
-        return reward
-    alive = layout.tree.fit(before[level.alive], key, reward.shape)
-    return torch.where(alive, reward, layout.no_rewards[key])
+        return None
+    agents = before[level.alive]
+    if level.rewards_after_death:
+        agents = is_paid(agents, before[level.done], True)
+    return layout.tree.fit(agents, key, shape)
+
+
+def paid(layout: Layout, key: Key, reward: Tensor, before: TimeStep) -> Tensor:
+    """The reward at `key`, with 0 for the agents that are not paid for the step after `before`."""
+    agents = payees(layout, before, key, reward.shape)
+    return reward if agents is None else torch.where(agents, reward, layout.no_rewards[key])
 
 
 def with_frozen_rows(

@@ -43,6 +43,7 @@ class Layout(NotState):
     options: dict[str, tuple[torch.Size, torch.dtype]] = field(default_factory=dict)  # per row
     whole_rows_only: frozenset[Key] = frozenset()  # levels that can't be reset alone
     spawning: frozenset[Key] = frozenset()  # levels that start lives within an episode
+    rewards_after_death: frozenset[Key] = frozenset()  # levels whose dead are paid
     bounded: frozenset[Key] = frozenset()  # continuous actions that must keep to their bounds
     foreign: bool = False  # TorchRL code below may read any key of a step's input
     births_in_step: bool = False  # agents may come alive with no reset
@@ -60,7 +61,8 @@ class Layout(NotState):
             alive = self.observations.get((*path, ALIVE))
             has_alive = alive is not None and (alive.shape, alive.dtype) == (shape, torch.bool)
             resettable = path not in self.whole_rows_only
-            levels.append(Level(path, shape, parent, has_alive, resettable, path in self.spawning))
+            spawns, pays_dead = path in self.spawning, path in self.rewards_after_death
+            levels.append(Level(path, shape, parent, has_alive, resettable, spawns, pays_dead))
         return DoneTree(levels, self.batch_size, self.agent_dims)
 
     @cached_property
@@ -137,6 +139,7 @@ class Layout(NotState):
             **{show(key): f"shape {tuple(x.shape)} of {x.dtype}" for key, x in specs.items()},
             **{f"the reset option {name!r}": str(form) for name, form in self.options.items()},
             "the groups that spawn": str(sorted(map(show, self.spawning))),
+            "rewards_after_death": str(sorted(map(show, self.rewards_after_death))),
         }
 
 

@@ -42,6 +42,7 @@ class Level:
     has_alive: bool = False
     resettable: bool = True  # can be reset without the level above
     spawns: bool = False  # asks for new lives through its "spawning" flag
+    rewards_after_death: bool = False  # its dead keep what the env pays them
 
     @cached_property
     def flags(self) -> tuple[Key, Key, Key]:

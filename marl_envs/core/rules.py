@@ -55,8 +55,13 @@ def lives_on(alive: Flag, done: Flag) -> Flag:
     return and_not(alive, done)
 
 
+def is_paid(alive: Flag, done: Flag, rewards_after_death: Flag) -> Flag:
+    """Who keeps what the env pays. An agent that has yet to join never does."""
+    return alive | (done & rewards_after_death)
+
+
 def earns(alive: Flag, steps: Flag) -> Flag:
-    """Who is paid for a step: those alive at its start, in a row that takes it. Others earn 0."""
+    """Who earns in a step: those alive, or paid, at its start, in a row that takes it."""
     return alive & steps
 
 

@@ -163,6 +163,16 @@ def close_env(env: EnvBase) -> None:
             raise
 
 
+def rewards_after_death_in(env: EnvBase) -> frozenset[Key]:
+    """What specs can't show, from the env of ours beneath TorchRL's `TransformedEnv`, if any."""
+    while not isinstance(env, internals.EnvHooks):
+        if not isinstance(env, TransformedEnv):
+            return frozenset()
+        env = env.base_env
+    layout: Layout = env._boundary.layout
+    return layout.rewards_after_death
+
+
 def _layout_of(env: EnvBase) -> Layout:
     layout = read_layout(env.input_spec, env.output_spec, env.batch_size, env.device)
     inner = env
@@ -178,6 +188,7 @@ def _layout_of(env: EnvBase) -> Layout:
         layout,
         group_map=dict(own) if isinstance(own, dict) else default_group_map(layout),
         whole_rows_only=frozenset(hidden),
+        rewards_after_death=rewards_after_death_in(env),
         can_freeze=env.batch_size.numel() == 1,
         births_in_step=any(level.has_alive for level in layout.tree.below),
     )

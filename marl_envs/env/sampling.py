@@ -17,6 +17,7 @@ from torchrl.data import (
 
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ACTION, ACTION_MASK, Key, nested_key
+from marl_envs.core.layout import Layout, Specs
 from marl_envs.env.boundary import Boundary
 
 
@@ -93,6 +94,23 @@ def _alike_everywhere(boundary: Boundary, spec: Composite, data: TensorDictBase)
             if any((end != end[0]).any() for end in ends):
                 return False
     return True
+
+
+def never_empty(spec: TensorSpec, mask: Tensor) -> Tensor:
+    """`mask`, in which each part of the action that has no legal choice allows its first."""
+    parts = []
+    for part in torch.split(mask.bool(), _choices(spec), -1):
+        parts += [part[..., :1] | ~part.any(-1, keepdim=True), part[..., 1:]]
+    return torch.cat(parts, -1).to(mask.dtype)
+
+
+def masked_actions(layout: Layout) -> Specs:
+    """The spec of each discrete action that has a mask, by the mask's key."""
+    return {
+        mask_key(key): spec
+        for key, spec in layout.actions.items()
+        if mask_key(key) in layout.observations and mask_shape(spec) is not None
+    }
 
 
 def _legal_action(spec: TensorSpec, mask: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ def describe(layout: Layout) -> list[str]:
             parts[_MOST_ENTRIES - 1 : -1] = [f"{len(parts) - _MOST_ENTRIES} more"]
         size = " x ".join(map(str, layout.nodes[path][rank:]))
         spawns = ", spawning" if path in layout.spawning else ""
+        spawns += ", rewards after death" * (path in layout.rewards_after_death)
         if parts:
             head = f"{_name(path)} ({size or 1}{spawns})" if path else "root"
             lines.append(f"{head}: {', '.join(parts)}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,16 +13,23 @@ from marl_envs.core import keys, rules
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import NEXT, Key, as_key, nested_key, show
 from marl_envs.episodes.padding import MASK, finish_padding, steps_mask
+from marl_envs.views.single_agents import name_beside
 
 
-def split_lives(data: TensorDictBase, group: Any = None) -> TensorDictBase:
+def split_lives(
+    data: TensorDictBase, group: Any = None, *, rewards_after_death: bool = True
+) -> TensorDictBase:
     """One group's lives in a rollout or a collected batch, as a padded `[life, time]` TensorDict.
 
-    It has the group's keys at its root, with the root's other tensors, such as "state", and:
+    It has the group's keys at its root, with the root's other entries, such as "state", and:
 
     - "mask": false in the padding.
     - "row", "agent": the flat index of the life's row, and its place in the group.
     - "ended": false for a life that goes on after `data`. Its last step is marked as truncated.
+    - ("next", "team_reward"): the root's reward, if the env has one beside the group's.
+
+    What is paid after an agent's death, until its next life or the episode's end, is added to the
+    rewards of the life's last step.
 
     Where agents take turns, a step is one of the agent's own moves. Its reward is all that the
     agent earned until its next turn or its end, and "next" is what it saw then. A move whose
@@ -30,6 +38,7 @@ def split_lives(data: TensorDictBase, group: Any = None) -> TensorDictBase:
     Args:
         data: transitions, with time as the last batch dimension.
         group: the group's name, if there are several.
+        rewards_after_death: False drops what is paid after a death.
     """
     if not isinstance(data, TensorDictBase) or NEXT not in data.keys() or not data.ndim:  # noqa: SIM118
         raise InputError(
@@ -43,6 +52,8 @@ def split_lives(data: TensorDictBase, group: Any = None) -> TensorDictBase:
     path = _group_in(data, group)
     steps = _by_agent(data, path)
     counted, life = _lives(steps)
+    if rewards_after_death:
+        _credit_the_dead(steps, counted)
     index = counted.flatten().nonzero().squeeze(-1)
     steps, life = steps.reshape(-1)[index], life.flatten()[index]
     if keys.ACTING in steps.keys():  # noqa: SIM118
@@ -63,6 +74,7 @@ def split_lives(data: TensorDictBase, group: Any = None) -> TensorDictBase:
 def _group_in(data: TensorDictBase, group: Any) -> Key:
     nodes = [as_key(key) for key in data[NEXT].keys(include_nested=True)]
     groups = [key[:-1] for key in nodes if key[-1] == keys.REWARD and len(key) > 1]
+    groups = [path for path in groups if keys.INFO not in path or (*path, keys.DONE) in nodes]
     names = [str(nested_key(path)) for path in groups]
     if group is None and len(groups) != 1:
         raise InputError(f"Say which group to split. {suggest('', names)}")
@@ -87,8 +99,9 @@ def _by_agent(data: TensorDictBase, path: Key) -> TensorDictBase:
                     f"The agents of {show(path)} differ in shape. Collect from PaddedAgents(env)."
                 ) from None
         agents = agents.rename(None).reshape(rows, time, -1).transpose(1, 2)
-        for name, value in moment.items():
-            if isinstance(value, Tensor) and name not in agents.keys():  # noqa: SIM118
+        own = [as_key(key) for key in agents.keys(True, True)]
+        for key, value in _root_entries(moment, path):
+            if (name := name_beside(key, own)) is not None:
                 value = value.reshape(rows, 1, time, *value.shape[data.ndim :])
                 agents.set(name, value.expand(*agents.shape, *value.shape[3:]))
         return agents
@@ -122,6 +135,31 @@ def _by_agent(data: TensorDictBase, path: Key) -> TensorDictBase:
     return steps.update({**extra, "_begins": begins, "_stepped": stepped})
 
 
+def _root_entries(moment: TensorDictBase, group: Key) -> Iterator[tuple[Key, Tensor]]:
+    for name, value in moment.items():
+        if isinstance(value, Tensor):
+            yield (name,), value
+        elif name in (keys.STATE, keys.INFO) and name != group[0]:
+            leaves = value.items(True, True) if isinstance(value, TensorDictBase) else ()
+            yield from (((name, *as_key(key)), x) for key, x in leaves if isinstance(x, Tensor))
+
+
+def _credit_the_dead(steps: TensorDictBase, counted: Tensor) -> None:
+    """Add the rewards of each step that a place spends dead to the last step of its life."""
+    time = torch.arange(counted.shape[-1], device=counted.device)
+    last, begun = (torch.where(x, time, -1).cummax(-1).values for x in (counted, steps["_begins"]))
+    dead = steps["_stepped"] & ~counted & (last >= begun)
+    row, agent, when = dead.nonzero(as_tuple=True)
+    for key in _rewards(steps):
+        reward = steps[key].clone(memory_format=torch.contiguous_format)
+        places = row, agent, last[row, agent, when]
+        steps[key] = reward.index_put_(places, reward[dead], accumulate=True)
+
+
+def _rewards(steps: TensorDictBase) -> list[Key]:
+    return [(NEXT, name) for name in (keys.REWARD, keys.TEAM_REWARD) if name in steps[NEXT]]
+
+
 def _lives(steps: TensorDictBase) -> tuple[Tensor, Tensor]:
     """Which steps count, and a number for the life of each."""
     alive = steps.get(keys.ALIVE, None)
@@ -142,7 +180,8 @@ def _moves(steps: TensorDictBase, life: Tensor) -> tuple[TensorDictBase, Tensor]
     first = opens.nonzero().squeeze(-1)
     last = torch.cat([first[1:], first.new_tensor([len(acting)])])[: len(first)] - 1
     moves, after = steps[first], steps[NEXT][last]
-    earned = steps[NEXT, keys.REWARD]
-    moves[NEXT] = after.set(keys.REWARD, torch.zeros_like(earned[last]).index_add_(0, run, earned))
+    moves[NEXT] = after
+    for key in _rewards(steps):
+        moves[key] = torch.zeros_like(moves[key]).index_add_(0, run, steps[key])
     settled = acting[first] & (after[keys.DONE] | after[keys.ACTING]).flatten()
     return moves[settled], life[first][settled]

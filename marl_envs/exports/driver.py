@@ -24,6 +24,7 @@ from marl_envs.env.link import engine_of
 from marl_envs.env.specs import groups_of
 from marl_envs.views.agents_as_batch import AgentRows, AgentsAsBatch
 from marl_envs.views.flat_batch import FlatBatch
+from marl_envs.views.single_agents import for_single_agents
 
 
 class Driver(Boundary):
@@ -38,7 +39,8 @@ class Driver(Boundary):
         # Rows can wait only if it is known which of them share a simulation.
         while agent_rows and type(inner) in (AgentsAsBatch, FlatBatch):
             inner = inner.base_env
-        self.sims = engine_of(inner if len(inner.batch_size) == 1 else FlatBatch(inner))
+        flat = inner if len(inner.batch_size) == 1 else FlatBatch(inner)
+        self.sims = for_single_agents(engine_of(flat))
         self.sim_count = inner.batch_size.numel()
         lifted = agent_rows and groups_of(self.sims.layout)
         super().__init__(AgentRows(self.sims) if lifted else self.sims)

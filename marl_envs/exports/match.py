@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 
 from marl_envs.adapters.space_specs import spaces
 from marl_envs.core.errors import CallOrderError, ContractError, InputError, suggest
-from marl_envs.core.keys import ACTION_MASK, TimeStep, whole_number
+from marl_envs.core.keys import ACTION_MASK, TEAM_REWARD, TimeStep, whole_number
 from marl_envs.core.masks import ended_rows, spawn_masks
 from marl_envs.exports.base import Export
 from marl_envs.exports.driver import Driver
@@ -58,6 +58,7 @@ class Match:
                 "done flag at its root. Declare one."
             )
         self.roles = roles_by_name(driver.layout)
+        self._has_team_reward = all((TEAM_REWARD,) in x.info.parts for x in self.roles.values())
         self.takes_turns = any(role.acting is not None for role in self.roles.values())
         self._observed = {
             agent: Value.of(**{observation_key: x.observation, ACTION_MASK: x.mask})
@@ -142,8 +143,12 @@ class Match:
         shown = driver.shown(after)
         for name, agent in list(self.living.items()):
             earned = self.roles[agent].reward.column(after).item()
-            earlier = reports[name].reward if name in reports else 0.0
-            reports[name] = self._report(agent, shown, earlier + earned)
+            report, earlier = self._report(agent, shown, earned), reports.get(name)
+            if earlier is not None:
+                report.reward += earlier.reward
+                if self._has_team_reward:
+                    report.info[TEAM_REWARD] += earlier.info[TEAM_REWARD]
+            reports[name] = report
             if reports[name].done:
                 del self.living[name]
         due = spawn_masks(driver.layout.tree, after, after) if driver.layout.spawning else None
@@ -157,6 +162,8 @@ class Match:
                 self._lives[agent] += 1
                 name = self._list(agent, self._lives[agent])
                 self.living[name], reports[name] = agent, self._report(agent, time_step, 0.0)
+                if self._has_team_reward:  # The last step's came before this life.
+                    reports[name].info[TEAM_REWARD] = np.zeros_like(reports[name].info[TEAM_REWARD])
         self.movers = [
             name
             for name, agent in self.living.items()

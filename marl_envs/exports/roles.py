@@ -7,13 +7,11 @@ from torchrl.data import Binary, NonTensor
 from marl_envs.adapters.spaces import Array
 from marl_envs.core import keys, rules
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ROOT, Key, TimeStep, is_under, nested_key, show
+from marl_envs.core.keys import INFO, ROOT, Key, TimeStep, is_under, nested_key, show
 from marl_envs.core.layout import Layout, Specs
 from marl_envs.env.sampling import mask_key, mask_shape
 from marl_envs.env.specs import default_group_map, groups_of
 from marl_envs.exports.values import Column, Route, Value
-
-INFO = "info"
 
 # What the exports show in other ways than as infos.
 _CONVEYED = {keys.ALIVE, keys.SPAWNING, keys.STATE, keys.ACTION_MASK}
@@ -21,7 +19,7 @@ _CONVEYED = {keys.ALIVE, keys.SPAWNING, keys.STATE, keys.ACTION_MASK}
 _BOOKKEEPING = {
     *_CONVEYED,
     *(INFO, "info_valid", "observation_valid", "observation_mask", keys.ACTING, keys.FAULTED),
-    *("is_init", "step_count", "episode_reward", "life_id"),
+    *("is_init", "step_count", "episode_reward", "life_id", keys.TEAM_REWARD),
 }
 
 
@@ -102,7 +100,7 @@ class Role:
             got = ", ".join(f"{show(x.key)} of shape {x.space.shape}" for x in parts) or "none"
             raise InputError(
                 f"A trainer takes one number as an agent's reward; this env has {got}. Combine "
-                "them into 'reward' with a transform."
+                "them into 'reward' with a transform, such as TorchRL's LineariseRewards."
             )
         return parts[0]
 

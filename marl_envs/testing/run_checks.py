@@ -7,6 +7,7 @@ from torch import Tensor
 
 from marl_envs.core.keys import ALIVE, Key, TimeStep, is_under
 from marl_envs.core.masks import Level, align, expand
+from marl_envs.core.rules import is_paid
 from marl_envs.testing.driver import Driver, Step, Untested, fail
 
 NO_ENDING = "no episode ended; give the env a time limit, or raise max_steps"
@@ -124,8 +125,11 @@ def lives(run: Driver, steps: list[Step]) -> None:
             before, after = step.before, step.after
             dead = ~(before[level.alive] | after[level.alive])
             absent |= bool(dead.any())
+            unpaid = dead & ~is_paid(
+                before[level.alive], before[level.done], level.rewards_after_death
+            )
             for key in rewards:
-                paid = tree.fit(dead, key, after[key].shape) & (after[key] != 0)
+                paid = tree.fit(unpaid, key, after[key].shape) & (after[key] != 0)
                 fix = "Multiply rewards by who was alive at the step's start."
                 _require(run, step, key, paid, rule, "is not 0 for a dead agent", fix)
             lost = dead & before[level.done] & ~after[level.done]

@@ -10,6 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Unbounded
 
+from marl_envs.core.engine import payees
 from marl_envs.core.errors import ContractError
 from marl_envs.core.keys import Key, TimeStep, as_key, is_under, nested_key, show
 from marl_envs.core.layout import Layout, zeros
@@ -17,7 +18,7 @@ from marl_envs.core.masks import Masks, passed_down
 from marl_envs.core.validation import conform, form_of
 from marl_envs.env.packing import Packer, copied
 from marl_envs.transforms.base import Slot, Tracker
-from marl_envs.transforms.groups import GroupTransform, present
+from marl_envs.transforms.groups import GroupTransform
 
 
 class AgentTransform(GroupTransform):
@@ -25,7 +26,8 @@ class AgentTransform(GroupTransform):
 
     Both get one group's `TensorDict` and return new values by name, for all its rows and agents.
     Those of `on_reset` are kept where a life starts, and those of `on_step` where the agent was
-    alive and its row not frozen. A name that starts with "_" is kept out of the env's data.
+    alive, or is paid after its death, and its row not frozen. A name that starts with "_" is kept
+    out of the env's data.
 
     Args:
         groups: a group's name or a list of them; by default all.
@@ -78,8 +80,8 @@ class AgentTransform(GroupTransform):
             last = {nested_key(key[len(path) :]): value for key, value in own.items()}
             result = self.on_step(_group(tracker.reader.packer, shown, path), last)
             for key, value in self._checked(tracker, path, result, "on_step").items():
-                alive = present(layout, tracker.before, key, value.shape)
-                values[key] = value if alive is None else torch.where(alive, value, values[key])
+                kept = payees(layout, tracker.before, key, value.shape)
+                values[key] = value if kept is None else torch.where(kept, value, values[key])
         return values
 
     def _checked(

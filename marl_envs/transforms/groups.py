@@ -70,14 +70,13 @@ def present(layout: Layout, time_step: TimeStep, key: Key, shape: torch.Size) ->
 
 
 def taking_part(
-    layout: Layout, before: TimeStep, step_mask: Tensor | None, key: Key, shape: torch.Size
+    agents: Tensor | None, step_mask: Tensor | None, shape: torch.Size
 ) -> Tensor | None:
-    """The agents for which a step counts: alive at its start, in a row that isn't frozen."""
-    alive = present(layout, before, key, shape)
+    """Those of `agents` for which a step counts, since their row isn't frozen. None is everyone."""
     if step_mask is None:
-        return alive
+        return agents
     steps = align(step_mask, shape)
-    return steps if alive is None else rules.earns(alive, steps)
+    return steps if agents is None else rules.earns(agents, steps)
 
 
 def both(one: Tensor | None, other: Tensor | None) -> Tensor | None:

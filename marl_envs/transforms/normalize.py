@@ -7,9 +7,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from marl_envs.core.engine import payees
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import OBSERVATION, REWARD, Key, TimeStep
-from marl_envs.core.layout import Layout
+from marl_envs.core.layout import Layout, Specs
 from marl_envs.core.masks import Masks
 from marl_envs.env.packing import copied
 from marl_envs.transforms.base import Slot, Tracker
@@ -115,9 +116,8 @@ class NormalizeObservation(_Normalizer):
     def _next(self, tracker: Tracker, time_step: TimeStep) -> TimeStep:
         layout, values = tracker.inner, {}
         for slot in tracker.slots:
-            counts = taking_part(
-                layout, tracker.before, tracker.step_mask, slot.key, slot.spec.shape
-            )
+            alive = present(layout, tracker.before, slot.key, slot.spec.shape)
+            counts = taking_part(alive, tracker.step_mask, slot.spec.shape)
             values[slot.key] = self._normalized(layout, slot, time_step[slot.key], counts)
         return values
 
@@ -130,6 +130,8 @@ class NormalizeObservation(_Normalizer):
 
 class NormalizeReward(_Normalizer):
     """Divides rewards by the running deviation of the discounted return, which each life restarts.
+
+    Each objective of a vector reward has its own. Without `groups`, so has the root's reward.
 
     Args:
         gamma: the discount.
@@ -151,9 +153,13 @@ class NormalizeReward(_Normalizer):
         self.declare_state(settings=["gamma"])
 
     def _slots(self, layout: Layout) -> list[Slot]:
+        whole = self._groups is None
+        rewards: Specs = {k: x for k, x in layout.rewards.items() if whole and k == (REWARD,)}
+        if not rewards or any(REWARD in key for key in layout.rewards.keys() - rewards.keys()):
+            rewards.update(self._entries(layout, layout.rewards, REWARD))
         return [
             Slot(own, as_floats(layout, spec), source=key)
-            for key, spec in self._entries(layout, layout.rewards, REWARD).items()
+            for key, spec in rewards.items()
             for own in (key, (*key[:-1], f"_return_of_{key[-1]}"))
         ]
 
@@ -162,7 +168,8 @@ class NormalizeReward(_Normalizer):
         for reward, total in zip(tracker.slots[::2], tracker.slots[1::2], strict=True):
             key = reward.key
             values[total.key] = tracker.last[total.key] * self.gamma + time_step[key]
-            counts = taking_part(layout, tracker.before, tracker.step_mask, key, reward.spec.shape)
+            earning = payees(layout, tracker.before, key, reward.spec.shape)
+            counts = taking_part(earning, tracker.step_mask, reward.spec.shape)
             _, deviation = self._learn(layout, key, values[total.key], counts)
             values[key] = self._clipped(time_step[key] / deviation, reward)
         return values

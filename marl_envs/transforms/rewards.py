@@ -6,20 +6,22 @@ from typing import Any, Literal
 
 import torch
 
-from marl_envs.core.engine import paid
+from marl_envs.core.engine import paid, payees
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import REWARD, TimeStep, show
 from marl_envs.core.layout import Layout
 from marl_envs.transforms.base import Slot, Tracker
-from marl_envs.transforms.groups import GroupTransform, as_floats, present, row_dims
+from marl_envs.transforms.groups import GroupTransform, as_floats, row_dims
 
 
 class TeamReward(GroupTransform):
-    """Mixes each agent's reward with its group's. Only agents alive at a step's start take part.
+    """Mixes each agent's reward with its group's. Each objective is mixed on its own.
+
+    Those alive at a step's start take part; in a group with `rewards_after_death`, the dead too.
 
     Args:
         share: the weight of the group's reward, from 0 to 1; the agent's own has the rest.
-        reduce: the group's reward is the "mean" or the "sum" of its living agents'.
+        reduce: the group's reward is the "mean" or the "sum" over those who take part.
         groups: a group's name or a list of them; by default all.
     """
 
@@ -47,11 +49,11 @@ class TeamReward(GroupTransform):
         for slot in tracker.slots:
             own = time_step[slot.key].to(slot.spec.dtype)
             agents = tuple(range(len(layout.batch_size), row_dims(layout, slot.key)))
-            alive = present(layout, tracker.before, slot.key, own.shape)
-            alive = slot.one.bool() if alive is None else alive
-            team = torch.where(alive, own, 0).sum(agents, keepdim=True)
+            members = payees(layout, tracker.before, slot.key, own.shape)
+            members = slot.one.bool() if members is None else members
+            team = torch.where(members, own, 0).sum(agents, keepdim=True)
             if self.reduce == "mean":
-                team = team / alive.sum(agents, keepdim=True).clamp(min=1)
+                team = team / members.sum(agents, keepdim=True).clamp(min=1)
             mixed = own * (1 - self.share) + team * self.share
             values[slot.key] = paid(tracker.layout, slot.key, mixed, tracker.before)
         return values

@@ -210,6 +210,7 @@ class TorchRLWrapper(Wrapper):
             if key not in layout.observed:
                 raise InputError(f"{self._names} must keep {show(key)}: resets depend on it.")
         added = layout.tree.levels.keys() - inner.tree.levels.keys()
+        renamed = added if inner.rewards_after_death - layout.tree.levels.keys() else set()
         groups = {nested_key(path) for path in layout.nodes if path}
         return replace(
             layout,
@@ -219,6 +220,7 @@ class TorchRLWrapper(Wrapper):
             options=inner.options,
             whole_rows_only=inner.whole_rows_only | added,
             spawning=inner.spawning,
+            rewards_after_death=inner.rewards_after_death | renamed,
             # Checked here too where the action passes unchanged, so that no worker has to refuse.
             bounded=frozenset(
                 k for k in inner.bounded if layout.actions.get(k) == inner.actions[k]

@@ -18,6 +18,7 @@ from marl_envs.core.keys import (
     NEXT,
     ROOT,
     SPAWNING,
+    TEAM_REWARD,
     Key,
     TimeStep,
     is_under,
@@ -40,13 +41,16 @@ from marl_envs.core.seeding import Seeding
 from marl_envs.core.wrapper import Wrapper
 from marl_envs.env.specs import groups_of
 from marl_envs.views.flat_batch import View
+from marl_envs.views.single_agents import for_single_agents
 
 
 class AgentsAsBatch(View):
     """An env of one group as a single-agent env, with the agents as the last batch dimension.
 
     A row's episode is an agent's life. While there is no living agent in its place, "alive" is
-    false, and each step earns 0 and is done. The root's other entries are repeated for each agent.
+    false, and each step earns 0 and is done. The root's other entries are repeated for each agent,
+    and its reward is "team_reward". With `rewards_after_death`, a row goes on after its agent's
+    death, with "dead" true, until the simulation ends or the next life is due.
     """
 
     def __init__(self, env: EnvBase) -> None:
@@ -57,6 +61,7 @@ class AgentRows(Wrapper):
     """The view's engine, which the exports to single-agent trainers use as well."""
 
     def __init__(self, inner: Engine) -> None:
+        inner = for_single_agents(inner)
         old = inner.layout
         self._group = group = _only_group(old)
         self._size = size = old.nodes[group]
@@ -133,9 +138,12 @@ class AgentRows(Wrapper):
         self._active = step_mask
         if step_mask is None:
             return time_step
+        before = self.current
+        if (TEAM_REWARD,) in self.layout.observations:
+            before = {**before, (TEAM_REWARD,): torch.zeros_like(before[(TEAM_REWARD,)])}
         # A waiting row still shows who has come or gone, since its reset depends on that.
         changed = time_step[(ALIVE,)] ^ self.current[(ALIVE,)]
-        shown = with_frozen_rows(self.layout, time_step, self.current, step_mask)
+        shown = with_frozen_rows(self.layout, time_step, before, step_mask)
         shown[(ALIVE,)] = shown[(ALIVE,)] ^ and_not(changed & self.current[(DONE,)], step_mask)
         return shown
 

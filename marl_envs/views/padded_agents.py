@@ -86,6 +86,7 @@ class _Padded(Wrapper):
             },
             whole_rows_only=frozenset([] if alone else [_GROUP]),
             spawning=frozenset([_GROUP] if old.spawning else []),
+            rewards_after_death=frozenset([_GROUP] if old.rewards_after_death else []),
             bounded=frozenset(),
         )
         super().__init__(inner, layout)

@@ -97,6 +97,15 @@ def test_lives(back_end, given, expected):
 
 
 @every_back_end
+@cases("An agent and its group in, its reward out")
+def test_rewards_after_death(back_end, given, expected):
+    pays_dead, agent, step_mask = given
+    row = back_end(None, absent=agent == "-", pays_dead=pays_dead == "T")
+    row.step(agents="..." + agent.replace("-", "."))
+    assert [str(row.step(step_mask=step_mask == "T").rewards[3])] == expected
+
+
+@every_back_end
 @pytest.mark.parametrize("autoreset", [False, True])
 @cases("A row and a step in, its ending and reset out")
 def test_rows(back_end, autoreset, given, expected):

@@ -50,7 +50,8 @@ def script(root, agents, spawn):
 class ByFunctions:
     """The functions of `rules` alone, on flags that `flag` makes."""
 
-    def __init__(self, flag, ends_when, absent=False):
+    def __init__(self, flag, ends_when, absent=False, pays_dead=False):
+        self.pays_dead = flag(pays_dead)
         self.flag, self.ends_when, self.steps = flag, ends_when, 0
         self.alive = [flag(not (absent and at % 2)) for at in range(4)]
         self.ends, self.cuts, self.due = ([flag(False)] * 5 for _ in range(3))
@@ -58,7 +59,9 @@ class ByFunctions:
     def step(self, root=".", agents="....", spawn="FFFF", step_mask=True, autoreset=False):
         flag, ends, cuts, alive = self.flag, self.ends, self.cuts, self.alive
         moves = rules.takes_step(flag(step_mask), rules.is_done(ends[4], cuts[4]))
-        rewards = [int(rules.earns(x, moves)) for x in alive]
+        done = map(rules.is_done, ends, cuts)
+        paid = (rules.is_paid(*own, self.pays_dead) for own in zip(alive, done, strict=False))
+        rewards = [int(rules.earns(x, moves)) for x in paid]
         if moves:
             self._advance(*(list(map(flag, x)) for x in script(root, agents, spawn).values()))
         over = rules.is_done(ends[4], cuts[4])
@@ -95,9 +98,10 @@ class ByFunctions:
             ends[4], cuts[4] = ends[4] | derived[0], cuts[4] | derived[1]
 
 
-def settings(ends_when):
+def settings(ends_when, pays_dead):
+    both = {"joins_late": True, "rewards_after_death": pays_dead}
     groups = {
-        name: Group(2, Unbounded(1), Categorical(2), respawn=name == "red", joins_late=True)
+        name: Group(2, Unbounded(1), Categorical(2), respawn=name == "red", **both)
         for name in NAMES
     }
     options = {"absent": False}
@@ -105,8 +109,8 @@ def settings(ends_when):
 
 
 class TensorScript(MultiAgentEnv):
-    def __init__(self, ends_when):
-        super().__init__(batch_size=1, state=Unbounded(1), **settings(ends_when))
+    def __init__(self, ends_when, pays_dead):
+        super().__init__(batch_size=1, state=Unbounded(1), **settings(ends_when, pays_dead))
         self.variables = {name: torch.tensor(x)[None] for name, x in SCRIPT.items()}
         self.count = torch.zeros(1, 1)
 
@@ -133,7 +137,7 @@ class TensorScript(MultiAgentEnv):
 
 
 class KernelScript(KernelEnv):
-    def __init__(self, ends_when, debug):
+    def __init__(self, ends_when, pays_dead, debug):
         flags = ["terminated", "truncated"]
         super().__init__(
             batch_size=1,
@@ -141,7 +145,7 @@ class KernelScript(KernelEnv):
             flags=flags + [(name, flag) for name in NAMES for flag in (*flags, "spawn")],
             state=Unbounded(1),
             debug=debug,
-            **settings(ends_when),
+            **settings(ends_when, pays_dead),
         )
 
     @staticmethod
@@ -168,18 +172,18 @@ class KernelScript(KernelEnv):
 
 
 @cache
-def made(kind, ends_when):
+def made(kind, ends_when, pays_dead):
     """Each env is made once, since compiling takes seconds."""
     if kind == "tensors":
-        return TensorScript(ends_when)
+        return TensorScript(ends_when, pays_dead)
     if kind == "compiled":
         pytest.importorskip("numba")
-    return KernelScript(ends_when, debug=kind == "debug")
+    return KernelScript(ends_when, pays_dead, debug=kind == "debug")
 
 
 class ByEnv:
-    def __init__(self, kind, ends_when, absent=False):
-        self.env = made(kind, ends_when)
+    def __init__(self, kind, ends_when, absent=False, pays_dead=False):
+        self.env = made(kind, ends_when, pays_dead)
         self.env.reset(options={"absent": absent})
 
     def step(self, root=".", agents="....", spawn="FFFF", step_mask=True, autoreset=False):

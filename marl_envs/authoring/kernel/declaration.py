@@ -42,11 +42,13 @@ class Declaration(NamedTuple):
             )
         groups = dict.fromkeys(level.path[0] for level in layout.tree.below)
         names = [*groups, *self.variables, *self.constants, *self.scratch]
+        roots = {key[0] for key in layout.outputs} - groups.keys()
+        reserved = [*_RESERVED, *(name for name in (keys.REWARD, keys.INFO) if name in roots)]
         for at, name in enumerate(names):
-            if name in _RESERVED or name in names[:at]:
+            if name in reserved or name in names[:at]:
                 raise InputError(
                     f"row.{name} would mean two things. Groups, variables, constants and scratch "
-                    f"arrays need different names, and none of {', '.join(_RESERVED)}."
+                    f"arrays need different names, and none of {', '.join(reserved)}."
                 )
         dtypes = {key: spec.dtype for key, spec in {**layout.outputs, **layout.actions}.items()}
         dtypes.update({(OPTIONS, name): dtype for name, (_, dtype) in layout.options.items()})

@@ -57,7 +57,8 @@ class KernelEngine(Engine):
         built = program.Builder(declared, groups, layout, ending, uses)
         self.code = Code(declared.name, declared.hooks, built.program)
         self._env, self._new_backend = env, backend
-        self._settings = {"max_steps": max_steps, "ends_when": repr(ends_when)}
+        self._settings: dict[str, Any] = {"max_steps": max_steps, "ends_when": repr(ends_when)}
+        self._settings["rewards_after_death"] = layout.rewards_after_death
         for role in "constants", "variables", "scratch":
             self._settings.update({f"{role}.{k}": x for k, x in getattr(declared, role).items()})
         self._slots, self._initial = built.names, declared.variables

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from marl_envs.authoring.env import AuthoredEnv
-from marl_envs.authoring.group import Group, read_groups
+from marl_envs.authoring.group import Group, Root, read_groups
 from marl_envs.authoring.kernel.boundary import KernelBoundary
 from marl_envs.authoring.kernel.calls import Backend, Code
 from marl_envs.authoring.kernel.crop import crop
@@ -52,6 +52,8 @@ class KernelEnv(AuthoredEnv):
             `(group, "terminated")`, `(group, "truncated")` and `(group, "spawn")` for agents.
         debug: run the hooks as plain Python.
         state: the spec of one row's global state, which `observe` then writes to `row.state`.
+        reward: the spec of a reward for the whole team, which `on_step` writes to `row.reward`.
+        info: the spec of a row's further values, which `observe` writes to `row.info`.
         max_steps, ends_when, options, seed: as for `MultiAgentEnv`.
         device: "cpu", or a CUDA device, on which the same hooks run.
     """
@@ -77,6 +79,8 @@ class KernelEnv(AuthoredEnv):
         seed: int | None = None,
         device: Any = None,
         scratch: Mapping[str, Any] | None = None,
+        reward: Any = None,
+        info: Any = None,
     ) -> None:
         name, paths = type(self).__name__, read_groups(groups)
         device = _checked_device(name, device)
@@ -92,7 +96,7 @@ class KernelEnv(AuthoredEnv):
             debug,
         )
         own_bytes = sum(value.nbytes for value in declared.variables.values())
-        require_memory(name, rows, row_bytes(paths, state, own_bytes), device)
+        require_memory(name, rows, row_bytes(paths, Root(state, reward, info), own_bytes), device)
         super().__init__(
             groups,
             batch_size,
@@ -102,6 +106,8 @@ class KernelEnv(AuthoredEnv):
             options=options,
             seed=seed,
             device=device,
+            reward=reward,
+            info=info,
         )
 
     @staticmethod
@@ -117,7 +123,8 @@ class KernelEnv(AuthoredEnv):
     def on_step(row: Any) -> None:
         """Read `row.<group>.action`, change the variables, and write `row.<group>.reward`.
 
-        Rewards start at 0, and the declared flags at false.
+        The team's reward, if declared, is the array `row.reward`. Rewards start at 0, and the
+        declared flags at false.
         """
 
     @staticmethod

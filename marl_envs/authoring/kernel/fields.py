@@ -85,6 +85,9 @@ class Namespace(NamedTuple):
         if name in (keys.TERMINATED, keys.TRUNCATED, SPAWN):
             flag = nested_key((*self.path, name))
             return f"{problem} on_step can set it if flags= lists {flag!r}."
+        if not self.path and name in (keys.REWARD, keys.INFO, keys.STATE):
+            hook = "on_step" if name == keys.REWARD else "observe"
+            return f"{problem} {hook} can write it if the env is given its spec as {name}=."
         if name == keys.DONE:
             return f"{problem} Set 'terminated' or 'truncated'."
         return f"{problem} {suggest(name, self.names, cutoff=0.7)}"

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torchrl.data import Composite, TensorSpec
 
-from marl_envs.authoring.group import Group
+from marl_envs.authoring.group import Group, Root
 from marl_envs.core.errors import InputError
 
 # A step holds the env's own observations, the caller's input, and a transition and a next input.
@@ -21,11 +21,11 @@ _AGENT_BYTES, _ROW_BYTES = 16, 16  # rewards, flags and the clock
 _LIMIT_FILES = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
-def row_bytes(groups: Mapping[Any, Group], state: Any, variables: int) -> int:
+def row_bytes(groups: Mapping[Any, Group], root: Root, variables: int) -> int:
     """About how much memory one row takes while the env steps."""
-    per_step = _ROW_BYTES + _spec_bytes(state)
+    per_step = _ROW_BYTES + sum(map(_spec_bytes, root))
     for group in groups.values():
-        own = sum(map(_spec_bytes, (group.observation, group.info, group.action)))
+        own = sum(map(_spec_bytes, (group.observation, group.info, group.action, group.reward)))
         per_step += group.n * (own + _AGENT_BYTES)
     return variables + COPIES * per_step
 

@@ -154,8 +154,9 @@ def _advance(group: Any, _: None, __: None) -> int:
     said = 0
     for i in range(len(group.alive)):
         alive = group.alive[i]
-        if not rules.earns(alive, True):
-            group.reward[i] = 0
+        if not rules.is_paid(alive, group.done[i], group.rewards_after_death):
+            for j in range(group.reward.shape[1]):
+                group.reward[i, j] = 0
         terminated = rules.end_flag(group.terminated[i], alive, group.reported_terminated[i])
         truncated = rules.end_flag(group.truncated[i], alive, group.reported_truncated[i])
         done = rules.is_done(terminated, truncated)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -123,8 +124,10 @@ class Builder:
         return self._add((CURRENT, key), Home.STATE, spec.dtype, spec.shape[self._rank :])
 
     def _reward(self, path: Key) -> Field:
-        dtype = self._layout.rewards[(*path, REWARD)].dtype
-        return self._add((REWARD, path), Home.RESULT, dtype, (self._groups[path].n,))
+        """An agent's reward has a dimension of objectives only if there are several."""
+        spec = self._layout.rewards[(*path, REWARD)]
+        shape = spec.shape[self._rank : -1 if path and spec.shape[-1] == 1 else None]
+        return self._add((REWARD, path), Home.RESULT, spec.dtype, shape)
 
     def _shown(self, key: Key) -> Field:
         return self._flags(("shown", key), Home.RESULT, key[:-1])
@@ -215,7 +218,7 @@ class Builder:
             "can_spawn": self._can_spawn,
             "groups": _listed(map(self._group, levels)),
             "actions": _listed(map(self._action, self._layout.actions)),
-            "before_step": self._copies((self._reward(x.path), None) for x in levels),
+            "before_step": self._copies((self._reward(x[:-1]), None) for x in self._layout.rewards),
             "before_on_step": self._copies(
                 [*((self._reported(x), None) for x in reported), *self._fresh_scratch("on_step")]
             ),
@@ -240,6 +243,7 @@ class Builder:
         keys.update({"alive": level.alive, **({"due": level.spawning} if level.spawns else {})})
         # The phases write "due" only in a group that spawns.
         never = {"due": self._all(False, path)._replace(writable=True)}
+        reward = self._reward(path)
         born = [
             (self._mark(SPAWN, other), self._mark(WANTED, path) if other == path else None)
             for other in self._groups
@@ -249,7 +253,8 @@ class Builder:
             **{name: self._current(key) for name, key in keys.items()},
             "shown": Namespace({**never, **{name: self._shown(key) for name, key in keys.items()}}),
             **{f"reported_{x}": self._reported((*path, x)) for x in (TERMINATED, TRUNCATED, SPAWN)},
-            "reward": self._reward(path),
+            "reward": reward._replace(shape=(group.n, math.prod(reward.shape[1:]))),
+            "rewards_after_death": level.rewards_after_death,
             "reset_mask": self._field((RESET_MASK, path)),
             "wanted": self._mark(WANTED, path),
             "spawns": level.spawns,
@@ -329,7 +334,7 @@ class Builder:
         alive = current(ALIVE, groups)
         acting = current(ACTING, [path for path, x in groups.items() if x.takes_turns])
         actions = {key: self._taken(key) for key in self._layout.actions}
-        results = {(*path, REWARD): self._reward(path) for path in groups}
+        results = {key: self._reward(key[:-1]) for key in self._layout.rewards}
         results.update({key: self._reported(key) for key in declared.flags})
         seen = {key: self._current(key) for key in self._seen}
         return {

@@ -1,0 +1,113 @@
+"""Every export hands on the whole pay of a team whose dead are paid."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from support.team_env import Team, lives_by_hand
+from torchrl.envs import LineariseRewards
+
+import marl_envs
+from marl_envs import InputError, TransformedEnv
+
+LENGTHS = (3, 6)
+
+
+def expected(number):
+    """Each row's step in its episode, reward and ending, on this step of the batch."""
+    steps = np.repeat([number % length + 1 for length in LENGTHS], 3)
+    return steps, 10 * steps + np.tile(range(3), 2), steps == np.repeat(LENGTHS, 3)
+
+
+def test_gymnasium_and_sb3_rows_go_on_until_the_episode_ends():
+    gym, sb3 = marl_envs.to_gymnasium(Team(LENGTHS), "SameStep"), marl_envs.to_sb3(Team(LENGTHS))
+    gym.reset(), sb3.reset()
+    for number in range(18):
+        steps, rewards, ended = expected(number)
+        _, got, terminated, _, infos = gym.step(np.ones(6, int))
+        assert (got == rewards).all() and (terminated == ended).all() and not infos["absent"].any()
+        assert (infos["team_reward"][:, 0] == 100 * steps * ~ended).all()
+        if ended.any():
+            assert (infos["final_info"]["team_reward"][:, 0] == 100 * steps).all()
+            assert (infos["final_info"]["won"][:, 0] == ended).all()
+        _, got, done, infos = sb3.step(np.ones(6, int))
+        assert (got == rewards).all() and (done == ended).all()
+        assert [x["team_reward"].item() for x in infos] == list(100 * steps)
+        assert sb3.action_masks().any(1).all()
+    assert [x["episode"]["r"] for x in infos] == [60, 63, 66, 210, 216, 222]
+    assert [x["dead"].item() for x in infos] == [True, True, False] * 2
+
+
+def test_gymnasiums_reset_step_pays_nothing():
+    env = marl_envs.to_gymnasium(Team([3]))
+    env.reset()
+    steps = [env.step(np.ones(3, int)) for _ in range(8)]
+    assert [x[1][0] for x in steps] == [10, 20, 30, 0] * 2
+    assert [x[4]["team_reward"][0, 0] for x in steps] == [100, 200, 300, 0] * 2
+
+
+def test_tianshou_and_skrl_pay_the_dead():
+    tianshou, skrl = marl_envs.to_tianshou(Team(LENGTHS)), marl_envs.to_skrl(Team(LENGTHS))
+    tianshou.reset(), skrl.reset()
+    for number in range(18):
+        _, rewards, ended = expected(number)
+        _, got, terminated, _, _ = tianshou.step(np.ones(6, int))
+        assert (got == rewards).all() and (terminated == ended).all()
+        if ended.any():
+            tianshou.reset(np.flatnonzero(ended))
+        _, got, terminated, _, _ = skrl.step(dict.fromkeys(skrl.agents, torch.ones(2, 1)))
+        for own, wanted in (got, rewards), (terminated, ended):
+            assert torch.cat(list(own.values()), 1).flatten().tolist() == wanted.tolist()
+
+
+def returns_by_name(length, respawn):
+    return {
+        f"red_{agent}" + ":2" * life: sum(10 * t + agent for t in steps)
+        for agent, lives in enumerate(lives_by_hand(length, respawn))
+        for life, steps in enumerate(lives)
+    }
+
+
+@pytest.mark.filterwarnings("ignore:The old environment creation", "ignore:Ignoring the reset")
+@pytest.mark.parametrize("respawn", [False, True])
+def test_pettingzoo_agents_get_their_whole_returns(respawn):
+    from pettingzoo.test import parallel_api_test
+
+    env = marl_envs.to_pettingzoo(Team(6, respawn=respawn), lives=2)
+    for _ in range(3):
+        env.reset()
+        returns, team = Counter(), 0
+        while env.agents:
+            _, rewards, _, _, infos = env.step(dict.fromkeys(env.agents, 1))
+            returns.update(rewards)
+            team += infos["red_2"]["team_reward"].item()
+        assert returns == returns_by_name(6, respawn) and team == 2100 and infos["red_2"]["won"]
+    if not respawn:
+        parallel_api_test(env, 10)
+
+
+def test_in_a_game_of_turns_the_dead_never_move_and_get_all():
+    env = marl_envs.to_pettingzoo(Team(6, turns=True))
+    env.reset()
+    returns, movers, team = Counter(), [], []
+    for name in env.agent_iter():
+        _, reward, terminated, _, info = env.last()
+        returns[name] += reward
+        if not terminated:
+            movers.append(name)
+            team.append(info["team_reward"].item())
+        env.step(None if terminated else 1)
+    assert returns == returns_by_name(6, False)
+    assert movers == ["red_0", "red_1", "red_2", "red_2"] and team == [0, 100, 200, 1200]
+
+
+def test_a_vector_reward_is_refused_with_a_fix_that_works():
+    with pytest.raises(InputError, match="LineariseRewards"):
+        marl_envs.to_pettingzoo(Team(3, blue=True))
+    weighed = LineariseRewards([("blue", "reward")], weights=[3.0, 1.0])
+    env = marl_envs.to_pettingzoo(TransformedEnv(Team(3, blue=True, objectives=2), weighed))
+    env.reset()
+    _, rewards, _, _, infos = env.step(dict.fromkeys(env.agents, 1))
+    assert (rewards["blue_0"], rewards["blue_1"]) == (2, 5)
+    assert infos["red_0"]["team_reward"].tolist() == [100, 101]
