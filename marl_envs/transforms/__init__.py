@@ -2,6 +2,7 @@
 
 from torchrl.envs import Compose
 
+from marl_envs.transforms.action_masks import SafeActionMask
 from marl_envs.transforms.counters import InitTracker, RewardSum, StepCounter
 from marl_envs.transforms.custom import AgentTransform
 from marl_envs.transforms.identity import AgentId, LifeId
@@ -22,6 +23,7 @@ __all__ = [
     "PreviousAction",
     "RecurrentState",
     "RewardSum",
+    "SafeActionMask",
     "StepCounter",
     "TeamReward",
 ]

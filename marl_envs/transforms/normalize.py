@@ -23,6 +23,8 @@ from marl_envs.transforms.groups import (
     taking_part,
 )
 
+_LARGEST = 1e140  # The squares of larger values could add up to infinity.
+
 
 class _Normalizer(GroupTransform):
     """Keeps a count, a mean and a variance for each feature, over a group's rows and agents."""
@@ -56,15 +58,17 @@ class _Normalizer(GroupTransform):
     def _learn(
         self, layout: Layout, key: Key, value: Tensor, counts: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """Add the samples that count, and return the mean and the standard deviation."""
+        """Add the finite samples that count, and return the mean and the standard deviation."""
         lead, name = row_dims(layout, key), "/".join(map(str, key))
         samples = value.double().reshape(-1, *value.shape[lead:])
         zero = torch.zeros_like(samples[0])
         old = self.statistics.get(name) or dict.fromkeys(("count", "mean", "variance"), zero)
         count, mean, variance = (old[x].to(value.device) for x in ("count", "mean", "variance"))
         if not self.frozen:
-            counts = torch.ones_like(value, dtype=torch.bool) if counts is None else counts
-            counts = counts.expand(value.shape).reshape(samples.shape)
+            usable = value.isfinite() if counts is None else value.isfinite() & counts
+            if value.dtype == torch.float64:
+                usable &= value.abs() < _LARGEST
+            counts = usable.reshape(samples.shape)
             total = count + counts.sum(0)
             # `where`, not a product: a dead agent's values may be NaN.
             offsets = torch.where(counts, samples - mean, 0)
@@ -167,9 +171,11 @@ class NormalizeReward(_Normalizer):
         layout, values = tracker.inner, {}
         for reward, total in zip(tracker.slots[::2], tracker.slots[1::2], strict=True):
             key = reward.key
-            values[total.key] = tracker.last[total.key] * self.gamma + time_step[key]
+            past = tracker.last[total.key] * self.gamma
+            returns = past + time_step[key]
+            values[total.key] = torch.where(returns.isfinite(), returns, past)
             earning = payees(layout, tracker.before, key, reward.spec.shape)
             counts = taking_part(earning, tracker.step_mask, reward.spec.shape)
-            _, deviation = self._learn(layout, key, values[total.key], counts)
+            _, deviation = self._learn(layout, key, returns, counts)
             values[key] = self._clipped(time_step[key] / deviation, reward)
         return values
