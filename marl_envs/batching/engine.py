@@ -139,11 +139,11 @@ class BatchEngine(Engine):
     def seed(self, seeding: Seeding) -> None:
         seedings = [seeding.of_child(index, self._rows_each) for index in range(self._count)]
         self.recovery.seedings = seedings
-        self.transport.call("seed", {index: (own,) for index, own in enumerate(seedings)})
+        self.call("seed", {index: (own,) for index, own in enumerate(seedings)})
 
     def seed_episodes(self, seed: int, streams: Tensor) -> None:
         shards = [index for index, count in enumerate(self._by_shard(streams >= 0)) if count]
-        self.transport.call("seed_episodes", {index: (seed, streams[index]) for index in shards})
+        self.call("seed_episodes", {index: (seed, streams[index]) for index in shards})
 
     def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
         calls = {
@@ -151,7 +151,7 @@ class BatchEngine(Engine):
             for index, count in enumerate(self._by_shard(rows))
             if count
         }
-        self.transport.call("set_options", calls)
+        self.call("set_options", calls)
         self.recovery.note_options(values, rows)
 
     def next_options(self) -> dict[str, Tensor]:
@@ -161,14 +161,14 @@ class BatchEngine(Engine):
         }
 
     def save(self, save_part: SavePart) -> Layers:
-        if self._lost or self._ahead:
-            raise InputError(
-                "A worker has just been restarted. Call step_and_maybe_reset first, then save."
-            )
         try:
             shards = self.call_all("save")
         except WorkerError as error:
             raise (error.__cause__ if isinstance(error.__cause__, InputError) else error) from None
+        if self._lost or self._ahead:
+            raise InputError(
+                "A worker has just been restarted. Call step_and_maybe_reset or reset first."
+            )
         return [[part for parts in layer for part in parts] for layer in zip(*shards, strict=True)]
 
     def load(self, spans: list[Span]) -> None:
@@ -179,8 +179,17 @@ class BatchEngine(Engine):
         if self.transport.survives and self.layout.options:
             self.recovery.note_options(self.next_options(), ~self.layout.step_mask_spec.zero())
 
+    def call(self, method: str, calls: Calls) -> list[Any]:
+        """With restarts, a worker that has died is made anew, and is then asked once more."""
+        replies = self.transport.answers(method, calls)
+        if again := {index: args for index, args in calls.items() if index not in replies}:
+            lost = self.recovery.recover()
+            self._lost, self._ahead = self._lost | lost, self._ahead | lost
+            replies.update(zip(again, self.transport.call(method, again), strict=True))
+        return [replies[index] for index in calls]
+
     def call_all(self, method: str, *args: Any) -> list[Any]:
-        return self.transport.call(method, dict.fromkeys(range(self._count), args))
+        return self.call(method, dict.fromkeys(range(self._count), args))
 
     def close(self) -> None:
         self.transport.close()

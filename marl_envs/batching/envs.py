@@ -100,7 +100,7 @@ class BatchEnv(Env):
         each = self.batch_size.numel() // self.num_workers
         index, own = divmod(checked_row(self, 0 if row is None else row), each)
         try:
-            return batch.transport.call("render", {index: (own, kwargs)})[0]
+            return batch.call("render", {index: (own, kwargs)})[0]
         except WorkerError as error:
             harmless = isinstance(error.__cause__, InputError | CallOrderError | AttributeError)
             raise (error.__cause__ if harmless and error.__cause__ else error) from None
@@ -113,6 +113,9 @@ class BatchEnv(Env):
 
     def _for_each_inner(self, function: Callable[[EnvBase], None]) -> None:
         self._batch.call_all("apply", function)
+
+    def _for_each_inner_and_heir(self, function: Callable[[EnvBase], Any]) -> None:
+        self._batch.recovery.orders = self._batch.call_all("apply", function)
 
     def __getattr__(self, name: str) -> Any:
         """An attribute that the batch lacks is looked up in each env."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from marl_envs.batching.transport import Transport
 from marl_envs.core.engine import NO_ARGS
 from marl_envs.core.errors import WorkerError
+from marl_envs.core.keys import LIFE_ID, NEXT_LIFE
 from marl_envs.core.masks import align
 from marl_envs.core.seeding import Seeding, checked_seed, digest
 
@@ -21,6 +23,7 @@ class Recovery:
         self._transport, self._max_restarts = transport, max_restarts
         self.restarts = [0] * len(transport.layouts)
         self.seedings: list[Seeding] = []
+        self.orders: list[Any] = [None] * len(transport.layouts)  # to call on each rebuilt env
         self._options: dict[str, tuple[Tensor, Tensor]] = {}  # values, and the rows that have one
 
     def note_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
@@ -45,12 +48,22 @@ class Recovery:
             ) from error.__cause__
         self.restarts[index] += 1
         _log.warning("Restart %d of at most %d: %s", self.restarts[index], most, error)
+        lives = self._lives_so_far(index)
         if not self._transport.rebuild(index):
             return False
         seeding = self.seedings[index]
         fresh = digest(checked_seed(seeding.seed), "restart", self.restarts[index]) % 2**31
-        for own in Seeding(None, seeding.first_row), Seeding(fresh, seeding.first_row):
+        place = Seeding(None, seeding.first_row, first_life=lives)
+        for own in place, Seeding(fresh, seeding.first_row):
             self._transport.call("seed", {index: (own,)})
         for name, (value, rows) in self._options.items():
             self._transport.call("set_options", {index: ({name: value[index]}, rows[index])})
+        if self.orders[index] is not None:
+            self._transport.answers("apply", {index: (self.orders[index],)})
         return True
+
+    def _lives_so_far(self, index: int) -> int:
+        """The most that any of the shard's places has had, by its last published ids."""
+        keys = [key for key in self._transport.layout.observations if key[-1] == LIFE_ID]
+        shown = self._transport.refresh("reset", {}) if keys else {}
+        return max((int(shown[key][index].max()) // NEXT_LIFE + 1 for key in keys), default=0)

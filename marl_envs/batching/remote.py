@@ -19,6 +19,9 @@ from marl_envs.core.errors import CallOrderError, WorkerError
 from marl_envs.core.keys import STEP, TimeStep
 from marl_envs.core.layout import Layout
 
+# A worker that raises in one of these is restarted. In any other call, the caller gets the error.
+_MENDED_BY_RESTART = "reset", "seed", "seed_episodes", "set_options"
+
 
 class RemoteTransport(Transport):
     _failures: dict[int, WorkerError]
@@ -47,16 +50,18 @@ class RemoteTransport(Transport):
         self._loose_current: list[TimeStep] = [{} for _ in range(self._count)]
 
     def call(self, method: str, calls: Calls) -> list[Any]:
-        if method == "seed" and len(calls) == self._count:
-            self._seeding = calls
-        # A worker that is rebuilt is told these again; the caller needs every answer to the rest.
-        patient = self.survives and method in ("reset", "seed", "seed_episodes", "set_options")
-        messages = {index: channel.framed((method, args)) for index, args in calls.items()}
-        self._require_workers(calls, patient)
-        tickets = self._pool.post(messages)
-        self._pool.wait(tickets.values(), patient)
+        tickets = self._ask(method, calls, self.survives and method in _MENDED_BY_RESTART)
         self._note_failures(tickets)
         return [ticket.reply for ticket in tickets.values()]
+
+    def answers(self, method: str, calls: Calls) -> dict[int, Any]:
+        if not self.survives:
+            return super().answers(method, calls)
+        tickets = self._ask(method, calls, patient=True)
+        alive = {index: ticket for index, ticket in tickets.items() if index not in self._pool.dead}
+        self._pool.wait(alive.values(), patient=method in _MENDED_BY_RESTART)
+        self._note_failures(alive)
+        return {index: ticket.reply for index, ticket in alive.items()}
 
     def refresh(self, method: str, calls: Calls) -> TimeStep:
         self._cut = False
@@ -131,6 +136,15 @@ class RemoteTransport(Transport):
         if self._owner == os.getpid():
             self._pool.close()
             vars(self).pop("_buffers", None)
+
+    def _ask(self, method: str, calls: Calls, patient: bool) -> dict[int, Ticket]:
+        if method == "seed" and len(calls) == self._count:
+            self._seeding = calls
+        messages = {index: channel.framed((method, args)) for index, args in calls.items()}
+        self._require_workers(calls, patient)
+        tickets = self._pool.post(messages)
+        self._pool.wait(tickets.values(), patient)
+        return tickets
 
     def _launch(self) -> list[Layout]:
         self._pool = self._make_pool()

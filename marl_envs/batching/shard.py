@@ -85,8 +85,8 @@ class Shard:
             raise InputError(f"{type(self.env).__name__} has many rows; call render() with none.")
         return self.env.render(**kwargs)
 
-    def apply(self, function: Callable[[EnvBase], None]) -> None:
-        function(self.env)
+    def apply(self, function: Callable[[EnvBase], Any]) -> Any:
+        return function(self.env)
 
     def close(self) -> None:
         self.engine.close()

@@ -34,6 +34,10 @@ class Transport(ABC):
     def call(self, method: str, calls: Calls) -> list[Any]:
         """Call a method of `Shard`."""
 
+    def answers(self, method: str, calls: Calls) -> dict[int, Any]:
+        """`call`, by shard. If the batch `survives`, those that have died are left out."""
+        return dict(zip(calls, self.call(method, calls), strict=True))
+
     @abstractmethod
     def refresh(self, method: str, calls: Calls) -> TimeStep:
         """Have some shards "reset" or "load", and return the current time step of all."""

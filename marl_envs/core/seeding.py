@@ -32,6 +32,7 @@ class Seeding:
     seed: int | None  # None keeps the env's own seed, and only places its rows
     first_row: int = 0
     static: bool = False  # every env of a batch gets the same streams
+    first_life: int = 0  # in a restarted worker, above the count of any life before the fault
 
     def of_child(self, index: int, rows: int) -> Seeding:
         return self if self.static else replace(self, first_row=self.first_row + index * rows)

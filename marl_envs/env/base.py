@@ -246,6 +246,10 @@ class Env(internals.EnvHooks):
     def _for_each_inner(self, function: Callable[[EnvBase], None]) -> None:
         """Call `function` on the envs inside that are not submodules: those of a batch."""
 
+    def _for_each_inner_and_heir(self, function: Callable[[EnvBase], Any]) -> None:
+        """What `function` returns, unless None, is called on any env that replaces that one."""
+        self._for_each_inner(function)
+
     # TorchRL's own wrappers call these in place of the public methods.
 
     @outside_inference

@@ -3,28 +3,57 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 from torchrl.envs import EnvBase
 
+from marl_envs.core.state import DeclaresState
 from marl_envs.env.base import Env
 
 
 @contextlib.contextmanager
 def frozen_statistics(env: EnvBase) -> Iterator[None]:
-    _hold(env, holding=True)
+    """A worker that is restarted meanwhile is held too, with the statistics that ours had."""
+    _hold(env)
     try:
         yield
     finally:
-        _hold(env, holding=False)
+        _release(env)
 
 
-def _hold(env: EnvBase, holding: bool) -> None:
-    for module in env.modules():
-        if isinstance(module, Env):
-            module._for_each_inner(partial(_hold, holding=holding))
-        elif holding and hasattr(type(module), "unfreeze") and not module.frozen:
+def _hold(env: EnvBase) -> Callable[[EnvBase], object]:
+    """Returns what to call on an env that takes the place of this one."""
+    for module in _normalizers(env):
+        if not module.frozen:
             module.freeze().__dict__["_held"] = True
-        elif not holding and module.__dict__.pop("_held", False):
+    for batch in _ours(env):
+        batch._for_each_inner_and_heir(_hold)
+    return partial(_take_over, [module.get_extra_state() for module in _own_normalizers(env)])
+
+
+def _take_over(statistics: list[Any], env: EnvBase) -> None:
+    for module, own in zip(_own_normalizers(env), statistics, strict=True):
+        module.set_extra_state(own)
+    _hold(env)
+
+
+def _release(env: EnvBase) -> None:
+    for module in _normalizers(env):
+        if module.__dict__.pop("_held", False):
             module.unfreeze()
+    for batch in _ours(env):
+        batch._for_each_inner_and_heir(_release)
+
+
+def _ours(env: EnvBase) -> list[Env]:
+    return [module for module in env.modules() if isinstance(module, Env)]
+
+
+def _normalizers(env: EnvBase) -> list[Any]:
+    return [x for x in env.modules() if hasattr(type(x), "unfreeze") and not isinstance(x, Env)]
+
+
+def _own_normalizers(env: EnvBase) -> list[Any]:
+    return [module for module in _normalizers(env) if isinstance(module, DeclaresState)]

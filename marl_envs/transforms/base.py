@@ -162,6 +162,7 @@ class Tracker(NotState):
         self.inputs: TimeStep = {}  # of the step under way
         self.step_mask: Tensor | None = None
         self.first_row = 0  # the env's place in the batch that it is part of
+        self.first_life = 0
         self._may_fault = (FAULTED,) in inner.observations
         self._all_shown = len(self.shown) == len(self.slots)
         self._restarts = {
@@ -285,7 +286,7 @@ class OwnWrapper(Wrapper):
 
     def seed(self, seeding: Seeding) -> None:
         for tracker in self._trackers if seeding.seed is None else ():
-            tracker.first_row = seeding.first_row
+            tracker.first_row, tracker.first_life = seeding.first_row, seeding.first_life
         super().seed(seeding)
 
     def state(self) -> State:

@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torchrl.data import Bounded, Unbounded
 
-from marl_envs.core.keys import TimeStep
+from marl_envs.core.keys import LIFE_ID, NEXT_LIFE, TimeStep
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks
 from marl_envs.transforms.base import Slot, Tracker
 from marl_envs.transforms.groups import GroupTransform
-
-_LIFE = 2**32
 
 
 class AgentId(GroupTransform):
@@ -48,7 +46,7 @@ class LifeId(GroupTransform):
     def _slots(self, layout: Layout) -> list[Slot]:
         return [
             Slot(
-                (*path, "life_id"),
+                (*path, LIFE_ID),
                 Unbounded((*layout.nodes[path], 1), dtype=torch.int64, device=layout.device),
             )
             for path in self._paths(layout)
@@ -62,8 +60,9 @@ class LifeId(GroupTransform):
         places = torch.arange(first, first + rows * sum(widths), device=device).view(rows, -1)
         ids = {}
         for slot, own in zip(tracker.slots, torch.split(places, widths, 1), strict=True):
-            lives = tracker.last[slot.key] // _LIFE + 1 if tracker.last else 0
-            ids[slot.key] = own.reshape(slot.spec.shape) + lives * _LIFE
+            lives = tracker.last[slot.key] // NEXT_LIFE + 1 if tracker.last else slot.zero
+            lives = lives.clamp(min=tracker.first_life)
+            ids[slot.key] = own.reshape(slot.spec.shape) + lives * NEXT_LIFE
         return ids
 
     def _next(self, tracker: Tracker, time_step: TimeStep) -> TimeStep:
