@@ -161,8 +161,9 @@ class BatchEngine(Engine):
         }
 
     def save(self, save_part: SavePart) -> Layers:
+        calls: Calls = {i: (save_part.share(i, self._count),) for i in range(self._count)}
         try:
-            shards = self.call_all("save")
+            shards = self.call("save", calls)
         except WorkerError as error:
             raise (error.__cause__ if isinstance(error.__cause__, InputError) else error) from None
         if self._lost or self._ahead:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from marl_envs.core.engine import Layers, Outcome, ResetArgs
+from marl_envs.core.engine import Layers, Outcome, ResetArgs, SavePart
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import Key, TimeStep
 from marl_envs.core.masks import Masks
@@ -17,7 +17,7 @@ from marl_envs.core.seeding import Seeding
 from marl_envs.env.base import Env, require_env
 from marl_envs.env.link import engine_of
 from marl_envs.env.render import can_render
-from marl_envs.snapshot.layers import Span, save_layers
+from marl_envs.snapshot.layers import Span
 
 
 class EnvFactory(NamedTuple):
@@ -57,8 +57,8 @@ class Shard:
     def next_options(self) -> dict[str, Tensor]:
         return self.engine.next_options()
 
-    def save(self) -> Layers:
-        return save_layers(self.engine)
+    def save(self, save_part: SavePart) -> Layers:
+        return self.engine.save(save_part)
 
     def load(self, spans: list[Span]) -> TimeStep:
         self.engine.load(spans)

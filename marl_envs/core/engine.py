@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -22,7 +22,13 @@ from marl_envs.core.state import NotState, Rows, State
 MOST_RESETS = 100
 # A snapshot's layers, from the inside out. Each has a part for every copy of that layer.
 Layers = list[list[dict[str, Any]]]
-SavePart = Callable[["Engine"], dict[str, Any]]
+
+
+class SavePart(Protocol):
+    def __call__(self, engine: Engine) -> dict[str, Any]: ...
+
+    def share(self, index: int, count: int) -> SavePart:
+        """The same, for one of a batch's envs."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from marl_envs.core.internals import full_device, set_unchecked
 from marl_envs.core.keys import NEXT, RESET, STEP
 from marl_envs.core.layout import zeros
 from marl_envs.core.seeding import Seeding, checked_seed, digest
-from marl_envs.env import in_torchrl, internals, rollout, sampling, specs, summary
+from marl_envs.env import copying, in_torchrl, internals, rollout, sampling, specs, summary
 from marl_envs.env.async_steps import Mailbox
 from marl_envs.env.boundary import Boundary
 from marl_envs.env.inputs import rows_mask
@@ -93,6 +93,23 @@ class Env(internals.EnvHooks):
         return self.step(
             boundary.tensordict(tensordict).copy().set(STEP, rows_mask(boundary.layout, rows))
         )
+
+    @outside_inference
+    def copy_rows(
+        self, rows: Any, to: Any, *, source: Env | None = None, reseed: bool = False
+    ) -> TensorDictBase:
+        """Put some rows in the state of others. Returns the whole batch's next input.
+
+        Args:
+            rows: the flat indices of the rows to copy: one for all of `to`, or one for each.
+            to: the distinct rows of this env to overwrite. They may be among `rows`.
+            source: the env that `rows` are in, if not this one. It may have another batch size.
+            reseed: give each copy a new random stream, in place of its original's.
+        """
+        source = self if source is None else source
+        if not isinstance(source, Env):
+            raise InputError(f"source must be a marl_envs env; got {type(source).__name__}.")
+        return copying.copy_rows(self._boundary, source._boundary, rows, to, reseed)
 
     @outside_inference
     def send(self, tensordict: TensorDictBase, rows: Any = None, *, workers: Any = None) -> None:

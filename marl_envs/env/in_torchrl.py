@@ -19,7 +19,9 @@ from marl_envs.core.masks import passed_down
 from marl_envs.env import internals
 
 # TorchRL's wrapper lacks these, and would look them up in the env that it wraps.
-_NOT_FORWARDED = "reset_rows step_rows send recv current_input save_snapshot load_snapshot".split()  # noqa: SIM905
+_NOT_FORWARDED = """
+    reset_rows step_rows copy_rows send recv current_input save_snapshot load_snapshot
+""".split()  # noqa: SIM905
 
 
 class SharedBuffers(OrderedDict[str, Any]):

@@ -33,19 +33,25 @@ def read_mask(value: Any, key: Key, shape: torch.Size, device: torch.device) -> 
 
 def rows_mask(layout: Layout, rows: Any) -> Tensor:
     """The mask for flat row indices: one, a sequence of them, or a slice."""
+    mask = np.zeros(layout.batch_size.numel(), dtype=np.bool_)
+    mask[row_indices(layout, rows, "rows").numpy()] = True
+    return torch.from_numpy(mask).view(layout.tree.row_shape).to(layout.device)
+
+
+def row_indices(layout: Layout, rows: Any, name: str) -> Tensor:
+    """Flat indices on the CPU, in the order given; for a mask, in their own."""
     count = layout.batch_size.numel()
     if isinstance(rows, slice):
         rows = range(count)[rows]
     index = np.asarray(rows.cpu() if isinstance(rows, Tensor) else rows)
     if index.dtype == np.bool_:
-        return read_mask(index, ("rows",), layout.tree.row_shape, layout.device)
+        mask = read_mask(index, (name,), layout.tree.row_shape, torch.device("cpu"))
+        return mask.flatten().nonzero().squeeze(1)
     if index.size and (
         index.dtype.kind not in "iu" or not -count <= index.min() <= index.max() < count
     ):
-        raise InputError(f"rows must be flat indices from 0 to {count - 1}; got {rows!r}.")
-    mask = np.zeros(count, dtype=np.bool_)
-    mask[index.astype(np.int64)] = True
-    return torch.from_numpy(mask).view(layout.tree.row_shape).to(layout.device)
+        raise InputError(f"{name} must be flat indices from 0 to {count - 1}; got {rows!r}.")
+    return torch.from_numpy(index.astype(np.int64).reshape(-1) % count)
 
 
 def take_step_mask(layout: Layout, given: TimeStep) -> Tensor | None:

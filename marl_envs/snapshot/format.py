@@ -22,7 +22,7 @@ FORMAT, VERSION = "marl_envs.snapshot", 2
 def take(engine: Engine) -> dict[str, Any]:
     layout = engine.layout
     snapshot = {"format": FORMAT, "version": VERSION, "rows": layout.batch_size.numel()}
-    snapshot.update(keys=_keys(layout), layers=save_layers(engine))
+    snapshot.update(keys=row_forms(layout), layers=save_layers(engine))
     return {**snapshot, "checksum": checksum(snapshot)}
 
 
@@ -66,7 +66,7 @@ def checksum(snapshot: Mapping[str, Any]) -> str:
     return digest.hexdigest()
 
 
-def _keys(layout: Layout) -> dict[str, str]:
+def row_forms(layout: Layout) -> dict[str, str]:
     rank, specs = len(layout.batch_size), {**layout.actions, **layout.outputs}
     specs.pop((FAULTED,), None)
     return {show(key): f"{tuple(x.shape[rank:])} of {x.dtype}" for key, x in specs.items()}
@@ -88,7 +88,7 @@ def _check(layout: Layout, snapshot: Any) -> None:
         own
     ):
         raise InputError("The snapshot is damaged: its checksum is wrong. Use an earlier one.")
-    mine = {"the number of rows": layout.batch_size.numel(), **_keys(layout)}
+    mine = {"the number of rows": layout.batch_size.numel(), **row_forms(layout)}
     theirs = {"the number of rows": snapshot["rows"], **snapshot["keys"]}
     for name in {**mine, **theirs}:
         if mine.get(name) != theirs.get(name):

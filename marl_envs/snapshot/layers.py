@@ -21,11 +21,19 @@ SavedLayer = dict[str, Any]
 
 
 def save_layers(engine: Engine) -> Layers:
-    return engine.save(_save_part)
+    return engine.save(_Whole())
 
 
 def load_layers(engine: Engine, layers: Layers) -> None:
     engine.load([Span(parts, Fraction(0), Fraction(len(parts))) for parts in layers])
+
+
+class _Whole:
+    def __call__(self, engine: Engine) -> SavedLayer:
+        return _save_part(engine)
+
+    def share(self, index: int, count: int) -> _Whole:
+        return self
 
 
 def _save_part(engine: Engine) -> SavedLayer:

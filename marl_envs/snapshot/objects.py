@@ -94,7 +94,7 @@ def roles_of(holder: Any) -> Mapping[str, Role]:
     if not isinstance(holder, Transform):
         return {}
     own, roles = vars(holder), dict[str, Role]()
-    for name in _arguments(type(holder).__mro__) & own.keys():
+    for name in stock_arguments(holder) & own.keys():
         if own[name] is None or type(own[name]) in (bool, int, float, str):
             roles[name] = "settings"
     buffers = {name for name, _ in holder.named_buffers(recurse=False)}
@@ -104,6 +104,12 @@ def roles_of(holder: Any) -> Mapping[str, Role]:
     if isinstance(holder, transforms.VecNorm | transforms.VecNormV2):
         roles["frozen"] = "ignored"
     return roles
+
+
+def stock_arguments(holder: Any) -> set[str]:
+    """The parameters of the TorchRL transform that `holder` is, if it is one."""
+    is_stock = isinstance(holder, Transform) and not isinstance(holder, DeclaresState)
+    return _arguments(type(holder).__mro__) if is_stock else set()
 
 
 @functools.cache

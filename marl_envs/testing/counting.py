@@ -52,6 +52,8 @@ class CountingEnv(MultiAgentEnv):
         self.one = torch.ones_like(self.count)
         self.reward = torch.ones_like(self.age)
         self.declare_state(per_row=["age", "count", "lengths"], ignored=["one", "reward"])
+        if self.lifetimes is not None and self.lifetimes.ndim == 2:
+            self.declare_state(settings=["lifetimes"])
 
     def on_reset(self, mask: Tensor) -> None:
         rows = mask.unsqueeze(-1)

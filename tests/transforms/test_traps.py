@@ -54,8 +54,7 @@ def test_each_empty_part_gets_its_first_choice_and_nothing_else_changes(action, 
 
 
 def test_torchrls_modules_and_the_tutorials_learner_play_connect_four():
-    id = next(id for id in marl_envs.list_envs() if id.endswith("connect_four"))
-    env = TransformedEnv(marl_envs.make(id, 4, debug=True), SafeActionMask())
+    env = TransformedEnv(marl_envs.make("games/connect_four", 4, debug=True), SafeActionMask())
     action, mask = ("player", "action"), ("player", "action_mask")
     explore = EGreedyModule(env.full_action_spec, 1.0, 1.0, action_key=action, action_mask_key=mask)
     data = env.rollout(3, lambda td: explore(env.rand_action(td)))
