@@ -23,10 +23,14 @@ if TYPE_CHECKING:
     from marl_envs.core.errors import CallOrderError, ContractError, InputError, WorkerError
     from marl_envs.env.base import Env
     from marl_envs.episodes.collect import collect_episodes, iter_episodes
+    from marl_envs.episodes.cross_play import cross_play
     from marl_envs.episodes.distinct_ids import DistinctIds
     from marl_envs.episodes.evaluate import evaluate
     from marl_envs.episodes.lives import split_lives
+    from marl_envs.episodes.options import ResetOptions
     from marl_envs.episodes.results import Evaluation
+    from marl_envs.episodes.seats import Seats
+    from marl_envs.episodes.stats import EpisodeStats
     from marl_envs.exports.gymnasium import to_gymnasium
     from marl_envs.exports.pettingzoo import to_pettingzoo
     from marl_envs.exports.rllib import to_rllib
@@ -50,6 +54,7 @@ __all__ = [
     "ContractError",
     "DistinctIds",
     "Env",
+    "EpisodeStats",
     "Evaluation",
     "FlatBatch",
     "Group",
@@ -60,11 +65,14 @@ __all__ = [
     "PaddedAgents",
     "ParallelEnv",
     "RayEnv",
+    "ResetOptions",
+    "Seats",
     "SerialEnv",
     "TransformedEnv",
     "WorkerError",
     "check_env",
     "collect_episodes",
+    "cross_play",
     "draw_timeline",
     "evaluate",
     "from_brax",
@@ -111,6 +119,10 @@ _MODULES = {
     "episodes.distinct_ids": ["DistinctIds"],
     "episodes.evaluate": ["evaluate"],
     "episodes.results": ["Evaluation"],
+    "episodes.options": ["ResetOptions"],
+    "episodes.stats": ["EpisodeStats"],
+    "episodes.seats": ["Seats"],
+    "episodes.cross_play": ["cross_play"],
     "episodes.lives": ["split_lives"],
     "exports.gymnasium": ["to_gymnasium"],
     "exports.pettingzoo": ["to_pettingzoo"],

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from marl_envs import limits
 from marl_envs.adapters import catalogue as adapters
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.entries import Entry
@@ -22,6 +23,8 @@ _SIZE_PARAMETERS = ("num_envs", "batch_size")
 # Modules with `ids()` and `entry(id)`. A family may have entries that it doesn't list.
 _CATALOGUES: list[Any] = [adapters, worlds]
 _REGISTERED: dict[str, Entry] = {}
+# How two libraries spell their names. Asking them would mean importing them.
+_FORMS = {"gymnasium": r"([\w.]+:)?(\w+/)?[\w.-]+-v\d+", "pettingzoo": r"\w+\.[\w.]+_v\d+"}
 
 
 def register(id: str, factory: Callable[..., Any]) -> None:
@@ -34,9 +37,14 @@ def register(id: str, factory: Callable[..., Any]) -> None:
         raise InputError(f"An id has the form 'family/name'; got {id!r}.")
     if id in list_envs():
         raise InputError(f"The id {id!r} is taken. Choose another.")
-    if not callable(factory) or (hasattr(factory, "batch_size") and not isinstance(factory, type)):
+    if not is_factory(factory):
         raise InputError(f"The factory of {id!r} must be a function or a class that makes an env.")
     _REGISTERED[id] = Entry(factory)
+
+
+def is_factory(value: Any) -> bool:
+    """An env that is made already can be called too, since it is a module."""
+    return callable(value) and (isinstance(value, type) or not hasattr(value, "batch_size"))
 
 
 def list_envs() -> list[str]:
@@ -47,10 +55,19 @@ def list_envs() -> list[str]:
 def require_id(id: str) -> Entry:
     entry = _find(id) if isinstance(id, str) else None
     if entry is None:
-        by_name = [known for known in list_envs() if known.partition("/")[2] == id]
-        hint = suggest(by_name[0] if by_name else id, list_envs(), cutoff=0)
+        meant = full_ids(id) if isinstance(id, str) else []
+        hint = suggest(id, meant[:1] or list_envs(), cutoff=0)
         raise InputError(f"Unknown env {id!r}. {hint}")
     return entry
+
+
+def full_ids(name: str) -> list[str]:
+    """The ids that `name` may stand for: itself, or those that have a family before it."""
+    if _find(name):
+        return [name]
+    listed = [known for known in list_envs() if known.partition("/")[2] == name]
+    unlisted = [f"{family}/{name}" for family, form in _FORMS.items() if re.fullmatch(form, name)]
+    return listed or unlisted
 
 
 def _find(id: str) -> Entry | None:
@@ -83,7 +100,23 @@ def make(
         worker_options: arguments of `ParallelEnv` or `RayEnv`, such as `on_failure` and `timeout`.
         options: the env's own, such as a VMAS scenario's `n_agents`.
     """
-    entry = require_id(id)
+    settings = num_envs, num_workers, seed, max_steps, device, backend, worker_options
+    return make_entry(id, require_id(id), options, *settings)
+
+
+def make_entry(
+    id: str,
+    entry: Entry,
+    options: dict[str, Any],
+    num_envs: int = 1,
+    num_workers: int = 0,
+    seed: int | None = None,
+    max_steps: int | None = None,
+    device: Any = None,
+    backend: str = "process",
+    worker_options: Mapping[str, Any] | None = None,
+) -> Env:
+    """`make`, for an entry that need not be registered. `id` is its name in messages."""
     from marl_envs.batching.envs import ParallelEnv
     from marl_envs.batching.ray.env import RayEnv
     from marl_envs.core.keys import whole_number
@@ -96,6 +129,8 @@ def make(
         whole_number("num_envs", num_envs, 1),
         whole_number("num_workers", num_workers, 0),
     )
+    limits.ROWS.check(total)
+    (limits.ACTORS if backend == "ray" else limits.WORKERS).check(workers)
     if workers and total % workers:
         nearest = max(1, round(total / workers)) * workers
         raise InputError(
@@ -108,17 +143,26 @@ def make(
     seed = None if seed is None else whole_number("seed", seed, 0)
     limit = None if max_steps is None else whole_number("max_steps", max_steps, 1)
     (entry.check_options or partial(_check_options, id, factory))(list(options))
-    build = partial(_build, factory, total // max(workers, 1), seed, limit, device, options)
+    build = partial(_build, entry, total // max(workers, 1), seed, limit, device, options)
     env: Env = backends[backend](workers, build, **(worker_options or {})) if workers else build()
     if seed is not None:
         env.set_seed(seed)
     return env
 
 
+def _signature(factory: Callable[..., Any]) -> list[inspect.Parameter]:
+    target = factory.__init__ if isinstance(factory, type) else factory  # type: ignore[misc]
+    return list(inspect.signature(target).parameters.values())[isinstance(factory, type) :]
+
+
+def _required(factory: Callable[..., Any]) -> list[str]:
+    named = _parameters(factory)[0]
+    return [x.name for x in _signature(factory) if x.name in named and x.default is x.empty]
+
+
 def _parameters(factory: Callable[..., Any]) -> tuple[list[str], bool]:
     """The factory's named parameters, and whether it takes others too."""
-    target = factory.__init__ if isinstance(factory, type) else factory  # type: ignore[misc]
-    found = list(inspect.signature(target).parameters.values())[isinstance(factory, type) :]
+    found = _signature(factory)
     named = [x.name for x in found if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)]
     return named, any(x.kind is x.VAR_KEYWORD for x in found)
 
@@ -133,7 +177,7 @@ def _check_options(id: str, factory: Callable[..., Any], names: list[str]) -> No
 
 
 def _build(
-    factory: Callable[..., Any],
+    entry: Entry,
     rows: int,
     seed: int | None,
     max_steps: int | None,
@@ -147,12 +191,16 @@ def _build(
     from marl_envs.transforms.env import TransformedEnv
     from marl_envs.transforms.time_limit import time_limit
 
+    factory = entry.load()
     named, takes_any = _parameters(factory)
     if takes_any and isinstance(factory, type) and issubclass(factory, AuthoredEnv):
         named = [*named, "batch_size", "device"]  # It passes them on to its base class.
     settings = {"seed": seed, "max_steps": max_steps, "device": device}
     kwargs = {name: x for name, x in settings.items() if name in named and x is not None}
     size = next((name for name in _SIZE_PARAMETERS if name in named), None)
+    for name in _required(factory):
+        if name not in (*kwargs, *options, size):
+            raise InputError(f"The env needs the option {name!r}.")
     if size is None:
         env = SerialEnv(rows, factory, {**kwargs, **options})
     else:

@@ -40,6 +40,7 @@ class SimulatorEngine(Engine):
 
     def seed(self, seeding: Seeding) -> None:
         self._seed = self._seed if seeding.seed is None else seeding.seed
+        self.seeding = Seeding(self._seed, seeding.first_row)
         if self._seed is not None:
             first = seeding.first_row
             self.seeds = {row: _row_seed(self._seed, first + row) for row in range(self.count)}

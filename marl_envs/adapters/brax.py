@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 from torchrl.data import Bounded, Unbounded
 
+from marl_envs import limits
 from marl_envs.adapters.base import SimulatorEngine, SimulatorEnv, flat_layout
 from marl_envs.adapters.render import guarded_frame
 from marl_envs.core import rules
@@ -54,6 +55,7 @@ def from_brax(env: Any, *, num_envs: int | None = None, seed: int | None = None)
     if None not in (own, num_envs) and own != num_envs:
         raise InputError(f"num_envs is {num_envs}, but the env was made with batch_size={own}.")
     count = whole_number("num_envs", (own or 1) if num_envs is None else num_envs, 1)
+    limits.ROWS.check(count)
     return SimulatorEnv(_BraxEngine(single, count, checked_seed(seed)))
 
 

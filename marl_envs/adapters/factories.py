@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from marl_envs import limits
 from marl_envs.adapters.base import SimulatorEngine, SimulatorEnv
 from marl_envs.batching.envs import ParallelEnv
 from marl_envs.core.errors import InputError
@@ -22,7 +23,8 @@ def from_factories(
 ) -> Env:
     """`(num_envs,)` rows, or `(num_workers, rows each)`, as `make` gives."""
     total = None if num_envs is None else whole_number("num_envs", num_envs, 1)
-    workers = whole_number("num_workers", num_workers, 0)
+    workers = limits.WORKERS.check(whole_number("num_workers", num_workers, 0))
+    limits.SIMULATORS.check(limits.ROWS.check(total or 1) // max(workers, 1))
     if callable(factories):
         factories = [factories] * (total or workers or 1)
     if not factories or not all(map(callable, factories)):
@@ -44,6 +46,7 @@ def from_factories(
 
 
 def in_this_process(make_engine: EngineMaker, factories: Sequence[Callable[[], Any]]) -> Env:
+    limits.SIMULATORS.check(len(factories))
     with ExitStack() as made:
         simulators = []
         for factory in factories:

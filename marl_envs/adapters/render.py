@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from marl_envs.adapters.streams import PrivateStream
-from marl_envs.core.errors import ContractError, InputError
-from marl_envs.env.render import Image
+from marl_envs.core.errors import InputError
+from marl_envs.env.render import Image, as_rgb
 
 RGB = "rgb_array"
 
@@ -63,19 +63,6 @@ def guarded_frame(name: str, draw: Callable[[], Any], fix: str = "") -> Image:
     if frame is None:
         raise InputError(f"{name} drew nothing. {fix or 'Have its render() return the frame.'}")
     return as_rgb(name, frame)
-
-
-def as_rgb(name: str, drawn: Any) -> Image:
-    """A copy, with three channels for grey or RGBA too."""
-    frame = np.asarray(drawn)
-    image = frame[..., None] if frame.ndim == 2 else frame
-    is_bytes = image.dtype.kind in "iu" and image.size and 0 <= image.min() <= image.max() <= 255
-    if image.ndim != 3 or image.shape[2] not in (1, 3, 4) or not is_bytes:
-        raise ContractError(
-            f"{name}.render() must give bytes of shape (height, width, 3); got {frame.dtype} of "
-            f"shape {frame.shape}."
-        )
-    return np.array(np.broadcast_to(image[..., :3], (*image.shape[:2], 3)), np.uint8, order="C")
 
 
 @contextmanager

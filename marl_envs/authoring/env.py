@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from marl_envs import limits
 from marl_envs.authoring.group import Group, Root, layout_of, read_groups
 from marl_envs.authoring.lives import LivesEngine
 from marl_envs.authoring.streams import RowRandom
@@ -45,6 +47,7 @@ class AuthoredEnv(DeclaresState, Env):
     ) -> None:
         sizes = batch_size if isinstance(batch_size, Sequence) else (batch_size,)
         size = torch.Size(whole_number("batch_size", n, 1) for n in sizes)
+        limits.ROWS.check(math.prod(size))
         device = default_device(device)
         super().__init__(batch_size=size, device=device)
         paths = read_groups(groups)

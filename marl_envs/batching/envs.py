@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 
 from torchrl.envs import EnvBase
 
+from marl_envs import limits
 from marl_envs.batching.attributes import look_up
 from marl_envs.batching.engine import BatchEngine
 from marl_envs.batching.factories import PackedFactory, is_shared
@@ -39,6 +40,7 @@ class BatchEnv(Env):
     """`n` envs under a new leading batch dimension."""
 
     _max_restarts: int | None = None
+    _limit = limits.SIMULATORS
 
     def __init__(
         self,
@@ -55,9 +57,8 @@ class BatchEnv(Env):
             raise InputError(
                 f"{type(self).__name__} has no option {name!r}. {suggest(name, known)}"
             )
-        factories = _each_factory(
-            whole_number("The number of envs", n, 1), create_env_fn, create_env_kwargs
-        )
+        count = self._limit.check(whole_number("The number of envs", n, 1))
+        factories = _each_factory(count, create_env_fn, create_env_kwargs)
         transport = self._connect(factories)
         try:
             engine = BatchEngine(
@@ -199,6 +200,8 @@ class ParallelEnv(RemoteEnv):
         mp_start_method: "forkserver" by default; or "spawn" or "fork".
         shutdown_timeout: the seconds that `close` waits before it kills a worker.
     """
+
+    _limit = limits.WORKERS
 
     def __init__(
         self,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -10,12 +11,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+from marl_envs import limits
 from marl_envs.cli.check import check
+from marl_envs.cli.saved import check_target
+from marl_envs.cli.targets import Target
 from marl_envs.core.errors import ContractError, InputError, WorkerError, suggest
 from marl_envs.extras import require
-from marl_envs.registry import list_envs, require_id
+from marl_envs.registry import list_envs
 from marl_envs.viz.files import TIMELINE_SUFFIXES, PictureFile
 from marl_envs.viz.gif import FASTEST_FPS, LARGEST_SIZE, SLOWEST_FPS
+
+_TARGET = "an id from 'marl-envs list', a Gymnasium id, or your own module:factory or file.py:Class"
+_OPTION = "one of the env's own options, such as N=5; may be given several times"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,6 +43,12 @@ def _at_least(least: int) -> Callable[[str], int]:
         return int(value)
 
     return number
+
+
+def _path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("needs the name of a folder")
+    return Path(os.path.expanduser(text))
 
 
 def _frame_rate(text: str) -> float:
@@ -69,7 +82,7 @@ def _parsers() -> tuple[_Parser, dict[str, tuple[_Parser, list[str]]]]:
 
     command("list", "List the env ids.")
     add = command("run", "Collect experience with a random policy, and print a summary.")
-    add("id", "an id from 'marl-envs list'", metavar="ID")
+    add("id", _TARGET, metavar="ID")
     add(
         "--envs",
         "rows in all, shared by the workers (default: 32, or a multiple of the workers)",
@@ -78,15 +91,16 @@ def _parsers() -> tuple[_Parser, dict[str, tuple[_Parser, list[str]]]]:
     add("--workers", "worker processes; 0 runs in this one", 0, default=0)
     add("--frames", "steps of single rows, rounded up to whole steps (default: 10000)", 1)
     add("--episodes", "in place of --frames: play exactly this many, and evaluate them", 1)
-    add("--out", "with --episodes: save them in this folder", type=Path, metavar="DIR")
+    add("--out", "with --episodes: save them in this folder", type=_path, metavar="DIR")
     add("--timeline", "draw rows against time, with episodes and lives", metavar="FILE.png")
     add("--force", "let --out and --timeline replace what is there", action="store_true")
     add("--max-steps", "truncate episodes at this length", 1)
     add("--seed", "seed the env and the policy", 0)
     add("--json", "print the summary as JSON", action="store_true")
     add("--device", "where the env runs, such as cuda or cuda:1 (default: the CPU)")
+    add("--option", _OPTION, action="append", metavar="NAME=VALUE")
     add = command("render", "Play one row at random, and save it as a GIF. Needs no display.")
-    add("id", "an id from 'marl-envs list'", metavar="ID")
+    add("id", _TARGET, metavar="ID")
     add("--out", "the file to write", required=True, metavar="FILE.gif")
     add("--force", "replace the file if it exists", action="store_true")
     add("--steps", "steps to play, through as many episodes as they take", 1, default=100)
@@ -94,10 +108,12 @@ def _parsers() -> tuple[_Parser, dict[str, tuple[_Parser, list[str]]]]:
     add("--seed", "seed the env and the policy", 0)
     add("--fps", "frames a second", type=_frame_rate, default=10, metavar="X")
     add("--size", "pixels along the longer side (default: as the env draws)", 16)
+    add("--option", _OPTION, action="append", metavar="NAME=VALUE")
     add = command("check", "Test an env's behaviour against the rules.")
-    add("target", "an id, or module:factory for an env of your own", metavar="ID_OR_MODULE:FACTORY")
+    add("target", _TARGET, metavar="ID_OR_MODULE:FACTORY")
     add("--envs", "rows, for an id", 1, default=4)
     add("--max-steps", "the time limit, for an id", 1, default=20)
+    add("--option", _OPTION, action="append", metavar="NAME=VALUE")
     return parser, commands
 
 
@@ -123,16 +139,20 @@ def _dispatch(args: argparse.Namespace) -> None:
         print("\n".join(list_envs()))
         return
     if args.command == "check":
-        check(args)
+        check(Target.of(args.target, args.option), args)
         return
-    require_id(args.id)
+    target = Target.of(args.id, args.option)
     if args.command == "render":
         if args.size and args.size > LARGEST_SIZE:
             raise InputError(f"--size must be {LARGEST_SIZE} or less; got {args.size}.")
+        limits.FRAMES.check(args.steps)
         from marl_envs.cli.render import render
 
-        render(args)
+        render(target, args)
         return
+    limits.ROWS.check(args.envs or 0)
+    limits.WORKERS.check(args.workers)
+    limits.EPISODES.check(args.episodes or 0)
     if args.frames and args.episodes:
         raise InputError("Give either --frames or --episodes, and not both.")
     if args.out and not args.episodes:
@@ -140,11 +160,13 @@ def _dispatch(args: argparse.Namespace) -> None:
     if args.timeline is not None:
         args.timeline = PictureFile(args.timeline, TIMELINE_SUFFIXES, args.force)
         if args.out and args.timeline.path.resolve().is_relative_to(args.out.resolve()):
-            raise InputError("The folder of --out is replaced whole. Put --timeline outside it.")
+            raise InputError("The folder of --out is for the episodes. Put --timeline outside it.")
         require("matplotlib", "viz")
+    if args.out is not None:
+        check_target(args.out, args.force)
     from marl_envs.cli.run import run
 
-    run(args)
+    run(target, args)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -160,5 +182,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # As in `marl-envs list | head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        print(
+            f"marl-envs: Can't write {error.filename or 'the output'}: {error.strerror}.",
+            file=sys.stderr,
+        )
+        _drop_output()
+        return 2
     return 0
+
+
+def _drop_output() -> None:
+    """Or Python would fail to write it once more as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -12,11 +12,12 @@ import torch
 from torchrl.collectors import Collector
 from tqdm import tqdm
 
-from marl_envs.cli.episodes import check_target, run_episodes
+from marl_envs.cli.episodes import run_episodes
+from marl_envs.cli.targets import Target
 from marl_envs.cli.timeline import Excerpt
 from marl_envs.core.errors import InputError, suggest
-from marl_envs.core.keys import as_key
-from marl_envs.registry import make
+from marl_envs.env.base import Env
+from marl_envs.episodes.stats import EpisodeStats
 from marl_envs.transforms import InitTracker, RewardSum, StepCounter
 from marl_envs.transforms.env import TransformedEnv
 
@@ -24,27 +25,39 @@ _DEFAULT_ENVS, _DEFAULT_FRAMES = 32, 10_000
 _MOST_FRAMES_A_BATCH = 16_384
 
 
-def run(args: argparse.Namespace) -> None:
+def run(target: Target, args: argparse.Namespace) -> None:
     workers = max(args.workers, 1)
     rows = args.envs or math.ceil(_DEFAULT_ENVS / workers) * workers
     if args.seed is not None:
         torch.manual_seed(args.seed)
-    if args.out is not None:
-        check_target(args.out, args.force)
     device = None if args.device is None else _present(args.device)
-    base = make(args.id, rows, args.workers, args.seed, args.max_steps, device)
-    with TransformedEnv(base, [InitTracker(), StepCounter(), RewardSum(per="episode")]) as env:
-        summary = {"id": args.id, "envs": rows, "workers": args.workers}
+    base = target.make(
+        rows, num_workers=args.workers, seed=args.seed, max_steps=args.max_steps, device=device
+    )
+    rows = base.batch_size.numel()  # A user's factory may make several at once.
+    with TransformedEnv(base, _transforms(base)) as env:
+        summary = {"id": target.id, "envs": rows, "workers": args.workers}
         summary["device"] = str(env.device or "cpu")
         if args.episodes:
             run_episodes(env, args, summary)
             return
         steps = math.ceil((args.frames or _DEFAULT_FRAMES) / rows)
-        excerpt = args.timeline and Excerpt(args.timeline, args.id, rows)
+        excerpt = args.timeline and Excerpt(args.timeline, target.id, rows)
         summary.update(_collect(env, steps, args.json, excerpt))
     print(json.dumps(summary) if args.json else _report(summary))
     if excerpt:
         excerpt.draw()
+
+
+def _transforms(env: Env) -> list[Any]:
+    """Those that a user's env doesn't have already."""
+    names = {key[-1] for key in env._boundary.layout.observations}
+    wanted = {
+        "is_init": InitTracker(),
+        "step_count": StepCounter(),
+        "episode_reward": RewardSum(per="episode"),
+    }
+    return [transform for name, transform in wanted.items() if name not in names]
 
 
 def _present(name: str) -> torch.device:
@@ -71,34 +84,29 @@ def _collect(
     collector = Collector(
         env, env.rand_action, frames_per_batch=length * rows, total_frames=steps * rows
     )
-    frames = episodes = episode_steps = 0
-    returns = dict.fromkeys(env.group_map, 0.0)
+    frames, episodes, stats = 0, 0, EpisodeStats(env)
+    totals = dict.fromkeys(["length", *(f"{group}/return" for group in stats._ledger.groups)], 0.0)
     start = time.perf_counter()
     with tqdm(total=steps * rows, unit=" frames", disable=None if quiet else False) as progress:
         for batch in collector:
-            after = batch["next"]
-            ended = after["done"].squeeze(-1)
             frames += batch.numel()
-            episodes += int(ended.sum())
-            episode_steps += int(after["step_count"][ended].sum())
-            for group in returns:
-                totals = after[(*as_key(group), "episode_reward")][ended]
-                returns[group] += float(totals.double().flatten(1).mean(1).sum())
+            figures = stats(batch)
+            episodes += int(figures["episodes"])
+            for name in totals.keys() & figures.keys():
+                totals[name] += figures[name] * figures["episodes"]
             if excerpt:
                 excerpt.add(batch)
             progress.update(batch.numel())
     seconds = time.perf_counter() - start
     collector.shutdown()
+    means = {name: total / episodes if episodes else None for name, total in totals.items()}
     return {
         "frames": frames,
         "episodes": episodes,
         "seconds": seconds,
         "frames_per_second": frames / seconds,
-        "mean_length": episode_steps / episodes if episodes else None,
-        "mean_return": {
-            "/".join(map(str, as_key(group))): total / episodes if episodes else None
-            for group, total in returns.items()
-        },
+        "mean_length": means.pop("length"),
+        "mean_return": {name.removesuffix("/return"): mean for name, mean in means.items()},
     }
 
 

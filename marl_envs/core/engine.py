@@ -62,6 +62,7 @@ class Engine(NotState, ABC):
     workers: Workers | None = None  # if there is a batch at or below this layer that has `send`
     resets_apart = False  # `step_and_reset` is no more than a step and then a reset
     donates_next = False  # After a reset, it keeps no tensor of the `Outcome`'s step.
+    seeding = Seeding(None)  # the latest, in a simulator whose streams may be beyond saving
 
     @abstractmethod
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,10 @@ from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, exploration_type, set_exploration_type
 
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import Key, TimeStep, show, whole_number
+from marl_envs.core.keys import NEXT, Key, TimeStep, show, whole_number
 from marl_envs.core.layout import Layout
 from marl_envs.core.seeding import digest
-from marl_envs.env.packing import Packer
+from marl_envs.env.packing import copied
 from marl_envs.episodes.padding import finish_padding
 from marl_envs.episodes.play import (
     DEFAULT_MAX_STEPS,
@@ -27,6 +26,7 @@ from marl_envs.episodes.play import (
     play,
     policy_seeded,
 )
+from marl_envs.episodes.shapes import packer_for
 
 _STEPS_A_CHUNK = 32
 
@@ -99,10 +99,12 @@ class Recording:
         self._chunks: dict[Key, list[Tensor]] = {}
         self._places: list[Any] = []
         waiting: list[Moment] = []
-        idle = 0
+        idle, results = 0, {(NEXT, *key) for key in layout.outputs}
         for moment in moments:
             idle = int(np.count_nonzero(moment.episode == IDLE)) + (idle if waiting else 0)
-            waiting.append(moment)
+            # A policy may write to its tensors again. Those of the env's step never change.
+            given = {key: x for key, x in moment.transition.items() if key not in results}
+            waiting.append(moment._replace(transition={**moment.transition, **copied(given)}))
             spoilt = len(moment.spoilt)
             if spoilt or len(waiting) == _STEPS_A_CHUNK or idle > 8 * len(moment.episode):
                 self._keep(waiting)
@@ -132,13 +134,7 @@ class Recording:
             time_step[key] = _placed(steps, targets, size.numel()).reshape(
                 (*size, *steps.shape[1:])
             )
-        rank = len(layout.batch_size)
-        shaped = replace(
-            layout,
-            nodes={path: size + own[rank:] for path, own in layout.nodes.items()},
-            agent_dims={path: dim - rank + len(size) for path, dim in layout.agent_dims.items()},
-        )
-        data = Packer(shaped).pack(time_step)
+        data = packer_for(layout, size).pack(time_step)
         if padded:
             return finish_padding(data, lengths)
         return data.set("episode", torch.repeat_interleave(lengths)).refine_names("time")

@@ -3,39 +3,40 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from os import PathLike
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from tqdm import tqdm
 
-from marl_envs.core.errors import InputError
-from marl_envs.core.keys import (
-    NEXT,
-    REWARD,
-    TERMINATED,
-    TRUNCATED,
-    Key,
-    TimeStep,
-    nested_key,
-    whole_number,
-)
+from marl_envs.core.keys import whole_number
 from marl_envs.core.layout import Layout
-from marl_envs.core.masks import align, expand
+from marl_envs.env.base import Env, title_of
+from marl_envs.env.render import frame_of
 from marl_envs.env.statistics import frozen_statistics
+from marl_envs.episodes.ledger import Ledger, Steps
+from marl_envs.episodes.options import Draws
 from marl_envs.episodes.play import (
     DEFAULT_MAX_STEPS,
     IDLE,
+    ByEpisode,
     Moment,
     Quota,
+    actor,
     as_ours,
     play,
     policies_in,
-    policy_seeded,
 )
-from marl_envs.episodes.results import Estimate, Evaluation, Score
+from marl_envs.episodes.results import Evaluation
+from marl_envs.episodes.streams import afterwards, seeded_for_now
+from marl_envs.viz.gif import Film
+
+_MOST_FRAMES = 1_000
 
 
 def evaluate(
@@ -47,29 +48,82 @@ def evaluate(
     deterministic: bool = True,
     max_steps: int = DEFAULT_MAX_STEPS,
     progress: bool | None = None,
+    options: Mapping[str, Any] | None = None,
+    gif: str | PathLike[str] | None = None,
 ) -> Evaluation:
-    """Reset `env`, and play exactly `episodes`, chosen without regard to their lengths.
+    """Reset `env`, and play exactly `episodes`. Of `n` rows, row `j % n` plays episode `j`.
 
-    Normalisers stay as they are, and no trajectory is kept. `env`, `policy`, `seed` and
-    `max_steps` are as for `collect_episodes`.
+    Normalisers stay as they are, and no trajectory is kept. `env`, `policy` and `max_steps` are as
+    for `collect_episodes`.
 
     Args:
+        seed: as for `collect_episodes`. Afterwards the env's random streams and the global
+            generators go on from where they were.
         deterministic: take the policy's most likely action. If False, sample.
         progress: show a progress bar; by default, only on a terminal.
+        options: reset options for these episodes alone: values, or samplers as for `ResetOptions`.
+        gif: a file to write, or to replace, with the first episode, up to 1,000 frames of it.
     """
-    ours, quota = as_ours(env), Quota.of(whole_number("episodes", episodes, 1), None, max_steps)
+    ours, quota = as_ours(env), Quota.shared(episodes, max_steps)
     seed = None if seed is None else whole_number("seed", seed, 0)
-    tally = Tally(ours._boundary.layout, episodes, progress)
-    mode = ExplorationType.DETERMINISTIC if deterministic else ExplorationType.RANDOM
-    with (
-        frozen_statistics(ours),
-        _in_eval_mode(policy),
-        policy_seeded(seed),
-        set_exploration_type(mode),
-    ):
-        for _ in tally.watch(play(ours, policy, quota, seed)):
+    film = None if gif is None else Film(gif)
+    seats = policy.names if isinstance(policy, ByEpisode) else ()
+    tally = Tally(ours._boundary.layout, episodes, progress, seats)
+    with evaluating(env, ours, policy, seed, deterministic, options) as playing:
+        if film is None:
+            moments = playing(quota)
+        else:
+            shoot = partial(_shoot, film, ours)
+            moments = _filmed(playing(quota, on_reset=shoot), shoot)
+        for _ in tally.watch(moments):
             pass
+    if film is not None:
+        film.save()
     return tally.result()
+
+
+@contextlib.contextmanager
+def evaluating(
+    env: EnvBase, ours: Env, policy: Any, seed: int | None, deterministic: bool, options: Any
+) -> Iterator[partial[Iterator[Moment]]]:
+    """Gives `play`, but for its quota. What the play changes is put back afterwards."""
+    boundary = ours._boundary
+    actor(ours, policy)  # Mistakes show before anything has changed.
+    engine, draws, on_start = boundary.engine, None, None
+    if options is not None and (options or not isinstance(options, Mapping)):
+        own_seed = int(torch.randint(2**31, ())) if seed is None else seed
+        draws = Draws(boundary.layout, options, own_seed)
+        draws()
+
+        def on_start(streams: Tensor) -> None:
+            draws.clock.use_streams(own_seed, streams)
+            engine.set_options(draws(), streams >= 0)
+
+    mode = ExplorationType.DETERMINISTIC if deterministic else ExplorationType.RANDOM
+    with contextlib.ExitStack() as undone:
+        boundary.require_open()
+        undone.callback(boundary.mark_played_out)
+        undone.enter_context(frozen_statistics(ours))
+        if boundary.layout.options and (draws or seed is not None):
+            every_row = ~boundary.layout.step_mask_spec.zero()
+            put_back = partial(engine.set_options, engine.next_options(), every_row)
+            undone.enter_context(afterwards(put_back))
+        undone.enter_context(seeded_for_now(env, seed))
+        undone.enter_context(_in_eval_mode(policy))
+        undone.enter_context(set_exploration_type(mode))
+        yield partial(play, ours, policy, seed=seed, on_start=on_start)
+
+
+def _shoot(film: Film, env: Env) -> None:
+    if len(film) < _MOST_FRAMES:
+        film.add(frame_of(env, title_of(env)))
+
+
+def _filmed(moments: Iterator[Moment], shoot: partial[None]) -> Iterator[Moment]:
+    for moment in moments:
+        if moment.episode[0] == 0:
+            shoot()
+        yield moment
 
 
 @contextlib.contextmanager
@@ -86,82 +140,31 @@ def _in_eval_mode(policy: Any) -> Iterator[None]:
 
 
 class Tally:
-    """Sums for each episode and agent: return, steps alive, and lives by how they ended."""
+    """Each episode's figures. `policies` are the names of a `Seats`, if one plays."""
 
-    def __init__(self, layout: Layout, episodes: int, progress: bool | None) -> None:
-        self._layout, self._episodes, self._progress = layout, episodes, progress
-        self._rows = layout.batch_size.numel()
-        rewards = [key for key in layout.rewards if key[-1] == REWARD] or list(layout.rewards)
-        if not rewards:
-            raise InputError("The env declares no reward, so there is nothing to evaluate.")
-        # One more than there are episodes: the rows that don't count are added to the last.
-        self._sums = {
-            key: torch.zeros(
-                episodes + 1, self._agent_shape(key).numel() // self._rows, 5, dtype=torch.float64
-            )
-            for key in rewards
-        }
-        self._endings = torch.zeros(episodes, 3, dtype=torch.float64)
+    def __init__(
+        self, layout: Layout, episodes: int, progress: bool | None, policies: Sequence[str] = ()
+    ) -> None:
+        self._progress, self._policies = progress, policies
+        self.ledger = Ledger(layout, seated=bool(policies))
+        self.sums = np.zeros((episodes, self.ledger.width))
+        self._finals = np.zeros((episodes, self.ledger.final_width))
 
     def watch(self, moments: Iterable[Moment]) -> Iterator[Moment]:
         hidden = None if self._progress is None else not self._progress
-        with tqdm(total=self._episodes, unit=" episodes", disable=hidden) as bar:
+        with tqdm(total=len(self.sums), unit=" episodes", disable=hidden) as bar:
             for moment in moments:
                 self._add(moment)
                 bar.update(int(moment.ended.sum()))
                 yield moment
 
     def result(self) -> Evaluation:
-        groups, returns = {}, {}
-        for key, sums in self._sums.items():
-            sums, path = sums[:-1], key[:-1] if key[-1] == REWARD else key
-            name = "/".join(map(str, path)) or "agent"
-            names = self._layout.group_map.get(nested_key(path), [])
-            names = (
-                names
-                if len(names) == sums.shape[1]
-                else [f"{name}_{i}" for i in range(sums.shape[1])]
-            )
-            agents = {own: _score(sums[:, i], {}) for i, own in enumerate(names)}
-            groups[name], returns[name] = _score(sums.mean(1), agents), sums[..., 0].clone()
-        lengths, terminated, truncated = self._endings.unbind(1)
-        shares = terminated.mean().item(), truncated.mean().item()
-        return Evaluation(
-            self._episodes, Estimate.of(lengths), *shares, groups, returns, lengths.long()
-        )
+        return self.ledger.evaluation(self.sums, self._finals, self._policies)
 
     def _add(self, moment: Moment) -> None:
-        time_step, tree = moment.transition, self._layout.tree
-        episode, ended = torch.from_numpy(moment.episode), torch.from_numpy(moment.ended)
-        target = torch.where(episode == IDLE, self._episodes, episode)
-        for key, sums in self._sums.items():
-            sums.index_add_(0, target, self._per_agent(key, time_step).cpu())
-            if len(moment.spoilt):
-                sums[moment.spoilt] = 0
-        if moment.ended.any():
-            columns = [torch.from_numpy(moment.time + 1)]
-            for name in TERMINATED, TRUNCATED:
-                flags = [align(time_step[(NEXT, *x.path, name)], tree.row_shape) for x in tree.tops]
-                columns.append(torch.stack(flags).any(0).flatten().cpu())
-            self._endings[episode[ended]] = torch.stack(columns, 1)[ended].double()
-
-    def _per_agent(self, key: Key, time_step: TimeStep) -> Tensor:
-        shape, tree = self._agent_shape(key), self._layout.tree
-        reward = time_step[(NEXT, *key)].double().reshape(*shape[:-1], -1).sum(-1, keepdim=True)
-        level = tree.owner(key) or tree.tops[0]
-        alive = expand(time_step[level.alive] if level.has_alive else ~time_step[level.done], shape)
-        endings = (expand(time_step[(NEXT, *flag)], shape) & alive for flag in level.flags)
-        return torch.cat([torch.where(alive, reward, 0), alive, *endings], -1).view(
-            self._rows, -1, 5
-        )
-
-    def _agent_shape(self, key: Key) -> torch.Size:
-        shape = self._layout.rewards[key].shape
-        single = shape[-1:] == (1,) and len(shape) > len(self._layout.batch_size)
-        return torch.Size(shape if single else (*self._layout.nodes[key[:-1]], 1))
-
-
-def _score(sums: Tensor, agents: dict[str, Score]) -> Score:
-    _, length, lives, terminated, truncated = sums.mean(0).tolist()
-    shares = (count / lives if lives else 0.0 for count in (terminated, truncated))
-    return Score(Estimate.of(sums[:, 0]), length, lives, next(shares), next(shares), agents)
+        episode, counted = moment.episode, moment.episode != IDLE
+        steps = Steps(moment.transition, len(episode))
+        self.sums[episode[counted]] += self.ledger.sums(steps, moment.ended)[counted]
+        self.sums[moment.spoilt] = 0
+        if len(last := np.flatnonzero(moment.ended)):
+            self._finals[episode[last]] = self.ledger.finals(steps, last)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ from numpy.typing import NDArray
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
+from marl_envs import limits
 from marl_envs.core import rules
 from marl_envs.core.errors import ContractError, InputError, suggest
 from marl_envs.core.keys import FAULTED, NEXT, TimeStep, whole_number
@@ -23,8 +26,22 @@ from marl_envs.transforms.env import TransformedEnv
 
 DEFAULT_MAX_STEPS = 10_000
 IDLE = -1
+IS_INIT = "is_init"
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
+Numbers = NDArray[np.int64]
+
+
+class ByEpisode(ABC):
+    """A policy that is told which episodes start, and that writes which of its `names` play."""
+
+    @property
+    @abstractmethod
+    def names(self) -> list[str]: ...
+
+    @abstractmethod
+    def _for_episodes(self, env: Env, seed: int | None) -> tuple[Policy, Callable[[Numbers], None]]:
+        """The policy for one play, and what to call with each row's new episode, or `IDLE`."""
 
 
 @dataclass(frozen=True)
@@ -34,16 +51,23 @@ class Quota:
     episodes: int | None
     min_steps: int | None
     max_steps: int
+    in_turn: bool = False  # row `j % rows` plays episode `j`; otherwise the first that is free does
+    starts: int | None = None  # episodes that are this many apart have the same start
 
     @classmethod
     def of(cls, episodes: Any, min_steps: Any, max_steps: Any) -> Quota:
         if (episodes is None) == (min_steps is None):
             raise InputError("Give either episodes or min_steps, and not both.")
-        return cls(
-            None if episodes is None else whole_number("episodes", episodes, 1),
-            None if min_steps is None else whole_number("min_steps", min_steps, 1),
-            whole_number("max_steps", max_steps, 1),
-        )
+        if episodes is not None:
+            episodes = limits.EPISODES.check(whole_number("episodes", episodes, 1))
+        else:
+            min_steps = limits.STEPS.check(whole_number("min_steps", min_steps, 1))
+        return cls(episodes, min_steps, whole_number("max_steps", max_steps, 1))
+
+    @classmethod
+    def shared(cls, episodes: Any, max_steps: Any) -> Quota:
+        """Each row plays its share, so rows with short episodes weigh no more than the others."""
+        return replace(cls.of(whole_number("episodes", episodes, 1), None, max_steps), in_turn=True)
 
     def still_to_start(self, started: int, steps: int, running: int) -> int:
         if self.episodes is not None:
@@ -56,7 +80,7 @@ class Moment(NamedTuple):
     """One step of the batch. The arrays have one entry for each row, by flat index."""
 
     transition: TimeStep
-    episode: NDArray[np.int64]  # numbered in the order of their starts; IDLE where none counts
+    episode: NDArray[np.int64]  # numbered from 0; IDLE where none counts
     time: NDArray[np.int64]
     ended: NDArray[np.bool_]
     spoilt: NDArray[np.int64]  # episodes that a worker's fault has cut short; they start again
@@ -73,13 +97,28 @@ def as_ours(env: EnvBase) -> Env:
 
 
 def play(
-    env: Env, policy: Any, quota: Quota, seed: int | None, first_episode: int = 0
+    env: Env,
+    policy: Any,
+    quota: Quota,
+    seed: int | None,
+    first_episode: int = 0,
+    on_start: Callable[[torch.Tensor], None] | None = None,
+    on_reset: Callable[[], None] | None = None,
 ) -> Iterator[Moment]:
-    """With a seed, episode `j` starts from stream `first_episode + j`, whichever row plays it."""
-    boundary, act = env._boundary, _actor(env, policy)
+    """With a seed, episode `j` starts from stream `first_episode + j`, whichever row plays it.
+
+    `on_start` gets the streams of the rows that are about to be reset, `(*B, 1)`, with `IDLE` for
+    the others. `on_reset` follows the first reset. A transition has the policy's own tensors.
+    """
+    boundary = env._boundary
+    act, seat = (
+        policy._for_episodes(env, seed)
+        if isinstance(policy, ByEpisode)
+        else (actor(env, policy), None)
+    )
     layout, tree, rows = boundary.layout, boundary.layout.tree, env.batch_size.numel()
     episode, time = np.full(rows, IDLE), np.zeros(rows, dtype=np.int64)
-    started = steps = 0
+    started, steps, turn = 0, 0, np.arange(rows)
 
     def shaped(values: NDArray[Any]) -> torch.Tensor:
         return torch.from_numpy(values.reshape(tree.row_shape)).to(layout.device)
@@ -92,22 +131,38 @@ def play(
 
     def start_in(free: NDArray[np.bool_]) -> NDArray[np.bool_]:
         nonlocal started
-        count = quota.still_to_start(started, steps, int((episode != IDLE).sum()))
-        starting: NDArray[np.bool_] = free & (free.cumsum() <= count)
-        episode[starting] = started + np.arange(starting.sum())
+        starting: NDArray[np.bool_]
+        if quota.in_turn:
+            starting = free & (turn < (quota.episodes or 0))
+            episode[starting] = turn[starting]
+            turn[starting] += rows
+        else:
+            count = quota.still_to_start(started, steps, int((episode != IDLE).sum()))
+            starting = free & (free.cumsum() <= count)
+            episode[starting] = started + np.arange(starting.sum())
         started += int(starting.sum())
         seed_starts(starting)
         return starting
 
     def seed_starts(starting: NDArray[np.bool_]) -> None:
-        if seed is not None and starting.any():
-            streams = np.where(starting, first_episode + episode, IDLE)
-            boundary.engine.seed_episodes(seed, shaped(streams))
+        if not starting.any():
+            return
+        numbers = first_episode + episode
+        if seat:
+            seat(np.where(starting, numbers, IDLE))
+        if seed is not None or on_start:
+            streams = shaped(np.where(starting, numbers % (quota.starts or 2**62), IDLE))
+            if seed is not None:
+                boundary.engine.seed_episodes(seed, streams)
+            if on_start:
+                on_start(streams)
 
     if seed is not None and first_episode == 0:
         env.set_seed(seed)
     start_in(episode == IDLE)
     data = env.reset()
+    if on_reset:
+        on_reset()
     ahead = {key: (NEXT, *key) for key in layout.outputs}
     counted, nobody = episode != IDLE, episode[:0]
     running, step_mask = int(counted.sum()), stepping(counted)
@@ -164,7 +219,7 @@ def policies_in(policy: Any) -> list[Any]:
     return list(policy.values()) if isinstance(policy, Mapping) else [policy]
 
 
-def _actor(env: Env, policy: Any) -> Policy:
+def actor(env: Env, policy: Any) -> Policy:
     """`policy` is None for random actions, one policy, or one for each group that isn't random."""
     if isinstance(policy, Mapping):
         for group in policy.keys() - env.group_map.keys():
@@ -173,16 +228,21 @@ def _actor(env: Env, policy: Any) -> Policy:
     parts = [part for part in policies_in(policy) if part is not None]
     if len(parts) < (len(env.group_map) if isinstance(policy, Mapping) else 1):
         parts.insert(0, env.rand_action)
+    return in_sequence(parts)
+
+
+def in_sequence(parts: list[Any]) -> Policy:
     for part in parts:
         if not callable(part):
             raise InputError(f"A policy takes and returns a TensorDict; got {type(part).__name__}.")
 
-    def act(data: TensorDictBase) -> TensorDictBase:
-        for part in parts:
-            result = part(data)
-            if not isinstance(result, TensorDictBase):
-                raise InputError(f"A policy must return a TensorDict; got {type(result).__name__}.")
-            data = data if result is data else data.update(result)
-        return data
+    return partial(_act, parts)
 
-    return act
+
+def _act(parts: list[Policy], data: TensorDictBase) -> TensorDictBase:
+    for part in parts:
+        result = part(data)
+        if not isinstance(result, TensorDictBase):
+            raise InputError(f"A policy must return a TensorDict; got {type(result).__name__}.")
+        data = data if result is data else data.update(result)
+    return data

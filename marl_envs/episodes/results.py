@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+import numpy as np
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 # Student's t at 97.5%, for 1 to 4 degrees of freedom, where the series below is too coarse.
@@ -22,14 +24,16 @@ class Estimate:
     high: float | None
 
     @classmethod
-    def of(cls, samples: Tensor) -> Estimate:
-        mean, freedom = samples.double().mean().item(), len(samples) - 1
+    def of(cls, samples: ArrayLike) -> Estimate:
+        values = np.asarray(samples.cpu() if isinstance(samples, Tensor) else samples, np.float64)
+        with np.errstate(invalid="ignore"):
+            mean, deviation, freedom = float(values.mean()), float(values.std()), len(values) - 1
         if not freedom:
             return cls(mean, None, None)
         series = (_Z**3 + _Z) / 4, (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96, 2.5558, 1.5895
         t = _Z + sum(term / freedom**power for power, term in enumerate(series, 1))
         t = _FEW[freedom - 1] if freedom <= len(_FEW) else t
-        margin = t * samples.double().std().item() / math.sqrt(len(samples))
+        margin = t * deviation / math.sqrt(freedom)
         return cls(mean, mean - margin, mean + margin)
 
     def __str__(self) -> str:
@@ -50,7 +54,7 @@ class Score:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Prints as a table. `returns` and `lengths` are by episode, for comparisons in pairs."""
+    """Prints as a table. The tensors are by episode, for comparisons in pairs."""
 
     episodes: int
     length: Estimate
@@ -59,10 +63,16 @@ class Evaluation:
     groups: dict[str, Score]
     returns: dict[str, Tensor] = field(repr=False, compare=False)  # `[episode, agent]` by group
     lengths: Tensor = field(repr=False, compare=False)
+    info: dict[str, Estimate] = field(default_factory=dict)  # of each episode's last step
+    infos: dict[str, Tensor] = field(default_factory=dict, repr=False, compare=False)
+    # With `Seats`: each policy's figures by group, and who played, `[episode, agent]` by group.
+    policies: dict[str, dict[str, Score]] = field(default_factory=dict)
+    seats: dict[str, Tensor] = field(default_factory=dict, repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The summary in plain values, ready for JSON."""
-        return {key: x for key, x in asdict(self).items() if key not in ("returns", "lengths")}
+        values = asdict(self)
+        return {x.name: values[x.name] for x in fields(self) if x.compare}
 
     def __str__(self) -> str:
         def row(name: str, x: Score) -> list[str]:
@@ -70,14 +80,21 @@ class Evaluation:
             return [name, str(x.episode_return), f"{x.length:.4g}", f"{x.lives:.3g}", *shares]
 
         rows = [["", "return (95%)", "length", "lives", "terminated", "truncated"]]
-        for group, score in self.groups.items():
-            rows.append(row(group, score))
-            if len(score.agents) > 1:
+        scores = [(group, group, score) for group, score in self.groups.items()]
+        for policy, groups in self.policies.items():
+            scores += [(f"{policy} as {group}", group, score) for group, score in groups.items()]
+        for title, group, score in scores:
+            rows.append(row(title, score))
+            if len(self.groups[group].agents) > 1:
                 rows += [row(f"  {name}", own) for name, own in score.agents.items()]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         head = (
             f"{self.episodes} episodes of length {self.length}: "
             f"{self.terminated:.0%} terminated, {self.truncated:.0%} truncated"
         )
-        lines = ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows)
-        return "\n".join([head, *lines])
+        infos = [f"{name}: {value}" for name, value in self.info.items()]
+        return "\n".join([head, *aligned(rows), *infos])
+
+
+def aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows]

@@ -67,7 +67,7 @@ class RecurrentState(Transform):
 
     def __init__(self, policy: nn.Module) -> None:
         super().__init__()
-        self._states = list(_states_of(policy, ROOT)) if isinstance(policy, nn.Module) else []
+        self._states = list(states_of(policy, ROOT)) if isinstance(policy, nn.Module) else []
         if not self._states:
             raise InputError("RecurrentState found no LSTMModule or GRUModule in the policy.")
         self.declare_state(ignored=["_states"])
@@ -91,7 +91,7 @@ class RecurrentState(Transform):
         }
 
 
-def _states_of(module: nn.Module, path: Key) -> Iterator[tuple[Key, Key, TensorSpec]]:
+def states_of(module: nn.Module, path: Key) -> Iterator[tuple[Key, Key, TensorSpec]]:
     if isinstance(module, InGroup):
         path = (*path, *module.group)
     elif callable(make_primer := getattr(type(module), "make_tensordict_primer", None)):
@@ -99,4 +99,4 @@ def _states_of(module: nn.Module, path: Key) -> Iterator[tuple[Key, Key, TensorS
             yield path, as_key(key), spec
         return
     for child in module.children():
-        yield from _states_of(child, path)
+        yield from states_of(child, path)

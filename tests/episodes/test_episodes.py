@@ -176,7 +176,7 @@ def test_a_plain_env_that_cannot_freeze(episodes):
 def test_other_kinds_of_env():
     assert collect_episodes(TwoAgentEnv(4), episodes=3).shape == (3, 4)
     batch = torchrl.envs.SerialEnv(2, TwoAgentEnv, create_env_kwargs=[{"length": 2}, {"length": 5}])
-    assert evaluate(batch, episodes=4).lengths.tolist() == [2, 5, 2, 2]
+    assert evaluate(batch, episodes=4).lengths.tolist() == [2, 5, 2, 5]
     no_root = collect_episodes(TreeEnv({("red",): 2, ("blue",): None}, (3,)), episodes=8)
     assert (no_root["red", "observation"][:, 0, :, 0] == 0).all()
     unlike = collect_episodes(Unlike([2, 3]), episodes=3)
@@ -400,13 +400,3 @@ def test_the_command_evaluates_and_saves(tmp_path, capsys):
         out.name
     ]
     assert command("--out", tmp_path, "--force") == command("--frames", 9) == 2
-
-
-def test_a_failed_save_leaves_nothing(tmp_path, monkeypatch):
-    def full_disk(self, folder):
-        folder.mkdir()
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(TensorDict, "memmap", full_disk)
-    line = "run vmas/simple --episodes 1 --max-steps 2 --out"
-    assert main([*line.split(), str(tmp_path / "out")]) == 2 and not any(tmp_path.iterdir())

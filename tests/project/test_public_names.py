@@ -11,6 +11,7 @@ import marl_envs
 from marl_envs import testing, transforms
 from marl_envs.cli.main import _parsers
 from marl_envs.env.base import Env
+from marl_envs.episodes.pairings import CrossPlay
 from marl_envs.episodes.results import Estimate, Evaluation, Score
 from marl_envs.transforms.base import Transform
 
@@ -47,7 +48,7 @@ def surface():
                 yield from (f"{path}.{member}" for member in own)
             else:
                 yield path + signature(value)
-    for result in Evaluation, Score, Estimate:
+    for result in Evaluation, Score, Estimate, CrossPlay:
         yield from (f"{result.__name__}.{member}" for member in sorted(members(result)))
     for command, (_, options) in _parsers()[1].items():
         yield " ".join(["marl-envs", command, *options[1:]])

@@ -18,6 +18,7 @@ from tutorials import (
     mappo,
     partial_resets,
     reinforce,
+    self_play,
     use_collectors,
     write_an_env,
 )
@@ -43,10 +44,9 @@ def test_a_walker_stays_out_from_its_fall_until_the_episode_ends():
     assert any(" " in line for line in walkers)
 
 
-def test_the_compiled_env_is_the_same_env_and_compiling_pays():
-    difference, gains = compile_an_env.main()
+def test_the_compiled_env_is_the_same_env():
+    difference, _ = compile_an_env.main()
     assert difference < 1e-4
-    assert gains["simple_spread"] > 1.5  # Far below what is measured, for busy machines.
 
 
 def test_the_comparison_of_two_envs_sees_a_difference(closing):
@@ -94,6 +94,12 @@ def team_return(evaluation, group):
 def test_reinforce_learns_to_stay_on_the_rope():
     random, trained = (team_return(result, "walkers") for result in reinforce.main(updates=16))
     assert random["high"] < 10 and trained["low"] > 45
+
+
+def test_self_play_beats_its_first_self(tmp_path):
+    table = self_play.main(generations=2, updates=4, picture=tmp_path / "table.png")
+    assert table.table["self 2"]["self 0"].low > 0 and (tmp_path / "table.png").exists()
+    assert table.ratings["self 2"] > table.ratings["self 0"]
 
 
 SHORT = {

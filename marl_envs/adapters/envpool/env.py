@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from marl_envs import limits
 from marl_envs.adapters.base import SimulatorEnv
 from marl_envs.adapters.envpool.engines import OnePlayerEngine, PlayersEngine
 from marl_envs.core.errors import InputError, suggest
@@ -36,6 +37,7 @@ def make_envpool(
     info_keys: Any = (),
     **options: Any,
 ) -> Env:
+    limits.SIMULATORS.check(num_envs)
     envpool = require("envpool", "envpool")
     if name not in envpool.list_all_envs():
         hint = suggest(name, envpool.list_all_envs(), cutoff=0)

@@ -8,6 +8,7 @@ from functools import partial
 from numbers import Real
 from typing import Any, Literal
 
+from marl_envs import limits
 from marl_envs.batching.envs import RemoteEnv
 from marl_envs.batching.ray.cluster import Needs
 from marl_envs.batching.ray.pool import ActorPool
@@ -23,6 +24,8 @@ class RayEnv(RemoteEnv):
         num_cpus, num_gpus: what Ray reserves for each actor. They may be fractions.
         resources: the same for the cluster's custom resources, by name.
     """
+
+    _limit = limits.ACTORS
 
     def __init__(
         self,

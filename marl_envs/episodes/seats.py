@@ -1,0 +1,185 @@
+"""`Seats`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torchrl.envs import EnvBase
+
+from marl_envs.core import rules
+from marl_envs.core.errors import InputError, suggest
+from marl_envs.core.keys import ACTING, ALIVE, DONE, FAULTED, NEXT, nested_key, whole_number
+from marl_envs.core.masks import align
+from marl_envs.core.seeding import digest
+from marl_envs.env import internals
+from marl_envs.env.base import Env
+from marl_envs.episodes.dispatch import Dispatcher, Player
+from marl_envs.episodes.lineups import Lineups
+from marl_envs.episodes.padding import MASK
+from marl_envs.episodes.play import IDLE, IS_INIT, ByEpisode, Numbers, Policy, as_ours
+from marl_envs.episodes.roster import POLICY, Roster
+
+
+class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode):
+    """A policy that gives each agent or group one of several policies, anew in each episode.
+
+    Each policy runs on the rows in which it has a seat, as one flat batch, and has a recurrent
+    state of its own. `(group, "policy")`, `(*B, n, 1)`, has each agent's index in `names`.
+
+        seats = Seats(env, {"new": actor, "old": past, "random": None},
+                      {"red": "new", "blue": {"old": 0.8, "random": 0.2}})
+
+    Args:
+        env: in a collector or a rollout it needs `InitTracker()`, which shows the episodes' starts.
+        policies: by name. Each is a policy, a dict of those by group, or None to act at random.
+        lineups: a dict that gives each group or agent a name, a list of names to draw from, or a
+            dict of names and weights; or a list of such dicts, of which each episode draws one.
+            By default each group draws from all policies; with a single group, each agent does.
+        seed: for the draws.
+        record: the policies whose other outputs, such as log-probabilities, go into the data. By
+            default all.
+    """
+
+    def __init__(
+        self,
+        env: EnvBase,
+        policies: Mapping[str, Any],
+        lineups: Any = None,
+        seed: int = 0,
+        *,
+        record: Iterable[str] | None = None,
+    ) -> None:
+        super().__init__()
+        ours = as_ours(env)
+        if not isinstance(policies, Mapping) or not policies:
+            raise InputError("policies must be a dict of at least one name and its policy.")
+        self._seed = whole_number("seed", seed, 0)
+        self._record = (
+            None if record is None else [record] if isinstance(record, str) else [*record]
+        )
+        self._roster = Roster(ours._boundary.layout)
+        self._players: list[Player] = []
+        self.policies = nn.ModuleList()
+        for name, policy in policies.items():
+            self._add(name, None if policy == env.rand_action else policy)
+        for name in self._record or ():
+            self._index(name)
+        self.set_lineups(lineups)
+        # The env is kept only if it is needed, since a collector may copy its policy.
+        at_random = ours.rand_action if any(x.is_random for x in self._players) else None
+        self._dispatcher = Dispatcher(ours._boundary.layout, self._players, at_random)
+        self._rows = ours.batch_size.numel()
+        self._upcoming = np.arange(self._rows)  # each row's next episode
+        self._plays = 0
+
+    @property
+    def names(self) -> list[str]:
+        """The policies' names, in the order in which "policy" counts them."""
+        return [player.name for player in self._players]
+
+    def add(self, name: str, policy: Any) -> None:
+        """One more policy, such as a copy of the learner. It plays once a lineup names it."""
+        if policy is None:
+            raise InputError("Give the policy that acts at random when you make the Seats.")
+        self._add(name, policy)
+        self.set_lineups(self._given)
+
+    def set_lineups(self, lineups: Any) -> None:
+        """Other lineups, from each row's next episode on."""
+        self._lineups = Lineups(self._roster, self.names, lineups)
+        self._given = deepcopy(lineups)
+
+    def steps_of(self, name: str, data: TensorDictBase, group: Any = None) -> Tensor:
+        """Where in `data` that policy's action had an effect: a mask shaped as `(group, "policy")`.
+
+        It is false for the dead, out of turn, in padding and in faulted steps. `group` may be left
+        out if there is only one.
+        """
+        groups = self._roster.groups
+        text = "/".join(group) if isinstance(group, tuple) else group
+        if text not in groups and (group is not None or len(groups) > 1):
+            raise InputError(f"steps_of needs a group's name. {suggest(text, groups)}")
+        path = groups.get(text, next(iter(groups.values())))
+        mask: Tensor = data[nested_key((*path, POLICY))] == self._index(name)
+        for key in (*path, ALIVE), (*path, ACTING), (MASK,), ("collector", MASK):
+            if (flag := data.get(nested_key(key), None)) is not None:
+                mask = mask & align(flag, mask.shape)
+        for key in (*path, DONE), (NEXT, FAULTED):
+            if (flag := data.get(nested_key(key), None)) is not None:
+                mask = rules.and_not(mask, align(flag, mask.shape))
+        return mask
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        size = self._dispatcher.layout.batch_size
+        if tensordict.batch_size != size:
+            raise InputError(
+                f"Seats follows the rows of an env of batch size {tuple(size)}; got "
+                f"{tuple(tensordict.batch_size)}. To train or to test a policy, call it directly."
+            )
+        first = tensordict.get(IS_INIT, None)
+        if first is None:
+            raise InputError(
+                'Seats needs "is_init" to see where episodes start. Use '
+                "TransformedEnv(env, transforms.InitTracker())."
+            )
+        starting = first.numpy(force=True).reshape(-1) | ~self._dispatcher.seated
+        if len(rows := np.flatnonzero(starting)):
+            self._dispatcher.seat(rows, self._lineups.draw(self._seed, self._upcoming[rows]))
+            self._upcoming[rows] += self._rows
+        return self._dispatcher(tensordict)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        """The episodes under way, for `state_dict`, so that a collector can resume them."""
+        upcoming = torch.tensor(self._upcoming)
+        return {"upcoming": upcoming, "plays": self._plays, **self._dispatcher.state()}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        # From Seats that has never played, or has on another env, only the weights are of use.
+        if len(state["upcoming"]) == self._rows and state["policies"].min() >= 0:
+            if len(state["memories"]) > len(self._players):
+                raise InputError(
+                    f"The saved Seats had {len(state['memories'])} policies, and this one has "
+                    f"{len(self._players)}. Add the others first, in the same order."
+                )
+            self._upcoming = state["upcoming"].numpy(force=True).copy()
+            self._dispatcher.load_state(state)
+        self._plays = state["plays"]
+
+    def _for_episodes(self, env: Env, seed: int | None) -> tuple[Policy, Callable[[Numbers], None]]:
+        """With seats and memories of its own, so that a collector's episodes go on undisturbed."""
+        dispatcher = Dispatcher(env._boundary.layout, self._players, env.rand_action)
+        if dispatcher.roster.agents != self._roster.agents:
+            raise InputError(
+                f"These Seats are for the agents {self._roster.agents}, and the env has "
+                f"{dispatcher.roster.agents}."
+            )
+        self._plays += seed is None
+        own_seed = digest(self._seed, ("play", self._plays) if seed is None else seed)
+
+        def seat(episodes: Numbers) -> None:
+            # Rows with nothing to play still need actions, where they can't be frozen.
+            rows = np.flatnonzero((episodes != IDLE) | ~dispatcher.seated)
+            dispatcher.seat(rows, self._draw(own_seed, episodes[rows].clip(0)))
+
+        return dispatcher, seat
+
+    def _draw(self, seed: int, episodes: Numbers) -> Numbers:
+        return self._lineups.draw(seed, episodes)
+
+    def _add(self, name: str, policy: Any) -> None:
+        if not isinstance(name, str) or name in self.names:
+            raise InputError(f"Each policy needs a name of its own, as a string; got {name!r}.")
+        player = Player(name, policy, self._record is None or name in self._record, self._roster)
+        self._players.append(player)
+        self.policies.extend(part for part in player.parts if isinstance(part, nn.Module))
+
+    def _index(self, name: str) -> int:
+        if name not in self.names:
+            raise InputError(f"There is no policy named {name!r}. {suggest(name, self.names)}")
+        return self.names.index(name)
