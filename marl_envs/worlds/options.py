@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from numbers import Real
 from typing import Any
 
@@ -19,6 +20,12 @@ def switch(name: str, value: Any) -> bool:
 def share(name: str, value: Any) -> float:
     if not is_number(value) or not 0 <= value <= 1:
         raise InputError(f"{name} must be a number from 0 to 1; got {value!r}.")
+    return float(value)
+
+
+def finite(name: str, value: Any) -> float:
+    if not is_number(value) or not math.isfinite(value):
+        raise InputError(f"{name} must be a finite number; got {value!r}.")
     return float(value)
 
 

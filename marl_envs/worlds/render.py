@@ -33,3 +33,9 @@ def disc(image: Image, x: float, y: float, radius: float, colour: Colour) -> Non
     cover = np.clip(radius + 0.5 - np.hypot(across + 0.5 - x, down + 0.5 - y), 0, 1)[..., None]
     patch = image[top:bottom, left:right]
     patch[...] = (patch * (1 - cover) + np.clip(colour, 0, 1) * 255 * cover).round()
+
+
+def box(image: Image, x: float, y: float, width: float, height: float, colour: Colour) -> None:
+    """Paint a rectangle whose top left corner is at `(x, y)`."""
+    top, bottom, left, right = (max(0, round(at)) for at in (y, y + height, x, x + width))
+    image[top:bottom, left:right] = np.multiply(colour, 255).round()

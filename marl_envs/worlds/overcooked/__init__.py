@@ -1,0 +1,1 @@
+"""Overcooked: cooks share a kitchen, and serve soups."""
