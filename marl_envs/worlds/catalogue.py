@@ -7,6 +7,7 @@ from typing import Any
 
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.entries import Entry
+from marl_envs.worlds.hanabi import ids as hanabi
 from marl_envs.worlds.lbf import ids as lbf
 from marl_envs.worlds.overcooked import ids as overcooked
 from marl_envs.worlds.rware import ids as rware
@@ -39,6 +40,7 @@ _WORLDS = {
 
 # Worlds with many scenarios. Each has `LISTED`, the most common name first, and `read(name)`.
 _FAMILIES = {
+    "hanabi": hanabi,
     "lbf": lbf,
     "overcooked": overcooked,
     "rware": rware,

@@ -1,0 +1,1 @@
+"""Hanabi: players see all cards but their own, and build fireworks together."""
