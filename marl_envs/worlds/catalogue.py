@@ -12,6 +12,7 @@ from marl_envs.worlds.lbf import ids as lbf
 from marl_envs.worlds.overcooked import ids as overcooked
 from marl_envs.worlds.rware import ids as rware
 from marl_envs.worlds.scenario import Scenario
+from marl_envs.worlds.smax import ids as smax
 
 _MPE = "max_cycles continuous_actions benchmark_data debug"
 _SIGHT = "num_agent_neighbors num_landmark_neighbors radius knn_mode"
@@ -44,6 +45,7 @@ _FAMILIES = {
     "lbf": lbf,
     "overcooked": overcooked,
     "rware": rware,
+    "smax": smax,
 }
 
 

@@ -1,0 +1,1 @@
+"""SMAX: two small armies fight on an open field."""
