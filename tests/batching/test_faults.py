@@ -1,8 +1,11 @@
 """Real workers that raise, die and hang; interrupts; and what is left behind."""
 
+import ctypes
+import fcntl
 import logging
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -27,6 +30,7 @@ from marl_envs import (
     split_lives,
     transforms,
 )
+from marl_envs.batching import worker
 from marl_envs.testing import CountingEnv
 
 
@@ -222,6 +226,24 @@ def test_a_killed_parent_leaves_no_orphan_even_if_a_worker_is_stuck():
     while living() and time.monotonic() < deadline:
         time.sleep(0.1)
     assert len(family) >= 3 and not living()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_stuck_orphan_ends_where_its_signal_cannot_be_chosen_as_on_macos():
+    ours, theirs = socket.socketpair()
+    if (pid := os.fork()) == 0:
+        try:
+            ours.close()
+            vars(fcntl).pop("F_SETSIG", None)
+            signal.signal(signal.SIGIO, signal.SIG_IGN)
+            worker._die_with(theirs)
+            theirs.send(b".")
+            ctypes.PyDLL(None).sleep(30)  # in C, holding the GIL
+        finally:
+            os._exit(0)
+    with ours, theirs:
+        assert ours.recv(1) == b"."
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == signal.SIGIO
 
 
 def test_fifty_cycles_leak_nothing():
