@@ -49,6 +49,9 @@ class Export(_LibraryEnv):
     def close(self) -> None:
         self._driver.close()
 
+    def __del__(self) -> None:
+        """Gymnasium 1.2's would close the env, which its owner may still be using."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle can't find a class that `subclass` made by its name."""
         return _blank, type(self).__bases__, vars(self)

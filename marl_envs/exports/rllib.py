@@ -13,6 +13,7 @@ from marl_envs.exports.match import Match, MatchExport, Report, columns
 from marl_envs.extras import require
 
 ALL = "__all__"
+_ENV_CHECK = 42, dict[str, Any]()  # the seed and options of the reset that checks each new env
 
 
 def to_rllib(env: EnvBase, *, lives: int = 16) -> Any:
@@ -33,11 +34,15 @@ class RLlibEnv(MatchExport):
     def __init__(self, match: Match) -> None:
         self._attach_match(match)
         self.agents, self._listed = list(match.roles), frozenset(match.names)
+        self._is_new = True
         super().__init__()
 
     def reset(
         self, *, seed: int | None = None, options: Mapping[str, Any] | None = None
     ) -> tuple[dict[str, Any], ...]:
+        if self._is_new and (seed, options) == _ENV_CHECK:
+            seed = None  # Or, with no seed in the config, all runners would play the same starts.
+        self._is_new = False
         reports = self._match.reset(seed, options)
         super().reset(seed=seed)
         self.agents = list(reports)

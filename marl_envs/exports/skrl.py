@@ -16,6 +16,7 @@ from marl_envs.adapters.space_specs import spaces
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ACTION, ACTION_MASK, TimeStep
 from marl_envs.core.masks import ended_rows
+from marl_envs.core.rules import and_not
 from marl_envs.core.validation import conform
 from marl_envs.env.specs import groups_of
 from marl_envs.exports.base import Export, subclass
@@ -97,7 +98,8 @@ class _SkrlEnv(Export):
                 _flat(role.observation, shown),
                 torch.where(there, reward.float(), 0),
                 terminated | ~there,
-                truncated & there,
+                # It bootstraps wherever this is set, even on a true ending.
+                and_not(truncated & there, terminated),
                 infos,
             )
         return [dict(zip(results, x, strict=True)) for x in zip(*results.values(), strict=True)]

@@ -1,5 +1,6 @@
 """`to_gymnasium`, and what the exports to single-agent trainers share."""
 
+import gc
 import warnings
 from collections import defaultdict
 
@@ -372,3 +373,12 @@ def test_arrays_are_the_callers(mode):
             assert np.array_equal(array, expected)
             array[...] = 1
     assert all(np.array_equal(*pair) for pair in kept)
+
+
+def test_dropping_the_export_leaves_the_env_open(monkeypatch):
+    # As in Gymnasium 1.2.
+    monkeypatch.setattr("gymnasium.vector.VectorEnv.__del__", lambda x: x.close(), raising=False)
+    env = Arena([3, 4])
+    to_gymnasium(env).reset()
+    gc.collect()
+    assert env.rollout(2).shape == (2, 2)

@@ -11,7 +11,7 @@ from ray.rllib.utils.pre_checks.env import check_multiagent_environments
 from ray.tune.registry import register_env
 from support.exported import LIVES, SEED, Arena, Nested, choose, legal, native, place_of, transition
 
-from marl_envs import ContractError, to_rllib
+from marl_envs import ContractError, make, to_rllib
 
 SETTINGS = {
     **LIVES,
@@ -140,3 +140,16 @@ def test_a_life_that_was_not_listed_is_refused():
     assert env.possible_agents == ["red_0", "red_0:2"]
     with pytest.raises(ContractError, match=r"'red_0:3' has begun.*lives="):
         play(env)
+
+
+def test_rllibs_env_check_does_not_give_every_runner_the_same_starts():
+    def start(seed):
+        env = to_rllib(make("gymnasium/CartPole-v1", seed=seed))
+        check_multiagent_environments(env)
+        return env, env.reset()[0]["agent_0"].tolist()
+
+    starts = [start(seed)[1] for seed in (None, None, 1, 1, 2)]
+    assert len(set(map(tuple, starts))) == 4 and starts[2] == starts[3]
+    env = start(None)[0]
+    one, two = (env.reset(seed=42, options={})[0]["agent_0"].tolist() for _ in range(2))
+    assert one == two

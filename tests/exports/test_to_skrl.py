@@ -19,6 +19,7 @@ from support.painter import Painter
 from torchrl.data import Binary
 
 from marl_envs import AgentsAsBatch, InputError, from_gymnasium, make, to_skrl
+from marl_envs.testing import CountingEnv
 
 STEPS = 16
 PER_AGENT = (
@@ -58,6 +59,13 @@ def _skrls_seed():
     skrl.config.torch.key = SEED
     yield
     skrl.config.torch.key = 0
+
+
+def test_a_true_ending_on_the_limits_step_is_not_bootstrapped():
+    env = to_skrl(AgentsAsBatch(CountingEnv([3, 4], max_steps=3)))
+    env.reset()
+    flags = [env.step(torch.zeros(2, 1))[2:4] for _ in range(3)][-1]
+    assert [x.flatten().tolist() for x in flags] == [[True, False], [False, True]]
 
 
 def train(env):
@@ -109,7 +117,9 @@ def assert_stored_as_ours(memories, steps, twin):
     absent, found = infos("absent")[..., 0], defaultdict(list)
     for step, row in np.argwhere(~absent).tolist():
         found[row].append(transition(*(x[step, row].squeeze() for x in columns)))
-    assert found == native(twin, STEPS, stored("actions"))
+    # skrl bootstraps wherever "truncated" is set, so a true ending must not have it.
+    ours = native(twin, STEPS, stored("actions")).items()
+    assert found == {row: [(*x[:5], x[5] and not x[4]) for x in own] for row, own in ours}
     assert stored("terminated")[absent].all() and not stored("truncated")[absent].any()
     assert not stored("rewards")[absent].any()
     lengths = twin.lengths.flatten().repeat_interleave(3).numpy()
