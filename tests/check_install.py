@@ -1,12 +1,17 @@
 """`make check-install`: installs the package as users do, and runs it outside the checkout.
 
-    python tests/check_install.py [wheel] [git] [EXTRA ...]
+    python tests/check_install.py [wheel] [git] [lowest] [newest] [EXTRA ...]
 
 It needs the package index and some minutes, so it is no part of `make test`. Torch and the other
 base dependencies are installed once. Each check gets a new environment that sees only those.
+
+`lowest` has the lowest version that pyproject.toml allows of each package, and `newest` the newest
+Python, so each needs a torch of its own. A Python given with `--lowest` or `--newest` keeps the
+torch that it has.
 """
 
 import argparse
+import functools
 import hashlib
 import json
 import os
@@ -22,6 +27,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+NEWEST_PYTHON = "3.14"
 MAIN_JOB = "run vmas/navigation --envs 16 --workers 2 --frames 800 --max-steps 10 --seed 0 --json"
 
 # A small job for each extra, after `import marl_envs` and its `make`.
@@ -51,6 +57,28 @@ JOBS = {
     "assert os.path.getsize('a.gif') and os.path.getsize('a.png')",
 }
 
+# The extras that `lowest` and `newest` try, with what differs between their versions.
+LOWEST = {
+    "atari": "from ale_py.vector_env import AtariVectorEnv\n"
+    "env = marl_envs.from_gymnasium(AtariVectorEnv('pong', 2)); env.reset(); env.reset_rows(0)",
+    "gymnasium": "import gc; env = make('gymnasium/CartPole-v1', 2)\n"
+    "marl_envs.to_gymnasium(env); gc.collect(); env.reset()",
+    "numba": "",
+    "pettingzoo": _PLAY.format("make('pettingzoo/classic.tictactoe_v3', 2, seed=0)"),
+    "viz": "",
+}
+NEWEST = {
+    **LOWEST,
+    "envpool": "env = make('envpool/BipedalWalker-v3', 2)\n"
+    "assert env.observation_spec.is_in(env.reset())\n"
+    + _PLAY.format("make('envpool/Go9x9-v1', 2)"),
+}
+
+_VERSIONS = """
+import importlib.metadata, platform
+print("Python", platform.python_version(), *(f"{x} {importlib.metadata.version(x)}" for x in NAMES))
+"""
+
 # Root may write to any folder, but not to a read-only mount.
 _MOUNTED = 'mount --bind "$0" "$0" && mount -o remount,bind,ro "$0" && exec "$@"'
 
@@ -74,6 +102,27 @@ def copy_source(target):
     return target
 
 
+def lowest_versions(extras):
+    """The base's requirements and those of `extras`, each held to its lowest version."""
+    own = PROJECT["optional-dependencies"]
+    needs = [*PROJECT["dependencies"], *(need for name in extras for need in own[name])]
+    floors = (re.match(r"([\w-]+)>=([\d.]+)", need) for need in needs)
+    return [f"{floor[1]}=={floor[2]}" for floor in floors if floor]
+
+
+def newest_python(scratch):
+    """The one on the path, or else conda-forge's."""
+    python = shutil.which(f"python{NEWEST_PYTHON}")
+    if python and not subprocess.run([python, "-c", ""], capture_output=True).returncode:
+        return python
+    expect(shutil.which("micromamba"), f"Found no python{NEWEST_PYTHON}. Name one with --newest.")
+    place = scratch / "python"
+    create = "micromamba", "create", "--yes", "--prefix", place, "-c", "conda-forge"
+    done = subprocess.run([*create, f"python={NEWEST_PYTHON}"], capture_output=True, text=True)
+    expect(not done.returncode, f"micromamba failed:\n{done.stdout}{done.stderr}")
+    return place / "bin" / "python"
+
+
 def contents(folder):
     files = (x for x in folder.rglob("*") if x.is_file())
     return {x: (x.stat().st_mtime_ns, hashlib.sha256(x.read_bytes()).digest()) for x in files}
@@ -82,10 +131,10 @@ def contents(folder):
 class Environment:
     """A new virtual environment, with a home and a working folder of its own."""
 
-    def __init__(self, folder, base=None):
+    def __init__(self, folder, base=None, python=None):
         self.folder, self.home = folder, folder / "home"
-        pip = ["--without-pip"] if base else []
-        subprocess.run([sys.executable, "-m", "venv", *pip, folder], check=True)
+        options = ["--without-pip"] if base else ["--system-site-packages"] if python else []
+        subprocess.run([python or sys.executable, "-m", "venv", *options, folder], check=True)
         self.home.mkdir()
         self.python, self.command = folder / "bin" / "python", folder / "bin" / "marl-envs"
         self.packages = next(folder.glob("lib/python*/site-packages"))
@@ -107,10 +156,11 @@ class Environment:
         expect(done.returncode == status, f"{shlex.join(done.args)[:300]} failed:\n{output}")
         return done
 
-    def install(self, requirement, *options):
-        """With only torch pinned, so that the package's own ranges are what is tested."""
+    def install(self, requirement, *options, versions=None):
+        """By default with only torch pinned, so that the package's own ranges are tested."""
         pins, log = self.folder / "pins.txt", self.folder / "pip.log"
-        pins.write_text(re.search(r"(?m)^torch==.*", (ROOT / "constraints.txt").read_text())[0])
+        torch = re.findall(r"(?m)^torch==.*", (ROOT / "constraints.txt").read_text())
+        pins.write_text("\n".join(torch if versions is None else versions))
         pip = self.python, "-m", "pip", "install", "--quiet", "--constraint", pins, "--log", log
         self.run(*pip, *options, requirement)
         asked = set(re.findall(r"search for versions of ([\w-]+)", log.read_text()))
@@ -134,16 +184,36 @@ class Environment:
 
 
 class Checks:
-    def __init__(self, scratch):
-        self.scratch, self.base = scratch, Environment(scratch / "base")
-        source = copy_source(scratch / "source")
-        self.base.run(self.base.python, "-m", "pip", "wheel", "--no-deps", "-w", scratch, source)
+    def __init__(self, scratch, pythons):
+        self.scratch, self.pythons, self.builder = scratch, pythons, Environment(scratch / "base")
+        source, pip = copy_source(scratch / "source"), (self.builder.python, "-m", "pip")
+        self.builder.run(*pip, "wheel", "--no-deps", "-w", scratch, source)
         shutil.rmtree(source)
         self.wheel = next(scratch.glob("marl_envs-*.whl"))
-        self.base.install(self.wheel)
-        self.base.run(self.base.python, "-m", "pip", "uninstall", "--yes", "marl-envs")
+
+    @functools.cached_property
+    def base(self):
+        self.builder.install(self.wheel)
+        self.builder.run(self.builder.python, "-m", "pip", "uninstall", "--yes", "marl-envs")
+        return self.builder
+
+    def other_versions(self, name):
+        python, extras = self.pythons[name], LOWEST if name == "lowest" else NEWEST
+        if name == "newest":
+            python = python or newest_python(self.scratch)
+        env = Environment(self.scratch / name, python=python)
+        versions = lowest_versions(extras) if name == "lowest" else []
+        env.install(f"{self.wheel}[{','.join(extras)}]", "--no-compile", versions=versions)
+        names = [x.partition("==")[0] for x in lowest_versions(extras)]
+        print(env.job(f"NAMES = {names}\n{_VERSIONS}").stdout, end="")
+        summary = json.loads(env.run(env.command, *MAIN_JOB.split()).stdout)
+        expect((summary["frames"], summary["episodes"]) == (800, 80), f"The summary is {summary}.")
+        env.job("\n".join(f"{JOBS[extra]}\n{more}" for extra, more in extras.items()))
+        shutil.rmtree(env.folder)
 
     def check(self, name):
+        if name in self.pythons:
+            return self.other_versions(name)
         env = Environment(self.scratch / name, self.base)
         try:
             if name == "wheel":
@@ -207,15 +277,18 @@ class Checks:
 
 
 def main():
-    known = ["wheel", "git", *PROJECT["optional-dependencies"]]
+    known = ["wheel", "git", "lowest", "newest", *PROJECT["optional-dependencies"]]
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("checks", nargs="*", help=f"some of {', '.join(known)}; by default all")
-    names = parser.parse_args().checks or known
+    for name in "lowest", "newest":
+        parser.add_argument(f"--{name}", metavar="PYTHON", help=f"the Python for the check {name}")
+    given = parser.parse_args()
+    names, pythons = given.checks or known, {"lowest": given.lowest, "newest": given.newest}
     if unknown := set(names) - set(known):
         parser.error(f"no such check: {', '.join(sorted(unknown))}")
     failed = []
     with tempfile.TemporaryDirectory(prefix="marl-envs-install.") as scratch:
-        checks = Checks(Path(scratch).resolve())
+        checks = Checks(Path(scratch).resolve(), pythons)
         for name in names:
             start = time.monotonic()
             try:
