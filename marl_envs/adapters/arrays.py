@@ -44,7 +44,7 @@ class ArrayEngine(SimulatorEngine):
     def reset_rows(self, rows: Array) -> Arrays:
         """All observations. `rows` is `every_row` itself in a reset with no mask.
 
-        Flags that are left out become false for `rows`.
+        With no groups, the flags may be left out: they then become false for `rows`.
         """
 
     @abstractmethod

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterable
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from marl_envs.adapters.reseeding import next_seed
 from marl_envs.core.engine import Engine
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ROOT, Key
@@ -18,7 +22,7 @@ from marl_envs.core.state import Rows, State
 from marl_envs.env.base import Env
 from marl_envs.env.render import Image, row_to_render
 
-_SEEDS = {"seed": "_seed", "waiting seeds": "seeds"}
+_SEEDS = {"seed": "_seed", "waiting seeds": "seeds", "reset options": "options"}
 # Where Gymnasium and PettingZoo keep the arguments of an env, and the way that it draws.
 _NO_STATE = frozenset(
     "render_mode spec _cached_spec _saved_kwargs _ezpickle_args _ezpickle_kwargs".split()  # noqa: SIM905
@@ -29,9 +33,13 @@ class SimulatorEngine(Engine):
     simulator: Any
     # The names in a snapshot, with their attributes. Empty if the simulator can't be saved.
     STATE: ClassVar[dict[str, str]] = {}
+    takes_options: ClassVar[bool] = False  # Its reset has Gymnasium's `options`.
+    seed_each_episode: bool | None = None  # None: if a trial shows that the simulator needs it
 
     def __init__(self, layout: Layout, seed: int | None) -> None:
-        self.layout, self.current = layout, {}
+        self.layout, self.current = replace(layout, any_options=self.takes_options), {}
+        self.options: dict[int, dict[str, Any]] = {}  # by row
+        self._reseeds: dict[Any, bool] = {}  # by kind of env
         self.count = layout.batch_size.numel()
         self._seed = None if seed is None else checked_seed(seed)
         # Simulators are seeded by a reset, so each row's seed waits here for its next one.
@@ -49,6 +57,48 @@ class SimulatorEngine(Engine):
         if not self.layout.rows_interact:
             chosen = enumerate(streams.flatten().tolist())
             self.seeds.update({row: _row_seed(seed, x) for row, x in chosen if x >= 0})
+
+    def set_options(self, values: dict[str, Any], rows: Tensor) -> None:
+        for row in rows.flatten().nonzero().flatten().tolist():
+            own = {name: value.flat[row] for name, value in values.items()}
+            joined = {**self.options.get(row, {}), **own}
+            self.options[row] = {name: x for name, x in joined.items() if x is not None}
+
+    def next_options(self) -> dict[str, Any]:
+        names, shape = {x for own in self.options.values() for x in own}, self.layout.tree.row_shape
+        values = {name: np.full(shape, None) for name in names}
+        for row, own in self.options.items():
+            for name, value in own.items():
+                values[name].reshape(-1)[row] = value
+        return values
+
+    def options_for(self, row: int) -> dict[str, Any]:
+        """The `options` argument of a row's reset, if it has one. The simulator may change it."""
+        return {"options": deepcopy(self.options[row])} if self.options.get(row) else {}
+
+    def take_seed(self, row: int) -> int | None:
+        """The seed for the reset that a row is about to have."""
+        seed = self.seeds.pop(row, None)
+        if seed is not None and self._needs_seeds(row):
+            self.seeds[row] = next_seed(seed)
+        return seed
+
+    def take_arguments(self, row: int) -> dict[str, Any]:
+        return {"seed": self.take_seed(row), **self.options_for(row)}
+
+    def kind_of_env(self, row: int) -> Any:
+        """Rows of one kind share a trial."""
+
+    def reseeds_itself(self, row: int) -> bool:
+        """Whether a reset with no seed draws one from the system. It may reset that row."""
+        return False
+
+    def _needs_seeds(self, row: int) -> bool:
+        if self.seed_each_episode is not None:
+            return self.seed_each_episode
+        if (kind := self.kind_of_env(row)) not in self._reseeds:
+            self._reseeds[kind] = self.reseeds_itself(row)
+        return self._reseeds[kind]
 
     def settings(self) -> dict[str, Any]:
         """What the simulator was made with, as far as it says."""
@@ -95,6 +145,17 @@ class SimulatorEnv(Env):
         engine = self._boundary.engine
         assert isinstance(engine, SimulatorEngine)
         return engine
+
+
+def seeding_episodes(engine: SimulatorEngine, seed_each_episode: Any) -> SimulatorEngine:
+    engine.seed_each_episode = three_way("seed_each_episode", seed_each_episode)
+    return engine
+
+
+def three_way(name: str, value: Any) -> bool | None:
+    if value is not None and value not in (True, False):
+        raise InputError(f"{name} must be True, False or None; got {value!r}.")
+    return None if value is None else bool(value)
 
 
 def arguments_of(env: Any) -> dict[str, Any]:

@@ -22,6 +22,8 @@ def ids() -> list[str]:
 
 def entry(id: str) -> Entry | None:
     family, _, name = id.partition("/")
+    if family == "vmas":
+        vmas.require_vmas()
     if family == "vmas" and name in vmas.scenario_files():
         factory = "marl_envs.adapters.vmas.env:make_vmas"
         return Entry(factory, (name,), partial(vmas.check_options, name))

@@ -60,7 +60,8 @@ def in_this_process(make_engine: EngineMaker, factories: Sequence[Callable[[], A
 
 
 def is_factory(source: Any) -> bool:
-    return callable(source) or isinstance(source, list | tuple)
+    is_env = hasattr(source, "step") and not isinstance(source, type)  # It may be callable too.
+    return (callable(source) and not is_env) or isinstance(source, list | tuple)
 
 
 def require_no_counts(name: str, num_envs: int | None, num_workers: int) -> None:

@@ -52,8 +52,12 @@ def group_layout(
     shared: Specs,
     turn_based: bool = False,
     births_in_step: bool = False,
+    objectives: Mapping[str, int] | None = None,
 ) -> Layout:
-    """`observed` and `actions` are by agent, `shared` is at the root; all are for one row."""
+    """`observed` and `actions` are by agent, `shared` is at the root; all are for one row.
+
+    `objectives` has the length of each agent's reward, which is 1 by default.
+    """
     reader = SpecReader(size)
     reader.nodes.update({key[:end]: size for key in shared for end in range(len(key))})
 
@@ -72,7 +76,14 @@ def group_layout(
         for name in (ALIVE, ACTING) if turn_based else (ALIVE,):
             observations[group, name] = flag_spec(shape, device)
         inputs.update(read(actions, group))
-        rewards[group, REWARD] = Unbounded(shape, dtype=torch.float32, device=device)
+        lengths = {name: objectives[name] if objectives else 1 for name in names}
+        if len(set(lengths.values())) > 1:
+            raise InputError(
+                f"In the group {group!r}, the rewards have the lengths {lengths}. Pass a group_map "
+                "that puts unlike agents in different groups."
+            )
+        paid = torch.Size((*size, len(names), lengths[names[0]]))
+        rewards[group, REWARD] = Unbounded(paid, dtype=torch.float32, device=device)
         flags.update(flag_specs((group,), shape, device))
     return Layout(
         batch_size=size,

@@ -23,7 +23,7 @@ _OPENGL_FIX = (
 
 def own_frame(env: Any, row: int | None = None) -> Image:
     """What a Gymnasium or PettingZoo env draws. `row` picks one of a vector env's frames."""
-    base = env.unwrapped
+    base = getattr(env, "unwrapped", env)
     name, mode = type(base).__name__, getattr(base, "render_mode", None)
     offered = (getattr(env, "metadata", None) or {}).get("render_modes", ())
     if mode is None and RGB not in offered:

@@ -12,6 +12,7 @@ from torchrl.data import Unbounded
 from marl_envs.adapters.arrays import ArrayEngine, Arrays
 from marl_envs.adapters.base import flat_layout
 from marl_envs.adapters.infos import info_entries
+from marl_envs.adapters.rewards import fitted_reward
 from marl_envs.adapters.spaces import Actions, Array, fitted, leaves_of
 from marl_envs.core import rules
 from marl_envs.core.errors import InputError
@@ -19,6 +20,10 @@ from marl_envs.core.keys import ACTION, DONE, OBSERVATION, REWARD, TERMINATED, T
 from marl_envs.env.base import default_device
 
 _FLOAT, _BOOL = np.dtype(np.float32), np.dtype(np.bool_)
+_FOR_AGENTS = (
+    " For one for each agent, give the env Tuple spaces, and use from_gymnasium(function, "
+    "tuple_as_agents=True)."
+)
 
 
 class SingleAgentEngine(ArrayEngine):
@@ -31,7 +36,9 @@ class SingleAgentEngine(ArrayEngine):
         seed: int | None,
         info_keys: Any,
         device: Any = None,
+        objectives: int = 1,
     ) -> None:
+        self._objectives = objectives
         self.leaves = leaves_of(spaces[0], (OBSERVATION,))
         self.actions = Actions(spaces[1], (ACTION,))
         self.infos = info_entries(info_keys)
@@ -42,7 +49,7 @@ class SingleAgentEngine(ArrayEngine):
             torch.Size(size),
             default_device(device),
             observed,
-            {(REWARD,): Unbounded((1,), dtype=torch.float32)},
+            {(REWARD,): Unbounded((objectives,), dtype=torch.float32)},
             {leaf.key: leaf.spec for leaf in self.actions.leaves},
         )
         super().__init__(layout, seed)
@@ -73,9 +80,17 @@ class SingleAgentEngine(ArrayEngine):
             (DONE,): done,
             (TERMINATED,): terminated,
             (TRUNCATED,): truncated,
-            (REWARD,): _column(rewards, REWARD, len(rows), _FLOAT),
+            (REWARD,): self._rewards(rewards, len(rows)),
         }
         return self.placed(rows, new)
+
+    def _rewards(self, rewards: Any, count: int) -> Array:
+        shape = (self._objectives,)
+        if self._objectives == 1 and (column := _plain_column(rewards, count, _FLOAT)) is not None:
+            return column
+        if isinstance(rewards, list):
+            return np.stack([fitted_reward(x, (REWARD,), shape, _FOR_AGENTS) for x in rewards])
+        return fitted_reward(rewards, (REWARD,), (count, *shape), _FOR_AGENTS)
 
 
 def common_spaces(spaces: Iterable[Any]) -> Any:
@@ -91,11 +106,20 @@ def common_spaces(spaces: Iterable[Any]) -> Any:
 
 
 def _column(values: Any, name: str, count: int, dtype: np.dtype[Any]) -> Array:
+    if (column := _plain_column(values, count, dtype)) is not None:
+        return column
+    advice = f"Return one bool.{_FOR_AGENTS}"
+    if isinstance(values, list):
+        return np.stack([fitted(value, (name,), (1,), dtype, advice) for value in values])
+    return fitted(values, (name,), (count, 1), dtype, advice)
+
+
+def _plain_column(values: Any, count: int, dtype: np.dtype[Any]) -> Array | None:
     if isinstance(values, list):
         try:
             values = np.array(values)
-        except ValueError:  # Some are numbers, and some arrays of one number.
-            values = np.array([fitted(value, (name,), (), dtype) for value in values])
+        except ValueError:  # Some are numbers, and some arrays.
+            return None
     if type(values) is np.ndarray and values.shape == (count,) and values.dtype.kind in "biuf":
         return values.astype(dtype)[:, None]
-    return fitted(values, (name,), (count, 1), dtype)
+    return None

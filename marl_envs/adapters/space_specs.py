@@ -20,6 +20,7 @@ from torchrl.data import (
     Unbounded,
 )
 
+from marl_envs.adapters.half_bounded import HalfBounded, is_open
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import Key, show
 from marl_envs.extras import require
@@ -50,7 +51,7 @@ def spec_of(space: Any, key: Key, action: bool) -> TensorSpec:
     if isinstance(space, kinds.MultiBinary):
         return Binary(shape=torch.Size(space.shape), dtype=torch.int8)
     if isinstance(space, kinds.Box) and space.dtype.name not in ("uint64", "float128"):
-        return _box_spec(space, action)
+        return box_spec(space.low, space.high, action)
     name = type(space).__name__ if hasattr(space, "sample") else repr(space)
     detail = f" of {space.dtype}" if isinstance(space, kinds.Box) else ""
     empty = "empty " * isinstance(space, kinds.Dict | kinds.Tuple)
@@ -60,16 +61,16 @@ def spec_of(space: Any, key: Key, action: bool) -> TensorSpec:
     )
 
 
-def _box_spec(space: Any, action: bool) -> TensorSpec:
-    dtype = WIDER.get(space.dtype.name, space.dtype.name)
-    low, high = (torch.tensor(bound.astype(dtype)) for bound in (space.low, space.high))
+def box_spec(lows: NDArray[Any], highs: NDArray[Any], action: bool) -> TensorSpec:
+    dtype = WIDER.get(lows.dtype.name, lows.dtype.name)
+    low, high = (torch.tensor(bound.astype(dtype)) for bound in (lows, highs))
     if low.dtype == torch.bool:
         return Categorical(2, low.shape, dtype=torch.bool)
-    finite = torch.stack([low, high]).isfinite()
-    # A random action can't be drawn between infinite bounds.
-    if not (finite.all() if action else finite.any()):
+    bounds = torch.stack([low, high])
+    if not bounds.isfinite().any():
         return Unbounded(low.shape, dtype=low.dtype)
-    return Bounded(low, high, low.shape, dtype=low.dtype)
+    half = action and low.is_floating_point() and is_open(bounds).any()
+    return (HalfBounded if half else Bounded)(low, high, low.shape, dtype=low.dtype)
 
 
 def space_of(spec: TensorSpec, key: Key, lead: int, action: bool) -> Any:

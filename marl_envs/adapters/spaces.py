@@ -51,17 +51,25 @@ class Leaf:
         return fitted(value, self.key, shape, self.dtype)
 
 
-def fitted(value: Any, key: Key, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+def fitted(
+    value: Any,
+    key: Key,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    advice: str = "Declare a space that describes it.",
+) -> Array:
     """`value` in this form. NumPy's own assignment would broadcast and round without a word."""
-    array = np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
+    try:
+        array = np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)
+    except ValueError:  # Its parts differ in length.
+        array = np.empty(len(value), object)
     if array.dtype.kind in "biuf" and shape in (array.shape, (*array.shape, 1), array.shape[:-1]):
         cast = array.astype(dtype)
         if cast.size == np.prod(shape) and (dtype.kind == "f" or np.array_equal(cast, array)):
             return cast.reshape(shape)
     raise ContractError(
         f"The simulator's {show(key)} must have shape {shape} and fit {dtype}; got "
-        f"{type(value).__name__} of shape {array.shape} and {array.dtype}. Declare a space that "
-        "describes it."
+        f"{type(value).__name__} of shape {array.shape} and {array.dtype}. {advice}"
     )
 
 
@@ -89,6 +97,11 @@ class Actions:
         if not self._nested:
             return columns[0]
         return [self._assemble(iter(values)) for values in zip(*columns, strict=True)]
+
+    def idle(self) -> Any:
+        """The simulator's action for one row that is nearest to all zeros."""
+        zeros = [leaf.spec.project(leaf.spec.zero()).numpy()[None] for leaf in self.leaves]
+        return self.by_row(zeros)[0]
 
     def as_tensors(self, tensors: Sequence[Tensor]) -> Any:
         """As `batched`, for a simulator in torch, which takes a Discrete as a column."""

@@ -6,8 +6,10 @@ from contextlib import suppress
 from typing import Any, ClassVar
 
 from marl_envs.adapters.arrays import Arrays
-from marl_envs.adapters.base import SimulatorEnv, arguments_by_row
+from marl_envs.adapters.base import SimulatorEnv, arguments_by_row, seeding_episodes
+from marl_envs.adapters.gymnasium.single import single_env_reseeds
 from marl_envs.adapters.render import guarded_frame, own_frame, require_rgb_mode
+from marl_envs.adapters.reseeding import reseeds_itself
 from marl_envs.adapters.single_agent import SingleAgentEngine, common_spaces
 from marl_envs.adapters.spaces import Array
 from marl_envs.core.errors import InputError
@@ -16,13 +18,16 @@ from marl_envs.env.render import Image
 from marl_envs.extras import require
 
 
-def from_tianshou(env: Any, *, seed: int | None = None, info_keys: Any = ()) -> Env:
+def from_tianshou(
+    env: Any, *, seed: int | None = None, info_keys: Any = (), seed_each_episode: bool | None = None
+) -> Env:
     """A Tianshou vector env, with batch size `(len(env),)`.
 
     Args:
         env: the vector env. Step and reset it only through the env returned.
         seed: seeds every row. By default the envs keep their own random state.
         info_keys: as for `from_gymnasium`.
+        seed_each_episode: as for `from_gymnasium`.
     """
     if not isinstance(env, require("tianshou.env", "tianshou").BaseVectorEnv):
         raise InputError(
@@ -36,11 +41,12 @@ def from_tianshou(env: Any, *, seed: int | None = None, info_keys: Any = ()) -> 
     with suppress(AttributeError):
         if any(env.get_env_attr("agent_idx")):
             raise InputError("This vector env holds PettingZoo games. Use from_pettingzoo.")
-    return SimulatorEnv(_TianshouEngine(env, seed, info_keys))
+    return SimulatorEnv(seeding_episodes(_TianshouEngine(env, seed, info_keys), seed_each_episode))
 
 
 class _TianshouEngine(SingleAgentEngine):
     STATE: ClassVar = {"simulator": "simulator"}
+    takes_options = True
 
     def __init__(self, env: Any, seed: int | None, info_keys: Any) -> None:
         super().__init__((len(env),), common_spaces(_spaces(env)), seed, info_keys)
@@ -49,13 +55,25 @@ class _TianshouEngine(SingleAgentEngine):
     def settings(self) -> dict[str, Any]:
         return arguments_by_row(getattr(x, "env", None) for x in _base(self.simulator).workers)
 
+    def reseeds_itself(self, row: int) -> bool:
+        base, options = _base(self.simulator), self.options_for(row)
+        if hasattr(single := getattr(base.workers[row], "env", None), "unwrapped"):
+            return single_env_reseeds(single, options)
+
+        def reset(seed: int | None) -> Any:
+            return base.reset([row], **({} if seed is None else {"seed": seed}), **options)[0]
+
+        return reseeds_itself(base, reset)
+
     def reset_rows(self, rows: Array) -> Arrays:
         arrays = self.observations()
-        # One call gives all of its rows the same seed.
-        calls = [([x], {"seed": self.seeds.pop(x)}) for x in rows.tolist() if x in self.seeds]
-        others = sorted(set(rows.tolist()) - {ids[0] for ids, _ in calls})
-        for ids, options in [*calls, (others, {})] if others else calls:
-            for result in zip(ids, *self.simulator.reset(ids, **options), strict=True):
+        # One call gives all of its rows the same seed and options.
+        own = {row: self.take_arguments(row) for row in rows.tolist()}
+        own = {row: {k: x for k, x in given.items() if x is not None} for row, given in own.items()}
+        calls = [([row], arguments) for row, arguments in own.items() if arguments]
+        others = [row for row, arguments in own.items() if not arguments]
+        for ids, arguments in [*calls, (others, {})] if others else calls:
+            for result in zip(ids, *self.simulator.reset(ids, **arguments), strict=True):
                 self.write_row(arrays, *result)
         return arrays
 

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -154,8 +155,11 @@ class BatchEngine(Engine):
         self.call("set_options", calls)
         self.recovery.note_options(values, rows)
 
-    def next_options(self) -> dict[str, Tensor]:
+    def next_options(self) -> dict[str, Any]:
         own, device = self.call_all("next_options"), self.layout.device
+        if self.layout.any_options:
+            unset, names = np.full(self.layout.tree.row_shape[1:], None), set().union(*own)
+            return {name: np.stack([x.get(name, unset) for x in own]) for name in names}
         return {
             name: torch.stack([x[name] for x in own]).to(device) for name in self.layout.options
         }
@@ -177,7 +181,8 @@ class BatchEngine(Engine):
         calls: Calls = {i: ([span.share(i, self._count) for span in spans],) for i in shards}
         time_step = self.transport.refresh("load", calls)
         self.current = {**time_step, **self._healthy} if spans[-1].was_reset else {}
-        if self.transport.survives and self.layout.options:
+        if self.transport.survives and (self.layout.options or self.layout.any_options):
+            self.recovery.forget_options()
             self.recovery.note_options(self.next_options(), ~self.layout.step_mask_spec.zero())
 
     def call(self, method: str, calls: Calls) -> list[Any]:

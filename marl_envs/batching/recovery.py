@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,12 +25,20 @@ class Recovery:
         self.restarts = [0] * len(transport.layouts)
         self.seedings: list[Seeding] = []
         self.orders: list[Any] = [None] * len(transport.layouts)  # to call on each rebuilt env
-        self._options: dict[str, tuple[Tensor, Tensor]] = {}  # values, and the rows that have one
+        self._options: dict[str, tuple[Any, Tensor]] = {}  # values, and the rows that have one
 
-    def note_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
+    def note_options(self, values: dict[str, Any], rows: Tensor) -> None:
         for name, value in values.items():
             old, given = self._options.get(name, (value, rows))
-            self._options[name] = torch.where(align(rows, value.shape), value, old), given | rows
+            joined: Any
+            if isinstance(value, np.ndarray):  # of objects, for an outside simulator
+                joined = np.where(rows.cpu().numpy(), value, old)
+            else:
+                joined = torch.where(align(rows, value.shape), value, old)
+            self._options[name] = joined, given | rows
+
+    def forget_options(self) -> None:
+        self._options.clear()
 
     def recover(self) -> set[int]:
         """The shards whose episodes were lost. With no restarts, those that raised are reset."""

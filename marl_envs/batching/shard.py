@@ -52,7 +52,8 @@ class Shard:
         self.engine.seed_episodes(seed, streams.to(self.engine.layout.device))
 
     def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
-        self.engine.set_options(self._here(values), rows.to(self.engine.layout.device))
+        values = values if self.engine.layout.any_options else self._here(values)
+        self.engine.set_options(values, rows.to(self.engine.layout.device))
 
     def next_options(self) -> dict[str, Tensor]:
         return self.engine.next_options()

@@ -102,7 +102,7 @@ class Engine(NotState, ABC):
         """
 
     def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
-        """Only called with names from `layout.options`."""
+        """Only called with names from `layout.options`, unless it takes `any_options`."""
         raise NotImplementedError
 
     def next_options(self) -> dict[str, Tensor]:

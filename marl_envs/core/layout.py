@@ -41,6 +41,7 @@ class Layout(NotState):
     agent_dims: dict[Key, int] = field(default_factory=dict)  # groups of unlike agents
     group_map: dict[str, list[str]] = field(default_factory=dict)
     options: dict[str, tuple[torch.Size, torch.dtype]] = field(default_factory=dict)  # per row
+    any_options: bool = False  # an outside simulator takes them all, as arrays of objects
     whole_rows_only: frozenset[Key] = frozenset()  # levels that can't be reset alone
     spawning: frozenset[Key] = frozenset()  # levels that start lives within an episode
     rewards_after_death: frozenset[Key] = frozenset()  # levels whose dead are paid
@@ -116,6 +117,7 @@ class Layout(NotState):
             whole_rows_only=frozenset().union(*(x.whole_rows_only for x in layouts)),
             bounded=frozenset().union(*(x.bounded for x in layouts)),
             can_freeze=all(x.can_freeze for x in layouts),
+            any_options=all(x.any_options for x in layouts),
             can_wait=all(x.can_wait for x in layouts),
             foreign=any(x.foreign for x in layouts),
             births_in_step=any(x.births_in_step for x in layouts),
@@ -154,7 +156,7 @@ def _stack(key: Key, specs: list[TensorSpec], is_action: bool) -> TensorSpec:
         return first.expand(shape)
     if all(isinstance(spec, Bounded) for spec in specs):
         low, high = (torch.stack([getattr(x, side) for x in specs]) for side in ("low", "high"))
-        return Bounded(low, high, shape, dtype=first.dtype, device=first.device)
+        return type(first)(low, high, shape, dtype=first.dtype, device=first.device)
     if is_action:
         other = next(spec for spec in specs if spec != first)
         raise InputError(

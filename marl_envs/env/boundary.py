@@ -198,7 +198,8 @@ class Boundary(NotState):
         self.require_open()
         given = {} if data is None else self.packer.unpack(data)
         masks = take_reset_masks(layout, given)
-        options = read_options(layout, kwargs.pop("options", None) or {}) if layout.options else {}
+        takes_options = layout.options or layout.any_options
+        options = read_options(layout, kwargs.pop("options", None) or {}) if takes_options else {}
         if kwargs and not layout.foreign:
             raise InputError(f"reset() of this env takes no {', '.join(map(repr, kwargs))}.")
         if masks is not None:
@@ -262,7 +263,7 @@ class Boundary(NotState):
 
     def _set_options(self, values: dict[str, Tensor], rows: Tensor | None) -> None:
         if rows is None:
-            rows = next(iter(values.values())).new_ones(self.layout.tree.row_shape).bool()
+            rows = ~self.layout.step_mask_spec.zero()
         self.engine.set_options(values, rows)
 
     def require_reset(self, action: str) -> TimeStep:

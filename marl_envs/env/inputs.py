@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -116,12 +117,15 @@ def _refuse_misspelt_mask(layout: Layout, given: TimeStep) -> None:
             )
 
 
-def read_options(layout: Layout, options: Any) -> dict[str, Tensor]:
+def read_options(layout: Layout, options: Any) -> dict[str, Any]:
     """Each option as one value per row. A single row's value goes to every row."""
     if not isinstance(options, Mapping):
         raise InputError(f"Reset options are a dict by name; got {type(options).__name__}.")
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in options.items():
+        if layout.any_options:
+            values[name] = _for_each_row(layout, value)
+            continue
         if name not in layout.options:
             raise InputError(f"Unknown reset option {name!r}. {suggest(name, layout.options)}")
         one_row, dtype = layout.options[name]
@@ -129,4 +133,13 @@ def read_options(layout: Layout, options: Any) -> dict[str, Tensor]:
         shape = one_row if len(np.shape(value)) == len(one_row) else every_row
         value = conform(value, (name,), (shape, dtype, layout.device), InputError, "Reset option ")
         values[name] = value.expand(every_row).clone()
+    return values
+
+
+def _for_each_row(layout: Layout, value: Any) -> Any:
+    """A `(*B, 1)` array of objects. Only such an array of the batch's shape has a value a row."""
+    values, value = np.empty(layout.tree.row_shape, object), deepcopy(value)
+    if isinstance(value, np.ndarray) and value.dtype == object and value.shape == layout.batch_size:
+        return value.reshape(values.shape)
+    values.fill(value)
     return values

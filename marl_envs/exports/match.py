@@ -80,7 +80,7 @@ class Match:
 
     def reset(self, seed: Any, options: Mapping[str, Any] | None) -> dict[str, Report]:
         options, known = dict(options or {}), self.driver.layout.options
-        for name in [name for name in options if name not in known]:
+        for name in [x for x in options if x not in known and not self.driver.layout.any_options]:
             # PettingZoo's API lets callers pass any option, so this can't be an error.
             warnings.warn(
                 f"Ignoring the reset option {name!r}. {suggest(name, known)}", stacklevel=3

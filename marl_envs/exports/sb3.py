@@ -132,7 +132,10 @@ class SB3Env(RowsExport):
             raise InputError(
                 f"set_options takes one dict, or a list of {self.num_envs} with the same keys."
             )
-        return {name: [x[name] for x in given[:: self._rows.per_sim]] for name in given[0]}
+        values = {name: [x[name] for x in given[:: self._rows.per_sim]] for name in given[0]}
+        if self._driver.sims.layout.any_options:  # There, a list would be one value for all.
+            return {name: np.fromiter(own, object) for name, own in values.items()}
+        return values
 
     def _require_all(self, call: str, indices: Any) -> None:
         if set(self._get_indices(indices)) != set(range(self.num_envs)):

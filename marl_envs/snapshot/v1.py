@@ -65,6 +65,9 @@ class _Upgrade:
     def _adapter(self, kind: str, root: Any) -> dict[str, Any]:
         own = self._items(root)
         objects = {name: own[attribute] for name, attribute in _ADAPTERS[kind].items()}
+        objects["reset options"] = self._new("dict", {})
+        if _ADAPTERS[kind] is _GAMES:
+            objects["accounts"] = self._new("dict", {})
         if kind == "RowsEngine":
             rows = list(self._items(objects["envs"]).values())
             copies = [self._items(x) for x in rows if self._nodes[x[1]]["class"] == "OneRow"]
@@ -78,6 +81,7 @@ class _Upgrade:
             "entities": self._new("list", entities),
             "scenario": scenario,
             "steps": steps,
+            "changed": False,
             "step stream": self._items(step_stream)["_states"],
             "reset stream": self._items(reset_stream)["_states"],
         }

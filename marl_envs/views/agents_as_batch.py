@@ -102,6 +102,7 @@ class AgentRows(Wrapper):
             bounded=frozenset(map(self._name, old.bounded)),
             group_map={},
             options={},
+            any_options=False,
             whole_rows_only=frozenset(),
             spawning=frozenset(),
             births_in_step=False,

@@ -205,7 +205,7 @@ class _Padded(Wrapper):
         for part in self._parts[name]:
             low[part.place] = own[part.key].low.reshape(part.block)
             high[part.place] = own[part.key].high.reshape(part.block)
-        return Bounded(low, high, shape, dtype=dtype, device=device)
+        return type(specs[0])(low, high, shape, dtype=dtype, device=device)
 
     def _masks(self, observations: Specs, actions: Specs) -> Specs:
         """The padding's masks. An env's own action mask is laid over its agents' part."""

@@ -55,6 +55,22 @@ def test_rows_match_pools_of_one(name, limit, steps):
     check_env_specs(env)
 
 
+def test_envpools_mark_for_no_bounds_is_no_bound():
+    env = make("envpool/BipedalWalker-v3", 2, seed=0, num_threads=1)
+    seen = env.rollout(3)["next", "observation"][:, -1]
+    assert seen.min() < 0 and env.observation_spec["observation"].is_in(seen)
+    assert env.action_spec.low.eq(-1).all()
+
+
+def test_a_pools_own_terminated_is_read_where_it_has_one():
+    own = Pool(pool("CartPole-v1", num_envs=2))
+    own.names = {"done": 0, "trunc": 1}
+    state = list(np.array([[True, True], [True, True], [True, False]]))
+    assert not own.flags(state)["terminated",].any()
+    own.names["terminated"] = 2  # as from EnvPool 1.2.7 on, in some tasks
+    assert own.flags(state)["terminated",].tolist() == [[True], [False]]
+
+
 def test_a_given_pool_keeps_its_seed_until_it_gets_another():
     given = pool("CartPole-v1", num_envs=3, seed=11)
     env = from_envpool(given)

@@ -233,6 +233,32 @@ def test_ales_vector_env(mode, closing):
     assert len({x for own in lengths for x in own}) > 1
 
 
+@pytest.mark.parametrize("mode", [NEXT_STEP, SAME_STEP])
+def test_a_lost_life_ends_an_episode_and_ales_game_goes_on(mode, closing):
+    settings = {"life_loss_info": True, "num_threads": 1}
+    env = closing(from_gymnasium(AtariVectorEnv("breakout", 2, autoreset_mode=mode, **settings)))
+    env.set_seed(4)
+    fire = TensorDictModule(lambda: torch.ones(2, dtype=torch.int64), [], ["action"])
+    data = env.rollout(150, fire, break_when_any_done=False)[1]
+    single = OneAtari(**settings)
+    seen, games = single.reset(seeds(4, 2)[1])[0], 0
+    for own in data.unbind(0):
+        assert np.array_equal(own["observation"], seen)
+        seen, _, terminated, _, info = single.env.step(np.array([1]))
+        seen = seen[0]
+        assert np.array_equal(own["next", "observation"], seen)
+        assert own["next", "terminated"] == terminated[0]
+        if terminated[0] and info["lives"][0] == 0:
+            seen, games = single.reset()[0], games + 1
+    assert games == 1 and data["next", "done"].sum() > 5
+
+
+def test_a_version_of_ale_that_would_hang_is_refused(monkeypatch):
+    monkeypatch.setattr("ale_py.__version__", "0.12.0")
+    with pytest.raises(InputError, match=r"0\.12\.1 or later with: pip install .*\[atari\]"):
+        from_gymnasium(AtariVectorEnv("pong", 2, num_threads=1))
+
+
 EVERY_SPACE = spaces.Dict(
     box=spaces.Box(-1, 1, (2, 3), np.float64),
     scalar=spaces.Box(0, np.inf, ()),
@@ -256,8 +282,8 @@ class Echo(gymnasium.Env):
         return self.observation_space.sample(), {}
 
     def step(self, action):
-        if self.action_space is EVERY_SPACE:
-            action["scalar"] = np.array(abs(action["scalar"]))
+        if self.action_space is EVERY_SPACE:  # A vector env hands out a NumPy scalar.
+            action["scalar"] = np.asarray(action["scalar"])
         assert action in self.action_space
         return action, 0, bool(np.random.random() < 0.3), False, {}
 
@@ -278,7 +304,6 @@ def test_every_space_goes_in_and_comes_out(build):
     expected = data["action"].clone()
     expected["shifted"] -= 1
     expected["parts", "0"] += torch.tensor([10, -2])
-    expected["scalar"].abs_()
     assert (data["next", "observation"] == expected).all()
     assert env.observation_spec.is_in(data[..., -1]["next"])
     assert data["observation", "box"].dtype == torch.float64

@@ -1,9 +1,11 @@
+import sys
+
 import gymnasium
 import numpy as np
 import pytest
 import torch
 from support.by_hand import assert_rows_match, mask
-from support.isaac_stand_in import Direct, ManagerBased, several
+from support.isaac_stand_in import ByMask, Direct, Joined, ManagerBased, MultiAgent, Warp, several
 from torchrl.envs.utils import check_env_specs
 
 from marl_envs import InputError, from_gymnasium, from_isaaclab
@@ -69,6 +71,63 @@ def test_one_mask_for_an_ended_row_and_a_running_one_while_another_ended_row_wai
     assert env.simulator.seeds[0] == 6
 
 
+class Remembers(Alone):
+    def _observe(self):
+        seen = super()._observe()
+        self.frames = [*(self.frames[1:] if self.steps else [seen["policy"]] * 2), seen["policy"]]
+        return {**seen, "past": self.frames, "late": self.frames[0]}
+
+
+@pytest.mark.parametrize(("option", "argument"), [(True, False), (False, True)])
+def test_histories_and_delays_move_once_a_step_whatever_is_reset(option, argument):
+    env = from_isaaclab(ManagerBased(memory=True, final_obs=option), compute_final_obs=argument)
+    assert_rows_match(env, [Remembers(x) for x in (2, 3, 5, 9)], [None] * 4, 30, interrupt=True)
+
+
+def test_a_task_that_resets_by_mask_gives_last_observations_when_asked():
+    env = from_isaaclab(ByMask(final_obs=False), compute_final_obs=True)
+    assert_rows_match(env, [Alone(x) for x in (2, 3, 5, 9)], [None] * 4, 30, interrupt=True)
+
+
+@pytest.mark.parametrize("build", [lambda: ByMask(final_obs=False), Warp])
+def test_a_reset_that_goes_round_reset_idx_is_not_missed(build, monkeypatch):
+    monkeypatch.setitem(sys.modules, "warp", Warp.module)
+    env = from_isaaclab(build())
+    data = env.rollout(7, break_when_any_done=False)
+    after = data["next"]
+    assert torch.equal(after["observation_valid"], ~after["done"])
+    assert torch.equal(after["observation", "policy"].isnan().all(-1), after["done"][..., 0])
+    assert data["observation", "policy"][0, :, 1].tolist() == [1, 1, 2, 2, 3, 3, 4]
+    first = env.reset({"_reset": mask(0, 0, 1, 0)})["observation", "policy"]
+    assert first[:, :2].tolist() == [[1, 4], [1, 3], [0, 3], [3, 2]]
+
+
+@kinds
+def test_a_reset_from_the_viewer_does_not_get_the_last_observations_of_an_earlier_step(kind):
+    env = from_isaaclab(kind(lengths=(2, 9), limit=9))
+    data = env.reset()
+    for step in range(3):
+        env.simulator.viewer_asks_for_reset = step == 2
+        transition, data = env.step_and_maybe_reset(env.rand_action(data))
+    assert transition["next", "observation", "policy"][:, :2].tolist() == [[1, 2], [3, 1]]
+    assert data["observation", "policy"][:, :2].tolist() == [[0, 3], [0, 2]]
+
+
+@pytest.mark.parametrize("option", [True, None])
+@pytest.mark.parametrize("as_state", [False, True])
+def test_agents_joined_into_one(option, as_state):
+    inner = MultiAgent([[2] * 3, [9] * 3], [[9] * 3, [3] * 3], final_obs=option, state_space=3)
+    env = from_isaaclab(Joined(inner, as_state), compute_final_obs=True)
+    data, time, lengths = env.rollout(7, break_when_any_done=False), torch.arange(7), [[2], [3]]
+    steps, episodes = time % torch.tensor(lengths), time // torch.tensor(lengths) + 1
+    for part, count in (data, steps), (data["next"], steps + 1):
+        seen = part["observation", "policy"]
+        assert torch.equal(seen[..., :2].long(), torch.stack([count, episodes], -1))
+        assert seen.shape[-1] == (3 if as_state else 7) and part["observation_valid"].all()
+    first = env.reset({"_reset": mask(0, 1)})["observation", "policy"]
+    assert first[:, :2].tolist() == [[1, 4], [0, 4]]
+
+
 @pytest.mark.parametrize("option", [True, None])
 @pytest.mark.parametrize("state_space", [-1, 3])
 def test_agents_in_groups_with_every_kind_of_ending(option, state_space):
@@ -110,6 +169,7 @@ def test_unlike_agents_in_one_group_and_zeros_for_those_that_have_ended():
         (lambda: from_isaaclab(gymnasium.Wrapper(Direct())), "env.unwrapped"),
         (lambda: from_isaaclab(Direct(), group_map={}), "one agent"),
         (lambda: from_isaaclab(several(), group_map=ONE_GROUP), "Categorical .* for 'cart'"),
+        (lambda: from_isaaclab(Warp(), compute_final_obs=True), "Leave compute_final_obs out"),
         (lambda: from_gymnasium(Direct()), "from_isaaclab"),
     ],
 )

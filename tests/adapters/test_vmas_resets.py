@@ -124,10 +124,8 @@ def test_a_row_from_the_spare_plays_as_it_would_have_in_the_spare(scenario, rows
 def test_a_partial_reset_is_one_call_and_an_empty_one_is_none(monkeypatch):
     env, calls = make("vmas/simple_spread", 4096, seed=0), []
     before = env.reset()
-    reset = type(env.scenario).reset_world_at
-    monkeypatch.setattr(
-        type(env.scenario), "reset_world_at", lambda *a: calls.append(a[1]) or reset(*a)
-    )
+    reset = type(env.world).reset
+    monkeypatch.setattr(type(env.world), "reset", lambda *a: calls.append(a[1]) or reset(*a))
     mask = torch.arange(4096) % 2 == 0
     env.reset({"_reset": mask & False})
     assert calls == []

@@ -14,8 +14,8 @@ from packaging.requirements import Requirement
 
 EXTRAS = PROJECT["optional-dependencies"]
 OPTIONAL = """
-    ale_py brax cuda envpool gymnasium jax matplotlib mpe2 mujoco numba pettingzoo PIL ray skrl
-    stable_baselines3 tianshou
+    ale_py brax cuda envpool gymnasium jax jaxmarl matplotlib mpe2 mujoco numba pettingzoo PIL
+    pyglet ray skrl stable_baselines3 tianshou
 """.split()  # noqa: SIM905
 
 
@@ -111,6 +111,24 @@ for line in sys.argv[1:]:
     commands = [shlex.split(x.partition("it with: ")[2]) for x in done.stderr.splitlines()]
     assert commands == [["pip", "install", f"{ROOT}[{x}]"] for x in ("viz", *lines.values())]
     assert done.stdout == "" and not list(tmp_path.iterdir())
+
+
+def test_without_vmas_the_rest_works_and_vmas_says_how_to_get_it():
+    code = """
+import sys
+sys.modules["vmas"] = None
+from marl_envs import *
+assert make("gymnasium/CartPole-v1", 2).rollout(2).shape == (2, 2)
+assert list_envs() and not any(x.startswith("vmas") for x in list_envs())
+for call in make, from_vmas:
+    try:
+        call("vmas/balance")
+    except ImportError as error:
+        print(error)
+"""
+    lines = python(code, cwd=ROOT).stdout.splitlines()
+    command = lines[0].rpartition(": ")[2]
+    assert lines[0] == lines[1] and command in (ROOT / "docs" / "simulators.md").read_text("utf-8")
 
 
 GIT = {"vcs_info": {"vcs": "git", "commit_id": "abc"}}

@@ -26,8 +26,6 @@ from marl_envs.core.keys import (
     DONE,
     OBSERVATION,
     REWARD,
-    TERMINATED,
-    TRUNCATED,
     TimeStep,
 )
 from marl_envs.core.layout import flag_spec
@@ -37,7 +35,6 @@ from marl_envs.env.base import default_device
 from marl_envs.env.render import Image
 
 _GROUP = "player"
-_RESULTS = {REWARD: "reward", DONE: "done", TRUNCATED: "trunc"}
 
 
 class _PoolEngine(ArrayEngine):
@@ -69,11 +66,9 @@ class _PoolEngine(ArrayEngine):
 class OnePlayerEngine(_PoolEngine, SingleAgentEngine):
     def __init__(self, pool: Any, **settings: Any) -> None:
         self._pool, spec = Pool(pool), pool.spec
-        spaces = spec.gymnasium_observation_space, spec.gymnasium_action_space
-        super().__init__((spec.config.num_envs,), spaces, **settings)
+        super().__init__((spec.config.num_envs,), self._pool.spaces(), **settings)
         self._observed = list(zip(self.leaves, self._pool.places(self.leaves), strict=True))
         self._info_places = self._pool.info_places(self.infos)
-        self._results = [((key,), self._pool.names[name]) for key, name in _RESULTS.items()]
         self._on_cpu = self.layout.device.type == "cpu"
         self._episodic_life = getattr(spec.config, "episodic_life", False)
 
@@ -101,9 +96,8 @@ class OnePlayerEngine(_PoolEngine, SingleAgentEngine):
         self._pool.start_step(ids, ids, self.actions.batched(chosen))
         state = self._pool.receive()
         arrays = self._read(state, len(rows))
-        for key, at in self._results:
-            arrays[key] = state[at][:, None]
-        arrays[TERMINATED,] = rules.implied_terminated(arrays[DONE,], arrays[TRUNCATED,])
+        arrays[REWARD,] = state[self._pool.names["reward"]][:, None]
+        arrays.update(self._pool.flags(state))
         return self.placed(rows, arrays)
 
     def step_and_reset(self, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
@@ -144,9 +138,10 @@ class PlayersEngine(_PoolEngine):
         self._pool, spec = Pool(pool, batch_size=1), pool.spec
         self._players, names = spec.config.max_num_players, self._pool.names
         self._turns = "info:current_player" in names
-        leaves = leaves_of(spec.gymnasium_observation_space, (OBSERVATION,))
+        spaces = self._pool.spaces()
+        leaves = leaves_of(spaces[0], (OBSERVATION,))
         self._observed = list(zip(leaves, self._pool.places(leaves), strict=True))
-        self._actions = Actions(spec.gymnasium_action_space, (ACTION,))
+        self._actions = Actions(spaces[1], (ACTION,))
         self._infos = info_entries(info_keys)
         self._info_places = self._pool.info_places(self._infos)
         observed = {leaf.key: leaf.spec for leaf in leaves}
@@ -192,16 +187,15 @@ class PlayersEngine(_PoolEngine):
             )
         for leaf, at in self._observed:
             arrays[(_GROUP, *leaf.key)][rows] = state[at].reshape(*lead, *leaf.shape)
-        done, truncated = (state[names[name]][:, None] for name in ("done", "trunc"))
-        terminated = rules.implied_terminated(done, truncated)
-        for name, flag in (DONE, done), (TERMINATED, terminated), (TRUNCATED, truncated):
-            arrays[name,][rows] = flag
+        flags = self._pool.flags(state)
+        for key, flag in flags.items():
+            arrays[key][rows] = flag
         arrays[_GROUP, ALIVE][rows] = True
         if rewards:
             arrays[_GROUP, REWARD][rows] = state[names["reward"]].reshape(*lead, 1)
         if self._turns:
             movers = state[names["info:current_player"]][:, None]
-            acting = rules.lives_on(movers == np.arange(self._players), done)[:, :, None]
+            acting = rules.lives_on(movers == np.arange(self._players), flags[DONE,])[:, :, None]
             arrays[_GROUP, ACTING][rows] = acting
             legal = state[names["info:legal_action_mask"]]
             arrays[_GROUP, ACTION_MASK][rows] = legal[:, None] & acting

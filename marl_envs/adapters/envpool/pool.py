@@ -9,10 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from marl_envs.adapters.arrays import Arrays
 from marl_envs.adapters.envpool.opengl import require_opengl
 from marl_envs.adapters.infos import InfoEntry
+from marl_envs.adapters.space_specs import spaces
 from marl_envs.adapters.spaces import Array, Leaf
+from marl_envs.core import rules
 from marl_envs.core.errors import InputError, suggest
+from marl_envs.core.keys import DONE, TERMINATED, TRUNCATED
 
 
 class Pool:
@@ -97,6 +101,18 @@ class Pool:
         frame: Array = pool._render(np.array([row], np.int32), *self._view)[0]
         return frame
 
+    def spaces(self) -> tuple[Any, Any]:
+        """One player's, for observations and for actions."""
+        spec = self.spec
+        return _opened(spec.gymnasium_observation_space), _opened(spec.gymnasium_action_space)
+
+    def flags(self, state: list[Array]) -> Arrays:
+        """Where a pool has no "terminated", an ending on the limit's step is only truncated."""
+        done, truncated = (state[self.names[name]][:, None] for name in ("done", "trunc"))
+        at = self.names.get("terminated")
+        terminated = rules.implied_terminated(done, truncated) if at is None else state[at][:, None]
+        return {(DONE,): done, (TERMINATED,): terminated, (TRUNCATED,): truncated}
+
     def places(self, leaves: list[Leaf]) -> list[int]:
         """Where each leaf of the observation is."""
         names = [name for name in self.names if name.startswith("obs")]
@@ -118,3 +134,16 @@ class Pool:
         if self._newest is not None:
             self._newest.close()
         self._newest, self._older, self._asked = None, {}, []
+
+
+def _opened(space: Any) -> Any:
+    """EnvPool's mark for no bounds is the smallest positive float, with the largest."""
+    kinds = spaces()
+    if isinstance(space, kinds.Dict):
+        return kinds.Dict([(name, _opened(part)) for name, part in space.items()])
+    if not isinstance(space, kinds.Box) or space.dtype.kind != "f":
+        return space
+    limits = np.finfo(space.dtype)
+    low = np.where(space.low == limits.tiny, -np.inf, space.low).astype(space.dtype)
+    high = np.where(space.high == limits.max, np.inf, space.high).astype(space.dtype)
+    return kinds.Box(low, high, space.shape, space.dtype)

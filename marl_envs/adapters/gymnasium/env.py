@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from marl_envs.adapters import factories
-from marl_envs.adapters.base import SimulatorEngine, SimulatorEnv
+from marl_envs.adapters.base import SimulatorEngine, SimulatorEnv, seeding_episodes, three_way
 from marl_envs.adapters.gymnasium import native, vector
+from marl_envs.adapters.gymnasium.agents import AgentsEngine
+from marl_envs.adapters.gymnasium.atari import AtariEngine
 from marl_envs.adapters.gymnasium.rows import RowsEngine
+from marl_envs.adapters.gymnasium.single import read_rewards
 from marl_envs.adapters.spaces import leaves_of
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import OBSERVATION
@@ -38,8 +41,13 @@ def from_gymnasium(
     num_workers: int = 0,
     seed: int | None = None,
     info_keys: Any = (),
+    tuple_as_agents: bool | None = None,
+    group_map: Any = None,
+    seed_each_episode: bool | None = None,
 ) -> Env:
     """A Gymnasium env, with the keys "observation", "action" and "reward".
+
+    One with Tuple spaces and a reward for each part has those keys in the group "agents".
 
     Args:
         env: a single env, for batch size `()`; a vector env in any autoreset mode; a function that
@@ -48,15 +56,36 @@ def from_gymnasium(
         num_workers: the number of worker processes to spread them over.
         seed: seeds every row. By default the envs keep their own random state.
         info_keys: what to keep under "info": names of single numbers, or names with their spaces.
+        tuple_as_agents: whether the parts of Tuple spaces are agents. By default they are if a
+            trial step gives a reward for each.
+        group_map: for several agents, group names with their agents' names: "agent_0" and so on.
+        seed_each_episode: whether every reset of a seeded row gets a seed. By default it does if a
+            trial shows that the env takes one from the system when it is given none.
     """
     gymnasium = require("gymnasium", "gymnasium")
+    choices = _Choices(three_way("tuple_as_agents", tuple_as_agents), group_map, seed_each_episode)
     settings = {"seed": seed, "info_keys": info_keys}
+    rows: Callable[..., SimulatorEngine] = partial(_rows, choices=choices, **settings)
     if factories.is_factory(env):
-        return factories.from_factories(partial(_rows, **settings), env, num_envs, num_workers)
+        return factories.from_factories(rows, env, num_envs, num_workers)
     factories.require_no_counts("from_gymnasium", num_envs, num_workers)
-    if isinstance(env, gymnasium.vector.VectorEnv):
-        return SimulatorEnv(_vector_engine(env, settings))
-    return SimulatorEnv(_rows([env], (), **settings))
+    if not isinstance(env, gymnasium.vector.VectorEnv):
+        return SimulatorEnv(rows([env], ()))
+    if type(env) is gymnasium.vector.SyncVectorEnv:
+        # Its own loop adds nothing but the autoreset, and can't leave a row out.
+        return SimulatorEnv(rows(env.envs, (env.num_envs,), owner=env))
+    if tuple_as_agents or group_map is not None:
+        raise InputError(
+            f"{type(env).__name__} holds one reward for each row, so it can't have several agents. "
+            "Pass a function that makes single envs, with num_envs= and num_workers=."
+        )
+    engine = _vector_engine(env, settings)
+    if seed_each_episode and isinstance(engine, AtariEngine | vector.UnknownVectorEngine):
+        raise InputError(
+            f"{type(env.unwrapped).__name__} can't have seed_each_episode=True. Pass a function "
+            "that makes single envs, with num_envs=."
+        )
+    return SimulatorEnv(seeding_episodes(engine, seed_each_episode))
 
 
 def make_gymnasium(
@@ -65,6 +94,9 @@ def make_gymnasium(
     seed: int | None = None,
     device: Any = None,
     info_keys: Any = (),
+    tuple_as_agents: bool | None = None,
+    group_map: Any = None,
+    seed_each_episode: bool | None = None,
     **options: Any,
 ) -> Env:
     gymnasium = require("gymnasium", "gymnasium")
@@ -75,13 +107,26 @@ def make_gymnasium(
         try:
             return gymnasium.make(name, **deepcopy(options))
         except (gymnasium.error.Error, ImportError, TypeError) as error:
-            raise InputError(f"Can't make gymnasium/{name}: {error}") from error
+            unknown = isinstance(error, gymnasium.error.UnregisteredEnv) and ":" not in name
+            hint = (
+                f" If a package registers it, name that too: 'gymnasium/PACKAGE:{name}'." * unknown
+            )
+            raise InputError(f"Can't make gymnasium/{name}: {error}{hint}") from error
 
-    engine = partial(_rows, seed=seed, info_keys=info_keys, device=device)
+    choices = _Choices(three_way("tuple_as_agents", tuple_as_agents), group_map, seed_each_episode)
+    engine = partial(_rows, choices=choices, seed=seed, info_keys=info_keys, device=device)
     return factories.in_this_process(engine, [make] * num_envs)
 
 
-def _rows(envs: list[Any], size: tuple[int, ...], **settings: Any) -> SimulatorEngine:
+class _Choices(NamedTuple):
+    tuple_as_agents: bool | None
+    group_map: Any
+    seed_each_episode: bool | None
+
+
+def _rows(
+    envs: list[Any], size: tuple[int, ...], choices: _Choices, owner: Any = None, **settings: Any
+) -> SimulatorEngine:
     gymnasium = require("gymnasium", "gymnasium")
     for env in envs:
         if isinstance(env, gymnasium.vector.VectorEnv):
@@ -96,7 +141,14 @@ def _rows(envs: list[Any], size: tuple[int, ...], **settings: Any) -> SimulatorE
             )
         if hasattr(env.unwrapped, "_reset_idx"):
             raise InputError("This is a batched Isaac Lab env. Use from_isaaclab.")
-    return RowsEngine(envs, size, **settings)
+    several, settings["objectives"] = read_rewards(envs[0], choices.tuple_as_agents)
+    if choices.group_map is not None and not several:
+        raise InputError(
+            "group_map is for an env of several agents, and this one is read as one. Leave it out, "
+            "or set tuple_as_agents=True."
+        )
+    engine = partial(AgentsEngine, group_map=choices.group_map) if several else RowsEngine
+    return seeding_episodes(engine(envs, size, owner, **settings), choices.seed_each_episode)
 
 
 def _vector_engine(env: Any, settings: dict[str, Any]) -> SimulatorEngine:
@@ -106,19 +158,11 @@ def _vector_engine(env: Any, settings: dict[str, Any]) -> SimulatorEngine:
     _check_wrappers(env)
     if "EnvPoolMixin" in kinds:
         raise InputError("This is an EnvPool pool. Use from_envpool, with no wrapper.")
-    if type(env) is stock.SyncVectorEnv:
-        # Its own loop adds nothing but the autoreset, and can't leave a row out.
-        return RowsEngine(env.envs, size, env, **settings)
     if isinstance(base, stock.SyncVectorEnv | stock.AsyncVectorEnv):
         _check_stock(base)
         return vector.VectorEngine(env, **settings)
     if "AtariVectorEnv" in kinds:
-        if base.batch_size != base.num_envs:
-            raise InputError(
-                "This AtariVectorEnv is asynchronous: each call returns whichever rows are ready, "
-                "and a step here is of all rows. Leave batch_size out."
-            )
-        return vector.AtariEngine(env, **settings)
+        return AtariEngine(env, **settings)
     if type(env).__name__ == "CartPoleVectorEnv" and type(env).__module__.startswith("gymnasium."):
         return native.CartPoleEngine(env, **settings)
     if "FunctionalJaxVectorEnv" in kinds:

@@ -27,6 +27,7 @@ class CartPoleEngine(SingleAgentEngine):
     """`CartPoleVectorEnv`, through its state. A row starts as a single CartPole of its seed."""
 
     STATE: ClassVar = {"simulator": "simulator", "generators": "_generators"}
+    takes_options = True
 
     def __init__(self, env: Any, **settings: Any) -> None:
         spaces = env.single_observation_space, env.single_action_space
@@ -42,9 +43,11 @@ class CartPoleEngine(SingleAgentEngine):
     def reset_rows(self, rows: Array) -> Arrays:
         env = self.simulator
         for row in rows.tolist():
-            if row in self.seeds:
-                self._generators[row] = np.random.default_rng(self.seeds.pop(row))
-            env.state[:, row] = self._generators[row].uniform(env.low, env.high, 4)
+            if (seed := self.take_seed(row)) is not None:
+                self._generators[row] = np.random.default_rng(seed)
+            own = self.options.get(row, {})
+            low, high = own.get("low", env.low), own.get("high", env.high)
+            env.state[:, row] = self._generators[row].uniform(low, high, 4)
         env.steps[rows] = 0
         return self._from_state({})
 
@@ -84,8 +87,9 @@ class OneRow:
         self._row, self._same_step = row, resets_in_step(env)
         self.first_seed: int | None = secrets.randbits(31)  # The copies share a random state.
 
-    def reset(self, seed: int | None) -> tuple[Any, Any]:
-        observations, info = self.vector_env.reset(seed=self.first_seed if seed is None else seed)
+    def reset(self, seed: int | None, **options: Any) -> tuple[Any, Any]:
+        seed = self.first_seed if seed is None else seed
+        observations, info = self.vector_env.reset(seed=seed, **options)
         self.first_seed = None
         return self._own(observations), self._own(info)
 

@@ -8,17 +8,15 @@ import numpy as np
 
 from marl_envs.adapters.arrays import Arrays
 from marl_envs.adapters.base import arguments_by_row
+from marl_envs.adapters.gymnasium.envs import SingleEnvs
 from marl_envs.adapters.gymnasium.native import OneRow
-from marl_envs.adapters.render import own_frame
 from marl_envs.adapters.single_agent import SingleAgentEngine, common_spaces
 from marl_envs.adapters.spaces import Array
 from marl_envs.core.state import Rows, State
 from marl_envs.env.render import Image
 
 
-class RowsEngine(SingleAgentEngine):
-    """`owner` is the vector env that `envs` stand for, if any."""
-
+class RowsEngine(SingleEnvs, SingleAgentEngine):
     STATE: ClassVar = {"vector env": "_owner"}
 
     def __init__(
@@ -26,12 +24,10 @@ class RowsEngine(SingleAgentEngine):
     ) -> None:
         if owner is None:
             spaces = common_spaces((env.observation_space, env.action_space) for env in envs)
-            self.simulator = envs if size else envs[0]
         else:
             spaces = owner.single_observation_space, owner.single_action_space
-            self.simulator = owner
         super().__init__(size, spaces, **settings)
-        self._envs, self._owner = envs, owner
+        self.hold(envs, size, owner)
 
     def settings(self) -> dict[str, Any]:
         return arguments_by_row(self._simulators())
@@ -53,7 +49,7 @@ class RowsEngine(SingleAgentEngine):
     def reset_rows(self, rows: Array) -> Arrays:
         arrays = self.observations()
         for row in rows.tolist():
-            self.write_row(arrays, row, *self._envs[row].reset(seed=self.seeds.pop(row, None)))
+            self.write_row(arrays, row, *self._envs[row].reset(**self.take_arguments(row)))
         return arrays
 
     def step_rows(self, rows: Array, actions: Arrays) -> Arrays:
@@ -70,18 +66,11 @@ class RowsEngine(SingleAgentEngine):
                 target[row] = seen
             else:
                 self.write_row(arrays, row, seen, info)
-            rewards.append(reward)
+            rewards.append(reward.copy() if type(reward) is np.ndarray else reward)
             terminations.append(terminated)
             truncations.append(truncated)
         return {**arrays, **self.results(rows, rewards, terminations, truncations)}
 
     def render(self, row: int) -> Image:
         env = self._envs[row]
-        return env.frame() if isinstance(env, OneRow) else own_frame(env)
-
-    def close(self) -> None:
-        if self._owner is not None:
-            self._owner.close()
-        if self._envs is not getattr(self._owner, "envs", None):
-            for env in self._envs:
-                env.close()
+        return env.frame() if isinstance(env, OneRow) else super().render(row)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, ClassVar
 
+import cloudpickle
 import numpy as np
 
 from marl_envs.adapters.arrays import Arrays
 from marl_envs.adapters.base import arguments_of, cannot_wait
+from marl_envs.adapters.gymnasium.single import single_env_reseeds
 from marl_envs.adapters.render import own_frame, require_rgb_mode
 from marl_envs.adapters.single_agent import SingleAgentEngine
 from marl_envs.adapters.spaces import Array
-from marl_envs.core.errors import ContractError, InputError
+from marl_envs.core.errors import ContractError
 from marl_envs.core.keys import DONE
 from marl_envs.env.render import Image
 from marl_envs.extras import require
@@ -42,10 +45,12 @@ class VectorEngine(SingleAgentEngine):
     """For `SyncVectorEnv` and `AsyncVectorEnv`, which take a list of seeds."""
 
     STATE: ClassVar = {"simulator": "simulator", "restarted": "_restarted", "firsts": "_firsts"}
+    takes_options = True
 
     def __init__(self, env: Any, **settings: Any) -> None:
         spaces = env.single_observation_space, env.single_action_space
-        super().__init__((env.num_envs,), spaces, **settings)
+        shape = getattr(getattr(env, "reward_space", None), "shape", None) or (1,)
+        super().__init__((env.num_envs,), spaces, objectives=shape[-1], **settings)
         self.simulator, self.layout = env, replace(self.layout, can_freeze=False, can_wait=False)
         self._same_step = resets_in_step(env)
         # The rows that the env has reset by itself, and what they observed then.
@@ -54,7 +59,7 @@ class VectorEngine(SingleAgentEngine):
 
     def seed_for(self, rows: Array) -> Any:
         """The `seed` argument of a reset of `rows`."""
-        seeds = {row: self.seeds.pop(row, None) for row in rows.tolist()}
+        seeds = {row: self.take_seed(row) for row in rows.tolist()}
         return [seeds.get(row) for row in range(self.count)]
 
     def waits_for_seed(self, row: int) -> bool:
@@ -63,13 +68,28 @@ class VectorEngine(SingleAgentEngine):
     def settings(self) -> dict[str, Any]:
         return {"arguments": arguments_of(self.simulator)}
 
+    def reseeds_itself(self, row: int) -> bool:
+        base = self.simulator.unwrapped
+        if hasattr(base, "envs"):
+            return single_env_reseeds(base.envs[row], self.options_for(row))
+        with closing(base.env_fns[row]()) as env:  # The real one is in another process.
+            return single_env_reseeds(env, self.options_for(row))
+
+    def reset_simulator(self, rows: Array, **arguments: Any) -> tuple[Any, Any]:
+        if rows is not self.every_row:
+            mask = np.isin(self.every_row, rows)
+            arguments["options"] = {**arguments.get("options", {}), "reset_mask": mask}
+        observations, info = self.simulator.reset(**arguments)
+        return observations, info
+
     def reset_rows(self, rows: Array) -> Arrays:
         if rows is self.every_row:
-            observations, info = self.simulator.reset(seed=self.seed_for(rows))
             self._restarted[:] = False
-            return self.read_batch(observations, info, self.count)
+            return self._reset_in_parts(rows)
         arrays = self.observations()
-        ready = np.array([self._restarted[x] and not self.waits_for_seed(x) for x in rows.tolist()])
+        # The env's own reset within a step takes no seed and no options.
+        waits = [self.waits_for_seed(x) or bool(self.options.get(x)) for x in rows.tolist()]
+        ready = self._restarted[rows] & ~np.array(waits)
         sources = [(rows[ready], self._firsts)] if ready.any() else []
         if not ready.all():
             sources.append((rows[~ready], self._masked_reset(rows[~ready])))
@@ -91,13 +111,16 @@ class VectorEngine(SingleAgentEngine):
             self.read_batch(observations, info, self.count),
             self.results(rows, *results),
         )
-        ended_rows = flags[DONE,][:, 0]
-        if ended_rows.any():
-            finals = final_observations(env, self._same_step, info)
-            if finals is not None:
-                self._restarted, self._firsts = ended_rows.copy(), arrays
-                arrays = self._with_finals(ended_rows, finals, info.get("final_info"))
-        return {**arrays, **flags}
+        return {**self.last_observations(arrays, flags, info), **flags}
+
+    def last_observations(self, arrays: Arrays, flags: Arrays, info: Any) -> Arrays:
+        """A step's `arrays`, without the first observations of rows that the env has reset."""
+        ended = flags[DONE,][:, 0]
+        finals = final_observations(self.simulator, self._same_step, info) if ended.any() else None
+        if finals is None:
+            return arrays
+        self._restarted, self._firsts = ended.copy(), arrays
+        return self.with_finals(ended, finals, info.get("final_info"))
 
     def render(self, row: int) -> Image:
         env = self.simulator
@@ -109,14 +132,30 @@ class VectorEngine(SingleAgentEngine):
         self.simulator.close()
 
     def _masked_reset(self, rows: Array) -> Arrays:
-        mask = np.zeros(self.count, bool)
-        mask[rows] = True
-        observations, info = self.simulator.reset(
-            seed=self.seed_for(rows), options={"reset_mask": mask}
-        )
-        return self.read_batch(observations, info, self.count)
+        return self._reset_in_parts(rows)
 
-    def _with_finals(self, ended: Array, finals: Any, info: Any) -> Arrays:
+    def _reset_in_parts(self, rows: Array) -> Arrays:
+        """One call takes one set of options, so rows that have others get a call of their own."""
+        parts: dict[bytes, list[int]] = {}
+        for row in rows.tolist() if self.options else ():
+            parts.setdefault(cloudpickle.dumps(self.options.get(row, {})), []).append(row)
+        first, *others = [np.array(own) for own in parts.values()] or [rows]
+        seeds = self.seed_for(rows)
+
+        def reset(chosen: Array, like: int) -> Arrays:
+            seed = seeds if isinstance(seeds, list) or chosen is first else None
+            results = self.reset_simulator(chosen, seed=seed, **self.options_for(like))
+            return self.read_batch(*results, self.count)
+
+        like = int(first[0])
+        first = rows if rows is self.every_row else first  # A mask needs a whole reset before it.
+        arrays = reset(first, like)
+        for chosen in others:
+            for key, array in reset(chosen, int(chosen[0])).items():
+                arrays[key][chosen] = array[chosen]
+        return arrays
+
+    def with_finals(self, ended: Array, finals: Any, info: Any) -> Arrays:
         arrays = {key: array.copy() for key, array in self._firsts.items()}
         by_row = getattr(finals, "dtype", None) == np.dtype(object)
         for leaf in self.leaves:
@@ -129,16 +168,6 @@ class VectorEngine(SingleAgentEngine):
             for key, array in entry.of_batch(info, self.count).items():
                 arrays[key][ended] = array[ended]
         return arrays
-
-
-class AtariEngine(VectorEngine):
-    def render(self, row: int) -> Image:
-        raise InputError(
-            "AtariVectorEnv can't draw. Use single envs, as make('gymnasium/ALE/Pong-v5') does."
-        )
-
-    def seed_for(self, rows: Array) -> Any:
-        return np.array([self.seeds.pop(row, -1) for row in rows.tolist()])
 
 
 class UnknownVectorEngine(VectorEngine):

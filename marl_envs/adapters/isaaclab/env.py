@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +9,7 @@ import torch
 from torch import Tensor
 
 from marl_envs.adapters.base import SimulatorEngine, SimulatorEnv, cannot_wait
+from marl_envs.adapters.isaaclab.kinds import kind_of
 from marl_envs.adapters.isaaclab.tasks import (
     OBSERVATION_VALID,
     MultiAgentTask,
@@ -18,7 +17,7 @@ from marl_envs.adapters.isaaclab.tasks import (
     Task,
 )
 from marl_envs.core.engine import NO_ARGS, ResetArgs, no_row_stepped
-from marl_envs.core.errors import ContractError, InputError
+from marl_envs.core.errors import InputError
 from marl_envs.core.keys import DONE, ROOT, TimeStep
 from marl_envs.core.layout import zeros
 from marl_envs.core.masks import Masks, align, without_rows
@@ -36,7 +35,8 @@ def from_isaaclab(
     """An Isaac Lab env, with batch size `(env.num_envs,)`, on its own device.
 
     Args:
-        env: a `DirectRLEnv`, `ManagerBasedRLEnv` or `DirectMARLEnv`.
+        env: a `DirectRLEnv`, `ManagerBasedRLEnv` or `DirectMARLEnv`; a Warp form of the first two;
+            or what `multi_agent_to_single_agent` returns.
         seed: for Isaac Lab's `reset`, which seeds the global generators.
         group_map: for a `DirectMARLEnv`, as for `from_pettingzoo`.
         compute_final_obs: observe once more before each reset within a step, as the option of this
@@ -60,8 +60,6 @@ def from_isaaclab(
     several = hasattr(base, "possible_agents")
     if group_map is not None and not several:
         raise InputError(f"group_map is for a DirectMARLEnv; {type(base).__name__} has one agent.")
-    if compute_final_obs and hasattr(base.cfg, "compute_final_obs"):
-        base.cfg.compute_final_obs = True
     task = MultiAgentTask(base, group_map) if several else SingleAgentTask(base)
     return SimulatorEnv(_IsaacEngine(task, seed, compute_final_obs))
 
@@ -74,6 +72,9 @@ class _IsaacEngine(SimulatorEngine):
         layout = replace(task.layout, can_freeze=False, can_wait=False, rows_interact=ties)
         super().__init__(layout, seed)
         self.simulator, self._task, self._compute = task.base, task, compute_final_obs
+        self._kind = kind_of(task.base)
+        if compute_final_obs:
+            self._kind.ask_for_finals()
         self._running = zeros(layout.flags)
         self._restarted = self._nowhere = self._running[DONE,]
         self._running.update({x.alive: ~self._running[x.done] for x in layout.tree.below})
@@ -89,9 +90,8 @@ class _IsaacEngine(SimulatorEngine):
         elif ROOT in masks.given:
             mask = masks.given[ROOT]
             fresh = self._firsts
-            ids = and_not(mask, self._restarted)[:, 0].nonzero()[:, 0]
-            if len(ids):
-                fresh = task.observations(task.restart(ids))
+            if (running := and_not(mask, self._restarted)).any():
+                fresh = task.observations(self._kind.restart(running))
                 if self._firsts:
                     fresh = _mixed(self._restarted, self._firsts, fresh)
             self._restarted = and_not(self._restarted, mask)
@@ -110,23 +110,29 @@ class _IsaacEngine(SimulatorEngine):
         if waiting.any():
             row = int(waiting.nonzero()[0, 0])
             raise cannot_wait("Isaac Lab", row, ended=bool(before[DONE,][row]))
-        restarted = self._nowhere.clone()
+        kind, restarted = self._kind, self._nowhere.clone()
         finals: list[TimeStep] = []
 
         def before_reset(ids: Any) -> None:
+            """The reset overwrites what the observations may alias, so they are copied now."""
             restarted[slice(None) if ids is None else ids] = True
-            if not finals:
-                finals.append(self._finals())
+            if not finals and (self._compute or kind.keeps_finals):
+                finals.append(task.observations(kind.kept_finals() or kind.sense()))
 
-        with _watching_resets(self.simulator, before_reset):
+        kind.drop_finals()
+        with kind.watching_resets(before_reset):
             values, *results, _ = self.simulator.step(task.actions(inputs, before))
+        # A task may reset rows by a way of its own, which only the flags show.
+        unseen = and_not(task.restarted(results), restarted)
+        restarted |= unseen
         self._restarted, self._firsts = restarted, task.observations(values)
-        time_step = {**self._firsts, OBSERVATION_VALID: self._running[OBSERVATION_VALID]}
-        if finals:
-            last = finals[0] or {key: _unknown(value) for key, value in self._firsts.items()}
-            time_step.update(_mixed(restarted, last, self._firsts))
-            if not finals[0]:
-                time_step[OBSERVATION_VALID] = ~restarted
+        lost = unseen if finals else restarted
+        if not finals and (kept := kind.kept_finals()):
+            finals, lost = [task.observations(kept)], self._nowhere
+        time_step = _mixed(restarted, finals[0], self._firsts) if finals else self._firsts
+        if lost.any():
+            time_step = _mixed(lost, {k: _unknown(x) for k, x in time_step.items()}, time_step)
+        time_step = {**time_step, OBSERVATION_VALID: ~lost}
         self.current = {**time_step, **task.results(results, before, restarted)}
         return self.current
 
@@ -138,34 +144,6 @@ class _IsaacEngine(SimulatorEngine):
 
     def close(self) -> None:
         self.simulator.close()
-
-    def _finals(self) -> TimeStep:
-        """Copied on the way into the reset, which overwrites what the observations may alias."""
-        task = self._task
-        if getattr(self.simulator.cfg, "compute_final_obs", False):
-            kept = task.kept_finals()
-            if kept is None:
-                raise ContractError("cfg.compute_final_obs is on, but extras has no 'final_obs'.")
-            return task.observations(kept)
-        return task.observations(task.sense()) if self._compute else {}
-
-
-@contextmanager
-def _watching_resets(base: Any, call: Callable[[Any], None]) -> Iterator[None]:
-    reset, was_own = base._reset_idx, "_reset_idx" in vars(base)
-
-    def watched(env_ids: Any, *args: Any, **kwargs: Any) -> Any:
-        call(env_ids)
-        return reset(env_ids, *args, **kwargs)
-
-    base._reset_idx = watched
-    try:
-        yield
-    finally:
-        if was_own:
-            base._reset_idx = reset
-        else:
-            del base._reset_idx
 
 
 def _mixed(rows: Tensor, chosen: TimeStep, other: TimeStep) -> TimeStep:

@@ -57,23 +57,8 @@ class Task(ABC):
         """Rewards and flags, from the three middle results of a step."""
 
     @abstractmethod
-    def kept_finals(self) -> Any:
-        """What `compute_final_obs` has just left in the extras."""
-
-    def sense(self) -> Any:
-        manager = getattr(self.base, "observation_manager", None)
-        return self.base._get_observations() if manager is None else manager.compute()
-
-    def restart(self, ids: Tensor) -> Any:
-        """Reset some rows, and observe all."""
-        base = self.base
-        if hasattr(base, "observation_manager"):
-            return base.reset(env_ids=ids)[0]
-        base._reset_idx(ids)
-        base.scene.write_data_to_sim()
-        base.sim.forward()
-        # Newer versions add their observation noise in a method of its own.
-        return getattr(base, "_compute_observations", base._get_observations)()
+    def restarted(self, values: list[Any]) -> Tensor:
+        """The rows that Isaac Lab resets for the flags among the same three."""
 
     def _copy(self, value: Any, key: Key, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         form = torch.Size((*self._size, *shape)), dtype, self._device
@@ -109,14 +94,16 @@ class SingleAgentTask(Task):
     def observations(self, values: Any) -> TimeStep:
         return {leaf.key: self._read(leaf, values) for leaf in self._leaves}
 
+    def restarted(self, values: list[Any]) -> Tensor:
+        own = self._results(*values)
+        done: Tensor = rules.is_done(own[TERMINATED], own[TRUNCATED])
+        return done
+
     def results(self, values: list[Any], before: TimeStep, restarted: Tensor) -> TimeStep:
         own = self._results(*values)
         own[TRUNCATED] |= rules.implied_truncated(restarted, own[TERMINATED])
         own[DONE] = rules.is_done(own[TERMINATED], own[TRUNCATED])
         return {(name,): value for name, value in own.items()}
-
-    def kept_finals(self) -> Any:
-        return self.base.extras.get("final_obs")
 
 
 class MultiAgentTask(Task):
@@ -171,6 +158,10 @@ class MultiAgentTask(Task):
             state = self.base.state() if self._state else None
         return {**time_step, **{leaf.key: self._read(leaf, state) for leaf in self._state}}
 
+    def restarted(self, values: list[Any]) -> Tensor:
+        """None beside those that it is seen to reset: such an env always calls `_reset_idx`."""
+        return torch.zeros((*self._size, 1), dtype=torch.bool, device=self._device)
+
     def results(self, values: list[Any], before: TimeStep, restarted: Tensor) -> TimeStep:
         time_step: TimeStep = {}
         for group, names in self._groups.items():
@@ -184,10 +175,6 @@ class MultiAgentTask(Task):
         assert truncated is not None
         flags = rules.is_done(terminated, truncated), terminated, truncated
         return {**time_step, **{(name,): flag for name, flag in zip(FLAGS, flags, strict=True)}}
-
-    def kept_finals(self) -> Any:
-        finals = {name: self.base.extras[name].get("final_obs") for name in self._leaves}
-        return None if any(final is None for final in finals.values()) else finals
 
 
 def _specs(leaves: list[Leaf]) -> Specs:

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import warnings
 from abc import abstractmethod
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
+from marl_envs.adapters.agent import Agent
 from marl_envs.adapters.arrays import ArrayEngine, Arrays
 from marl_envs.adapters.base import arguments_by_row
 from marl_envs.adapters.groups import group_layout, groups_by_name
 from marl_envs.adapters.infos import info_entries
-from marl_envs.adapters.pettingzoo.agents import Agent
-from marl_envs.adapters.pettingzoo.state import state_is_observations, state_leaves
+from marl_envs.adapters.pettingzoo import accounts, api
+from marl_envs.adapters.pettingzoo.state import state_failure, state_is_observations, state_leaves
 from marl_envs.adapters.render import own_frame
+from marl_envs.adapters.reseeding import reseeds_itself
 from marl_envs.adapters.single_agent import common_spaces
-from marl_envs.adapters.spaces import Array, fitted
+from marl_envs.adapters.spaces import Array
 from marl_envs.core import rules
 from marl_envs.core.engine import NO_ARGS, ResetArgs, reset_finished
-from marl_envs.core.errors import ContractError, InputError
+from marl_envs.core.errors import ContractError
 from marl_envs.core.keys import (
     ACTING,
     ACTION_MASK,
@@ -34,16 +38,14 @@ from marl_envs.core.masks import Masks, derived_ending
 from marl_envs.env.base import default_device
 from marl_envs.env.render import Image
 
-_FLOAT = np.dtype(np.float32)
-_NUMBERS = float, int, np.floating, np.integer
-
 
 class _Engine(ArrayEngine):
     """The agents' lives. An episode is over when no agent is left."""
 
     turn_based: bool
 
-    STATE: ClassVar = {"envs": "_envs", "alive": "_alive"}
+    STATE: ClassVar = {"envs": "_envs", "alive": "_alive", "accounts": "_accounts"}
+    takes_options = True
 
     def __init__(
         self,
@@ -56,16 +58,24 @@ class _Engine(ArrayEngine):
         device: Any = None,
     ) -> None:
         self._envs, self.simulator = envs, envs if size else envs[0]
-        ids = list(common_spaces(map(_spaces, envs)))
+        # No space declares a mask in the infos, so it takes a reset to find one.
+        infos = [api.start(env, self.turn_based, seed=None)[1] for env in envs][0]  # noqa: RUF015
+        spaces = common_spaces(map(api.spaces_of, envs))
+        ids = list(spaces)
         names = [str(id) for id in ids]
         if isinstance(group_map, Mapping):
             group_map = {group: [str(x) for x in own] for group, own in group_map.items()}
         groups, entries = groups_by_name(names, group_map), info_entries(info_keys)
-        # No space declares a mask in the infos, so it takes a reset to find one.
-        infos = [self._start(env, None)[1] for env in envs][0]  # noqa: RUF015
-        masked = any(ACTION_MASK in infos.get(id, ()) for id in ids)
-        self._agents = {id: Agent(envs[0], id, entries, masked) for id in ids}
         self._state = state_leaves(envs[0]) if return_state else []
+        first_infos = {id: _info_with_mask(infos, spaces, id) for id in ids}
+        objectives = api.declared_objectives(envs[0], ids)
+        self._made_scalar = max(objectives.values()) > 1 and api.pays_numbers(
+            envs[0], self.turn_based
+        )
+        self._agents = {
+            id: Agent(id, spaces[id], 1 if self._made_scalar else objectives[id], entries, own)
+            for id, own in first_infos.items()
+        }
         self._joins = bool(self._state) and all(map(state_is_observations, envs))
         named = dict(zip(names, self._agents.values(), strict=True))
         layout = group_layout(
@@ -73,10 +83,11 @@ class _Engine(ArrayEngine):
             default_device(device),
             groups,
             {name: agent.observed for name, agent in named.items()},
-            {name: {x.key: x.spec for x in a.actions.leaves} for name, a in named.items()},
+            {name: agent.action_specs for name, agent in named.items()},
             {leaf.key: leaf.spec for leaf in self._state},
             turn_based=self.turn_based,
             births_in_step=True,
+            objectives={name: agent.objectives for name, agent in named.items()},
         )
         super().__init__(layout, seed)
         for group, members in groups.items():
@@ -84,19 +95,26 @@ class _Engine(ArrayEngine):
                 named[name].join(layout, group, place)
         self._seldom_changed = {*layout.flags, *(level.alive for level in layout.tree.below)}
         self._alive: list[set[Any]] = [set() for _ in envs]
+        self._accounts: dict[int, accounts.Account] = {}  # by row, in a turn-based env
+        self._has_warned = False
 
     @abstractmethod
-    def _start(self, env: Any, seed: int | None) -> tuple[Any, Any]:
-        """Reset `env`, and return its observations, if it gives any, and its infos."""
-
-    @abstractmethod
-    def _begin(self, arrays: Arrays, row: int, seed: int | None) -> None: ...
+    def _begin(self, arrays: Arrays, row: int, observations: Any, infos: Any) -> None: ...
 
     @abstractmethod
     def _advance(self, arrays: Arrays, row: int, chosen: dict[Any, list[Any]]) -> None: ...
 
     def settings(self) -> dict[str, Any]:
         return arguments_by_row(self._envs)
+
+    def kind_of_env(self, row: int) -> Any:
+        return type(getattr(self._envs[row], "unwrapped", self._envs[row]))
+
+    def reseeds_itself(self, row: int) -> bool:
+        env, turns = self._envs[row], self.turn_based
+        return reseeds_itself(
+            env, lambda seed: api.first_observations(env, turns, seed=seed, **self.options_for(row))
+        )
 
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
         draw = super().reset
@@ -111,7 +129,8 @@ class _Engine(ArrayEngine):
             array[rows] = 0
         for row in rows.tolist():
             self._alive[row].clear()
-            self._begin(arrays, row, self.seeds.pop(row, None))
+            first = api.start(self._envs[row], self.turn_based, **self.take_arguments(row))
+            self._begin(arrays, row, *first)
         return self._with_endings(arrays)
 
     def step_rows(self, rows: Array, actions: Arrays) -> Arrays:
@@ -126,11 +145,14 @@ class _Engine(ArrayEngine):
 
     def close(self) -> None:
         for env in self._envs:
-            env.close()
+            getattr(env, "close", lambda: None)()
 
     def _agent(self, id: Any) -> Agent:
         if id not in self._agents:
-            raise ContractError(f"The env has an agent {id!r} that is not in its possible_agents.")
+            raise ContractError(
+                f"The env has an agent {id!r} that is not in its possible_agents. List there every "
+                "agent that may join."
+            )
         return self._agents[id]
 
     def _set_life(
@@ -145,21 +167,30 @@ class _Engine(ArrayEngine):
             arrays[key][row, agent.place] = value
         (self._alive[row].discard if done else self._alive[row].add)(id)
 
-    def _pay(self, arrays: Arrays, row: int, rewards: Mapping[Any, Any]) -> None:
-        for id in self._alive[row]:
-            agent, reward = self._agents[id], rewards.get(id, 0.0)
-            if not isinstance(reward, _NUMBERS):
-                reward = fitted(reward, agent.reward, (), _FLOAT)
-            arrays[agent.reward][row, agent.place] = reward
-
-    def _write_state(self, arrays: Arrays, row: int, observations: Any = ()) -> None:
-        state: Any
-        if self._joins and len(observations) == len(self._agents):
-            state = np.concatenate([observations[id] for id in self._agents], axis=None)
-        else:
-            state = self._envs[row].state() if self._state else None
-        for leaf in self._state:
-            arrays[leaf.key][row] = leaf.read(state)
+    def _write_state(self, arrays: Arrays, row: int, observations: Any, over: bool) -> None:
+        """Some envs have no state once the episode is `over`. The one before then stays."""
+        if not self._state:
+            return
+        env = self._envs[row]
+        try:
+            if self._joins and len(observations) == len(self._agents):
+                state = np.concatenate([observations[id] for id in self._agents], axis=None)
+            else:
+                state = env.state()
+            values = [leaf.read(state) for leaf in self._state]
+        except Exception as error:
+            if not over:
+                raise state_failure(env, error) from error
+            if not self._has_warned:
+                self._has_warned = True
+                warnings.warn(
+                    "The last state of each episode will be that of the step before. "
+                    f"{state_failure(env, error)}",
+                    stacklevel=2,
+                )
+            return
+        for leaf, value in zip(self._state, values, strict=True):
+            arrays[leaf.key][row] = value
 
     def _require_present(self, row: int) -> None:
         for id in self._alive[row].difference(self._envs[row].agents):
@@ -183,17 +214,11 @@ class _Engine(ArrayEngine):
 class ParallelEngine(_Engine):
     turn_based = False
 
-    def _start(self, env: Any, seed: int | None) -> tuple[Any, Any]:
-        observations, infos = env.reset(seed=seed)
-        return observations, infos
-
-    def _begin(self, arrays: Arrays, row: int, seed: int | None) -> None:
-        env = self._envs[row]
-        observations, infos = self._start(env, seed)
-        for id in env.agents:
+    def _begin(self, arrays: Arrays, row: int, observations: Any, infos: Any) -> None:
+        for id in self._envs[row].agents:
             self._set_life(arrays, row, id)
             self._observe(arrays, row, id, observations, infos)
-        self._write_state(arrays, row)
+        self._write_state(arrays, row, (), over=False)
 
     def _advance(self, arrays: Arrays, row: int, chosen: dict[Any, list[Any]]) -> None:
         env, alive = self._envs[row], self._alive[row]
@@ -201,8 +226,9 @@ class ParallelEngine(_Engine):
         observations, rewards, terminations, truncations, infos = env.step(
             {id: chosen[id][row] for id in acted}
         )
-        self._pay(arrays, row, rewards)
-        self._write_state(arrays, row, observations)
+        for id in acted:
+            agent = self._agents[id]
+            arrays[agent.reward][row, agent.place] = agent.earned(rewards.get(id, 0.0))
         if (
             env.agents == acted
             and observations.keys() >= alive
@@ -210,7 +236,7 @@ class ParallelEngine(_Engine):
         ):  # As on most steps, nobody comes or goes.
             for id in acted:
                 self._agents[id].write(arrays, row, observations[id], infos.get(id, {}), True)
-            return
+            return self._write_state(arrays, row, observations, over=False)
         for id in dict.fromkeys((*acted, *env.agents)):
             flags = bool(terminations.get(id)), bool(truncations.get(id))
             if id not in alive and any(flags):
@@ -220,6 +246,7 @@ class ParallelEngine(_Engine):
             if id in env.agents or any(flags):
                 self._observe(arrays, row, id, observations, infos)
         self._require_present(row)
+        self._write_state(arrays, row, observations, over=not alive)
 
     def _observe(self, arrays: Arrays, row: int, id: Any, observations: Any, infos: Any) -> None:
         if id not in observations:
@@ -236,25 +263,29 @@ class TurnEngine(_Engine):
 
     turn_based = True
 
-    def _start(self, env: Any, seed: int | None) -> tuple[Any, Any]:
-        env.reset(seed=seed)
-        return None, env.infos
-
-    def _begin(self, arrays: Arrays, row: int, seed: int | None) -> None:
-        self._start(self._envs[row], seed)
+    def _begin(self, arrays: Arrays, row: int, observations: Any, infos: Any) -> None:
+        self._accounts[row] = accounts.new_account()
         self._settle(arrays, row)
 
     def _advance(self, arrays: Arrays, row: int, chosen: dict[Any, list[Any]]) -> None:
-        env = self._envs[row]
-        mover = self._agents[env.agent_selection]
+        env, account = self._envs[row], self._accounts.get(row)  # An old snapshot has none.
+        mover, paid = self._agents[env.agent_selection], list(self._alive[row])
         env.step(chosen[mover.id][row])
         arrays[mover.group, ACTING][row, mover.place] = False
-        self._pay(arrays, row, env.rewards)
+        # A wrapper that makes numbers of vectors does so in `last()` alone.
+        rewards = {} if self._made_scalar else env.rewards
+        earned = {id: self._agents[id].earned(rewards.get(id, 0.0)) for id in paid}
+        for id, reward in earned.items() if account else ():
+            accounts.note_paid(self._accounts[row], id, reward)
         self._settle(arrays, row)
+        for id, reward in earned.items():
+            agent, owed = self._agents[id], account["owed"].pop(id, 0.0) if account else 0.0
+            arrays[agent.reward][row, agent.place] = reward + owed
 
     def _settle(self, arrays: Arrays, row: int) -> None:
-        env, alive = self._envs[row], self._alive[row]
-        self._write_state(arrays, row)
+        env, alive, ended = self._envs[row], self._alive[row], set()
+        over = all(env.terminations[id] or env.truncations[id] for id in env.agents)
+        self._write_state(arrays, row, (), over)
         for _ in range(len(self._agents) + 1):
             for id in env.agents:
                 flags = bool(env.terminations[id]), bool(env.truncations[id])
@@ -262,11 +293,20 @@ class TurnEngine(_Engine):
                     self._set_life(arrays, row, id, *flags)
                     if any(flags):  # Its extra turn removes it, so it must look now.
                         self._agents[id].write(arrays, row, env.observe(id), env.infos[id], False)
-            if not alive or env.agent_selection in alive:
+                        ended.add(id)
+            selected = env.agent_selection
+            if selected in alive or (selected in ended and selected in env.agents):
+                self._note_turn(row, selected, env.last(observe=False)[1])
+                ended.discard(selected)
+            # Once all have ended, they take their turns only if nothing else shows their rewards.
+            unread = ended and selected in env.agents and api.has_own_last(env)
+            if selected in alive or not (alive or unread):
                 break
             env.step(None)
         else:
             raise ContractError("The env keeps selecting finished agents after their None step.")
+        for id in ended:  # Their extra turns come later, when they can't be paid any more.
+            self._note_turn(row, id, getattr(env, "_cumulative_rewards", {}).get(id))
         self._require_present(row)
         for id in env.agents:
             if id in alive:
@@ -274,12 +314,13 @@ class TurnEngine(_Engine):
                 agent.write(arrays, row, env.observe(id), env.infos[id], acts)
                 arrays[agent.group, ACTING][row, agent.place] = acts
 
+    def _note_turn(self, row: int, id: Any, shown: Any) -> None:
+        if row in self._accounts and shown is not None:
+            accounts.note_turn(self._accounts[row], id, self._agents[id].earned(shown))
 
-def _spaces(env: Any) -> dict[Any, tuple[Any, Any]]:
-    ids = getattr(env, "possible_agents", None)
-    if not ids:
-        raise InputError(
-            f"{type(env.unwrapped).__name__} has no possible_agents, and a batch needs a fixed "
-            "place for each agent. List every agent that may join."
-        )
-    return {id: (env.observation_space(id), env.action_space(id)) for id in ids}
+
+def _info_with_mask(infos: Any, spaces: dict[Any, Any], id: Any) -> dict[str, Any]:
+    """If any agent has a mask in its info, all have. One with the same actions shows its form."""
+    masks = {x: own[ACTION_MASK] for x, own in infos.items() if x in spaces and ACTION_MASK in own}
+    alike = (masks[x] for x in (id, *masks) if x in masks and spaces[x][1] == spaces[id][1])
+    return {ACTION_MASK: deepcopy(next(alike, None))} if masks else {}

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from marl_envs.adapters.pettingzoo.api import name_of
 from marl_envs.adapters.spaces import Leaf, leaves_like, leaves_of
+from marl_envs.core.errors import ContractError
 from marl_envs.core.keys import STATE
 
 # What mpe2 wraps its envs in. None of them changes an observation.
@@ -19,17 +21,26 @@ _PASSIVE = {
 def state_leaves(env: Any) -> list[Leaf]:
     """The state's arrays, if `env` has one. It must have been reset."""
     try:
-        state = env.state() if callable(env.unwrapped.state) else None
+        has_method = callable(getattr(getattr(env, "unwrapped", env), "state", None))
+        state = env.state() if has_method else None
     except NotImplementedError:
         return []
-    except AttributeError as error:
-        if error.name != "metadata":  # The stock method needs it, just to say that it has no state.
-            raise
-        return []
+    except Exception as error:
+        # The stock method needs `metadata`, just to say that it has no state.
+        if isinstance(error, AttributeError) and error.name == "metadata":
+            return []
+        raise state_failure(env, error) from error
     if state is None:
         return []
     space = getattr(env, "state_space", None)
     return leaves_like(state, (STATE,)) if space is None else leaves_of(space, (STATE,))
+
+
+def state_failure(env: Any, error: Exception) -> ContractError:
+    return ContractError(
+        f"{name_of(env)}.state() failed ({type(error).__name__}: {error}). To do without the "
+        "state, pass return_state=False."
+    )
 
 
 def state_is_observations(env: Any) -> bool:

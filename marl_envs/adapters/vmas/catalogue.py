@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from marl_envs.core.errors import InputError, suggest
+from marl_envs.extras import MissingExtraError
 
 # The scenarios whose full reset treats every row alike and on its own, and leaves all of a row's
 # state in tensors that start with the batch dimension. The tests show it for each.
@@ -32,6 +33,8 @@ ROWS_INTERACT = {
     "simple_speaker_listener": _ONE_GOAL,
 }
 
+WITHOUT_PYGLET = "pip install gym six && pip install --no-deps 'vmas>=1.5.2,<1.6'"
+
 SIMULATOR_OPTIONS = (
     "continuous_actions",
     "multidiscrete_actions",
@@ -48,6 +51,15 @@ def scenario_files() -> dict[str, Path]:
         return {}
     files = (Path(package.origin).parent / "scenarios").rglob("[!_]*.py")
     return {file.stem: file.resolve() for file in sorted(files, key=lambda file: file.stem)}
+
+
+def require_vmas() -> None:
+    """It is missing where pip was told to leave out our dependencies, as beside Isaac Lab."""
+    if not scenario_files():
+        raise MissingExtraError(
+            "This needs vmas, which is not installed. Install it without its old pyglet, which "
+            f"marl_envs doesn't use: {WITHOUT_PYGLET}"
+        )
 
 
 def check_options(scenario: str, names: list[str]) -> None:

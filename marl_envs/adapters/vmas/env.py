@@ -15,10 +15,11 @@ from torch import Tensor
 from marl_envs.adapters.render import RGB
 from marl_envs.adapters.streams import PrivateStream
 from marl_envs.adapters.vmas.agents import Agents
-from marl_envs.adapters.vmas.catalogue import ROWS_INTERACT, check_options
+from marl_envs.adapters.vmas.catalogue import ROWS_INTERACT, check_options, require_vmas
+from marl_envs.adapters.vmas.changes import Watch, plain_attributes, shipped_name
 from marl_envs.adapters.vmas.picture import picture
-from marl_envs.adapters.vmas.resets import plain_attributes, resetter_for, shipped_name
-from marl_envs.adapters.vmas.rows import SavedWorld
+from marl_envs.adapters.vmas.resets import VmasWay, resetter_for
+from marl_envs.adapters.vmas.rows import RowsElsewhere, SavedWorld
 from marl_envs.core.engine import (
     NO_ARGS,
     Engine,
@@ -130,7 +131,9 @@ class VmasEnv(Env):
         focus = agent_index_focus
         if focus is not None and whole_number("agent_index_focus", focus, 0) >= self.n_agents:
             raise InputError(f"agent_index_focus must be below {self.n_agents}; got {focus}.")
-        with PrivateStream(0, self.device), torch.no_grad():
+        engine = self._boundary.engine
+        assert isinstance(engine, _VmasEngine)
+        with engine.simulating(), PrivateStream(0, self.device), torch.no_grad():
             return picture(self.scenario, index, None if focus is None else self.agents[focus])
 
 
@@ -141,18 +144,22 @@ class _VmasEngine(Engine):
         self._simulator, self._seed = simulator, seed
         # As they are now: what a curriculum changes later is state. A user's scenario may have
         # drawn its numbers at random, so they are state too.
-        shipped = shipped_name(simulator.scenario) is not None
-        self._settings = plain_attributes(simulator.scenario) if shipped else {}
+        scenario = simulator.scenario
+        self._name = shipped_name(scenario)
+        self._settings = plain_attributes(scenario) if self._name else {}
         if options is not None:
             self._settings["options"] = {
                 k: options[k] for k in options.keys() - self._settings.keys()
             }
         with PrivateStream(0, simulator.world.device):  # Some observations are noisy.
             self._agents = Agents(simulator, group_map, one_hot)
-        interplay = ROWS_INTERACT.get(shipped_name(simulator.scenario) or "", "")
+        interplay = ROWS_INTERACT.get(self._name or "", "")
         self.layout = layout = replace(self._agents.layout, rows_interact=interplay)
         self.current = {}
-        self._resetter = resetter_for(simulator.scenario, self._agents)
+        self._resetter = resetter_for(self._name, scenario, self._agents)
+        # Our shortcuts are for VMAS's own scenarios, for as long as nobody changes them.
+        self._watch = Watch(scenario) if self._name else None
+        self._vmas_way, self._elsewhere = VmasWay(scenario, self._agents), RowsElsewhere(scenario)
         self._root = layout.tree.levels[ROOT]
         self._running = zeros(layout.flags)
         self._running.update({x.alive: ~self._running[x.done] for x in layout.tree.below})
@@ -163,8 +170,11 @@ class _VmasEngine(Engine):
         rows = None if mask is None else mask.squeeze(-1).nonzero().squeeze(-1)
         if mask is None or rows is None or not len(rows):
             return self.current
-        with self._resets, torch.no_grad():
-            fresh = {**self._running, **self._resetter.reset(mask, rows)}
+        if self._watch is not None and shipped_name(self._simulator.scenario) is None:
+            self._watch = None
+        with self.simulating(), self._resets, torch.no_grad():
+            resetter = self._vmas_way if self._watch is None else self._resetter
+            fresh = {**self._running, **resetter.reset(mask, rows)}
         self._simulator.steps[rows] = 0
         if masks is not None:
             fresh = {key: masks.blend(key, x, self.current[key]) for key, x in fresh.items()}
@@ -175,8 +185,7 @@ class _VmasEngine(Engine):
         simulator, layout = self._simulator, self.layout
         if step_mask is not None and not step_mask.any():
             return no_row_stepped(layout, self.current)
-        saved = None if step_mask is None else SavedWorld(simulator, simulator.scenario)
-        with self._steps, _plain_results(simulator):
+        with self.simulating(), self._freezing(step_mask), self._steps, _plain_results(simulator):
             observations, rewards, terminated, truncated, infos = _unswapped(type(simulator).step)(
                 simulator, self._agents.actions(inputs)
             )
@@ -188,14 +197,42 @@ class _VmasEngine(Engine):
             **self._agents.rewards(rewards),
             **dict(zip(self._root.flags, flags, strict=True)),
         }
-        if saved is not None and step_mask is not None:
-            saved.restore_except(step_mask)
+        if step_mask is not None:
             time_step = with_frozen_rows(layout, time_step, self.current, step_mask)
         self.current = time_step
         return time_step
 
+    @contextlib.contextmanager
+    def simulating(self) -> Iterator[None]:
+        """What changes in the scenario within it is the simulation's own doing."""
+        self._notice_changes()
+        try:
+            yield
+        finally:
+            if self._watch is not None:
+                self._watch.accept()
+
+    def _notice_changes(self) -> None:
+        if self._watch is not None and self._watch.has_changed():
+            self._watch = None
+
+    @contextlib.contextmanager
+    def _freezing(self, step_mask: Tensor | None) -> Iterator[None]:
+        """VMAS steps every row, so those outside `step_mask` are put back."""
+        if step_mask is None:
+            yield
+            return
+        saved = SavedWorld(self._simulator, self._simulator.scenario)
+        if self._watch is None:
+            with self._elsewhere.kept(saved, step_mask):
+                yield
+        else:
+            yield
+            saved.restore_except(step_mask)
+
     def state(self) -> State:
         simulator = self._simulator
+        self._notice_changes()
         objects = {
             # These come first, so that a goal that is one of them is saved as a reference.
             "entities": list(simulator.world.entities),
@@ -204,8 +241,9 @@ class _VmasEngine(Engine):
             "step stream": list(self._steps.states),
             "reset stream": list(self._resets.states),
             **self._resetter.state(),
+            "changed": self._name is not None and self._watch is None,
         }
-        name = shipped_name(simulator.scenario) or type(simulator.scenario).__name__
+        name = self._name or type(simulator.scenario).__name__
         settings = {"scenario": name, "max_steps": simulator.max_steps, **self._settings}
         return State({"current": self.current}, objects, settings)
 
@@ -214,6 +252,8 @@ class _VmasEngine(Engine):
         self._steps.load(objects["step stream"])
         self._resets.load(objects["reset stream"])
         self._resetter.load_state(objects)
+        as_shipped = self._name is not None and not objects["changed"]
+        self._watch = Watch(self._simulator.scenario) if as_shipped else None
 
     def seed(self, seeding: Seeding) -> None:
         self._seed = self._seed if seeding.seed is None else seeding.seed
@@ -226,6 +266,7 @@ class _VmasEngine(Engine):
 
 
 def _import_vmas() -> Any:
+    require_vmas()
     with contextlib.redirect_stderr(io.StringIO()):  # `gym` prints a notice about its own end.
         import vmas
     return vmas

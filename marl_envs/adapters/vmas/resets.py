@@ -1,60 +1,73 @@
-"""Two ways to reset some rows of a VMAS world. Each result is right in those rows alone."""
+"""Three ways to reset some rows of a VMAS world. Each result is right in those rows alone."""
 
 from __future__ import annotations
 
 from copy import deepcopy
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from marl_envs.adapters.vmas.agents import Agents, sense
-from marl_envs.adapters.vmas.catalogue import RESET_IN_BATCHES, scenario_files
-from marl_envs.adapters.vmas.rows import SavedWorld
+from marl_envs.adapters.vmas.catalogue import RESET_IN_BATCHES
+from marl_envs.adapters.vmas.changes import plain_attributes
+from marl_envs.adapters.vmas.rows import SavedWorld, saved_entities
 from marl_envs.core.keys import TimeStep
 from marl_envs.snapshot.row_arrays import find_arrays, locate, replace_array
 
 
-def shipped_name(scenario: Any) -> str | None:
-    """The name of one of VMAS's own scenarios, if nobody has altered it."""
-    kind = type(scenario)
-    code = getattr(vars(kind).get("make_world"), "__code__", None)
-    file = Path(code.co_filename).resolve() if code else Path()
-    replaced = vars(scenario).keys() - {"reward"}
-    altered = any(callable(getattr(kind, name, None)) for name in replaced)
-    return file.stem if scenario_files().get(file.stem) == file and not altered else None
-
-
-def resetter_for(scenario: Any, agents: Agents) -> RowByRow | FromSpare:
-    name = shipped_name(scenario)
+def resetter_for(name: str | None, scenario: Any, agents: Agents) -> VmasWay | FromSpare:
+    """`name` is that of one of VMAS's own scenarios, or None for a user's."""
     if name in RESET_IN_BATCHES:
         return FromSpare(scenario, agents)
-    return RowByRow(scenario, agents, wipe=name is not None)
+    return (VmasWay if name is None else RowByRow)(scenario, agents)
 
 
-class RowByRow:
-    """VMAS's own way, with what it does to the other rows undone.
+class VmasWay:
+    """For a scenario of which nothing is known. Only the other rows' entities are put back."""
 
-    VMAS's scenarios leave some of the last step in a new episode, such as its info. With `wipe`,
-    the rows are first put back as they were before any step. A user's scenario may mean to keep
-    something, so it is not wiped.
+    def __init__(self, scenario: Any, agents: Agents) -> None:
+        self._scenario, self._agents = scenario, agents
+
+    def reset(self, mask: Tensor, rows: Tensor) -> TimeStep:
+        scenario = self._scenario
+        if len(rows) == len(mask):
+            scenario.env_reset_world_at(None)
+        else:
+            saved = saved_entities(scenario.world)  # VMAS places joints again in every row.
+            for row in rows.tolist():
+                scenario.env_reset_world_at(row)
+            saved.restore_except(mask)
+        return self._agents.observations(*sense(scenario))
+
+    def forget(self) -> None:
+        """Nothing is drawn ahead."""
+
+    def state(self) -> dict[str, Any]:
+        return {"built": None, "unplayed": None}
+
+    def load_state(self, objects: dict[str, Any]) -> None:
+        """It has none."""
+
+
+class RowByRow(VmasWay):
+    """For VMAS's own scenarios, with all that a reset does to the other rows undone.
+
+    They leave some of the last step in a new episode, such as its info. So the rows are first put
+    back as they were before any step.
     """
 
-    def __init__(self, scenario: Any, agents: Agents, wipe: bool) -> None:
-        self._scenario, self._agents = scenario, agents
-        self._built = SavedWorld(scenario, scenario) if wipe else None
-        self._unplayed = SavedWorld(scenario, scenario) if wipe else None
+    def __init__(self, scenario: Any, agents: Agents) -> None:
+        super().__init__(scenario, agents)
+        self._built, self._unplayed = (SavedWorld(scenario, scenario) for _ in range(2))
 
     def reset(self, mask: Tensor, rows: Tensor) -> TimeStep:
         scenario, whole = self._scenario, len(rows) == len(mask)
-        blank = self._built if whole else self._unplayed
-        if blank is not None:
-            blank.restore_except(~mask)
+        (self._built if whole else self._unplayed).restore_except(~mask)
         if whole:
             scenario.env_reset_world_at(None)
             # Some values are drawn only now, and a reset of single rows relies on them.
-            self._unplayed = blank and SavedWorld(scenario, scenario)
+            self._unplayed = SavedWorld(scenario, scenario)
             return self._agents.observations(*sense(scenario))
         # Joints are placed again in every row, and some scenarios draw one mass for all rows.
         saved = SavedWorld(scenario, scenario)
@@ -67,17 +80,12 @@ class RowByRow:
         saved.restore_except(mask)
         return time_step
 
-    def forget(self) -> None:
-        """Nothing is drawn ahead."""
-
     def state(self) -> dict[str, Any]:
-        worlds = {"built": self._built, "unplayed": self._unplayed}
-        return {name: world and world.state() for name, world in worlds.items()}
+        return {"built": self._built.state(), "unplayed": self._unplayed.state()}
 
     def load_state(self, objects: dict[str, Any]) -> None:
-        if self._built is not None and self._unplayed is not None:
-            self._built.load_state(objects["built"])
-            self._unplayed.load_state(objects["unplayed"])
+        self._built.load_state(objects["built"])
+        self._unplayed.load_state(objects["unplayed"])
 
 
 class FromSpare:
@@ -128,12 +136,3 @@ class FromSpare:
     def load_state(self, objects: dict[str, Any]) -> None:
         self._used = objects["used"]
         self._state = list(find_arrays(self._spare, self._size))
-
-
-def plain_attributes(scenario: Any) -> dict[str, Any]:
-    def plain(value: Any) -> bool:
-        if isinstance(value, list | tuple):
-            return all(map(plain, value))
-        return isinstance(value, int | float | str)
-
-    return {name: deepcopy(value) for name, value in vars(scenario).items() if plain(value)}

@@ -1,39 +1,49 @@
-"""One PettingZoo agent: its specs, and where its values lie in its group."""
+"""One agent with Gymnasium's spaces: its specs, and where its values lie in its group."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
-import torch
 
+from marl_envs.adapters.action_masks import ActionMasks, is_maskable
 from marl_envs.adapters.arrays import Arrays
 from marl_envs.adapters.groups import slot
 from marl_envs.adapters.infos import InfoEntry
-from marl_envs.adapters.spaces import Actions, fitted, leaves_of
+from marl_envs.adapters.rewards import fitted_reward
+from marl_envs.adapters.spaces import Actions, leaves_of
 from marl_envs.core.keys import ACTION, ACTION_MASK, OBSERVATION, REWARD, Key
-from marl_envs.core.layout import Layout, Specs, flag_spec
-from marl_envs.env.sampling import mask_key, mask_shape
+from marl_envs.core.layout import Layout, Specs
 
-_BOOL = np.dtype(np.bool_)
+_NUMBERS = float, int, np.floating, np.integer
 
 
 class Agent:
-    def __init__(self, env: Any, id: Any, infos: list[InfoEntry], masks_in_infos: bool) -> None:
-        self.id, self._infos = id, infos
-        self.actions = Actions(env.action_space(id), (ACTION,))
-        space = env.observation_space(id)
-        self._masks = [
-            (mask_key(leaf.key), leaf, tuple(shape))
-            for leaf in self.actions.leaves
-            if (shape := mask_shape(leaf.spec)) is not None
-        ]
-        parts = dict(space) if isinstance(space, Mapping) and self._masks else {}
-        self._mask_observed = parts.pop(ACTION_MASK, None) is not None
-        if not self._mask_observed:
+    """`spaces` are for observations and actions. `first_info` shows if infos have a mask."""
+
+    def __init__(
+        self,
+        id: Any,
+        spaces: tuple[Any, Any],
+        objectives: int = 1,
+        infos: Sequence[InfoEntry] = (),
+        first_info: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.id, self.objectives, self._infos = id, objectives, infos
+        space, self.actions = spaces[0], Actions(spaces[1], (ACTION,))
+        self.action_specs: Specs = {leaf.key: leaf.spec for leaf in self.actions.leaves}
+        maskable = is_maskable(self.actions)
+        parts = dict(space) if isinstance(space, Mapping) and maskable else {}
+        declared = parts.pop(ACTION_MASK, None)
+        self._mask_observed, self._masks = declared is not None, None
+        if declared is not None:
+            self._masks = ActionMasks(self.actions, deepcopy(declared).sample())
+        elif maskable and first_info and ACTION_MASK in first_info:
+            self._masks = ActionMasks(self.actions, first_info[ACTION_MASK])
+        if declared is None:
             self._leaves = leaves_of(space, (OBSERVATION,))
-            self._masks = self._masks if masks_in_infos else []
         elif list(parts) == [OBSERVATION]:
             self._leaves = leaves_of(parts[OBSERVATION], (OBSERVATION,), (OBSERVATION,))
         else:
@@ -43,7 +53,7 @@ class Agent:
                 for leaf in leaves_of(part, (OBSERVATION, str(name)), (name,))
             ]
         self.observed: Specs = {leaf.key: leaf.spec for leaf in self._leaves}
-        self.observed.update({k: flag_spec(x, torch.device("cpu")) for k, _, x in self._masks})
+        self.observed.update(self._masks.specs if self._masks else {})
         for entry in infos:
             self.observed.update(entry.specs)
 
@@ -58,6 +68,13 @@ class Agent:
         """This agent's action in each row."""
         return self.actions.by_row([actions[key][:, at] for key, at in self._inputs])
 
+    def earned(self, reward: Any) -> Any:
+        """`reward` as a number, or as a new array of the agent's objectives."""
+        if self.objectives == 1 and isinstance(reward, _NUMBERS):
+            return reward
+        array = fitted_reward(reward, self.reward, (self.objectives,))
+        return array if self.objectives > 1 else array[0]
+
     def write(self, arrays: Arrays, row: int, observation: Any, info: Any, acts: bool) -> None:
         """An agent that `acts` and was given no mask may do anything."""
         for leaf, key, at in self._targets:
@@ -71,12 +88,9 @@ class Agent:
         self, arrays: Arrays, row: int, observation: Any, info: Any, acts: bool
     ) -> None:
         values: dict[Key, Any] = {}
-        for key, leaf, shape in self._masks:
-            given = observation[ACTION_MASK] if self._mask_observed else info.get(ACTION_MASK)
-            mask = None if given is None else leaf.pick(given)
-            if isinstance(mask, tuple) and np.ndim(mask[0]):  # A MultiDiscrete's, part by part.
-                mask = np.concatenate(mask)
-            values[key] = acts if mask is None else fitted(mask, key, shape, _BOOL)
+        if self._masks:
+            holder = observation if self._mask_observed else info or {}
+            values = self._masks.read(holder.get(ACTION_MASK), acts)
         for entry in self._infos:
             values.update(entry.of_row(info))
         for name, value in values.items():

@@ -1,0 +1,40 @@
+"""What a turn-based env owes its agents.
+
+`env.rewards` tells on which move a reward falls, but what an agent gets is what `last()` shows it.
+So rewards are paid as they fall, and any difference is paid when the agent's turn comes.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+# One row's episode. Plain data, since it is a part of snapshots.
+Account = dict[str, Any]
+
+
+def new_account() -> Account:
+    return {"since turn": {}, "in episode": {}, "owed": {}, "only last": False}
+
+
+def note_paid(account: Account, id: Any, reward: Any) -> None:
+    for name in "since turn", "in episode":
+        account[name][id] = account[name].get(id, 0.0) + reward
+
+
+def note_turn(account: Account, id: Any, shown: Any) -> None:
+    """`shown` is the reward from `last()`."""
+    paid = account["since turn"].pop(id, 0.0)
+    if _same(shown, paid):
+        return
+    # Some envs never add to what `last()` shows, and some never clear it. They pay by `rewards`.
+    unkept = _same(shown, 0.0) or _same(shown, account["in episode"].get(id, 0.0))
+    if account["only last"] or not unkept:
+        account["only last"] = True
+        account["owed"][id] = account["owed"].get(id, 0.0) + shown - paid
+
+
+def _same(one: Any, other: Any) -> bool:
+    equal = one == other
+    return equal is True or bool(np.all(equal) or np.allclose(one, other, rtol=1e-5, atol=1e-7))
