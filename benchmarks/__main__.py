@@ -29,6 +29,7 @@ BENCHMARKS = {
     "gymnasium-speed": simulators.gymnasium_speed,
     "pettingzoo-speed": simulators.pettingzoo_speed,
     "envpool-speed": simulators.envpool_speed,
+    "jaxmarl-speed": simulators.jaxmarl_speed,
     "episodes-speed": episodes.speed,
     "episodes-memory": episodes.memory,
     "exports-gymnasium": exports.gymnasium_speed,

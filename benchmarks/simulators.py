@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from benchmarks.timing import Result, in_turns
-from marl_envs import from_envpool, from_gymnasium, from_pettingzoo
+from marl_envs import from_envpool, from_gymnasium, from_pettingzoo, make
 
 ROUND = 20  # steps in one timed call
 
@@ -79,9 +79,9 @@ def envpool_speed(**timing):
     import envpool
 
     for name, rows, choices, target in ("CartPole-v1", 64, 2, 0.7), ("Pong-v5", 8, 6, 0.9):
-        make = partial(envpool.make, name, env_type="gymnasium", num_envs=rows, seed=0)
+        pool = partial(envpool.make, name, env_type="gymnasium", num_envs=rows, seed=0)
         actions = random_actions(choices, rows)
-        env, peer = from_envpool(make()), NextStep(make(), actions)
+        env, peer = from_envpool(pool()), NextStep(pool(), actions)
         work = f"EnvPool {name} x{rows}"
         yield compare(work, env, "action", actions, peer, "bare", target, **timing)
 
@@ -136,3 +136,40 @@ def pettingzoo_speed(**timing):
         work, key = f"mpe2 simple_spread x16, 2 workers{note}", ("agent", "action")
         yield compare(work, env, key, actions, peer, "two bare loops", 0.85, **timing)
     peer.tell(False)
+
+
+class JaxmarlsOwn:
+    """Its jitted `step`, which resets by itself, called once a step as ours is."""
+
+    def __init__(self, env, rows, actions):
+        import jax
+
+        def step(key, state, chosen):
+            key, use = jax.random.split(key)
+            by_agent = dict(zip(env.agents, chosen.T, strict=True))
+            seen, state, *results = jax.vmap(env.step)(jax.random.split(use, rows), state, by_agent)
+            return key, state, (seen, results)
+
+        self.key, self.step, self.wait = jax.random.PRNGKey(0), jax.jit(step), jax.block_until_ready
+        self.state = jax.jit(jax.vmap(env.reset))(jax.random.split(self.key, rows))[1]
+        self.stream = itertools.cycle([jax.device_put(x.astype(np.int32)) for x in actions])
+
+    def __call__(self):
+        for action in itertools.islice(self.stream, ROUND):
+            self.key, self.state, results = self.step(self.key, self.state, action)
+        self.wait(results)
+
+    def real_share(self):
+        return 1.0
+
+
+def jaxmarl_speed(rows=1024, **timing):
+    for name, options in (
+        ("MPE_simple_spread_v3", {}),
+        ("overcooked", {}),
+        ("HeuristicEnemySMAX", {"scenario": "2s3z"}),
+    ):
+        env = make(f"jaxmarl/{name}", rows, seed=0, **options)
+        actions = random_actions(5, rows, env.simulator.num_agents)
+        peer, work = JaxmarlsOwn(env.simulator, rows, actions), f"JaxMARL {name} x{rows:,}"
+        yield compare(work, env, env.action_key, actions, peer, "its own step", 0.8, **timing)

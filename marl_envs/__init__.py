@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from marl_envs.adapters.envpool.env import from_envpool
     from marl_envs.adapters.gymnasium.env import from_gymnasium
     from marl_envs.adapters.isaaclab.env import from_isaaclab
+    from marl_envs.adapters.jaxmarl.env import from_jaxmarl
     from marl_envs.adapters.pettingzoo.env import from_pettingzoo
     from marl_envs.adapters.tianshou import from_tianshou
     from marl_envs.adapters.vmas.env import from_vmas
@@ -79,6 +80,7 @@ __all__ = [
     "from_envpool",
     "from_gymnasium",
     "from_isaaclab",
+    "from_jaxmarl",
     "from_pettingzoo",
     "from_tianshou",
     "from_vmas",
@@ -102,6 +104,7 @@ _MODULES = {
     "adapters.envpool.env": ["from_envpool"],
     "adapters.gymnasium.env": ["from_gymnasium"],
     "adapters.isaaclab.env": ["from_isaaclab"],
+    "adapters.jaxmarl.env": ["from_jaxmarl"],
     "adapters.pettingzoo.env": ["from_pettingzoo"],
     "adapters.tianshou": ["from_tianshou"],
     "adapters.vmas.env": ["from_vmas"],

@@ -42,6 +42,7 @@ JOBS = {
     "gymnasium": _PLAY.format("make('gymnasium/CartPole-v1', 2)"),
     "isaaclab": (ROOT / "tests/support/isaac_stand_in.py").read_text(encoding="utf-8")
     + _PLAY.format("marl_envs.from_isaaclab(Direct())"),
+    "jaxmarl": _PLAY.format("make('jaxmarl/MPE_simple_v3', 2)"),
     "numba": _PLAY.format("make('games/connect_four', 2)"),
     "pettingzoo": _PLAY.format("make('pettingzoo/mpe2.simple_tag_v4', 2)"),
     "ray": "import ray; assert callable(marl_envs.RayEnv)",  # It starts no cluster.

@@ -12,6 +12,7 @@ _OPEN = {
     "brax": "marl_envs.adapters.brax:make_brax",
     "envpool": "marl_envs.adapters.envpool.env:make_envpool",
     "gymnasium": "marl_envs.adapters.gymnasium.env:make_gymnasium",
+    "jaxmarl": "marl_envs.adapters.jaxmarl.env:make_jaxmarl",
     "pettingzoo": "marl_envs.adapters.pettingzoo.env:make_pettingzoo",
 }
 

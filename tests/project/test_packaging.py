@@ -106,6 +106,7 @@ for line in sys.argv[1:]:
         "run pettingzoo/mpe2.simple_v4": "pettingzoo",
         "run envpool/Pong-v5": "envpool",
         "run brax/ant": "brax",
+        "run jaxmarl/hanabi": "jaxmarl",
     }
     done = python(f"import sys; sys.path.insert(0, {str(ROOT)!r})\n{code}", *lines, cwd=tmp_path)
     commands = [shlex.split(x.partition("it with: ")[2]) for x in done.stderr.splitlines()]

@@ -1,0 +1,1 @@
+"""JaxMARL's envs. Only `env` can be imported without JAX."""
