@@ -1,4 +1,4 @@
-"""`marl-envs run`: random experience through transforms and TorchRL's `Collector`."""
+"""`marl-envs run`: random experience through transforms and a `Collector`."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ import time
 from typing import Any
 
 import torch
-from torchrl.collectors import Collector
 from tqdm import tqdm
 
 from marl_envs.cli.episodes import run_episodes
 from marl_envs.cli.targets import Target
 from marl_envs.cli.timeline import Excerpt
+from marl_envs.collection.collector import Collector
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.env.base import Env
 from marl_envs.episodes.stats import EpisodeStats

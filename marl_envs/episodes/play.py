@@ -18,17 +18,18 @@ from torchrl.envs import EnvBase
 from marl_envs import limits
 from marl_envs.core import rules
 from marl_envs.core.errors import ContractError, InputError, suggest
-from marl_envs.core.keys import FAULTED, NEXT, TimeStep, whole_number
-from marl_envs.core.masks import ended_rows, passed_down, requested_masks, spawn_masks
+from marl_envs.core.keys import FAULTED, TimeStep, whole_number
+from marl_envs.core.masks import ended_rows, requested_masks, spawn_masks
 from marl_envs.core.rules import and_not
 from marl_envs.env.base import Env, require_env
+from marl_envs.env.loop import Loop
+from marl_envs.env.loop import Policy as Policy
 from marl_envs.transforms.env import TransformedEnv
 
 DEFAULT_MAX_STEPS = 10_000
 IDLE = -1
 IS_INIT = "is_init"
 
-Policy = Callable[[TensorDictBase], TensorDictBase]
 Numbers = NDArray[np.int64]
 
 
@@ -160,20 +161,15 @@ def play(
     if seed is not None and first_episode == 0:
         env.set_seed(seed)
     start_in(episode == IDLE)
-    data = env.reset()
+    loop = Loop(env, act, env.reset())
     if on_reset:
         on_reset()
-    ahead = {key: (NEXT, *key) for key in layout.outputs}
     counted, nobody = episode != IDLE, episode[:0]
     running, step_mask = int(counted.sum()), stepping(counted)
     while running:
-        given = boundary.packer.unpack(act(data))
-        current = boundary.step_flat(given, step_mask)
+        transition, current = loop.step(step_mask), boundary.engine.current
         ended = flat(ended_rows(tree, current))
-        shown = current
-        if (some_ended := np.count_nonzero(ended)) or tree.has_middle:
-            shown = {**current, **passed_down(tree, current)}
-        transition = {**given, **{key: shown[name] for name, key in ahead.items()}}
+        some_ended = np.count_nonzero(ended)
         masks = spawn_masks(tree, current, current, step_mask) if layout.spawning else tree.nothing
         steps += running
         ending = ended & counted
@@ -202,7 +198,7 @@ def play(
                 f"Episode {episode[longest]} has not ended after {quota.max_steps} steps. "
                 "Give the env a time limit, or raise max_steps."
             )
-        data = boundary.apply_masks(masks, given, step_mask is not None or tree.has_middle)
+        loop.reset(masks, step_mask is not None or tree.has_middle)
     boundary.mark_played_out()
 
 
