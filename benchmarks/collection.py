@@ -38,7 +38,8 @@ def mlp(*sizes, group="agent", device=None):
 
 def batches(kind, env, policy, **options):
     """A function that collects one batch. The collector's reset would put the rows in phase."""
-    collector = kind(env, policy, frames_per_batch=STEPS * env.batch_size.numel(), **options)
+    options.update(frames_per_batch=STEPS * env.batch_size.numel())
+    collector = kind(env, policy, auto_register_policy_transforms=False, **options)
     for phase in range(24):
         env.rand_step()
         rows = torch.arange(env.batch_size.numel(), device=env.device) % 25 == phase

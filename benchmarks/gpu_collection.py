@@ -1,0 +1,78 @@
+"""`python -m benchmarks.gpu_collection`: a captured `Collector`, against JaxMARL and TorchRL.
+
+`--smoke` tries this file out on the CPU, with few rows and no graph. Its figures mean nothing.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+
+import torch
+import torchrl.collectors
+from torchrl.envs import VmasEnv
+
+import marl_envs
+from benchmarks.collection import STEPS, batches, mlp
+from benchmarks.timing import HEADER, Result, duration, in_turns
+from benchmarks.worlds import SPREAD
+
+SIZES = 18, 64, 64, 5
+
+
+def seconds_a_step(collect, device, **timing):
+    def run():
+        collect()
+        torch.get_device_module(device).synchronize()
+
+    for _ in range(2):  # The first batches make the graph.
+        run()
+    return in_turns(run, **timing)[0] / STEPS
+
+
+def jaxmarl_seconds(rows, device, rounds):
+    command = [sys.executable, "-m", "benchmarks.jaxmarl_rollout", *map(str, (rows, STEPS, rounds))]
+    settings = {"JAX_PLATFORMS": device, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    return float(subprocess.check_output(command, env={**os.environ, **settings}).split()[-1])
+
+
+def compare(device, sizes, rounds):
+    def ours(id, rows):
+        env, policy = marl_envs.make(id, rows, seed=0, device=device), mlp(*SIZES, device=device)
+        collect = batches(marl_envs.Collector, env, policy, capture=device == "cuda")
+        return seconds_a_step(collect, device, rounds=rounds)
+
+    for rows in sizes:
+        mine, theirs = ours(SPREAD, rows), jaxmarl_seconds(rows, device, rounds)
+        figures = f"ours {duration(mine)}, JaxMARL's scan {duration(theirs)}"
+        yield Result(f"collecting {SPREAD}, {rows:,} rows", figures, theirs / mine, 1.3)
+    rows = sizes[0]
+    env = VmasEnv(
+        "simple_spread", num_envs=rows, continuous_actions=False, device=device, max_steps=25
+    )
+    width = env.observation_spec["agents", "observation"].shape[-1]
+    policy = mlp(width, *SIZES[1:], group="agents", device=device)
+    peer = torchrl.collectors.Collector(
+        env, policy, frames_per_batch=STEPS * rows, auto_register_policy_transforms=False
+    )
+    mine, theirs = ours(f"{SPREAD}_tensor", rows), seconds_a_step(peer.next, device, rounds=rounds)
+    figures = f"ours {duration(mine)}, TorchRL on its VmasEnv {duration(theirs)}"
+    yield Result(f"collecting {SPREAD}_tensor, {rows:,} rows", figures, theirs / mine, 15)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--smoke", action="store_true")
+    if parser.parse_args().smoke:
+        place, results = "A smoke run on the CPU", compare("cpu", (4,), 1)
+    elif torch.cuda.is_available():
+        place, results = torch.cuda.get_device_name(), compare("cuda", (1_024, 16_384), 5)
+    else:
+        sys.exit(f"These benchmarks need an NVIDIA GPU, and torch {torch.__version__} sees none.")
+    print(f"{place}, torch {torch.__version__}\n\n{HEADER}", flush=True)
+    for result in results:
+        print(result, flush=True)
+
+
+if __name__ == "__main__":
+    main()
