@@ -9,7 +9,7 @@ demo: .venv/base
 test: .venv/installed
 	$(BIN)/python -m pytest -n 2
 
-# The benchmark worlds with more options and assembled for CUDA, and longer runs of the baselines.
+# The benchmark worlds with more options, and assembled for CUDA.
 test-slow: .venv/installed
 	$(BIN)/python -m pytest -n 2 -m slow
 

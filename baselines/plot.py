@@ -1,0 +1,50 @@
+"""Draws runs' learning curves: a panel for each env, and a line for each run.
+
+python -m baselines.plot PICTURE.png FOLDER [FOLDER ...]
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+
+from baselines.runs import CHECKPOINT
+
+POINTS, COLUMNS = 20, 3
+
+
+def curve(folder: Path) -> tuple[str, np.ndarray]:
+    """The score's name, and up to `POINTS` pairs of frames and the mean since the last pair."""
+    log = np.atleast_1d(np.genfromtxt(folder / "log.csv", delimiter=",", names=True))
+    name, points = "won" if "won" in log.dtype.names else "team_return", []
+    for lines in np.array_split(log, POINTS):
+        if len(lines := lines[lines["episodes"] > 0]):
+            points.append((lines["frames"][-1], np.average(lines[name], weights=lines["episodes"])))
+    return name, np.reshape(points, (-1, 2))
+
+
+def draw(picture: Path, folders: list[Path]) -> None:
+    runs = {folder: torch.load(folder / CHECKPOINT, map_location="cpu") for folder in folders}
+    ids = list(dict.fromkeys(run["settings"]["env"] for run in runs.values()))
+    rows, columns = -(-len(ids) // COLUMNS), min(len(ids), COLUMNS)
+    figure = Figure(figsize=(3.3 * columns, 2.7 * rows), dpi=90, layout="constrained")
+    panels = {id: figure.add_subplot(rows, columns, at) for at, id in enumerate(ids, 1)}
+    for folder, run in runs.items():
+        (name, points), id, seed = curve(folder), run["settings"]["env"], run["settings"]["seed"]
+        panels[id].plot(points[:, 0] / 1000, points[:, 1], label=f"{run['kind']}, seed {seed}")
+        panels[id].set(title=id, xlabel="thousand frames", ylabel=name)
+        panels[id].spines[["top", "right"]].set_visible(False)
+        panels[id].legend(frameon=False, fontsize="small")
+    figure.savefig(picture)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("picture", type=Path, help="the file to write")
+    parser.add_argument("folders", type=Path, nargs="+", help="of runs")
+    try:
+        draw(**vars(parser.parse_args()))
+    except OSError as error:
+        parser.error(str(error))

@@ -1,0 +1,278 @@
+"""MAPPO and QMIX: their targets against values worked out by hand, and short runs that learn."""
+
+import csv
+from functools import partial
+
+import pytest
+import torch
+from torchrl.data import Binary, Categorical, Unbounded
+
+import marl_envs
+from baselines import plot, runs
+from baselines.command import command
+from baselines.mappo import MAPPO
+from baselines.qmix import QMIX
+from baselines.references import play_in_reference
+from baselines.team import Player, Team, at_random
+from marl_envs import Group, InputError, MultiAgentEnv
+
+LENGTHS, LIMIT, STEPS = (3, 4, 9, 5), 5, 17  # One row is truncated, and one ends both ways.
+
+
+class March(MultiAgentEnv):
+    """Agent 0 of three dies on step 2, and then observes `junk`. Step `t` pays `t + i` to `i`."""
+
+    def __init__(self, junk=0.0, turns=False):
+        group = Group(3, Unbounded(1), Categorical(4), takes_turns=turns, action_mask=True)
+        super().__init__({"team": group}, len(LENGTHS), max_steps=LIMIT)
+        self.junk, self.turns = junk, turns
+
+    def on_reset(self, mask):
+        pass
+
+    def on_step(self, actions):
+        t, i = self.steps[:, None], torch.arange(3)
+        team = {"reward": t + i, "terminated": (t == 2) & (i == 0)}
+        return {"team": team, "terminated": self.steps == torch.tensor(LENGTHS)}
+
+    def observe(self):
+        t, i = self.steps[:, None], torch.arange(3)
+        dead = (t >= 2) & (i == 0)
+        legal = ~dead[..., None] & (torch.arange(4) != t[..., None] % 4)
+        team = {"observation": torch.where(dead, self.junk, 10 * t + i + 1), "action_mask": legal}
+        return {"team": team | ({"acting": t % 2 + 1 == i} if self.turns else {})}
+
+
+def seen_at(t):
+    """What the learners should see after `t` steps of an episode."""
+    return [0 if t >= 2 and i == 0 else 10 * t + i + 1 for i in range(3)]
+
+
+def pay_at(t):
+    return [0 if t > 2 and i == 0 else t + i for i in range(3)]
+
+
+def clock(row):
+    """For each step of a row: its number in the episode, whether it terminates, and if it ends."""
+    length = min(LENGTHS[row], LIMIT)
+    numbers = [step % length + 1 for step in range(STEPS)]
+    return [(t, t == LENGTHS[row], t == length) for t in numbers]
+
+
+def played(kind, env, **settings):
+    torch.manual_seed(0)
+    learner = kind(Team(env), kind.Settings(env="", **settings))
+    return learner, Player(env, learner.team, learner.team_reward).play(learner.act, STEPS)
+
+
+@pytest.mark.parametrize("team_reward", [True, False])
+def test_mappos_advantages_at_deaths_and_time_limits(team_reward):
+    learner, steps = played(MAPPO, March(junk=99), team_reward=team_reward, gamma=0.8)
+    learner.value = lambda x: x["state"].sum(-1, True) if team_reward else x["state"]
+    found = learner.estimate(steps)["advantage"]
+    join = (lambda x: [sum(x)]) if team_reward else list
+    for row in range(len(LENGTHS)):
+        for i in range(found.shape[-1]):
+            mortal, expected, later = i == 0 and not team_reward, [], 0
+            for t, terminated, done in reversed(clock(row)):
+                dies = mortal and t == 2
+                future = 0 if terminated or dies else join(seen_at(t))[i]
+                error = join(pay_at(t))[i] + 0.8 * future - join(seen_at(t - 1))[i]
+                later = 0 if mortal and t > 2 else error + 0.8 * 0.9 * later * (not (done or dies))
+                expected.insert(0, later)
+            assert found[:, row, i].tolist() == pytest.approx(expected, abs=1e-4)
+
+
+def test_qmixs_targets_at_deaths_and_time_limits():
+    learner, steps = played(QMIX, March(junk=99), gamma=0.8)
+    learner.target.forward = lambda x, _: (x["observation"][..., 0] * x["acts"]).sum(-1, True)
+    found = learner.targets(steps)[..., 0]
+    for row in range(len(LENGTHS)):
+        expected = [sum(pay_at(t)) + 0.8 * sum(seen_at(t)) * (not x) for t, x, _ in clock(row)]
+        assert found[:, row].tolist() == pytest.approx(expected)
+
+
+KINDS = [(MAPPO, {}), (MAPPO, {"team_reward": False}), (MAPPO, {"gru": True}), (QMIX, {})]
+
+
+@pytest.mark.parametrize(("kind", "settings"), KINDS, ids=str)
+def test_what_the_dead_see_and_what_the_idle_do_changes_no_weight(kind, settings):
+    def weights(junk=0.0, meddle=lambda steps: None):
+        learner, steps = played(kind, March(junk, turns=True), **settings)
+        legal = steps["now", "legal"].gather(-1, steps["action"][..., None])[..., 0]
+        assert legal[steps["now", "alive"]].all()
+        meddle(steps)
+        learner.update(steps)
+        return torch.cat([x.flatten() for x in learner.parameters()])
+
+    def change_actions(steps, acts):
+        steps["action"] = (steps["action"] + (steps["now", "acts"] == acts)) % 4
+
+    usual = weights()
+    assert torch.equal(weights(junk=float("nan")), usual)
+    assert torch.equal(weights(meddle=partial(change_actions, acts=False)), usual)
+    assert not torch.equal(weights(meddle=partial(change_actions, acts=True)), usual)
+
+
+def test_the_gru_replays_what_it_played_across_batches_episodes_and_deaths():
+    env = March()
+    learner = MAPPO(Team(env), MAPPO.Settings(env="", gru=True))
+    learner.actor.last.weight.data *= 100
+    player = Player(env, learner.team, True)
+    for _ in range(3):
+        batch = learner.estimate(player.play(learner.act, 7))
+        inputs = batch["observation"], batch["legal"], batch["memory"][0], batch["remembers"]
+        again = learner.actor(*inputs)[0].gather(-1, batch["action"][..., None])[..., 0]
+        torch.testing.assert_close(again, batch["log_prob"])
+        starts = batch["observation"][..., 1, 0] == 2
+        assert not batch["memory"][starts].any() and batch["memory"][~starts][:, 1].all()
+
+
+def test_an_evaluation_counts_one_episode_of_each_row():
+    env = March()
+    episodes = Player(env, Team(env), True).first_episodes(at_random)
+    assert episodes["length"].tolist() == [3, 4, 5, 5]
+    returns = [sum(sum(pay_at(t + 1)) for t in range(length)) for length in (3, 4, 5, 5)]
+    assert episodes["team_return"].tolist() == returns
+
+
+class Gambit(MultiAgentEnv):
+    """The team wins on step 3 if agent 0 chose to die on step 1, and agent 1 then names the cue.
+
+    Staying alive pays agent 0 a little. With `forgets`, the cue is shown only at the start.
+    """
+
+    def __init__(self, batch_size, seed=None, device=None, forgets=False):
+        group, info = Group(2, Unbounded(2), Categorical(2)), {"won": Binary(1, dtype=torch.bool)}
+        super().__init__({"team": group}, batch_size, seed=seed, device=device, info=info)
+        self.forgets, self.cue = forgets, torch.zeros(self.batch_size, dtype=torch.long)
+        self.won = self.cue.bool()
+
+    def on_reset(self, mask):
+        self.cue = torch.where(mask, torch.randint_like(self.cue, 2), self.cue)
+        self.won = self.won & ~mask
+
+    def on_step(self, actions):
+        first, last = actions["team"].unbind(-1)
+        alive, dies = self.alive["team"][:, 0], (self.steps == 1) & (first == 1)
+        self.won = (self.steps == 3) & ~alive & (last == self.cue)
+        reward = torch.stack([0.05 * (alive & ~dies), self.won], -1)
+        team = {"reward": reward, "terminated": torch.stack([dies, dies & False], -1)}
+        return {"team": team, "terminated": self.steps == 3}
+
+    def observe(self):
+        cue = (2 * self.cue - 1) * ((self.steps == 0) | (not self.forgets))
+        seen = torch.stack([self.steps, cue], -1)[:, None].expand(-1, 2, -1)
+        return {"team": seen, "info": {"won": self.won}}
+
+
+marl_envs.register("test/gambit", Gambit)
+QUICK = {"rows": 64, "steps": 6, "frames": 6_000, "width": 16}
+
+
+def trained(kind, id, **settings):
+    settings = kind.settings_for(id, **settings)
+    with settings.make_env(settings.rows, settings.seed) as env:
+        learner = runs.start(kind, settings, env)
+        assert list(runs.iterations(learner, env))
+    return learner
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "wins"),
+    [
+        (MAPPO, {}, 1),
+        (MAPPO, {"team_reward": False}, 0),
+        (MAPPO, {"options": {"forgets": True}}, 0.5),
+        (MAPPO, {"options": {"forgets": True}, "gru": True}, 1),
+        (QMIX, {"batch": 64, "tau": 0.2}, 1),
+    ],
+    ids=str,
+)
+def test_a_sacrifice_needs_the_teams_reward_and_a_cue_a_memory(kind, settings, wins):
+    few = {"minibatches": 2} if kind is MAPPO else {}
+    learner = trained(kind, "test/gambit", learning_rate=0.02, **QUICK, **few, **settings)
+    won = learner.evaluate(partial(learner.act, greedy=True), 400)["won"]
+    assert won.mean() == pytest.approx(wins, abs=0.1)
+
+
+def run(kind, *words, **settings):
+    flags = [f"--{name.replace('_', '-')}={x}" for name, x in settings.items()]
+    command(kind, [*map(str, words), "--episodes=8", *flags])
+
+
+def log_of(folder):
+    return list(csv.DictReader((folder / "log.csv").read_text().splitlines()))
+
+
+@pytest.mark.parametrize("kind", [MAPPO, QMIX])
+def test_a_run_that_is_interrupted_goes_on_from_its_checkpoint(kind, tmp_path, monkeypatch, capsys):
+    update = kind.update
+
+    def interrupted(self, steps):
+        if self.frames == 48:  # The third line is logged, but not saved.
+            monkeypatch.setattr(runs, "SECONDS_A_CHECKPOINT", 1e9)
+        if self.frames == 72:
+            raise KeyboardInterrupt
+        return update(self, steps)
+
+    monkeypatch.setattr(runs, "SECONDS_A_CHECKPOINT", -1)
+    monkeypatch.setattr(kind, "update", interrupted)
+    with pytest.raises(SystemExit, match="130"):
+        run(kind, "test/gambit", out=tmp_path, rows=4, steps=6, frames=120)
+    before = log_of(tmp_path)
+    assert len(before) == 3 and runs.load(tmp_path, [kind]).frames == 48
+    monkeypatch.undo()
+    run(kind, resume=tmp_path)
+    after = log_of(tmp_path)
+    assert after[:2] == before[:2] and [int(x["frames"]) for x in after] == [24, 48, 72, 96, 120]
+    assert {(x["episodes"], x["length"]) for x in after} == {("8", "3.0")}
+    assert "After 120 frames" in capsys.readouterr().out
+
+
+def test_a_run_stops_at_its_target_and_saves_the_policy_that_reached_it(tmp_path):
+    run(MAPPO, "test/gambit", out=tmp_path, target=0.8, learning_rate=0.02, minibatches=2, **QUICK)
+    log, learner = log_of(tmp_path), runs.load(tmp_path, [MAPPO, QMIX])
+    assert learner.frames == int(log[-1]["frames"]) < QUICK["frames"] - 384
+    assert float(log[0]["won"]) < 0.5 and learner.evaluate(learner.act, 200)["won"].mean() > 0.8
+
+
+def test_a_curve_weighs_each_episode_alike(tmp_path, monkeypatch):
+    run(MAPPO, "test/gambit", out=tmp_path, rows=2, frames=1)
+    lines = ["frames,episodes,team_return", "1,1,4", "2,3,8", "3,0,nan", "4,0,nan", "5,2,9"]
+    (tmp_path / "log.csv").write_text("\n".join(lines))
+    monkeypatch.setattr(plot, "POINTS", 3)
+    assert plot.curve(tmp_path)[1].tolist() == [[2, 7], [5, 9]]
+    plot.draw(tmp_path / "curves.png", [tmp_path])
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_mistakes_in_a_command(tmp_path, capsys):
+    run(MAPPO, "test/gambit", out=tmp_path, rows=2, frames=1)
+    for kind, words, message in [
+        (MAPPO, [], "Give an env's id"),
+        (MAPPO, ["lbf/8x8-2p-2f-cop"], "Did you mean"),
+        (MAPPO, ["test/gambit", "--rows=0"], "rows must be 1 or more"),
+        (MAPPO, ["test/gambit", "--gamma=nan"], "from 0 to 1"),
+        (MAPPO, ["test/gambit", "--option=forgets"], "NAME=VALUE"),
+        (MAPPO, ["test/gambit", "--group=blue"], "no group 'blue'"),
+        (MAPPO, ["test/gambit", "--shaping=1"], "no shaped_reward"),
+        (MAPPO, ["test/gambit", "--device=gpu"], "--device"),
+        (MAPPO, ["test/gambit", "--out", tmp_path], "has a run already"),
+        (MAPPO, ["--resume", tmp_path, "--seed=1"], "keeps its settings"),
+        (MAPPO, ["--resume", tmp_path / "none"], "Give the folder of a run"),
+        (QMIX, ["--resume", tmp_path], "run of MAPPO, not of QMIX"),
+    ]:
+        with pytest.raises(SystemExit, match="2"):
+            run(kind, *words)
+        assert message in capsys.readouterr().err
+    with pytest.raises(InputError, match="must be of lbf"):
+        play_in_reference(runs.load(tmp_path, [MAPPO]), 2)
+
+
+def test_a_short_run_learns_what_holds_in_the_reference():
+    learner = trained(MAPPO, "lbf/8x8-2p-2f-coop", frames=130_000)
+    samples = learner.evaluate(learner.act, 1_000), play_in_reference(learner, 100)
+    (ours, margin), (theirs, other) = (runs.mean_and_margin(x["team_return"]) for x in samples)
+    assert learner.evaluate(at_random, 200)["team_return"].mean() < 0.05
+    assert ours > 0.2 and abs(ours - theirs) < 1.5 * (margin + other)
