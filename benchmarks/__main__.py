@@ -4,10 +4,13 @@ import subprocess
 import sys
 
 from benchmarks import (
+    baseline_speed,
     collection,
     counting,
     episodes,
     exports,
+    grid_worlds,
+    jax_worlds,
     leagues,
     scaling,
     simulators,
@@ -18,6 +21,7 @@ from benchmarks import (
 from benchmarks.timing import HEADER
 
 BENCHMARKS = {
+    "baselines-speed": baseline_speed.speed,
     "collector-torchrl": collection.versus_torchrl,
     "collector-share": collection.share,
     "collector-memory": collection.memory,
@@ -45,6 +49,8 @@ BENCHMARKS = {
     "vmas-half-reset": vmas_resets.half_reset,
     "worlds-vmas": worlds.versus_vmas,
     "worlds-jaxmarl": worlds.versus_jaxmarl,
+    "worlds-grids": grid_worlds.speed,
+    "worlds-games": jax_worlds.speed,
     "worlds-kernel": worlds.versus_bare_kernel,
     "worlds-threads": worlds.two_threads,
     "worlds-skirmish": worlds.skirmish_speed,

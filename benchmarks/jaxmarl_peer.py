@@ -1,8 +1,9 @@
-"""JaxMARL's `simple_spread`, in a process of its own, with all the threads that it wants."""
+"""JaxMARL's worlds, in a process of its own, with all the threads that it wants."""
 
 import os
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from functools import cache
 
@@ -13,7 +14,10 @@ SCAN_STEPS = 100
 
 @contextmanager
 def jaxmarl(platform):
-    """Gives a function of `(way, rows, seconds)`, which times JaxMARL's step on `platform`."""
+    """Gives a function of `(way, rows, seconds)`, which times JaxMARL's step on `platform`.
+
+    A way is one of stepping `simple_spread`, or the id of a world to play at random.
+    """
     command = [sys.executable, "-m", "benchmarks.jaxmarl_peer"]
     settings = {"JAX_PLATFORMS": platform, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -30,6 +34,17 @@ def jaxmarl(platform):
             return float(next(answers))
 
         yield measure
+
+
+def seconds_a_turn(draw, step, seconds):
+    """The mean time of `step`. The policy, `draw`, runs before each and is left out."""
+    spent, count = 0.0, 0
+    while spent < seconds:
+        draw()
+        start = time.perf_counter()
+        step()
+        spent, count = spent + time.perf_counter() - start, count + 1
+    return spent / count
 
 
 @cache
@@ -79,6 +94,59 @@ def _stepper(way, rows):
     return run, steps
 
 
+@cache
+def _player(id, rows):
+    """Two functions: one draws legal actions, and the other takes a jitted step with them.
+
+    Action masks are worked out by the first, although our step includes them.
+    """
+    import jax
+    import jax.numpy as jnp
+    import jaxmarl
+    from jaxmarl.environments.smax import map_name_to_scenario
+
+    family, name = id.split("/")
+    if family == "smax":
+        env = jaxmarl.make("HeuristicEnemySMAX", scenario=map_name_to_scenario(name))
+        legal = env.get_avail_actions
+    elif id == "hanabi/full":
+        env = jaxmarl.make("hanabi")
+        legal = env.get_legal_moves
+    else:
+        env = jaxmarl.make("overcooked_v2", layout=name)
+        legal = lambda state: dict.fromkeys(env.agents, jnp.ones(env.num_actions))  # noqa: E731
+
+    @jax.jit
+    @jax.vmap
+    def choose(key, state):
+        key, own, *keys = jax.random.split(key, 2 + len(env.agents))
+        masks = zip(legal(state).items(), keys, strict=True)
+        return key, own, {x: jax.random.categorical(k, jnp.log(mask)) for (x, mask), k in masks}
+
+    keys, step_keys, actions = jax.random.split(jax.random.PRNGKey(0), rows), None, None
+    state, advance = jax.jit(jax.vmap(env.reset))(keys)[1], jax.jit(jax.vmap(env.step))
+
+    def draw():
+        nonlocal keys, step_keys, actions
+        keys, step_keys, actions = jax.block_until_ready(choose(keys, state))
+
+    def step():
+        nonlocal state
+        state = jax.block_until_ready(advance(step_keys, state, actions))[1]
+
+    for _ in range(30):
+        draw()
+        step()
+    return draw, step
+
+
+def _seconds_a_step(way, rows, seconds):
+    if "/" in way:
+        return seconds_a_turn(*_player(way, rows), seconds)
+    run, steps = _stepper(way, rows)
+    return seconds_a_call(run, seconds) / steps
+
+
 def _serve():
     import jax
     import jaxmarl  # noqa: F401
@@ -86,8 +154,7 @@ def _serve():
     print("answer", jax.default_backend(), flush=True)
     for line in sys.stdin:
         way, rows, seconds = line.split()
-        run, steps = _stepper(way, int(rows))
-        print("answer", seconds_a_call(run, float(seconds)) / steps, flush=True)
+        print("answer", _seconds_a_step(way, int(rows), float(seconds)), flush=True)
 
 
 if __name__ == "__main__":
