@@ -165,6 +165,13 @@ def is_asked_by_creator() -> bool:
     return bool(vars(_creator).pop("asks", False))
 
 
+def allow_done_after_reset(env: EnvBase) -> None:
+    """Turn off TorchRL's error for a row that is done when it has just been reset."""
+    for part in env.modules():
+        if "_allow_done_after_reset" in vars(part):
+            vars(part)["_allow_done_after_reset"] = True
+
+
 class OwnsRecurrentState:
     """Keeps TorchRL's collectors from asking for primers for a module's children."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -12,10 +13,10 @@ import numpy as np
 import torch
 from torchrl.envs import EnvBase
 
-from marl_envs.core.errors import ContractError, InputError
+from marl_envs.core.errors import InputError
 from marl_envs.core.keys import whole_number
 from marl_envs.env.base import require_env
-from marl_envs.testing import run_checks, twin_checks
+from marl_envs.testing import remarks, row_checks, run_checks, twin_checks
 from marl_envs.testing.driver import Driver, Step, Untested, fail, forked_generators
 
 _EPISODES = 3
@@ -30,9 +31,9 @@ _OF_THE_RUN = {
 }
 _OF_TWINS = {
     "seeds": twin_checks.seeds,
-    "untouched rows": twin_checks.untouched,
+    "untouched rows": row_checks.untouched,
     "no leak between episodes": twin_checks.no_leak,
-    "frozen rows": twin_checks.frozen_rows,
+    "frozen rows": row_checks.frozen_rows,
     "serial, parallel and transformed runs agree": twin_checks.wrappers,
     "snapshots": twin_checks.snapshots,
 }
@@ -40,14 +41,22 @@ _OF_TWINS = {
 
 @dataclass
 class Report:
-    """The checks that passed, and why each of the others could not be made."""
+    """The checks that passed, and why each of the others could not be made.
+
+    Attributes:
+        never_ended: the flat indices of the rows that ended no episode.
+        warnings: what breaks no rule, but is seldom meant.
+    """
 
     passed: list[str] = field(default_factory=list)
     untested: dict[str, str] = field(default_factory=dict)
+    never_ended: list[int] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         lines = [f"passed    {name}" for name in self.passed]
-        return "\n".join(lines + [f"untested  {x}: {why}" for x, why in self.untested.items()])
+        lines += [f"untested  {name}: {why}" for name, why in self.untested.items()]
+        return "\n".join(lines + [f"warning   {text}" for text in self.warnings])
 
 
 def check_env(factory: Callable[[], EnvBase], *, max_steps: int = 500) -> Report:
@@ -77,6 +86,13 @@ def check_env(factory: Callable[[], EnvBase], *, max_steps: int = 500) -> Report
             forks.enter_context(forked_generators(env.device))
             run = twins.start(wrap=lambda _: env)
             steps = _three_episodes(run, limit)
+            report.never_ended = remarks.never_ended(run, steps)
+            if report.never_ended:
+                report.untested[f"the endings of {remarks.listed(report.never_ended)}"] = (
+                    f"they never ended in {len(steps)} steps; give the env a time limit, or raise "
+                    "max_steps"
+                )
+            report.warnings += filter(None, [remarks.deserted(run, steps)])
             for name, of_run in _OF_THE_RUN.items():
                 attempt(name, partial(of_run, run, steps))
             for name, of_twins in _OF_TWINS.items():
@@ -86,6 +102,8 @@ def check_env(factory: Callable[[], EnvBase], *, max_steps: int = 500) -> Report
         twins.close()
         np.random.set_state(states[0])
         random.setstate(states[1])
+    for text in report.warnings:
+        warnings.warn(text, stacklevel=2)
     return report
 
 
@@ -98,16 +116,7 @@ def _three_episodes(run: Driver, limit: int) -> list[Step]:
     endings = torch.zeros(run.rows)
     run.reset()
     while len(steps) < limit and (endings.min() < _EPISODES or len(steps) < 3):
-        try:
-            steps.append(run.step(len(steps) + 1))
-        except RuntimeError as error:
-            if "after reset" not in str(error):
-                raise
-            # TorchRL's own check; its message names neither the step nor the cause.
-            raise ContractError(
-                f"Rule 3 (a reset restarts its rows): a row that ended at step {len(steps) + 1} is "
-                f"still 'done' after its reset. Restart the rows that '_reset' selects. ({error})"
-            ) from error
+        steps.append(run.step(len(steps) + 1))
         endings += run.ended(steps[-1].after)
         for row in run.ended(steps[-1].first).nonzero().flatten().tolist():
             found, fix = "is true after the reset", "Restart the rows that '_reset' selects."

@@ -13,7 +13,8 @@ from torchrl.envs import EnvBase
 
 from marl_envs.core.errors import ContractError
 from marl_envs.core.keys import NEXT, RESET, STEP, Key, TimeStep, nested_key, show
-from marl_envs.core.masks import ended_rows, expand
+from marl_envs.core.masks import align, ended_rows, expand
+from marl_envs.env import internals
 from marl_envs.env.link import engine_of
 from marl_envs.env.packing import Packer, copied
 from marl_envs.env.statistics import frozen_statistics
@@ -65,6 +66,7 @@ class Driver:
         self.data: TensorDictBase = None
         self.handed_out: list[tuple[int, TimeStep, TimeStep]] = []  # with a copy made at once
         self._packer = Packer(self.layout)
+        internals.allow_done_after_reset(env)  # Our own check of that names the row and the step.
         self._frozen = frozen_statistics(env)
         self._frozen.__enter__()
         env.set_seed(seed)
@@ -84,21 +86,29 @@ class Driver:
         return self._keep(self.data)
 
     def step(
-        self, number: int, rows: Tensor | None = None, actions: TimeStep | None = None
+        self,
+        number: int,
+        rows: Tensor | None = None,
+        actions: TimeStep | None = None,
+        of_rows: Tensor | None = None,
     ) -> Step:
-        with forked_generators(self.layout.device, number):
-            data = self.env.rand_action(self.data.clone())
-        if actions is not None:
-            shapes = {key: spec.shape for key, spec in self.layout.actions.items()}
-            data.update(
-                self._packer.pack({k: actions[k].reshape(x).clone() for k, x in shapes.items()})
-            )
-        self.count = number
+        """Step `rows`, or all. `actions` replace the random ones, in `of_rows` or everywhere."""
+        data = self._with_actions(number, actions, of_rows)
         before = self._keep(data)
         if rows is not None:
             data.set(STEP, self._shaped(rows).squeeze(-1))
         transition, self.data = self.env.step_and_maybe_reset(data)
         return Step(number, before, self._keep(transition.get(NEXT)), self._keep(self.data))
+
+    def step_only(self, number: int, actions: TimeStep, of_rows: Tensor) -> TimeStep:
+        """A step after which lives may start, but no episode does. Returns its "next"."""
+        transition = self.env.step(self._with_actions(number, actions, of_rows))
+        after, self.data = self._keep(transition.get(NEXT)), self.env.step_mdp(transition)
+        if self.layout.spawning:
+            for key in (nested_key(top.done) for top in self.layout.tree.tops):
+                self.data[key] = torch.zeros_like(self.data[key])
+            self.data = self.env.maybe_reset(self.data)
+        return after
 
     def play(self, steps: int) -> list[Step]:
         return [self.step(number) for number in range(1, steps + 1)]
@@ -125,6 +135,20 @@ class Driver:
                     at = int((mine != theirs).nonzero()[0])
                     return key, row, f"is {mine[at].item():.7g}, not {theirs[at].item():.7g}"
         return None
+
+    def _with_actions(
+        self, number: int, actions: TimeStep | None, rows: Tensor | None
+    ) -> TensorDictBase:
+        self.count = number
+        with forked_generators(self.layout.device, number):
+            data = self.env.rand_action(self.data.clone())
+        if actions is None:
+            return data
+        given = {k: actions[k].reshape(x.shape).clone() for k, x in self.layout.actions.items()}
+        if rows is not None:
+            own, mask = self._packer.unpack(data), self._shaped(rows)
+            given = {k: torch.where(align(mask, x.shape), x, own[k]) for k, x in given.items()}
+        return data.update(self._packer.pack(given))
 
     def _shaped(self, rows: Tensor) -> Tensor:
         return rows.view(self.layout.tree.row_shape).to(self.layout.device)

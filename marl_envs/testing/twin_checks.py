@@ -10,11 +10,9 @@ import torch
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from marl_envs.authoring.env import AuthoredEnv
 from marl_envs.batching.envs import ParallelEnv, SerialEnv
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import TimeStep
-from marl_envs.env.base import Env
 from marl_envs.testing import run_checks
 from marl_envs.testing.driver import Driver, Step, Untested, fail
 from marl_envs.transforms.env import TransformedEnv
@@ -39,7 +37,7 @@ class Twins:
             self._open.pop().close()
 
 
-def _agree(
+def agree(
     run: Driver,
     got: TimeStep,
     expected: TimeStep,
@@ -58,7 +56,7 @@ def _follow(
     """Both must play out the present episodes of `rows` alike."""
     for number in range(1, steps + 1):
         got, expected = run.step(number).after, twin.step(number).after
-        _agree(run, got, expected, number, words, rows)
+        agree(run, got, expected, number, words, rows)
         rows = rows & ~run.ended(expected)
         if not rows.any():
             return
@@ -68,17 +66,24 @@ def _replay(
     run: Driver, steps: list[Step], words: tuple[str, str, str], between: Callable[[], object]
 ) -> None:
     between()
-    _agree(run, run.reset(), steps[0].before, 0, words)
+    agree(run, run.reset(), steps[0].before, 0, words)
     for step in steps:
         between()
         got = run.step(step.number, actions=step.before)
-        _agree(run, got.after, step.after, step.number, words)
-        _agree(run, got.first, step.first, step.number, words)
+        agree(run, got.after, step.after, step.number, words)
+        agree(run, got.first, step.first, step.number, words)
 
 
-def _some_rows(run: Driver) -> Tensor:
+def some_rows(run: Driver) -> Tensor:
     """A mask that no mirroring or shift of the rows leaves the same."""
     return (torch.arange(run.rows) % 3 == 0) & (torch.arange(run.rows) < max(run.rows - 1, 1))
+
+
+def _mid_episode(run: Driver, steps: list[Step], rows: Tensor, near: int) -> int:
+    """The step nearest to `near` on which the fewest of `rows` have just been reset."""
+    return min(
+        steps, key=lambda x: (int(run.ended(x.after)[rows].sum()), abs(x.number - near))
+    ).number
 
 
 def seeds(twins: Twins, steps: list[Step]) -> None:
@@ -105,14 +110,14 @@ def seeds(twins: Twins, steps: list[Step]) -> None:
 def no_leak(twins: Twins, steps: list[Step]) -> None:
     """A reset must leave an env that has played as it leaves one that hasn't."""
     fix = "State leaks over episodes: restart all of it for the rows in the mask."
-    for partial, played in (False, len(steps)), (True, len(steps)), (True, 2):
+    for partial, late in (False, True), (True, True), (True, False):
         used, new = twins.start(), twins.start()
         if partial and used.layout.rows_interact:
             raise Untested(f"after a masked reset: {used.layout.rows_interact}")
+        rows = some_rows(used) if partial else torch.ones(used.rows, dtype=torch.bool)
         used.reset(), new.reset()
-        used.play(played)
+        used.play(_mid_episode(used, steps, rows, len(steps)) if late else 2)
         used.env.set_seed(OTHER_SEED), new.env.set_seed(OTHER_SEED)
-        rows = _some_rows(used) if partial else torch.ones(used.rows, dtype=torch.bool)
         kind = "masked" if partial else "full"
         words = (
             "Rule 3 (a reset restarts its rows)",
@@ -120,55 +125,9 @@ def no_leak(twins: Twins, steps: list[Step]) -> None:
             fix,
         )
         first, expected = (run.reset(rows if partial else None) for run in (used, new))
-        _agree(used, first, expected, 0, words, rows)
+        agree(used, first, expected, 0, words, rows)
         _follow(used, new, rows, len(steps), words)
         twins.close()
-
-
-def untouched(twins: Twins, steps: list[Step]) -> None:
-    run, calm = twins.start(), twins.start()
-    if run.rows == 1:
-        raise Untested("the env has a single row")
-    if run.layout.rows_interact:
-        raise Untested(run.layout.rows_interact)
-    fix = "Change only the rows in '_reset', and draw from no stream that the others step with."
-    words = "Rule 4 (untouched means untouched)", "as without the reset of other rows", fix
-    run.reset(), calm.reset()
-    run.play(2)
-    expected, rows = calm.play(2)[-1].first, _some_rows(run)
-    _agree(run, run.reset(rows), expected, 2, words, ~rows)
-    _follow(run, calm, ~rows, len(steps), words)
-
-
-def frozen_rows(twins: Twins, steps: list[Step]) -> None:
-    run, calm = twins.start(), twins.start()
-    if not (run.layout.can_freeze or run.layout.foreign):
-        raise Untested("optional, and not supported")
-    fix = "Leave the rows whose '_step' is false as they are, and pay them 0."
-    words = "Rule 9 (a false '_step' freezes a row)", "as before the frozen step", fix
-    run.reset(), calm.reset()
-    before, frozen = run.step(1).first, _some_rows(run)
-    try:
-        after = run.step(2, ~frozen).after
-        _agree(run, after, {**before, **run.layout.no_rewards}, 2, words, frozen)
-        calm.step(1)
-        got, expected = run.step(2).after, calm.step(2).after
-    except Exception as error:
-        if (
-            isinstance(run.env, Env)
-            and not run.layout.foreign
-            and not isinstance(error, InputError)
-        ):
-            raise
-        raise Untested(f"optional, and not supported ({error})") from None
-    if any(isinstance(part, AuthoredEnv) for part in run.env.modules()):
-        fix = "Keep each row's state in tensors or NumPy arrays that start with the batch size."
-        _agree(run, got, expected, 3, (words[0], "as without the frozen step", fix), frozen)
-    elif found := run.difference(got, expected, frozen):
-        raise Untested(
-            f"the row stood still, but then went on otherwise ({found[0]} {found[2]}); that is "
-            "expected only if the simulator draws random numbers for the whole batch"
-        )
 
 
 def wrappers(twins: Twins, steps: list[Step]) -> None:
@@ -192,7 +151,8 @@ def snapshots(twins: Twins, steps: list[Step]) -> None:
         twins.start(seed, lambda make: TransformedEnv(make())) for seed in (SEED, OTHER_SEED)
     )
     run.reset()
-    half = run.play(len(steps) // 2)
+    every_row = torch.ones(run.rows, dtype=torch.bool)
+    half = run.play(_mid_episode(run, steps[:-1], every_row, len(steps) // 2))
     try:
         resumed.env.load_state_dict(run.env.state_dict())
     except InputError as error:
@@ -202,4 +162,4 @@ def snapshots(twins: Twins, steps: list[Step]) -> None:
     words = "Snapshots", "as in the run that was saved", fix
     for step in steps[len(half) :]:
         got = resumed.step(step.number, actions=step.before)
-        _agree(resumed, got.after, step.after, step.number, words)
+        agree(resumed, got.after, step.after, step.number, words)

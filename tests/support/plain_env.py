@@ -13,10 +13,10 @@ class Plain(EnvBase):
 
     shared = torch.zeros(())
 
-    def __init__(self, fault=None):
+    def __init__(self, fault=None, lengths=(3, 4, 5, 7)):
         super().__init__(batch_size=[4])
         self.fault, self.generator = fault, torch.Generator()
-        self.lengths = torch.tensor([[3], [4], [5], [7]])
+        self.lengths = torch.tensor(lengths)[:, None]
         self.count, self.start, self.hidden, self.pending = torch.zeros(4, 4, 1)
         self.buffer = torch.zeros(4, 2, 2)
 
@@ -89,7 +89,7 @@ class Plain(EnvBase):
         over = dead | done[:, None] & (fault != "leaves agents running")
         seen = torch.cat([self.count, self.start], -1)[:, None].expand(4, 2, 2)
         seen = self.buffer.copy_(seen) if fault == "reuses its buffer" else seen.clone()
-        alive = torch.stack([self.count < 2, ~done], 1)
+        alive = torch.stack([(self.count < 2) & ~done, ~done], 1)
         agents = {"done": over, "terminated": dead.clone(), "truncated": over & ~dead}
         agents |= {
             "observation": seen.double() if fault == "has the wrong dtype" else seen,

@@ -1,16 +1,22 @@
 """`check_env` passes sound envs, and names the fault in broken ones."""
 
+import re
 from functools import partial
 
 import pytest
 import torch
 import torchrl.envs
 from support import Walk
+from support.lives_env import Lives
 from support.plain_env import Plain
+from tensordict import TensorDict
+from torchrl.data import Categorical, Composite, Unbounded
 
 from marl_envs import AgentsAsBatch, ContractError, InputError, check_env, list_envs, make
 from marl_envs.cli.main import main
 from marl_envs.testing import CountingEnv
+from marl_envs.testing.driver import Driver
+from marl_envs.testing.remarks import deserted
 
 
 class HiddenFromWrappers(Plain):
@@ -30,8 +36,8 @@ class SloppyMask(Walk):
 
 
 class ListState(CountingEnv):
-    def __init__(self):
-        super().__init__([5, 6, 7])
+    def __init__(self, lengths=(5, 6, 7)):
+        super().__init__(lengths)
         self.ticks = [0] * 3
 
     def on_reset(self, mask):
@@ -48,7 +54,7 @@ class ListState(CountingEnv):
 
 FAULTS = {
     "never resets": r"Rule 3 .*step 3",
-    "resets the wrong rows": r"Rule 3 .*step 3",
+    "resets the wrong rows": r"Rule [34] .*step 3",
     "resets every row": r"Rule [345] ",
     "resets a neighbour too": r"Rule [34567] ",
     "resets within the step": r"Rule 5 .*'observation'\) in row 0 at step 3 is the same",
@@ -81,13 +87,106 @@ def test_a_broken_plain_env_fails(fault):
     [
         (HiddenFromWrappers, "Rule 8 .*as without TransformedEnv"),
         (lambda: StaleLife([9, 8], 2, lifetimes=[2, 9], respawn=True), "Rule 7 .*old life's last"),
-        (ListState, "Rule 9 .*in row 0 at step 3 is 3, not 2"),
-        (lambda: SloppyMask(4), r"Rule 4 .*in row 1 at step 1"),
+        (ListState, "Rule 9 .*in row 0 at step 1 is 2, not 1"),
+        (lambda: SloppyMask(4), r"Rule 4 .*in row 1 at step 2"),
     ],
 )
 def test_other_broken_envs_fail(factory, message):
     with pytest.raises(ContractError, match=message):
         check_env(factory)
+
+
+# Short episodes beside long ones; a longest first row; and rows that all end together.
+LENGTHS = [(1, 4, 6, 5), (6, 2, 5, 1), (5, 5, 5, 5)]
+
+
+@pytest.mark.parametrize("lengths", LENGTHS, ids=str)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_it_fails_whatever_its_lengths(fault, lengths):
+    rule = re.match(r"Specs|Rule \S+", FAULTS[fault])[0]
+    with pytest.raises(ContractError, match=f"^{rule}"):
+        check_env(partial(Plain, fault, lengths))
+
+
+class IgnoresMask(torchrl.envs.EnvBase):
+    """It resets every row when one ends. If it is `blind`, only its endings show that."""
+
+    def __init__(self, lengths, blind):
+        super().__init__(batch_size=[3])
+        self.observation_spec = Composite(observation=Unbounded((3, 1)), shape=(3,))
+        self.action_spec, self.reward_spec = Categorical(2, (3,)), Unbounded((3, 1))
+        self.lengths, self.scale = torch.tensor(lengths)[:, None], float(not blind)
+
+    def _reset(self, data=None):
+        self.count = torch.zeros(3, 1)
+        return TensorDict(observation=self.count.clone(), batch_size=[3])
+
+    def _step(self, data):
+        self.count = self.count + 1
+        values = {"observation": self.count * self.scale, "reward": torch.ones(3, 1)}
+        return TensorDict({**values, "done": self.count >= self.lengths}, [3])
+
+    def _set_seed(self, seed):
+        pass
+
+
+@pytest.mark.parametrize("blind", [False, True])
+@pytest.mark.parametrize(
+    "lengths", [(1, 4, 9), (2, 3, 5), (9, 9, 1), (1, 1, 2), (2, 2, 2)], ids=str
+)
+def test_an_env_that_resets_every_row_fails(lengths, blind):
+    with pytest.raises(ContractError, match=r"^Rule 4"):
+        check_env(partial(IgnoresMask, lengths, blind), max_steps=12)
+
+
+@pytest.mark.parametrize("lengths", [(1, 1, 4), (2, 2, 2), (4, 1, 2)], ids=str)
+def test_our_own_broken_envs_fail_whatever_their_lengths(lengths):
+    class ResetsAll(CountingEnv):
+        def on_reset(self, mask):
+            super().on_reset(torch.ones_like(mask))
+
+    factories = {
+        "Rule 4": partial(ResetsAll, lengths),
+        "Rule 9": partial(ListState, lengths),
+        "Rule 7": partial(StaleLife, [2 * x for x in lengths], 2, lifetimes=[1, 9], respawn=True),
+        "Rule 8": partial(HiddenFromWrappers, None, (*lengths, 3)),
+    }
+    for rule, factory in factories.items():
+        with pytest.raises(ContractError, match=f"^{rule}"):
+            check_env(factory, max_steps=24)
+
+
+@pytest.mark.parametrize("lengths", [*LENGTHS[1:], (1, 1, 1, 1)], ids=str)
+def test_sound_envs_pass_whatever_their_lengths(lengths):
+    ours = partial(CountingEnv, lengths, 2, lifetimes=[2, 9], respawn=True)
+    assert {"untouched rows", "frozen rows"} <= set(check_env(ours).passed)
+    report = check_env(partial(Plain, None, lengths))
+    assert "untouched rows" in report.passed and not report.never_ended + report.warnings
+
+
+def test_rows_that_never_ended_are_reported():
+    report = check_env(lambda: CountingEnv([2, 99, 3, 99]), max_steps=6)
+    assert report.never_ended == [1, 3]
+    assert "untested  the endings of rows 1, 3: they never ended in 6 steps" in str(report)
+
+
+def test_rows_that_play_on_with_nobody_are_warned_of():
+    with pytest.warns(UserWarning, match=r"Nobody is alive.* 2 steps of row 1, from step 4 on"):
+        report = check_env(lambda: CountingEnv([3, 5], 2, lifetimes=[1, 3]), max_steps=5)
+    assert "warning   Nobody is alive" in str(report)
+
+
+def test_an_empty_row_is_no_warning_while_somebody_may_come():
+    class Late(Lives):
+        def on_reset(self, mask):
+            return {"a": {"alive": ~super().on_reset(mask)["a"]["alive"]}}
+
+    for env, count in (Lives({("a",): (1, "told")}, 1), 16), (Late({("a",): (1, "late")}, 1), 3):
+        run = Driver(env, 0)
+        run.reset()
+        steps = run.play(count)
+        assert any(not x.before["a", "alive"].any() for x in steps)
+        assert deserted(run, steps) is None
 
 
 def test_a_sound_plain_env_passes_and_what_is_optional_is_reported():
