@@ -115,8 +115,9 @@ def no_leak(twins: Twins, steps: list[Step]) -> None:
         if partial and used.layout.rows_interact:
             raise Untested(f"after a masked reset: {used.layout.rows_interact}")
         rows = some_rows(used) if partial else torch.ones(used.rows, dtype=torch.bool)
+        rows = rows if late else ~rows
         used.reset(), new.reset()
-        used.play(_mid_episode(used, steps, rows, len(steps)) if late else 2)
+        used.play(_mid_episode(used, steps, rows, len(steps) if late else 2))
         used.env.set_seed(OTHER_SEED), new.env.set_seed(OTHER_SEED)
         kind = "masked" if partial else "full"
         words = (

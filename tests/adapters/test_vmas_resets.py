@@ -158,3 +158,13 @@ def test_a_scenario_of_ones_own_is_reset_row_by_row():
     env.reset()
     env.reset({"_reset": ~MASK})
     assert env.scenario.calls == (None, None, 0, 2)
+
+
+def test_state_that_equals_the_spares_by_chance_is_still_replaced():
+    env = make("vmas/simple", 2, seed=0)
+    env.reset(), env.reset_rows([1])
+    resetter = env._boundary.engine._resetter
+    own, spare = (x.world.landmarks[0].state for x in (env.scenario, resetter._spare))
+    own.pos = spare.pos.clone()
+    env.reset_rows([0])  # It takes the spare's second row.
+    assert torch.equal(own.pos[0], spare.pos[1])

@@ -15,6 +15,9 @@ from marl_envs.adapters.vmas.rows import SavedWorld, saved_entities
 from marl_envs.core.keys import TimeStep
 from marl_envs.snapshot.row_arrays import find_arrays, locate, replace_array
 
+# VMAS's constants that may be as long as the batch by chance. Some scenarios keep them by row.
+_TABLES = {"_color", "_gravity", "_u_multiplier_tensor", "_u_noise_tensor", "_u_range_tensor"}
+
 
 def resetter_for(name: str | None, scenario: Any, agents: Agents) -> VmasWay | FromSpare:
     """`name` is that of one of VMAS's own scenarios, or None for a user's."""
@@ -117,8 +120,7 @@ class FromSpare:
             if found is None or not isinstance(fresh, Tensor):
                 continue
             own = found[0][found[1]]
-            # A constant table may be as long as the batch by chance; it is the same in both.
-            if not torch.equal(own, fresh):
+            if path[-1] not in _TABLES or not torch.equal(own, fresh):
                 replace_array(*found, own.index_copy(0, rows, fresh[taken].to(own.dtype)))
         return {
             key: torch.empty_like(value).index_copy_(0, rows, value[taken])
