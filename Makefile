@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PACKAGES := import sysconfig; print(sysconfig.get_path('purelib'))
+OLDEST_TESTS := tests/core tests/env tests/transforms tests/exports/test_to_benchmarl.py
 
-.PHONY: demo test test-slow lint bench gpu check-install
+.PHONY: demo test test-slow test-oldest lint bench gpu check-install
 
 demo: .venv/base
 	$(BIN)/marl-envs run mpe/simple_spread --envs 4096 --frames 4096000 --seed 0
@@ -12,6 +14,10 @@ test: .venv/installed
 # The benchmark worlds with more options, and assembled for CUDA.
 test-slow: .venv/installed
 	$(BIN)/python -m pytest -n 2 -m slow
+
+# The lowest TorchRL that the package takes, which is also the only one that BenchMARL takes.
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/python -m pytest -n 2 $(OLDEST_TESTS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -41,4 +47,12 @@ check-install:
 .venv/installed: .venv/base
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps jaxmarl gymnax
+	touch $@
+
+# It sees the packages of .venv, so only what differs is installed, and torch is not.
+.venv-oldest/installed: .venv/installed
+	$(BIN)/python -m venv --without-pip .venv-oldest
+	$(BIN)/python -c "$(PACKAGES)" > "$$(.venv-oldest/bin/python -c "$(PACKAGES)")/main.pth"
+	.venv-oldest/bin/python -m pip install --quiet --constraint constraints.txt \
+		--editable ".[benchmarl]" "torchrl==0.11.*" "tensordict==0.11.*"
 	touch $@

@@ -32,9 +32,11 @@ if TYPE_CHECKING:
     from marl_envs.episodes.results import Evaluation
     from marl_envs.episodes.seats import Seats
     from marl_envs.episodes.stats import EpisodeStats
+    from marl_envs.exports.benchmarl import to_benchmarl
     from marl_envs.exports.gymnasium import to_gymnasium
     from marl_envs.exports.pettingzoo import to_pettingzoo
     from marl_envs.exports.rllib import to_rllib
+    from marl_envs.exports.rsl_rl import to_rsl_rl
     from marl_envs.exports.sb3 import to_sb3
     from marl_envs.exports.skrl import to_skrl
     from marl_envs.exports.tianshou import to_tianshou
@@ -89,9 +91,11 @@ __all__ = [
     "make",
     "register",
     "split_lives",
+    "to_benchmarl",
     "to_gymnasium",
     "to_pettingzoo",
     "to_rllib",
+    "to_rsl_rl",
     "to_sb3",
     "to_skrl",
     "to_tianshou",
@@ -127,9 +131,11 @@ _MODULES = {
     "episodes.seats": ["Seats"],
     "episodes.cross_play": ["cross_play"],
     "episodes.lives": ["split_lives"],
+    "exports.benchmarl": ["to_benchmarl"],
     "exports.gymnasium": ["to_gymnasium"],
     "exports.pettingzoo": ["to_pettingzoo"],
     "exports.rllib": ["to_rllib"],
+    "exports.rsl_rl": ["to_rsl_rl"],
     "exports.sb3": ["to_sb3"],
     "exports.skrl": ["to_skrl"],
     "exports.tianshou": ["to_tianshou"],

@@ -70,6 +70,18 @@ def full_ids(name: str) -> list[str]:
     return listed or unlisted
 
 
+def takes_option(id: str, name: str) -> bool:
+    """Whether the env is known to have this option. A factory's `**options` don't tell."""
+    entry = require_id(id)
+    if entry.check_options is None:
+        return name in _parameters(entry.load())[0]
+    try:
+        entry.check_options([name])
+    except InputError:
+        return False
+    return True
+
+
 def _find(id: str) -> Entry | None:
     found = (catalogue.entry(id) for catalogue in _CATALOGUES)
     return _REGISTERED.get(id) or next(filter(None, found), None)

@@ -35,6 +35,8 @@ _PLAY = "assert {}.rollout(3, break_when_any_done=False).shape[-1] == 3"
 _VMAS = "make('vmas/navigation', {}, max_steps=5)"
 JOBS = {
     "atari": _PLAY.format("make('gymnasium/ALE/Pong-v5', 2)"),
+    "benchmarl": "task = marl_envs.to_benchmarl('vmas/navigation')\n"
+    + _PLAY.format("task.get_env_fun(2, True, 0, 'cpu')()"),
     "brax": _PLAY.format("make('brax/inverted_pendulum', 2)"),
     "cuda": "from marl_envs.testing import compile_for_cuda\nimport cuda.bindings.driver\n"
     "assert '.entry' in compile_for_cuda(make('mpe/simple_spread', 2))",
@@ -47,6 +49,7 @@ JOBS = {
     "pettingzoo": _PLAY.format("make('pettingzoo/mpe2.simple_tag_v4', 2)"),
     "ray": "import ray; assert callable(marl_envs.RayEnv)",  # It starts no cluster.
     "rllib": f"assert marl_envs.to_rllib({_VMAS.format(1)}).reset()[0]",
+    "rsl-rl": f"assert len(marl_envs.to_rsl_rl({_VMAS.format(2)}).get_observations()) == 8",
     "sb3": f"assert len(marl_envs.to_sb3({_VMAS.format(2)}).reset()) == 8",
     "skrl": f"assert marl_envs.to_skrl({_VMAS.format(2)}).reset()[0]",
     "tianshou": "import gymnasium, tianshou.env\n"

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from marl_envs.batching.engine import BatchEngine
+from marl_envs.batching.selection import Selection
 from marl_envs.core.errors import WorkerError
 
 Path = tuple[str, ...]
 
 
-def look_up(engine: BatchEngine, path: Path) -> Any:
+def look_up(engine: BatchEngine | Selection, path: Path) -> Any:
     """The attribute at `path` of every env. Calling the result gives a plain list."""
     if path[-1].startswith("__"):
         raise AttributeError(path[-1])
@@ -27,7 +28,7 @@ def look_up(engine: BatchEngine, path: Path) -> Any:
 
 
 class _Remote:
-    def __init__(self, engine: BatchEngine, path: Path) -> None:
+    def __init__(self, engine: BatchEngine | Selection, path: Path) -> None:
         self._engine, self._path = engine, path
 
     def __call__(self, *args: Any, **kwargs: Any) -> list[Any]:
@@ -45,7 +46,7 @@ class _Remote:
 class _Values(list[Any], _Remote):
     """A list, as TorchRL's SerialEnv gives, that can be called, as its ParallelEnv expects."""
 
-    def __init__(self, engine: BatchEngine, path: Path, values: list[Any]) -> None:
+    def __init__(self, engine: BatchEngine | Selection, path: Path, values: list[Any]) -> None:
         list.__init__(self, values)
         _Remote.__init__(self, engine, path)
 

@@ -19,6 +19,7 @@ from marl_envs.batching.factories import PackedFactory, is_shared
 from marl_envs.batching.pool import Pool, PoolSettings
 from marl_envs.batching.processes import ProcessPool
 from marl_envs.batching.remote import RemoteTransport
+from marl_envs.batching.selection import Selection, chosen_envs
 from marl_envs.batching.shard import EnvFactory
 from marl_envs.batching.transport import LocalTransport, Transport
 from marl_envs.core import internals
@@ -30,13 +31,106 @@ from marl_envs.env.render import checked_row
 # TorchRL's switches between its ways of moving data, and options for processes that a serial batch
 # doesn't have. They change no result, so they are accepted and ignored.
 _IGNORED = """
-    auto_wrap_envs consolidate daemon memmap metadata_from_workers non_blocking num_sub_threads
-    num_threads pin_memory policy_proof serial_for_single share_individual_td shared_memory
-    shutdown_timeout use_buffers
+    allow_step_when_done auto_wrap_envs consolidate daemon memmap metadata_from_workers
+    mp_start_method non_blocking num_sub_threads num_threads pin_memory policy_proof
+    serial_for_single share_individual_td shared_memory shutdown_timeout use_buffers
 """.split()  # noqa: SIM905
 
 
-class BatchEnv(Env):
+class _Envs(Env):
+    """What a batch and a selection from it share: the way to each env."""
+
+    num_workers: int
+
+    @abstractmethod
+    def _selection(self) -> tuple[BatchEnv, list[int]]:
+        """The batch that holds the envs, and their indices there."""
+
+    @property
+    def _caller(self) -> BatchEngine | Selection:
+        self._boundary.require_open()
+        assert isinstance(self._boundary.engine, BatchEngine | Selection)
+        return self._boundary.engine
+
+    def __getitem__(self, item: Any) -> Env:
+        """The envs at an int, a slice or a list, as a batch that shares them with this one."""
+        whole, indices = self._selection()
+        return SomeEnvs(whole, [indices[at] for at in chosen_envs(item, self.num_workers)])
+
+    def start(self) -> None:
+        """Does nothing: the envs start with the batch."""
+
+    def render(self, row: int | None = None, **kwargs: Any) -> Any:
+        """A picture of the row with this flat index, by default the first.
+
+        With no row, envs that are not ours give a list of what each renders, as in TorchRL.
+        """
+        if row is None and not self._renders_one_row():
+            return self._caller.call_all("invoke", ("render",), (), kwargs)
+        each = self.batch_size.numel() // self.num_workers
+        at, own = divmod(checked_row(self, 0 if row is None else row), each)
+        whole, indices = self._selection()
+        try:
+            return whole._batch.call("render", {indices[at]: (own, kwargs)})[0]
+        except WorkerError as error:
+            harmless = isinstance(error.__cause__, InputError | CallOrderError | AttributeError)
+            raise (error.__cause__ if harmless and error.__cause__ else error) from None
+
+    def _can_render(self) -> bool:
+        return all(self._caller.call_all("can_render"))
+
+    def _renders_one_row(self) -> bool:
+        return all(self._caller.call_all("renders_one_row"))
+
+    def _for_each_inner(self, function: Callable[[EnvBase], None]) -> None:
+        self._caller.call_all("apply", function)
+
+    def __getattr__(self, name: str) -> Any:
+        """An attribute that the batch lacks is looked up in each env."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            boundary = vars(self).get("_boundary")
+            if (
+                name.startswith("__")
+                or boundary is None
+                or boundary.closed
+                or hasattr(type(self), name)
+            ):
+                raise
+        return look_up(self._caller, (name,))
+
+
+class SomeEnvs(_Envs):
+    """`batch[indices]`. Closing it leaves the batch open."""
+
+    def __init__(self, whole: BatchEnv, indices: list[int]) -> None:
+        engine = Selection(whole, indices)
+        super().__init__(batch_size=engine.layout.batch_size, device=engine.layout.device)
+        self.num_workers = len(indices)
+        self.__dict__["_chosen"] = whole, indices
+        self._attach(engine)
+
+    def _selection(self) -> tuple[BatchEnv, list[int]]:
+        chosen: tuple[BatchEnv, list[int]] = self._chosen
+        return chosen
+
+    def _title(self) -> str:
+        whole, indices = self._selection()
+        return f"{whole._title()}[{indices}]"
+
+
+class _Factories(list[EnvFactory]):
+    """A pickled batch goes without them, since they may be lambdas."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Factories, ()
+
+    def __deepcopy__(self, memo: Any) -> _Factories:
+        return self
+
+
+class BatchEnv(_Envs):
     """`n` envs under a new leading batch dimension."""
 
     _max_restarts: int | None = None
@@ -59,14 +153,7 @@ class BatchEnv(Env):
             )
         count = self._limit.check(whole_number("The number of envs", n, 1))
         factories = _each_factory(count, create_env_fn, create_env_kwargs)
-        transport = self._connect(factories)
-        try:
-            engine = BatchEngine(
-                transport, device and internals.full_device(device), self._max_restarts
-            )
-        except BaseException:
-            transport.close()
-            raise
+        engine = self._started(factories, device and internals.full_device(device))
         super().__init__(batch_size=engine.layout.batch_size, device=engine.layout.device)
         self.num_workers = len(factories)
         self._attach(engine)
@@ -74,14 +161,48 @@ class BatchEnv(Env):
     @abstractmethod
     def _connect(self, factories: list[EnvFactory]) -> Transport: ...
 
+    def _started(self, factories: list[EnvFactory], device: Any) -> BatchEngine:
+        transport = self._connect(factories)
+        try:
+            engine = BatchEngine(transport, device, self._max_restarts)
+        except BaseException:
+            transport.close()
+            raise
+        self.__dict__["_factories"] = _Factories(factories)
+        return engine
+
     @property
     def _batch(self) -> BatchEngine:
-        self._boundary.require_open()
-        assert isinstance(self._boundary.engine, BatchEngine)
-        return self._boundary.engine
+        assert isinstance(self._caller, BatchEngine)
+        return self._caller
 
-    def start(self) -> None:
-        """Does nothing: the envs start with the batch."""
+    def _selection(self) -> tuple[BatchEnv, list[int]]:
+        return self, list(range(self.num_workers))
+
+    def update_kwargs(self, kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Make the envs anew, with these arguments over the old ones. Reset the batch afterwards.
+
+        Args:
+            kwargs: a dict for all envs, or a list with one for each.
+        """
+        old, makers = self._batch, self._factories
+        if not makers or any(isinstance(x.factory, EnvBase) for x in makers):
+            raise InputError(
+                "This batch can't make its envs anew: it is a pickled copy, or was given envs and "
+                "no function. Make another batch."
+            )
+        old.workers.require_idle("make its envs anew")
+        new = _each_factory(self.num_workers, [x.factory for x in makers], kwargs)
+        merged = [
+            EnvFactory(x.factory, {**x.kwargs, **y.kwargs})
+            for x, y in zip(makers, new, strict=True)
+        ]
+        engine = self._started(merged, self.device)
+        for index, seeding in enumerate(old.recovery.seedings):
+            engine.recovery.seedings[index] = seeding
+            engine.call("seed", {index: (seeding,)})
+        old.close()
+        self._attach(engine)
 
     def to(self, device: Any) -> Self:
         """Choose where the batch's data lives. The envs stay where they are."""
@@ -90,48 +211,11 @@ class BatchEnv(Env):
             self._attach(self._batch)
         return self
 
-    def render(self, row: int | None = None, **kwargs: Any) -> Any:
-        """A picture of the row with this flat index, by default the first.
-
-        With no row, envs that are not ours give a list of what each renders, as in TorchRL.
-        """
-        batch = self._batch
-        if row is None and not all(batch.call_all("is_ours")):
-            return batch.call_all("invoke", ("render",), (), kwargs)
-        each = self.batch_size.numel() // self.num_workers
-        index, own = divmod(checked_row(self, 0 if row is None else row), each)
-        try:
-            return batch.call("render", {index: (own, kwargs)})[0]
-        except WorkerError as error:
-            harmless = isinstance(error.__cause__, InputError | CallOrderError | AttributeError)
-            raise (error.__cause__ if harmless and error.__cause__ else error) from None
-
-    def _can_render(self) -> bool:
-        return all(self._batch.call_all("can_render"))
-
-    def _title(self) -> str:
-        return f"{type(self).__name__}({self.num_workers})"
-
-    def _for_each_inner(self, function: Callable[[EnvBase], None]) -> None:
-        self._batch.call_all("apply", function)
-
     def _for_each_inner_and_heir(self, function: Callable[[EnvBase], Any]) -> None:
         self._batch.recovery.orders = self._batch.call_all("apply", function)
 
-    def __getattr__(self, name: str) -> Any:
-        """An attribute that the batch lacks is looked up in each env."""
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            boundary = vars(self).get("_boundary")
-            if (
-                name.startswith("__")
-                or boundary is None
-                or boundary.closed
-                or hasattr(type(self), name)
-            ):
-                raise
-        return look_up(self._batch, (name,))
+    def _title(self) -> str:
+        return f"{type(self).__name__}({self.num_workers})"
 
 
 class SerialEnv(BatchEnv):

@@ -16,7 +16,7 @@ from marl_envs.core.masks import Masks
 from marl_envs.core.seeding import Seeding
 from marl_envs.env.base import Env, require_env
 from marl_envs.env.link import engine_of
-from marl_envs.env.render import can_render
+from marl_envs.env.render import can_render, renders_one_row, without_transforms
 from marl_envs.snapshot.layers import Span
 
 
@@ -73,14 +73,14 @@ class Shard:
         target = self.attribute(path)
         return target(*args, **kwargs) if callable(target) or args or kwargs else target
 
-    def is_ours(self) -> bool:
-        return isinstance(self.env, Env)
+    def renders_one_row(self) -> bool:
+        return isinstance(self.env, Env) and (renders_one_row(self.env) or self.can_render())
 
     def can_render(self) -> bool:
         return can_render(self.env)
 
     def render(self, row: int, kwargs: dict[str, Any]) -> Any:
-        if self.is_ours() or self.can_render():
+        if isinstance(without_transforms(self.env), Env) or self.can_render():
             return self.env.render(row, **kwargs)
         if self.env.batch_size.numel() > 1:
             raise InputError(f"{type(self.env).__name__} has many rows; call render() with none.")

@@ -98,6 +98,7 @@ class Collector(CollectorHooks):
                     "Only a marl_envs env can be saved. Use our TransformedEnv in place of "
                     "TorchRL's, and the env's max_steps in place of max_frames_per_traj."
                 )
+            self.env._boundary.require_open()  # It has none if TorchRL's step runs it.
             if self._holds_episodes_back:
                 raise InputError("The episodes that trajs_per_batch holds back can't be saved.")
             state["env_state_dict"] = self.env.state_dict()
@@ -139,6 +140,8 @@ class Collector(CollectorHooks):
         env = self.env
         if not isinstance(env, Env):
             return "an env in TorchRL's classes, as max_frames_per_traj makes it,"
+        if env._stand_in() is not None:
+            return "an env that TorchRL's step runs"
         devices = {self.policy_device, self.storing_device} - {None, env.device}
         obstacles = {
             "an env with unlike agents or text": not is_dense(env._boundary.layout),

@@ -63,6 +63,7 @@ class Engine(NotState, ABC):
     resets_apart = False  # `step_and_reset` is no more than a step and then a reset
     donates_next = False  # After a reset, it keeps no tensor of the `Outcome`'s step.
     seeding = Seeding(None)  # the latest, in a simulator whose streams may be beyond saving
+    skipped: Tensor | None = None  # the rows whose latest step a transform here or below skipped
 
     @abstractmethod
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:

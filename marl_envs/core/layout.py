@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
-from torchrl.data import Bounded, Categorical, TensorSpec, Unbounded
+from torchrl.data import Bounded, Categorical, NonTensor, TensorSpec, Unbounded
 
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ALIVE, DONE, FLAGS, NEXT, Key, TimeStep, show
@@ -46,6 +46,8 @@ class Layout(NotState):
     spawning: frozenset[Key] = frozenset()  # levels that start lives within an episode
     rewards_after_death: frozenset[Key] = frozenset()  # levels whose dead are paid
     bounded: frozenset[Key] = frozenset()  # continuous actions that must keep to their bounds
+    signals: frozenset[Key] = frozenset()  # observations that TorchRL code lists as done keys
+    classes: dict[Key, type] = field(default_factory=dict)  # of nested data that is a tensorclass
     foreign: bool = False  # TorchRL code below may read any key of a step's input
     births_in_step: bool = False  # agents may come alive with no reset
     can_freeze: bool = True  # known to honour a false `_step` in any row
@@ -152,7 +154,7 @@ def zeros(specs: Specs) -> dict[Key, Tensor]:
 def _stack(key: Key, specs: list[TensorSpec], is_action: bool) -> TensorSpec:
     """One spec for a batch, from specs of one shape and dtype."""
     first, shape = specs[0], torch.Size((len(specs), *specs[0].shape))
-    if all(spec == first for spec in specs[1:]):
+    if isinstance(first, NonTensor) or all(spec == first for spec in specs[1:]):
         return first.expand(shape)
     if all(isinstance(spec, Bounded) for spec in specs):
         low, high = (torch.stack([getattr(x, side) for x in specs]) for side in ("low", "high"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from os import PathLike
+from types import FunctionType
 from typing import Any, Self
 
 import torch
@@ -17,7 +18,7 @@ from marl_envs.core.internals import full_device, set_unchecked
 from marl_envs.core.keys import NEXT, RESET, STEP
 from marl_envs.core.layout import zeros
 from marl_envs.core.seeding import Seeding, checked_seed, digest
-from marl_envs.env import copying, in_torchrl, internals, rollout, sampling, specs, summary
+from marl_envs.env import copying, in_torchrl, internals, render, rollout, sampling, specs, summary
 from marl_envs.env.async_steps import Mailbox
 from marl_envs.env.boundary import Boundary
 from marl_envs.env.inputs import rows_mask
@@ -36,6 +37,8 @@ class Env(internals.EnvHooks):
         super().__init_subclass__(**kwargs)
         if "__init__" in vars(cls):
             cls.__init__ = outside_inference(cls.__init__)  # type: ignore[method-assign]
+        if isinstance(vars(cls).get("render"), FunctionType):
+            cls.render = render.taking_mode(cls.render)
 
     @outside_inference
     def _attach(self, engine: Engine) -> None:
@@ -54,10 +57,12 @@ class Env(internals.EnvHooks):
         self, tensordict: TensorDictBase | None = None, *, set_state: bool = False, **kwargs: Any
     ) -> TensorDictBase:
         """Reset what the `_reset` masks in `tensordict` select, or everything if it has none."""
-        boundary = self._boundary
-        kwargs.pop("select_reset_only", None)
         if set_state:
             kwargs["set_state"] = True
+        if (stand_in := self._prepare_reset(tensordict)) is not None:
+            return stand_in.reset(tensordict, **kwargs)
+        boundary = self._boundary
+        kwargs.pop("select_reset_only", None)
         data = None if tensordict is None else boundary.tensordict(tensordict)
         in_torchrl.check_collector(self, boundary.layout)
         return boundary.reset(data, keep=True, **kwargs)
@@ -65,7 +70,10 @@ class Env(internals.EnvHooks):
     @outside_inference
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Take one step, and add its result to `tensordict` under "next"."""
-        boundary = self._boundary
+        try:
+            boundary = self._boundary
+        except specs.UnfitError:
+            return self._stand_in().step(tensordict)
         data = boundary.tensordict(tensordict)
         set_unchecked(data, NEXT, boundary.step(data))
         return data
@@ -74,7 +82,10 @@ class Env(internals.EnvHooks):
         self, tensordict: TensorDictBase
     ) -> tuple[TensorDictBase, TensorDictBase]:
         """The transition, with true last observations, and the next input, with first ones."""
-        boundary = self._boundary
+        try:
+            boundary = self._boundary
+        except specs.UnfitError:
+            return tuple(self._stand_in().step_and_maybe_reset(tensordict))
         data = boundary.tensordict(tensordict)
         return data, boundary.step_and_reset(data)
 
@@ -267,6 +278,20 @@ class Env(internals.EnvHooks):
         """What `function` returns, unless None, is called on any env that replaces that one."""
         self._for_each_inner(function)
 
+    def _stand_in(self) -> Any:
+        """The TorchRL env that does this one's work, if no engine can; else None."""
+        return None
+
+    def _prepare_reset(self, given: Any) -> Any:
+        """Returns the stand-in that is to make a reset with this input, if any."""
+        return None
+
+    def _renders_one_row(self) -> bool:
+        return True
+
+    def _render_each_row(self, preproc: Any, options: dict[str, Any]) -> Any:
+        return render.each_row(self, preproc, options)
+
     # TorchRL's own wrappers call these in place of the public methods.
 
     @outside_inference
@@ -276,6 +301,7 @@ class Env(internals.EnvHooks):
 
     @outside_inference
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        in_torchrl.adapt_wrappers(self)
         in_torchrl.check_collector(self, self._boundary.layout)
         return self._boundary.reset(tensordict, keep=False, **kwargs)
 
@@ -285,8 +311,11 @@ class Env(internals.EnvHooks):
     def _after_outer_step(
         self, transition: TensorDictBase, next_input: TensorDictBase
     ) -> tuple[TensorDictBase, TensorDictBase]:
-        self._boundary.note_outer_ending(transition[NEXT])
-        in_torchrl.pass_endings_down(self._boundary.layout, transition[NEXT])
+        boundary = self._boundary
+        boundary.note_outer_ending(transition[NEXT])
+        for data in transition[NEXT], next_input:
+            in_torchrl.restore_deaths(boundary.layout, boundary.engine.current, data)
+        in_torchrl.pass_endings_down(boundary.layout, transition[NEXT])
         return transition, next_input
 
 
@@ -295,7 +324,7 @@ _STOCK = {name: vars(Env)[name] for name in ("step", "reset", "step_and_maybe_re
 
 
 def _note_wrapper(outer: torch.nn.Module, name: str, inner: torch.nn.Module | None) -> None:
-    if isinstance(inner, Env) and not isinstance(outer, Env):
+    if isinstance(inner, EnvBase) and not isinstance(outer, Env):
         in_torchrl.note_wrapper(outer, inner)
 
 

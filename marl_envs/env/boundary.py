@@ -55,6 +55,8 @@ class Subset(NamedTuple):
 class Boundary(NotState):
     """The TensorDict side of one env."""
 
+    has_undeclared = False  # whether a step may give entries that have no spec
+
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.layout = layout = engine.layout

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torchrl.envs import EnvBase, TransformedEnv
+from torchrl.envs import AutoResetEnv, EnvBase, TransformedEnv
 
 from marl_envs.core.engine import (
     NO_ARGS,
@@ -129,6 +129,8 @@ class ForeignEngine(Engine):
         return copied({**observed, **inputs})
 
     def _reset(self, masks: Masks | None, args: ResetArgs) -> TimeStep:
+        if masks is not None and self._cuts_short_an_autoreset(masks):
+            masks = None
         given = copied(args.data)
         lone: dict[Key, list[bool]] = {}
         if masks is not None:
@@ -148,6 +150,12 @@ class ForeignEngine(Engine):
             data, None if self._trusted else masks, self.current, args.data
         )
         return self.current
+
+    def _cuts_short_an_autoreset(self, masks: Masks) -> bool:
+        """Given a mask, an `AutoResetEnv` takes it that its simulator has reset itself."""
+        if not isinstance(self.env, AutoResetEnv) or not masks.covers_everything():
+            return False
+        return not ended_rows(self.layout.tree, self.current).all()
 
     def _needs_watching(self, masks: Masks, path: Key) -> bool:
         """Whether `path`'s mask selects agents whose row goes on."""

@@ -71,6 +71,9 @@ def take_reset_masks(layout: Layout, given: TimeStep) -> Masks | None:
         path = key[:-1]
         if key[-1] != RESET or key[0] == NEXT:
             continue
+        if path not in tree.levels and any(signal[:-1] == path for signal in layout.signals):
+            given.pop(key, None)  # TorchRL puts one beside each done key. The root's decides.
+            continue
         if key not in given or not any(is_under(level, path) for level in tree.levels):
             known = [show((*level, RESET)) for level in tree.levels]
             raise InputError(

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import partial, wraps
 from inspect import Parameter, signature
 from types import FunctionType, MethodType
 from typing import Any
@@ -16,8 +17,10 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torchrl.data import Composite
-from torchrl.envs import EnvBase, EnvCreator, Transform, TransformedEnv
+from torchrl.envs import Compose, EnvBase, EnvCreator, Transform, TransformedEnv
 from torchrl.envs.utils import _make_compatible_policy
+
+_HAS_STEP_HOOK = hasattr(Transform, "_post_step_mdp_hooks")  # since 0.13
 
 
 class _Watched(torch.Tensor):
@@ -128,6 +131,21 @@ def innermost(env: EnvBase) -> EnvBase:
     return env
 
 
+_stock_rand_action = TransformedEnv.rand_action
+
+
+@wraps(_stock_rand_action)
+def _rand_action(wrapper: TransformedEnv, tensordict: TensorDictBase | None = None) -> Any:
+    """TorchRL's raises if a transform changes the actions of an env that draws its own."""
+    is_ours = isinstance(innermost(wrapper), EnvHooks)
+    if is_ours and wrapper.full_action_spec != wrapper.base_env.full_action_spec:
+        return EnvBase.rand_action(wrapper, tensordict)
+    return _stock_rand_action(wrapper, tensordict)
+
+
+TransformedEnv.rand_action = _rand_action
+
+
 # Before 0.13, no hook follows a wrapper's step. Its loops call `_step_mdp` at that very point.
 
 
@@ -143,7 +161,7 @@ def _step_mdp_alone(wrapper: TransformedEnv, next_tensordict: TensorDictBase) ->
     return EnvBase._step_mdp.fget(wrapper)(next_tensordict)
 
 
-if not hasattr(Transform, "_post_step_mdp_hooks"):
+if not _HAS_STEP_HOOK:
     TransformedEnv._step_mdp = property(_step_mdp_with_hook)
     TransformedEnv.step_mdp = _step_mdp_alone
 
@@ -184,7 +202,54 @@ def numbers_alone(collector: Any) -> bool:
     return later and isinstance(collector._traj_pool.lock, contextlib.nullcontext)
 
 
+def keep_buffers_apart(collector: Any, keys: list[Any]) -> bool:
+    """Copy what a collector's postproc leaves at `keys`. False if that was arranged before.
+
+    The postproc is given the buffer that the next batch is written into, so a view that it puts
+    there would be written through.
+    """
+    is_new = "_postproc" not in vars(collector) and hasattr(collector, "_postproc")
+    if is_new:
+        collector._postproc = _Postproc(collector, keys)
+    return is_new
+
+
+class _Postproc:
+    def __init__(self, collector: Any, keys: list[Any]) -> None:
+        self._collector, self._flags = weakref.ref(collector), keys
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Postproc, (self._collector(), self._flags)
+
+    def __call__(self, batch: TensorDictBase) -> TensorDictBase:
+        collector: Any = self._collector()
+        result = type(collector)._postproc(collector, batch)
+        for key in self._flags if not batch.is_locked else ():
+            if (flag := batch.get(key, None)) is not None:
+                batch.set(key, flag.clone(memory_format=torch.contiguous_format))
+        return result
+
+
 # Transforms.
+
+
+def torchrl_twin(env: TransformedEnv) -> TransformedEnv:
+    """TorchRL's wrapper with the base env and the transform of `env`, which stays their owner."""
+    twin = TransformedEnv(env.base_env, cache_specs=env.cache_specs, auto_unwrap=False)
+    twin._modules["_transform"] = transform_of(env)
+    return twin
+
+
+def after_own_step(
+    env: EnvBase, transition: TensorDictBase, next_input: TensorDictBase
+) -> tuple[TensorDictBase, TensorDictBase]:
+    """What the loops of TorchRL's wrapper `env` do after `step_mdp`."""
+    pair = transition, next_input
+    if _HAS_STEP_HOOK:
+        pair = env._post_step_mdp_hooks(*pair)
+    elif isinstance(inner := innermost(env), EnvHooks):
+        pair = inner._after_outer_step(*pair)
+    return pair
 
 
 def transform_step(
@@ -220,6 +285,8 @@ def settle_reset_key(transform: Transform) -> None:
 
 
 def edits_transitions(transform: Transform) -> bool:
+    if isinstance(transform, Compose) and not overrides(transform, Compose, "_post_step_mdp_hooks"):
+        return any(map(edits_transitions, parts_of(transform)))
     return overrides(transform, Transform, "_post_step_mdp_hooks")
 
 

@@ -18,7 +18,8 @@ from marl_envs.snapshot.layers import Span
 
 
 def engine_of(env: EnvBase) -> Engine:
-    return Link(env) if isinstance(env, Env) else ForeignEngine(env)
+    foreign = env._stand_in() if isinstance(env, Env) else env
+    return Link(env) if foreign is None else ForeignEngine(foreign)
 
 
 class Link(Engine):
@@ -39,12 +40,14 @@ class Link(Engine):
         return self.current
 
     def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
-        self.current = self._engine_for("step").step(inputs, step_mask)
+        engine = self._engine_for("step")
+        self.current, self.skipped = engine.step(inputs, step_mask), engine.skipped
         return self.current
 
     def step_and_reset(self, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
-        outcome = self._engine_for("step_and_maybe_reset").step_and_reset(inputs, step_mask)
-        self.current = outcome.first
+        engine = self._engine_for("step_and_maybe_reset")
+        outcome = engine.step_and_reset(inputs, step_mask)
+        self.current, self.skipped = outcome.first, engine.skipped
         return outcome
 
     def step_and_reset_into(
@@ -66,8 +69,9 @@ class Link(Engine):
         engine.send(inputs, step_mask, chosen)
 
     def receive(self, chosen: list[int]) -> Outcome:
-        outcome = self.env._boundary.engine.receive(chosen)
-        self.current = outcome.first
+        engine = self.env._boundary.engine
+        outcome = engine.receive(chosen)
+        self.current, self.skipped = outcome.first, engine.skipped
         return outcome
 
     def seed(self, seeding: Seeding) -> None:

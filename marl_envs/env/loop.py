@@ -44,6 +44,7 @@ class Loop:
         """
         env, boundary, layout = self.env, self._boundary, self._boundary.layout
         direct = after_step is None and device is None and storage.allocates
+        direct = direct and not boundary.has_undeclared
         direct = direct and env._is_stock("step") and env._is_stock("step_and_maybe_reset")
         out = Destination(layout, steps, storage.memory) if direct and is_dense(layout) else None
         for at in range(steps):
@@ -85,6 +86,8 @@ class Loop:
             if layout.tree.has_middle or boundary.some_ended(after):
                 after = {**after, **passed_down(layout.tree, after)}
             transition = {**inputs, **{key: after[name] for name, key in self._ahead.items()}}
+            if boundary.has_undeclared:
+                transition.update({(NEXT, *key): value for key, value in after.items()})
         else:
             data = self.env.step(data if step_mask is None else data.set(STEP, step_mask))
             inputs = transition = boundary.packer.unpack(data.exclude(STEP))

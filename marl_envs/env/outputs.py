@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
@@ -9,9 +12,10 @@ from marl_envs.core import rules
 from marl_envs.core.errors import ContractError
 from marl_envs.core.keys import NEXT, RESET, STEP, Key, TimeStep, show
 from marl_envs.core.layout import Layout, zeros
-from marl_envs.core.masks import Masks, complete_flags, keep_cancelled
+from marl_envs.core.masks import Level, Masks, complete_flags, keep_cancelled
 from marl_envs.core.validation import conform, form_of
 from marl_envs.env.packing import Packer, copied
+from marl_envs.env.specs import top_signals
 
 
 class OutputReader:
@@ -21,6 +25,8 @@ class OutputReader:
         self._source = f"In what {source} returned, "
         self._blank = zeros({**layout.states, **layout.flags})
         self._forms = {key: form_of(spec, layout.device) for key, spec in layout.outputs.items()}
+        self._signals = [key for key in top_signals(layout) if key[:-1] in layout.tree.levels]
+        self._undeclared: TimeStep = {}  # what the last reset returned with no spec
 
     def after_step(
         self, data: TensorDictBase, given: TimeStep, untransformed: TimeStep | None = None
@@ -53,7 +59,23 @@ class OutputReader:
                     raise self._missing(key)
                 fresh[key] = (given or {}).get(key, self._blank[key]).clone()
             time_step[key] = fresh[key] if masks is None else masks.blend(key, fresh[key], old[key])
-        return time_step
+        self._undeclared = {
+            key: value if masks is None else self._blended(key, value, masks, old)
+            for key, value in fresh.items()
+            if key not in self._forms
+        }
+        return {**time_step, **self._undeclared}
+
+    def _blended(self, key: Key, fresh: Any, masks: Masks, old: TimeStep) -> Any:
+        """An entry with no spec. Rows that are not reset keep their value, or else get zeros."""
+        kept = old.get(key, self._undeclared.get(key))
+        if isinstance(fresh, Tensor):
+            form = fresh.shape, fresh.dtype
+            if not isinstance(kept, Tensor) or (kept.shape, kept.dtype) != form:
+                kept = torch.zeros_like(fresh)
+        elif kept is None or kept.shape != fresh.shape:
+            return fresh
+        return masks.blend(key, fresh, kept)
 
     def _read(self, data: TensorDictBase, untransformed: TimeStep | None) -> TimeStep:
         if not isinstance(data, TensorDictBase):
@@ -63,20 +85,30 @@ class OutputReader:
         for key, value in self.packer.unpack(data).items():
             if key in self._forms and isinstance(value, Tensor):
                 value = conform(value, key, self._forms[key], ContractError, self._source)
+            elif key in self._forms and value.device != layout.device:  # text, or another object
+                value = value.to(layout.device)
             elif key[0] == NEXT or key[-1] in (RESET, STEP) or key in layout.actions:
                 continue
             time_step[key] = value
         time_step = copied(time_step)
         for level in layout.tree.levels.values():
             if untransformed is not None:
+                for key in level.causes:  # A transform that drops one doesn't change the cause.
+                    if key not in time_step and key in untransformed:
+                        time_step[key] = untransformed[key]
                 keep_cancelled(level, untransformed, time_step)
             done, terminated, truncated = level.flags
+            # As in TorchRL, a root's "done" has the last word.
+            signals = self._signals if level.path or done not in time_step else ()
             time_step[done], time_step[terminated], time_step[truncated] = complete_flags(
                 time_step.get(done),
                 time_step.get(terminated),
                 time_step.get(truncated),
                 self._blank[done],
             )
+            for key in signals:
+                if key[:-1] == level.path:
+                    _end_at(level, time_step.setdefault(key, self._blank[done]), time_step)
             if level.has_alive and level.alive in time_step:
                 time_step[level.alive] = rules.lives_on(time_step[level.alive], time_step[done])
         return time_step
@@ -85,3 +117,12 @@ class OutputReader:
         return ContractError(
             f"{self._source}{show(key)} is missing. Return it, or drop it from the specs."
         )
+
+
+def _end_at(level: Level, signal: Tensor, time_step: TimeStep) -> None:
+    """A done key of another name ends the episode. With no other cause, it is a truncation."""
+    done, terminated, truncated = level.flags
+    time_step[truncated] = time_step[truncated] | rules.implied_truncated(
+        signal, time_step[terminated]
+    )
+    time_step[done] = rules.is_done(time_step[terminated], time_step[truncated])

@@ -12,6 +12,7 @@ from torch import Tensor
 from marl_envs.core.internals import clone_all, entries, shallow_copy, unchecked_tensordict
 from marl_envs.core.keys import NEXT, ROOT, Key, TimeStep, is_under
 from marl_envs.core.layout import Layout
+from marl_envs.env.specs import as_tensorclasses
 
 _MOST_PLANS = 64
 _ONE_THREAD = range(2**15 + 1, 2**21)  # elements; below these, torch uses one thread itself
@@ -37,6 +38,7 @@ class Packer:
         self._device = layout.device
         self._nodes = _also_under_next(layout.nodes)
         self._agent_dims = _also_under_next(layout.agent_dims)
+        self._classes = _also_under_next(layout.classes)
         self._declared = set(
             _also_under_next({**layout.outputs, **layout.actions, **layout.states})
         )
@@ -65,7 +67,7 @@ class Packer:
                     *(values[at].update(shared) for at, shared in parts), stack_dim=dim
                 )
             values.append(data)
-        return data
+        return as_tensorclasses(data, self._classes) if self._classes else data
 
     def unpack(
         self, data: TensorDictBase, path: Key = ROOT, time_step: TimeStep | None = None

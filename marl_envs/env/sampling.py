@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -15,8 +17,8 @@ from torchrl.data import (
     TensorSpec,
 )
 
-from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ACTION, ACTION_MASK, Key, nested_key
+from marl_envs.core.errors import ContractError, InputError
+from marl_envs.core.keys import ACTION, ACTION_MASK, Key, nested_key, show
 from marl_envs.core.layout import Layout, Specs
 from marl_envs.env.boundary import Boundary
 
@@ -57,7 +59,8 @@ def random_actions(
     time_step = boundary.packer.unpack(actions)
     for key in masked:
         if mask_key(key) in known:
-            time_step[key] = _legal_action(layout.actions[key], known[mask_key(key)].bool())
+            own, mask = layout.actions[key], known[mask_key(key)].bool()
+            time_step[key] = _legal_action(own, mask, mask_key(key))
     return boundary.packer.pack(time_step)
 
 
@@ -113,11 +116,23 @@ def masked_actions(layout: Layout) -> Specs:
     }
 
 
-def _legal_action(spec: TensorSpec, mask: Tensor) -> Tensor:
+def _legal_action(spec: TensorSpec, mask: Tensor, key: Key) -> Tensor:
+    sizes = _choices(spec)
+    several = isinstance(spec, OneHot | MultiCategorical)
+    choosers = (spec.shape[:-1] if several else spec.shape).numel()
     # The best of random scores, not a draw from probabilities: an all-false mask then gives 0.
     scores = (torch.rand(mask.shape, device=mask.device) + 1) * mask
-    sizes = _choices(spec)
-    picks = [part.argmax(-1) for part in torch.split(scores, sizes, -1)]
+    is_joint = len(sizes) > 1 and mask.shape[-len(sizes) :] == tuple(sizes)
+    if is_joint and mask.numel() == choosers * math.prod(sizes):  # a flag for each combination
+        picks = list(torch.unravel_index(scores.reshape(choosers, -1).argmax(-1), sizes))
+    elif mask.numel() == choosers * sum(sizes):
+        parts = torch.split(scores.reshape(choosers, -1), sizes, -1)
+        picks = [part.argmax(-1) for part in parts]
+    else:
+        raise ContractError(
+            f"{show(key)} must have a flag for each choice, as in the shape "
+            f"{tuple(mask_shape(spec) or ())}; got {tuple(mask.shape)}."
+        )
     if isinstance(spec, OneHot):
         action = torch.cat(list(map(torch.nn.functional.one_hot, picks, sizes)), -1)
     else:

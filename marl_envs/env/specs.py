@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 import torch
+from tensordict import TensorDictBase, is_tensorclass
 from torchrl.data import Composite, StackedComposite, TensorSpec
 
 from marl_envs.core import internals
@@ -14,12 +16,20 @@ from marl_envs.core.keys import FLAGS, ROOT, Key, is_under, nested_key, show
 from marl_envs.core.layout import Layout, Specs, flag_specs
 
 
+class UnfitError(InputError):
+    """An env that no `Layout` describes. Its arguments are the reason, and what to do about it."""
+
+    def __str__(self) -> str:
+        return ". ".join(self.args)
+
+
 class SpecReader:
     """Flattens nested specs, and gathers the nested TensorDicts that they imply."""
 
     def __init__(self, batch_size: torch.Size) -> None:
         self.nodes: dict[Key, torch.Size] = {ROOT: batch_size}
         self.agent_dims: dict[Key, int] = {}
+        self.classes: dict[Key, type] = {}
 
     def read(self, spec: TensorSpec | None, path: Key = ROOT) -> Specs:
         if spec is None:
@@ -28,12 +38,14 @@ class SpecReader:
             return self.read_agents(internals.stacked_specs(spec), spec.dim, path)
         if not isinstance(spec, Composite):
             if -1 in spec.shape:
-                raise InputError(
-                    f"{show(path)} has the changing shape {tuple(spec.shape)}, which a batch "
-                    "can't hold. Pad it to a fixed shape."
+                raise UnfitError(
+                    f"{show(path)} has the changing shape {tuple(spec.shape)}",
+                    "Pad it to a fixed shape, or use TorchRL's SerialEnv or ParallelEnv.",
                 )
             return {path: spec}
         self._add_node(path, spec.shape)
+        if path and spec.data_cls is not None and is_tensorclass(spec.data_cls):
+            self.classes[path] = spec.data_cls
         leaves: Specs = {}
         for name, child in spec.items():
             leaves.update(self.read(child, (*path, name)))
@@ -42,9 +54,9 @@ class SpecReader:
     def read_agents(self, agents: Sequence[Composite], dim: int, path: Key) -> Specs:
         """One group from its agents' specs. What all of them share stays one dense tensor."""
         if dim < len(self.nodes[ROOT]):
-            raise InputError(
-                f"The specs of {show(path) if path else 'the env'} differ from row to row. "
-                "Pad the rows to one form, or batch them apart."
+            raise UnfitError(
+                f"The specs of {show(path) if path else 'the env'} differ from row to row",
+                "Pad the rows to one form, or batch them apart.",
             )
 
         def with_agents(shape: Sequence[int]) -> torch.Size:
@@ -97,8 +109,13 @@ def read_layout(
         found = [observations.get((*path, name)) for name in FLAGS]
         if all(spec is not None and spec.dtype == torch.bool for spec in found):
             shapes[path] = observations[(*path, FLAGS[0])].shape
+    # To TorchRL, any entry of the done spec is a done flag, whatever its name.
+    others = {k: x for k, x in signals.items() if k[-1] not in FLAGS and x.dtype == torch.bool}
+    for key in sorted(others, key=len):
+        if others[key].shape[-1:] == (1,) and not any(is_under(key, path) for path in shapes):
+            shapes[key[:-1]] = others[key].shape
     if not shapes:
-        raise InputError("The env declares no 'done', 'terminated' or 'truncated' flag.")
+        raise UnfitError("The env declares no done flag", "Add 'done' to its done_spec.")
     flags: Specs = {}
     for path, shape in shapes.items():
         flags.update(flag_specs(path, shape, device))
@@ -128,6 +145,8 @@ def read_layout(
         actions=on_device(actions),
         states=on_device(states),
         agent_dims=reader.agent_dims,
+        signals=frozenset(others),
+        classes=reader.classes,
         foreign=True,
     )
 
@@ -142,9 +161,21 @@ def _find_agent_dimensions(nodes: dict[Key, torch.Size], every: Specs, per_agent
             nodes.update({p: max(x, size, key=len) for p, x in nodes.items() if is_under(p, path)})
 
 
+def top_signals(layout: Layout) -> list[Key]:
+    """The done keys of other names that belong to a top level, and are shaped as its flags."""
+    owners = ((key, layout.tree.owner(key)) for key in layout.observations if key in layout.signals)
+    return [
+        key
+        for key, level in owners
+        if level is not None and level.parent is None
+        if layout.observations[key].shape == level.shape
+    ]
+
+
 def output_spec(layout: Layout) -> Composite:
     """TorchRL starts a new trajectory at any done key, so only the top levels' flags are such."""
     endings = {key: layout.flags[key] for top in layout.tree.tops for key in top.flags}
+    endings.update({key: layout.observations[key] for key in top_signals(layout)})
     observed = {key: spec for key, spec in layout.observed.items() if key not in endings}
     return Composite(
         full_observation_spec=nest(layout, observed),
@@ -170,10 +201,12 @@ def nest(layout: Layout, specs: Specs, path: Key = ROOT) -> TensorSpec:
         return specs[path].clone()
     under = {key: spec for key, spec in specs.items() if is_under(key, path)}
     names = dict.fromkeys(key[len(path)] for key in under)
+    kind = layout.classes.get(path)
     dense = Composite(
         {name: nest(layout, under, (*path, name)) for name in names if isinstance(name, str)},
         shape=layout.nodes[path],
         device=layout.device,
+        data_cls=kind if kind is not None and _has_fields(kind, names) else None,
     )
     if not any(isinstance(name, int) for name in names):
         return dense
@@ -182,6 +215,20 @@ def nest(layout: Layout, specs: Specs, path: Key = ROOT) -> TensorSpec:
     for index, agent in enumerate(agents):
         agent.update(nest(layout, under, (*path, index)))
     return StackedComposite(*agents, dim=dim)
+
+
+def as_tensorclasses(data: TensorDictBase, classes: dict[Key, type]) -> TensorDictBase:
+    """`data`, with each nested TensorDict as the class that its spec names."""
+    for path in sorted(classes, key=len, reverse=True):
+        node, kind = data.get(path, None), cast(Any, classes[path])
+        # A transform may have added an entry for which the class has no field.
+        if isinstance(node, TensorDictBase) and _has_fields(kind, node.keys()):
+            data.set(path, kind.from_tensordict(node))
+    return data
+
+
+def _has_fields(kind: type, names: Iterable[Any]) -> bool:
+    return {field.name for field in dataclasses.fields(kind)}.issuperset(names)
 
 
 def groups_of(layout: Layout) -> list[Key]:

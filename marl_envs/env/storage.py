@@ -113,7 +113,8 @@ class _Like(NamedTuple):
 def is_dense(layout: Layout) -> bool:
     """Whether a step is a plain TensorDict of tensors."""
     specs = {**layout.outputs, **layout.actions}.values()
-    return not layout.agent_dims and not any(isinstance(spec, NonTensor) for spec in specs)
+    is_plain = not layout.agent_dims and not layout.classes
+    return is_plain and not any(isinstance(spec, NonTensor) for spec in specs)
 
 
 def _over_time(layout: Layout, length: int) -> Packer:

@@ -16,12 +16,24 @@ if TYPE_CHECKING:
 else:
     _LibraryEnv = object
 
-Kind = TypeVar("Kind", bound="Export")
+Kind = TypeVar("Kind", bound="Picklable")
 
 _MADE: dict[tuple[type, type], Any] = {}
 
 
-class Export(_LibraryEnv):
+class Picklable(_LibraryEnv):
+    """A class that `subclass` puts on top of a library's."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle can't find a class that `subclass` made by its name."""
+        return _blank, type(self).__bases__, vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Without it, pickle would ask skrl's `__getattr__`, which needs the state."""
+        self.__dict__ = state.copy()
+
+
+class Export(Picklable):
     """An env in another library's interface. Its base class there is added by `subclass`."""
 
     base_env: EnvBase
@@ -52,14 +64,6 @@ class Export(_LibraryEnv):
     def __del__(self) -> None:
         """Gymnasium 1.2's would close the env, which its owner may still be using."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle can't find a class that `subclass` made by its name."""
-        return _blank, type(self).__bases__, vars(self)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Without it, pickle would ask skrl's `__getattr__`, which needs the state."""
-        self.__dict__ = state.copy()
-
 
 def subclass(ours: type[Kind], theirs: type) -> type[Kind]:
     """`ours` on top of a library's class. So no module imports its library until it is used."""
@@ -69,5 +73,5 @@ def subclass(ours: type[Kind], theirs: type) -> type[Kind]:
     return cast(type[Kind], _MADE[ours, theirs])
 
 
-def _blank(ours: type[Export], theirs: type) -> Export:
+def _blank(ours: type[Picklable], theirs: type) -> Picklable:
     return object.__new__(subclass(ours, theirs))

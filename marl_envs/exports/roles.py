@@ -47,7 +47,7 @@ class Role:
         masks = {at: mask_key(key) for at, key in actions.items() if self._is_masked(key)}
         self.mask = Value({at: self._part(key, binary=True) for at, key in masks.items()})
 
-        seen = _observed(entries)
+        seen = observed_entries(entries)
         self.observation = self._value(seen)
         self.state = self._value(_under(entries, keys.STATE))
         self.info = self._value(
@@ -136,7 +136,8 @@ def _without_prefix(entries: dict[Route, Key], name: str) -> dict[Route, Key]:
     return {(): next(iter(entries.values()))} if len(entries) == 1 else entries
 
 
-def _observed(entries: dict[Route, Key]) -> dict[Route, Key]:
+def observed_entries(entries: dict[Route, Key]) -> dict[Route, Key]:
+    """Those of an agent's `entries` that a trainer observes, by their routes in the observation."""
     others = {at: key for at, key in entries.items() if at[0] not in _BOOKKEEPING}
     seen = (
         _under(entries, keys.OBSERVATION)

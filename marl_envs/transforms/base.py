@@ -272,6 +272,9 @@ class OwnWrapper(Wrapper):
         return self.inner.resets_apart
 
     def stepped(self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
+        self.skipped = self.inner.skipped
+        if self.skipped is not None:
+            step_mask = without_rows(step_mask, self.skipped)
         for tracker in self._trackers:
             after = tracker.stepped(after, inputs, step_mask)
         if step_mask is not None and self.moves_waiting_rows:

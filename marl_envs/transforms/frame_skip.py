@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+import torch
 from torch import Tensor
 from torchrl.envs import FrameSkipTransform, Transform
 
@@ -93,6 +94,7 @@ class _FrameSkip(Wrapper):
     def _repeated(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         layout = self.layout
         time_step = self._once(inputs, step_mask, self.current)
+        self.skipped = self.inner.skipped
         for _ in range(self._transform.frame_skip - 1):
             if may_be_set(ended := ended_rows(layout.tree, time_step)):
                 step_mask = without_rows(step_mask, ended)
@@ -104,6 +106,11 @@ class _FrameSkip(Wrapper):
             }
             after = self._with_deaths_kept(self._once(inputs, step_mask, time_step), time_step)
             time_step = {**after, **{key: time_step[key] + after[key] for key in layout.rewards}}
+            if self.skipped is not None:  # The step counts if any of its repeats was taken.
+                taken = torch.ones_like(self.skipped) if step_mask is None else step_mask
+                if self.inner.skipped is not None:
+                    taken = without_rows(taken, self.inner.skipped)
+                self.skipped = and_not(self.skipped, taken)
         return dict(time_step)
 
     def _once(self, inputs: TimeStep, step_mask: Tensor | None, before: TimeStep) -> TimeStep:
@@ -151,6 +158,7 @@ class _SkippingRun(Wrapper):
         super().__init__(inner, inner.layout)
 
     def stepped(self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
+        self.skipped = self.inner.skipped
         return after
 
     def restarted(self, first: TimeStep, masks: Masks | None, args: ResetArgs) -> TimeStep:

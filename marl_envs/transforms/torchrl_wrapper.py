@@ -5,28 +5,31 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import CatFrames, Transform
 
-from marl_envs.core.engine import Engine, Outcome, ResetArgs, paid, with_frozen_rows
+from marl_envs.core.engine import Engine, Outcome, ResetArgs, no_row_stepped, paid, with_frozen_rows
 from marl_envs.core.errors import ContractError, InputError
-from marl_envs.core.keys import NEXT, RESET, ROOT, STEP, TimeStep, nested_key, show
+from marl_envs.core.keys import FAULTED, NEXT, RESET, STEP, Key, TimeStep
 from marl_envs.core.layout import Layout
-from marl_envs.core.masks import Masks, masks_of, passed_down, still_ended
+from marl_envs.core.masks import Masks, masks_of, may_be_set, passed_down, still_ended, without_rows
 from marl_envs.core.state import State
 from marl_envs.core.validation import ActionChecker
 from marl_envs.core.wrapper import Wrapper
-from marl_envs.env import internals, specs
+from marl_envs.env import deaths, internals
 from marl_envs.env.inputs import take_step_mask
 from marl_envs.env.outputs import OutputReader
 from marl_envs.env.packing import Packer, copied
 from marl_envs.snapshot.row_arrays import save_rows
 from marl_envs.transforms.forwarding import can_forward
+from marl_envs.transforms.layouts import transformed_layout
 from marl_envs.transforms.waiting_rows import WaitingRows, learns_from_every_row
+
+_SKIPPED: Key = ("_skipped",)  # goes with a step's input, from the way down to the way up
 
 
 class TorchRLWrapper(Wrapper):
@@ -37,7 +40,12 @@ class TorchRLWrapper(Wrapper):
     def __init__(self, inner: Engine, transforms: Sequence[Transform]) -> None:
         self._transforms = list(transforms)
         self._names = ", ".join(type(transform).__name__ for transform in transforms)
-        super().__init__(inner, self._transformed(inner.layout))
+        super().__init__(inner, transformed_layout(inner.layout, transforms))
+        self._spread = [deaths.groups_spread_over(transform) for transform in transforms]
+        levels = self.layout.tree.levels
+        self._mortal = [
+            x for x in inner.layout.tree.below if x.has_alive and x == levels.get(x.path)
+        ]
         self.forwards = all(can_forward(transform) for transform in transforms)
         self._reader = OutputReader(self.layout, self._names)
         self._inner = Packer(inner.layout)
@@ -57,12 +65,15 @@ class TorchRLWrapper(Wrapper):
         self._restore(waiting)
         inner = self.inner
         given = self._inner.unpack(data)
+        may_skip = (STEP,) in given
         stepping = take_step_mask(inner.layout, given)
+        skipped = {_SKIPPED: _rows_left_out(inner.layout, stepping)} if may_skip else {}
         if step_mask is not None:
             step_mask = step_mask.to(inner.layout.device)
             stepping = step_mask if stepping is None else stepping & step_mask
         # A transform that takes more steps, as a frame skip does, must leave frozen rows alone too.
-        self._given = given if stepping is None or self.forwards else {**given, (STEP,): stepping}
+        frozen: TimeStep = {} if stepping is None or self.forwards else {(STEP,): stepping}
+        self._given = {**given, **frozen, **skipped}
         return self._actions.read(given, inner.current, stepping), stepping
 
     def remembered(self, inputs: TimeStep) -> TimeStep:
@@ -88,28 +99,38 @@ class TorchRLWrapper(Wrapper):
             super().send(inputs, step_mask, chosen)
 
     def receive(self, chosen: list[int]) -> Outcome:
-        inputs, step_mask = self._sent.take(
-            chosen
-        )  # Other workers' steps will need them unchanged.
-        with self._sending():
+        inputs, step_mask = self._sent.take(chosen)
+        with self._sending():  # Other workers' steps will need the inputs unchanged.
             return self._lifted(self.inner.receive(chosen), copied(inputs), step_mask)
 
     def stepped(self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
-        layout, given = self.layout, self._inner.pack(inputs)
+        layout, step_mask = self.layout, self._rows_that_stepped(after, inputs, step_mask)
+        if step_mask is not None and not may_be_set(step_mask):
+            return no_row_stepped(layout, self.current)
         lower = passed_down(self.inner.layout.tree, after)
         shown = {**after, **lower}
         # A recurrent policy leaves its new state under "next", where primers look for it.
         ahead = {key[1:]: value for key, value in inputs.items() if key[0] == NEXT}
-        data = self._inner.pack(copied({**ahead, **shown}))
+        given, data = self._inner.pack(inputs), self._inner.pack(copied({**ahead, **shown}))
         waiting = self._waiting_rows(step_mask)
-        for transform in self._transforms:
+        for transform, groups in zip(self._transforms, self._spread, strict=True):
+            before = deaths.flags_of(data, groups) if groups else None
             data = internals.transform_step(transform, given, data)
+            if before:
+                deaths.merge_endings(data, before)
         flags = {key: shown[key].to(layout.device) for key in self.inner.layout.flags}
         time_step = self._reader.after_step(data, inputs, flags)
+        for key in ahead.keys() - layout.outputs.keys() - shown.keys():
+            if _is_unchanged(time_step.get(key), ahead[key]):  # It is the policy's, not the env's.
+                del time_step[key]
         # Take out again what only came from the level above, which may have changed.
         for key in lower.keys() & layout.observed.keys():
-            own, observations = after[key].to(layout.device), lower[key].to(layout.device)
-            time_step[key] = torch.where(time_step[key] == observations, own, time_step[key])
+            own, passed = after[key].to(layout.device), lower[key].to(layout.device)
+            time_step[key] = torch.where(time_step[key] == passed, own, time_step[key])
+        for level in self._mortal:
+            if may_be_set(after[level.done]):
+                flags = {key: after[key].to(layout.device) for key in level.flags}
+                time_step.update(deaths.erased_deaths(level, flags, time_step))
         # A shifted reward would pay the dead.
         for key in layout.rewards:
             time_step[key] = paid(layout, key, time_step[key], self.current)
@@ -142,13 +163,16 @@ class TorchRLWrapper(Wrapper):
 
     def restarted(self, first: TimeStep, masks: Masks | None, args: ResetArgs) -> TimeStep:
         given = self._reset_data(masks, args) if self.forwards else self._reset_input
-        self._reset_input = None
-        data = self._inner.pack(copied({key: first[key] for key in self.inner.layout.observed}))
-        for transform in self._transforms:
+        self._reset_input, rewards = None, self.inner.layout.rewards
+        data = self._inner.pack(copied({k: x for k, x in first.items() if k not in rewards}))
+        for transform, groups in zip(self._transforms, self._spread, strict=True):
+            before = deaths.flags_of(data, groups) if groups else None
             if isinstance(transform, CatFrames) and masks is not None:
                 data = _restack(transform, given, data)
             else:
                 data = internals.transform_reset(transform, given, data)
+            if before:
+                deaths.merge_endings(data, before)
         return self._reader.after_reset(data, masks, self.current, args.data)
 
     def state(self) -> State:
@@ -162,6 +186,19 @@ class TorchRLWrapper(Wrapper):
             yield
         finally:
             self._is_sending = False
+
+    def _rows_that_stepped(
+        self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None
+    ) -> Tensor | None:
+        """Those of `step_mask` that no transform has skipped. Takes its note out of `inputs`."""
+        own, below, device = inputs.pop(_SKIPPED, None), self.inner.skipped, self.layout.device
+        skipped = below if own is None else own if below is None else own | below
+        self.skipped = skipped.to(device) if skipped is not None and may_be_set(skipped) else None
+        if self.skipped is not None:
+            step_mask = without_rows(step_mask, self.skipped)
+        if step_mask is not None and (FAULTED,) in after:  # A fault also ends rows that waited.
+            step_mask = step_mask | after[(FAULTED,)].to(device)
+        return step_mask
 
     def _waiting_rows(self, step_mask: Tensor | None) -> WaitingRows | None:
         if step_mask is None:
@@ -188,48 +225,13 @@ class TorchRLWrapper(Wrapper):
             given.update({(*path, RESET): x.contiguous() for path, x in masks.resolved().items()})
         return self._reader.packer.pack(copied(given))
 
-    def _transformed(self, inner: Layout) -> Layout:
-        inputs, outputs, device = specs.input_spec(inner), specs.output_spec(inner), inner.device
-        for transform in self._transforms:
-            resized = transform.transform_env_batch_size(inner.batch_size) != inner.batch_size
-            if resized or internals.edits_transitions(transform):
-                raise InputError(
-                    f"{type(transform).__name__} reshapes the batch or the transition, which "
-                    "marl_envs.TransformedEnv can't follow. Put it in a "
-                    "torchrl.envs.TransformedEnv around this env."
-                )
-            if ROOT in inner.tree.levels:
-                internals.settle_reset_key(transform)
-            outputs = transform.transform_output_spec(outputs)
-            inputs = transform.transform_input_spec(inputs)
-            device = transform.transform_env_device(device)
-        layout = specs.read_layout(inputs, outputs, inner.batch_size, device)
-        needed = [key for top in inner.tree.tops for key in top.flags[:1]]
-        needed += [k for x in inner.tree.below if x.spawns for k in (x.done, x.alive, x.spawning)]
-        for key in needed:
-            if key not in layout.observed:
-                raise InputError(f"{self._names} must keep {show(key)}: resets depend on it.")
-        added = layout.tree.levels.keys() - inner.tree.levels.keys()
-        renamed = added if inner.rewards_after_death - layout.tree.levels.keys() else set()
-        groups = {nested_key(path) for path in layout.nodes if path}
-        return replace(
-            layout,
-            group_map=specs.default_group_map(layout)
-            if inner.group_map.keys() - groups
-            else inner.group_map,
-            options=inner.options,
-            whole_rows_only=inner.whole_rows_only | added,
-            spawning=inner.spawning,
-            rewards_after_death=inner.rewards_after_death | renamed,
-            # Checked here too where the action passes unchanged, so that no worker has to refuse.
-            bounded=frozenset(
-                k for k in inner.bounded if layout.actions.get(k) == inner.actions[k]
-            ),
-            births_in_step=inner.births_in_step,
-            can_freeze=inner.can_freeze,
-            can_wait=inner.can_wait,
-            rows_interact=inner.rows_interact,
-        )
+
+def _rows_left_out(layout: Layout, stepping: Tensor | None) -> Tensor:
+    return layout.step_mask_spec.zero() if stepping is None else ~stepping
+
+
+def _is_unchanged(new: Any, old: Any) -> bool:
+    return isinstance(new, Tensor) and isinstance(old, Tensor) and torch.equal(new, old)
 
 
 def _restack(stack: CatFrames, given: TensorDictBase, first: TensorDictBase) -> TensorDictBase:

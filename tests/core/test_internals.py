@@ -20,7 +20,9 @@ from marl_envs.testing import CountingEnv
 def test_an_unchecked_tensordict_is_an_ordinary_one():
     source, size = {"x": torch.ones(2, 3)}, torch.Size([2])
     made = internals.unchecked_tensordict(source, size, torch.device("cpu"))
-    assert vars(made) == vars(TensorDict._new_unsafe(source, size, "cpu", nested=False))
+    theirs = TensorDict._new_unsafe(source, size, "cpu", nested=False)
+    assert all(getattr(theirs, name) == value for name, value in vars(made).items())
+    assert all(getattr(made, name) == value for name, value in vars(theirs).items())
     assert vars(made).keys() <= vars(TensorDict(source, size, device="cpu")).keys()
     assert dict(internals.entries(made)) == source and made[1]["x"].shape == (3,)
 

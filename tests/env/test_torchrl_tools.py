@@ -1,5 +1,6 @@
 """TorchRL's collectors, wrappers, buffers and losses, as they are, on our envs."""
 
+import inspect
 import warnings
 from functools import partial
 
@@ -80,6 +81,10 @@ def test_a_plain_env_in_our_batch_has_one_id_an_episode(batch, limit, lengths):
     assert data["next", "agent_1", "done"].all()
 
 
+@pytest.mark.skipif(
+    "traj_format" not in inspect.signature(Collector.__init__).parameters,
+    reason="this TorchRL's collector can't pad trajectories",
+)
 @every_batch
 def test_trajs_per_batch_gives_whole_episodes(batch):
     env = counting(batch, [3, 5], **EARLY_DEATH)
@@ -123,6 +128,10 @@ def test_collectors_in_other_processes(kind):
         assert flat(data[1], "next", "agents", "episode_reward")[11::12] == [4, 4, 4]
 
 
+@pytest.mark.skipif(
+    "select_reset_only" not in inspect.getsource(Collector.reset),
+    reason="this TorchRL's collector resets every row, whatever the index",
+)
 def test_a_collectors_reset_by_index():
     collector = Collector(CountingEnv([9, 9, 9]), actor(), frames_per_batch=6, total_frames=12)
     batches = iter(collector)

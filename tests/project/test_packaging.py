@@ -63,7 +63,7 @@ def test_the_base_needs_no_extra_and_no_extra_brings_a_trainer_that_is_not_its_o
 
 def test_every_extra_has_a_job_and_every_hint_names_an_extra():
     source = "".join(x.read_text(encoding="utf-8") for x in (ROOT / "marl_envs").rglob("*.py"))
-    named = set(re.findall(r"""(?:require\("[\w.]+", |install_command\()["'](\w+)""", source))
+    named = set(re.findall(r"""(?:require\("[\w.]+", |install_command\()["']([\w-]+)""", source))
     assert {"numba", "viz"} <= named <= EXTRAS.keys() == {*JOBS, "dev"}
 
 

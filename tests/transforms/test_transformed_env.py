@@ -4,7 +4,6 @@ import pytest
 import torch
 import torchrl.envs as theirs
 from support import TwoAgentEnv, Walk, counting, flat, go_right, run, same
-from support.tree_env import TreeEnv
 from support.trips import Trips
 from tensordict import TensorDict
 from torchrl.data import Binary
@@ -48,12 +47,6 @@ def test_ways_to_pass_the_env_and_the_transforms():
         (lambda: TransformedEnv(CountingEnv(), [RewardSum(), RewardSum()]), "would overwrite"),
         (lambda: TransformedEnv(CountingEnv(), RewardSum(["reward"])), "has no reward 'reward'"),
         (lambda: StepCounter(0), "max_steps must be"),
-        (
-            lambda: TransformedEnv(
-                CountingEnv([2, 3]), theirs.BatchSizeTransform(reshape_fn=lambda x: x.reshape(1, 2))
-            ),
-            "torchrl.envs.TransformedEnv around this env",
-        ),
     ],
 )
 def test_bad_arguments_are_named(make_env, message):
@@ -111,10 +104,6 @@ def test_a_transform_that_looks_at_the_simulator_sees_it_before_the_reset():
     assert [x["next", "observation"].item() for x, _ in run(env, 4)] == [1, 2, 1, 2]
 
 
-def flat_tree():
-    return TreeEnv({(): None}, (5,))
-
-
 SAME_AS_TORCHRL = {
     "CatFrames": lambda: theirs.CatFrames(3, dim=-1, in_keys=["observation"]),
     "CatTensors": lambda: theirs.CatTensors(["observation"], "vector"),
@@ -122,7 +111,6 @@ SAME_AS_TORCHRL = {
     "counters": lambda: Compose(theirs.InitTracker(), theirs.StepCounter(3), theirs.RewardSum()),
     "DTypeCast": lambda: theirs.DTypeCastTransform(torch.float32, torch.float64, ["observation"]),
     "FrameSkip": lambda: theirs.FrameSkipTransform(2),
-    "LastAction": lambda: theirs.transforms.LastAction(),
     "Rename": lambda: theirs.RenameTransform(["observation"], ["seen"]),
     "RewardScaling": lambda: theirs.RewardScaling(1, 2),
     "TargetReturn": lambda: theirs.TargetReturn(5.0),
@@ -130,6 +118,8 @@ SAME_AS_TORCHRL = {
     "Unsqueeze": lambda: theirs.UnsqueezeTransform(-1, in_keys=["observation"]),
     "a function": lambda: lambda data: data.set("observation", data["observation"] + 1),
 }
+if hasattr(theirs.transforms, "LastAction"):
+    SAME_AS_TORCHRL["LastAction"] = theirs.transforms.LastAction
 
 
 def test_frame_skip_gives_what_it_gives_at_home_until_that_plays_past_an_ending():
@@ -145,19 +135,6 @@ def test_frame_skip_gives_what_it_gives_at_home_until_that_plays_past_an_ending(
     assert flat(played(TransformedEnv, 3), "reward") == [2, 1] * 3
 
 
-@pytest.mark.parametrize("name", [name for name in SAME_AS_TORCHRL if name != "FrameSkip"])
-def test_torchrls_transforms_give_what_they_give_at_home(name):
-    def policy(td):
-        return td.set("action", torch.ones(5, dtype=torch.long))
-
-    kinds = TransformedEnv, theirs.TransformedEnv
-    ours, home = (kind(flat_tree(), SAME_AS_TORCHRL[name]()) for kind in kinds)
-    got, expected = (env.rollout(20, policy, break_when_any_done=False) for env in (ours, home))
-    # TorchRL pads the keys that a reset doesn't return with zeros, in the rows that it resets.
-    assert same(got.exclude("action"), expected.exclude("action"))
-    assert got["next", "done"].sum(-2).min() >= 3
-
-
 @pytest.mark.filterwarnings("error:.*rows that did not step")
 @pytest.mark.parametrize("name", SAME_AS_TORCHRL)
 def test_torchrls_transforms_hold_frozen_rows_still(name):
@@ -166,7 +143,7 @@ def test_torchrls_transforms_hold_frozen_rows_still(name):
     def make():
         falling = theirs.ObservationNorm(9.0, -1.0, in_keys=["observation"])
         rows = SerialEnv(3, TwoAgentEnv, [{"length": n} for n in (4, 6, 8)])
-        return TransformedEnv(rows, [falling, SAME_AS_TORCHRL[name]()])
+        return TransformedEnv(rows, [falling]).append_transform(SAME_AS_TORCHRL[name]())
 
     expected = make().rollout(20, lambda td: td.set("action", ones), break_when_any_done=False)
     env, taken = make(), torch.zeros(3, dtype=torch.int64)
