@@ -39,7 +39,6 @@ class JaxEngine(SimulatorEngine):
         )
         self._at_once = max(min(self.count, _FEWEST), -(-self.count // _PARTS))
         self._on_cpu = self.layout.device.type == "cpu"
-        self._everyone = self._to_jax(~self.layout.step_mask_spec.zero())
         self._reset, self._step = jax.jit(self._traced_reset), jax.jit(self._traced_step)
 
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
@@ -67,7 +66,7 @@ class JaxEngine(SimulatorEngine):
         layout, before = self.layout, self.current
         if may_be_set(before[DONE,]):
             step_mask = without_rows(step_mask, before[DONE,])
-        moves = self._everyone if step_mask is None else self._to_jax(step_mask)
+        moves = None if step_mask is None else self._to_jax(step_mask)
         actions = [self._to_jax(inputs[key]) for key in layout.actions]
         self._rows, results = self._step(self._rows, actions, moves)
         self.current = _tensors(layout.outputs, results)
@@ -115,7 +114,10 @@ class JaxEngine(SimulatorEngine):
     def _traced_step(self, rows: Row, actions: list[Any], moves: Any) -> tuple[Row, list[Any]]:
         # A copy of the tree, since some envs write to the dicts of the state that they are given.
         new, results = jax.vmap(self._game.step)(jax.tree.map(lambda x: x, rows), actions)
-        return jax.tree.map(lambda x, old: _where(moves, _like(x, old), old), new, rows), results
+        new = jax.tree.map(_like, new, rows)
+        if moves is not None:  # It is compiled apart, since the choice costs a pass over the state.
+            new = jax.tree.map(partial(_where, moves), new, rows)
+        return new, results
 
     def _to_jax(self, tensor: Tensor) -> Any:
         """A copy, since JAX may read it after this call has returned."""

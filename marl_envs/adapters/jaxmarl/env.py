@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import io
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -85,5 +85,6 @@ def make_jaxmarl(
 
 
 def _import_jaxmarl() -> Any:
-    with contextlib.redirect_stdout(io.StringIO()):  # It reports on the submodules that it lacks.
+    # Its import sets both streams to the process's own, which would cut off a notebook's output.
+    with contextlib.redirect_stdout(sys.stdout), contextlib.redirect_stderr(sys.stderr):
         return require("jaxmarl", "jaxmarl")
