@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from functools import reduce
 from operator import and_
 from typing import TYPE_CHECKING, Any
@@ -54,6 +55,7 @@ class EpisodeStats:
         """Forget the episodes under way. Call it when you reset the env by hand."""
         self._open = np.zeros(0, np.int64)  # their ids, or rows; the oldest first
         self._open_sums = np.zeros((0, self._ledger.width))
+        self._closed = np.zeros(0, np.int64)  # the ids that ended in the last batch
 
     def __call__(self, batch: TensorDictBase) -> dict[str, float]:
         """`batch` is `(*B, time)`, one step, or whole episodes. With no ending, "episodes" is 0."""
@@ -73,6 +75,8 @@ class EpisodeStats:
         if not len(steps):
             return {"episodes": 0}
         owners, ended = self._owners(batch, data, steps, kept), self._ledger.ended(steps)
+        if self._trusts_ids and _IDS in steps:
+            self._check_endings(owners, ended)
         first = self._first_steps(steps)
         begins = np.ones(len(steps), bool)
         begins[1:] = ended[:-1] | (owners[1:] != owners[:-1])
@@ -97,6 +101,17 @@ class EpisodeStats:
             if key in steps and key not in self._layout.observations:
                 real &= steps[key][:, 0]
         return None if real.all() else np.flatnonzero(real)
+
+    def _check_endings(self, ids: Array, ended: Array) -> None:
+        """A batch's end that is marked as truncated shows as false only in the next batch."""
+        if np.isin(self._closed, ids).any():
+            warnings.warn(
+                "An episode that ended in the last batch goes on in this one, so EpisodeStats "
+                "counts its pieces as episodes. Leave set_truncated=True off the collector. If "
+                "this batch is from another collector, call stats.reset() first.",
+                stacklevel=3,
+            )
+        self._closed = ids[ended]
 
     def _first_steps(self, steps: Steps) -> Array | None:
         known = (IS_INIT,) in steps and ROOT in self._layout.tree.levels

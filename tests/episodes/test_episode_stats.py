@@ -190,3 +190,13 @@ def test_batches_that_cannot_be_read_are_refused():
     ):
         with pytest.raises(InputError, match=message):
             EpisodeStats(env)(batch)
+
+
+@pytest.mark.filterwarnings("ignore:A collector's set_truncated")
+def test_a_batchs_end_that_is_marked_as_truncated_gets_a_warning():
+    env = CountingEnv([5, 7], n_agents=2)
+    stats = EpisodeStats(env)
+    collector = Collector(env, env.rand_action, frames_per_batch=6, set_truncated=True)
+    stats(collector.next())
+    with pytest.warns(UserWarning, match="counts its pieces as episodes"):
+        stats(collector.next())
