@@ -98,7 +98,7 @@ def _by_agent(data: TensorDictBase, path: Key) -> TensorDictBase:
                 raise InputError(
                     f"The agents of {show(path)} differ in shape. Collect from PaddedAgents(env)."
                 ) from None
-        agents = agents.rename(None).reshape(rows, time, -1).transpose(1, 2)
+        agents = agents.rename(*[None] * agents.ndim).reshape(rows, time, -1).transpose(1, 2)
         own = [as_key(key) for key in agents.keys(True, True)]
         for key, value in _root_entries(moment, path):
             if (name := name_beside(key, own)) is not None:

@@ -22,7 +22,7 @@ def test_an_unchecked_tensordict_is_an_ordinary_one():
     made = internals.unchecked_tensordict(source, size, torch.device("cpu"))
     theirs = TensorDict._new_unsafe(source, size, "cpu", nested=False)
     assert all(getattr(theirs, name) == value for name, value in vars(made).items())
-    assert all(getattr(made, name) == value for name, value in vars(theirs).items())
+    assert vars(theirs).keys() - vars(made).keys() <= {"_has_mps_val"}  # a cache, in 0.11
     assert vars(made).keys() <= vars(TensorDict(source, size, device="cpu")).keys()
     assert dict(internals.entries(made)) == source and made[1]["x"].shape == (3,)
 

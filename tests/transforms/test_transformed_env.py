@@ -108,7 +108,7 @@ SAME_AS_TORCHRL = {
     "CatFrames": lambda: theirs.CatFrames(3, dim=-1, in_keys=["observation"]),
     "CatTensors": lambda: theirs.CatTensors(["observation"], "vector"),
     "ClipTransform": lambda: theirs.ClipTransform(["observation"], low=1, high=3),
-    "counters": lambda: Compose(theirs.InitTracker(), theirs.StepCounter(3), theirs.RewardSum()),
+    "counters": lambda: [theirs.InitTracker(), theirs.StepCounter(3), theirs.RewardSum()],
     "DTypeCast": lambda: theirs.DTypeCastTransform(torch.float32, torch.float64, ["observation"]),
     "FrameSkip": lambda: theirs.FrameSkipTransform(2),
     "Rename": lambda: theirs.RenameTransform(["observation"], ["seen"]),
@@ -143,7 +143,8 @@ def test_torchrls_transforms_hold_frozen_rows_still(name):
     def make():
         falling = theirs.ObservationNorm(9.0, -1.0, in_keys=["observation"])
         rows = SerialEnv(3, TwoAgentEnv, [{"length": n} for n in (4, 6, 8)])
-        return TransformedEnv(rows, [falling]).append_transform(SAME_AS_TORCHRL[name]())
+        parts = SAME_AS_TORCHRL[name]()
+        return TransformedEnv(rows, [falling, *(parts if isinstance(parts, list) else [parts])])
 
     expected = make().rollout(20, lambda td: td.set("action", ones), break_when_any_done=False)
     env, taken = make(), torch.zeros(3, dtype=torch.int64)
