@@ -113,8 +113,9 @@ def test_every_form_of_mask_guides_random_actions(action, mask, space, legal):
 
 @pytest.mark.parametrize(("mask", "space"), [(BOARD, Bits((2, 3))), (BOARD.ravel(), None)])
 def test_a_mask_may_have_an_entry_for_each_combination(mask, space):
-    data = masked(PAIR, mask, space).reset()
-    assert data["unit", "action_mask"][0, 1].tolist() == BOARD.astype(bool).tolist()
+    data = masked(PAIR, mask, space).rollout(1)["unit"]
+    assert data["action_mask"][0, 0, 1].tolist() == BOARD.astype(bool).tolist()
+    assert data["action"].reshape(-1, 2).unique(dim=0).tolist() == [[0, 1], [1, 2]]
 
 
 def test_a_mask_that_cannot_be_read_is_refused_with_the_form_to_use():
