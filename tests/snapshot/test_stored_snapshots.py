@@ -1,4 +1,4 @@
-"""What the first release stored opens, and goes on as it did."""
+"""What each release stored opens, and goes on as it did."""
 
 import pytest
 import torch
@@ -11,11 +11,11 @@ import marl_envs
 from marl_envs.transforms import InitTracker, RewardSum, StepCounter
 
 
-def load_and_replay(name, env, tmp_path):
+def load_and_replay(name, env, tmp_path, archive=ARCHIVE):
     path = tmp_path / "snapshot.pt"
-    path.write_bytes(read(ARCHIVE, f"{name}/snapshot.pt"))
+    path.write_bytes(read(archive, f"{name}/snapshot.pt"))
     env.load_snapshot(path)
-    tape = Player(read(ARCHIVE, f"{name}/tape.pt"), TOLERANCE)
+    tape = Player(read(archive, f"{name}/tape.pt"), TOLERANCE)
     snapshots.go_on(CASES[name], env, tape)
     tape.require_finished()
 
@@ -35,6 +35,14 @@ def test_a_snapshot_goes_on_as_it_did(name, closing, tmp_path):
 )
 def test_on_another_number_of_workers(name, other, closing, tmp_path):
     load_and_replay(name, closing(CASES[name].others[other](seed=4)), tmp_path)
+
+
+@pytest.mark.parametrize("name", snapshots.IN_FORMAT_2)
+def test_a_snapshot_in_format_2_goes_on_as_it_did(name, closing, tmp_path):
+    env = closing(CASES[name].build(seed=4))
+    if CASES[name].frozen:
+        snapshots.freeze(env)
+    load_and_replay(name, env, tmp_path, snapshots.ARCHIVE_2)
 
 
 def test_saved_episodes_open_and_can_be_played_again():

@@ -3,6 +3,7 @@
     git worktree add ../released cf02a8c
     cd tests && PYTHONPATH=../../released python -m stored.generate trajectories snapshots episodes
 
+`python -m stored.generate format-2` writes the samples of snapshot format 2 with the present code.
 Samples that are there are kept, so a run only adds the cases that are new.
 """
 
@@ -68,8 +69,12 @@ def save_episodes():
 
 
 if __name__ == "__main__":
-    require_released()
     torch.set_num_threads(1)
+    if sys.argv[1:] == ["format-2"]:
+        cases = {name: snapshots.CASES[name] for name in snapshots.IN_FORMAT_2}
+        add_missing(snapshots.ARCHIVE_2, cases, record_snapshot)
+        sys.exit()
+    require_released()
     if "trajectories" in sys.argv:
         add_missing(trajectories.ARCHIVE, trajectories.CASES, record_trajectory)
     if "snapshots" in sys.argv:

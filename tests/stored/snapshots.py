@@ -345,3 +345,7 @@ CASES |= {
         "mpe/simple_spread_tensor",
     )
 }
+
+ARCHIVE_2 = "snapshots_v2.zip"
+# Workers add nothing to the format that a serial batch doesn't.
+IN_FORMAT_2 = [name for name in CASES if "workers" not in name]
