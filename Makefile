@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := import sysconfig; print(sysconfig.get_path('purelib'))
-OLDEST_TESTS := tests/core tests/env tests/transforms tests/exports/test_to_benchmarl.py
+OLDEST_TESTS := tests/core tests/env tests/transforms tests/collection/test_collector.py \
+	tests/exports/test_to_benchmarl.py
 
 .PHONY: demo test test-slow test-oldest lint bench gpu check-install
 

@@ -106,6 +106,7 @@ class Collector(CollectorHooks):
             warnings.warn(f"{error} So a resumed run starts new episodes.", stacklevel=2)
             return state
         state["next_input"] = self._next_input.reshape(-1).clone().cpu().to_dict()
+        state["next_id"] = int(self._next_id)
         state["generators"] = {"cpu": torch.get_rng_state()}
         for device in self._gpus():
             state["generators"][str(device)] = torch.cuda.get_rng_state(device)
@@ -123,8 +124,7 @@ class Collector(CollectorHooks):
             carried = TensorDict(state_dict["next_input"], [data.numel()]).reshape(data.batch_size)
             data.update(carried.exclude(*data.keys(True, True)).clone())
             self._next_input = data
-            if self.track_traj_ids:
-                self._next_id.copy_(state_dict["traj_pool"]["traj_id"])
+            self._next_id.fill_(state_dict["next_id"])
             generators = state_dict["generators"]
             torch.set_rng_state(generators["cpu"].cpu())
             for device in (x for x in self._gpus() if str(x) in generators):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from inspect import signature
 from types import FunctionType, MethodType
@@ -23,7 +23,23 @@ from marl_envs.core.keys import as_key
 Policy = Callable[[TensorDictBase], TensorDictBase]
 
 
-class CollectorHooks(torchrl.collectors.Collector):
+class _Older:
+    """What TorchRL's collector lacks in some earlier versions. Its own come first."""
+
+    pre_collect_hook: Any = None
+    post_collect_hook: Any = None
+    replay_write_mode: Any = None
+    trajs_per_batch: Any = None
+    track_traj_ids = True
+    _compact_next_keys = ()
+    _weight_update_lock: Any = nullcontext()
+
+    def _record_stepped_frames(self, frames: int) -> None: ...
+
+    def _start_new_trajectories(self) -> None: ...
+
+
+class CollectorHooks(torchrl.collectors.Collector, _Older):
     """TorchRL's collector, with its private parts under names of our own."""
 
     frames_per_batch: int  # of one row
@@ -118,7 +134,7 @@ class CollectorHooks(torchrl.collectors.Collector):
 
     @_next_input.setter
     def _next_input(self, data: TensorDictBase) -> None:
-        self._carrier = data.clear_device_() if self._carrier_has_no_device else data
+        self._carrier = data.clear_device_() if self._carrier.device is None else data
 
     @property
     def _next_id(self) -> Tensor:

@@ -19,7 +19,14 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer
 from marl_envs import AgentsAsBatch, Collector, InputError, ParallelEnv, SerialEnv, TransformedEnv
 from marl_envs.testing import CountingEnv
 
+QUIET = "auto_register_policy_transforms"
+KNOWN = inspect.signature(torchrl.collectors.Collector.__init__).parameters
 ACTION = ("agents", "action")
+
+
+def require_option(name):
+    if name not in KNOWN:
+        pytest.skip(f"this version of TorchRL has no {name}")
 
 
 def with_policy(env, group="walkers"):
@@ -55,7 +62,7 @@ def batches(kind, case, steps=7, **options):
     env, policy = case()
     frames = steps * env.batch_size.numel()
     if kind is not Collector:
-        options.update(auto_register_policy_transforms=False)
+        options.update({QUIET: False} if QUIET in KNOWN else {})
         options.update({"trust_policy": True} if inspect.isfunction(policy) else {})
     collector = kind(env, policy, frames_per_batch=frames, total_frames=3 * frames, **options)
     torch.manual_seed(5)
@@ -105,6 +112,7 @@ OPTIONS = [
 @pytest.mark.filterwarnings("ignore:.*(set_truncated|split_trajs|traj_format)")
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda x: next(iter(x)))
 def test_options_mean_what_they_mean_to_torchrl(options):
+    require_option(*options)
     assert_as_torchrls(lives, **options)
 
 
@@ -193,6 +201,7 @@ def test_a_run_resumes_bit_for_bit(name):
 
 @pytest.mark.parametrize("option", ["max_frames_per_traj", "trajs_per_batch"])
 def test_a_run_that_cannot_resume_exactly_says_so(option):
+    require_option(option)
     collector = Collector(*walk(), frames_per_batch=12, **{option: 3})
     with pytest.warns(UserWarning, match="starts new episodes"):
         assert "next_input" not in collector.state_dict()
@@ -238,6 +247,7 @@ def test_it_works_in_inference_mode():
 
 
 def test_only_a_policy_with_memory_is_warned_of_missing_transforms():
+    require_option(QUIET)
     with warnings.catch_warnings():
         warnings.simplefilter("error", FutureWarning)
         Collector(*walk(), frames_per_batch=6)
