@@ -25,6 +25,10 @@ from marl_envs.env.inputs import read_options
 from marl_envs.views.flat_batch import View
 
 OPTIONS = "options"
+_NOT_DECLARED = (
+    "An outside simulator declares no reset options, so they can't be drawn, shown or put back. "
+    "Call env.set_reset_options(...) first, and leave them out here."
+)
 
 Sampler = Callable[[RowRandom], Any]
 
@@ -54,6 +58,8 @@ class Draws:
         """`options` has samplers, and values that are the same in every episode."""
         if not isinstance(options, Mapping):
             raise InputError(f"Reset options are a dict by name; got {type(options).__name__}.")
+        if layout.any_options and options:
+            raise InputError(_NOT_DECLARED)
         for name in options.keys() - layout.options.keys():
             raise InputError(f"Unknown reset option {name!r}. {suggest(name, layout.options)}")
         self._layout = layout
@@ -79,6 +85,8 @@ class _Options(Wrapper):
 
     def __init__(self, inner: Engine, samplers: Mapping[str, Sampler], seed: int | None) -> None:
         old, root = inner.layout, (OPTIONS,)
+        if old.any_options:
+            raise InputError(_NOT_DECLARED)
         if not old.options:
             raise InputError("The env has no reset options. Declare them with options={...}.")
         if root in old.nodes or root in old.outputs:

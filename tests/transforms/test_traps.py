@@ -5,12 +5,12 @@ import torch
 from support import step
 from torchrl.data import Categorical, MultiCategorical, MultiOneHot, OneHot, Unbounded
 from torchrl.modules import EGreedyModule, MaskedCategorical
+from torchrl.objectives import multiagent
 
 import marl_envs
 from marl_envs import Group, InputError, MultiAgentEnv, TransformedEnv
 from marl_envs.testing import CountingEnv
 from marl_envs.transforms import NormalizeObservation, NormalizeReward, SafeActionMask
-from tutorials import mappo
 
 MASK = ("a", "action_mask")
 
@@ -53,7 +53,10 @@ def test_each_empty_part_gets_its_first_choice_and_nothing_else_changes(action, 
     assert not raw[MASK].any(-1).all()
 
 
+@pytest.mark.skipif(not hasattr(multiagent, "MAPPOLoss"), reason="this TorchRL has no MAPPOLoss")
 def test_torchrls_modules_and_the_tutorials_learner_play_connect_four():
+    from tutorials import mappo
+
     env = TransformedEnv(marl_envs.make("games/connect_four", 4, debug=True), SafeActionMask())
     action, mask = ("player", "action"), ("player", "action_mask")
     explore = EGreedyModule(env.full_action_spec, 1.0, 1.0, action_key=action, action_mask_key=mask)

@@ -120,8 +120,11 @@ class FromSpare:
             if found is None or not isinstance(fresh, Tensor):
                 continue
             own = found[0][found[1]]
-            if path[-1] not in _TABLES or not torch.equal(own, fresh):
-                replace_array(*found, own.index_copy(0, rows, fresh[taken].to(own.dtype)))
+            if path[-1] in _TABLES and torch.equal(own, fresh):
+                continue
+            start = fresh[taken].to(own.dtype)
+            if not torch.equal(own.index_select(0, rows), start):  # Constants stay as they are.
+                replace_array(*found, own.index_copy(0, rows, start))
         return {
             key: torch.empty_like(value).index_copy_(0, rows, value[taken])
             for key, value in self._first.items()
