@@ -43,6 +43,7 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
     """TorchRL's collector, with its private parts under names of our own."""
 
     frames_per_batch: int  # of one row
+    _carrier: TensorDictBase
 
     def _init_policy(self, policy: Any, factory: Any, env: Any, trusted: bool | None) -> Any:
         """TorchRL passes a function the observations that it names. Any other gets them all."""
