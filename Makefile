@@ -27,12 +27,13 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 bench: .venv/installed
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks --publish
 
 # Compares CUDA with the CPU, and then with JaxMARL. With no GPU, it says so and fails.
 gpu: .venv/installed
 	MARL_ENVS_TEST_DEVICE=cuda $(BIN)/python -m pytest tests/gpu
 	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/python -m benchmarks.gpu_collection
 
 # Slow: installs the wheel, the git URL and each extra into new environments. CHECKS picks some.
 check-install:

@@ -1,7 +1,12 @@
 """`python -m benchmarks [NAME ...]` runs the benchmarks whose names contain a NAME, or all."""
 
+import argparse
+import json
 import subprocess
 import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
 
 from benchmarks import (
     baseline_speed,
@@ -12,6 +17,7 @@ from benchmarks import (
     grid_worlds,
     jax_worlds,
     leagues,
+    page,
     scaling,
     simulators,
     soak,
@@ -59,17 +65,41 @@ BENCHMARKS = {
 }
 
 
-def report(name: str) -> None:
+def report(name, path):
+    results = []
     for result in BENCHMARKS[name]():
         print(result, flush=True)
+        results.append(asdict(result))
+    Path(path).write_text(json.dumps(results))
+
+
+def measure(name):
+    """In a process of its own, so that it inherits no other's heap or threads."""
+    code = "import sys; from benchmarks.__main__ import report; report(*sys.argv[1:])"
+    with tempfile.NamedTemporaryFile("r") as file:
+        failed = subprocess.call([sys.executable, "-c", code, name, file.name])
+        return None if failed else json.load(file)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=[""], metavar="NAME")
+    parser.add_argument("--publish", action="store_true", help="put the results into the docs")
+    args = parser.parse_args()
+    chosen = [name for name in BENCHMARKS if any(word in name for word in args.names)]
+    if not chosen:
+        parser.error(f"No such benchmark. Choose from: {', '.join(BENCHMARKS)}.")
+    print(HEADER, flush=True)
+    failed = []
+    for name in chosen:
+        if (results := measure(name)) is None:
+            failed.append(name)
+        elif args.publish:
+            page.store(name, results, order=BENCHMARKS)
+    if args.publish:
+        page.write()
+    sys.exit(f"These failed: {', '.join(failed)}." if failed else 0)
 
 
 if __name__ == "__main__":
-    chosen = [name for name in BENCHMARKS if any(word in name for word in sys.argv[1:] or [""])]
-    if not chosen:
-        sys.exit(f"No such benchmark. Choose from: {', '.join(BENCHMARKS)}.")
-    print(HEADER, flush=True)
-    # A process for each, so that none inherits another's heap or threads.
-    code = "import sys; from benchmarks.__main__ import report; report(sys.argv[1])"
-    statuses = [subprocess.call([sys.executable, "-c", code, name]) for name in chosen]
-    sys.exit(any(statuses))
+    main()

@@ -67,7 +67,8 @@ def full_ids(name: str) -> list[str]:
         return [name]
     listed = [known for known in list_envs() if known.partition("/")[2] == name]
     unlisted = [f"{family}/{name}" for family, form in _FORMS.items() if re.fullmatch(form, name)]
-    return listed or unlisted
+    has_family = any(known.startswith(name.partition("/")[0] + "/") for known in list_envs())
+    return listed or ([] if has_family else unlisted)
 
 
 def takes_option(id: str, name: str) -> bool:

@@ -6,6 +6,7 @@ import pytest
 from support.examples import PAGES, ROOT, TEXTS, run_examples
 
 import marl_envs
+from benchmarks import page as page_of_results
 from marl_envs import testing, transforms
 
 
@@ -30,3 +31,7 @@ def test_links_lead_somewhere(page):
 def test_every_public_name_exists_and_is_on_the_api_page(module):
     for name in module.__all__:
         assert getattr(module, name) and re.search(rf"[`.]{name}[`.]", TEXTS[ROOT / "docs/api.md"])
+
+
+def test_the_page_of_benchmarks_is_the_one_that_the_results_give():
+    assert TEXTS[ROOT / "docs/benchmarks.md"] == page_of_results.text()
