@@ -12,10 +12,11 @@ from torchrl.envs import set_exploration_type
 
 from marl_envs.collection import capture as graphs
 from marl_envs.collection.capture import CapturedLoop, NotCapturable
-from marl_envs.collection.internals import CollectorHooks, Policy
+from marl_envs.collection.internals import CollectorHooks
 from marl_envs.collection.trajectories import NumberingLoop
 from marl_envs.core.errors import InputError
 from marl_envs.env.base import Env
+from marl_envs.env.loop import Policy
 from marl_envs.env.memory import Memory
 from marl_envs.env.modes import outside_inference
 from marl_envs.env.storage import Storage, is_dense

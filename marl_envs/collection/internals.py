@@ -19,8 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from marl_envs.core.internals import copy_each
 from marl_envs.core.keys import as_key
-
-Policy = Callable[[TensorDictBase], TensorDictBase]
+from marl_envs.env.loop import Policy
 
 
 class _Older:

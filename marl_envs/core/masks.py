@@ -399,6 +399,11 @@ def passed_down(tree: DoneTree, time_step: TimeStep) -> TimeStep:
     return new
 
 
+def with_endings(tree: DoneTree, time_step: TimeStep) -> TimeStep:
+    """`time_step` as callers see it: with each level's ending passed down."""
+    return {**time_step, **passed_down(tree, time_step)}
+
+
 def pick(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     """`torch.where` that also takes non-tensor data."""
     if isinstance(other, Tensor):

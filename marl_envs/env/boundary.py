@@ -20,8 +20,8 @@ from marl_envs.core.masks import (
     automatic_masks,
     finished_rows,
     may_be_set,
-    passed_down,
     spawn_masks,
+    with_endings,
     without_rows,
 )
 from marl_envs.core.pending import Workers
@@ -110,7 +110,7 @@ class Boundary(NotState):
     def step_into(self, data: TensorDictBase, out: Destination) -> None:
         current, given, step_mask = self._read_step(data)
         after = self._step_and_spawn(*self.read_inputs(given, current, step_mask), current)
-        out.write({**after, **passed_down(self.layout.tree, after)})
+        out.write(with_endings(self.layout.tree, after))
 
     def step_in_wrapper(self, data: TensorDictBase) -> TensorDictBase:
         """`step` beneath TorchRL's transforms, which may end rows, or step again with one input."""
@@ -186,7 +186,7 @@ class Boundary(NotState):
         may_be_done = lasting or masks.ends_episodes()
         donated = self.engine.donates_next and first is not after and stepping is None
         if may_be_done:
-            after = {**after, **passed_down(self.layout.tree, after)}
+            after = with_endings(self.layout.tree, after)
         if out is not None:
             out.write(after)
         else:
@@ -372,7 +372,7 @@ class Boundary(NotState):
     ) -> TensorDictBase:
         """What goes under "next"."""
         if may_be_done:
-            time_step = {**time_step, **passed_down(self.layout.tree, time_step)}
+            time_step = with_endings(self.layout.tree, time_step)
         if part:
             values = list(map(part.take, time_step.values()))
         else:
@@ -398,7 +398,7 @@ class Boundary(NotState):
     ) -> TensorDictBase:
         """The next input."""
         if may_be_done:
-            time_step = {**time_step, **passed_down(self.layout.tree, time_step)}
+            time_step = with_endings(self.layout.tree, time_step)
         observed = tuple(map(time_step.__getitem__, self._observed))
         values = list(map(part.take, observed)) if part else self._clone(observed)
         return self.pack_next_input(values, given, part)

@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from marl_envs.core.keys import NEXT, STEP, TimeStep
-from marl_envs.core.masks import Masks, passed_down
+from marl_envs.core.masks import Masks, with_endings
 from marl_envs.env.boundary import Boundary
 from marl_envs.env.inputs import take_step_mask
 from marl_envs.env.storage import Destination, Storage, is_dense
@@ -84,7 +84,7 @@ class Loop:
             own_mask = take_step_mask(layout, inputs)
             after = boundary.step_flat(inputs, own_mask if step_mask is None else step_mask)
             if layout.tree.has_middle or boundary.some_ended(after):
-                after = {**after, **passed_down(layout.tree, after)}
+                after = with_endings(layout.tree, after)
             transition = {**inputs, **{key: after[name] for name, key in self._ahead.items()}}
             if boundary.has_undeclared:
                 transition.update({(NEXT, *key): value for key, value in after.items()})

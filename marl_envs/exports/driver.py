@@ -14,7 +14,7 @@ from marl_envs.adapters.spaces import Array
 from marl_envs.core.engine import Outcome
 from marl_envs.core.errors import CallOrderError, InputError
 from marl_envs.core.keys import TimeStep
-from marl_envs.core.masks import Masks, passed_down
+from marl_envs.core.masks import Masks, with_endings
 from marl_envs.core.seeding import Seeding, checked_seed
 from marl_envs.env.base import Env, require_env
 from marl_envs.env.boundary import Boundary, Result
@@ -59,7 +59,7 @@ class Driver(Boundary):
 
     def shown(self, time_step: TimeStep) -> TimeStep:
         """`time_step`, in which the agents have the endings of their episodes."""
-        return {**time_step, **passed_down(self.layout.tree, time_step)}
+        return with_endings(self.layout.tree, time_step)
 
     def idle_actions(self) -> TimeStep:
         """Valid actions for every agent, to be written over for those that act."""

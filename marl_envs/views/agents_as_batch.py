@@ -34,7 +34,7 @@ from marl_envs.core.masks import (
     expand,
     masks_of,
     may_be_set,
-    passed_down,
+    with_endings,
 )
 from marl_envs.core.rules import and_not
 from marl_envs.core.seeding import Seeding
@@ -182,7 +182,7 @@ class AgentRows(Wrapper):
     def _lift(self, time_step: TimeStep, keys: Specs) -> TimeStep:
         level, shape, tree = self._level, self._shape, self.inner.layout.tree
         if tree.has_middle or any(may_be_set(time_step[top.done]) for top in tree.tops):
-            time_step = {**time_step, **passed_down(tree, time_step)}
+            time_step = with_endings(tree, time_step)
         lifted: TimeStep = {
             (name,): expand(time_step[key], shape)
             for name, key in zip(FLAGS, level.flags, strict=True)
