@@ -1,1 +1,1 @@
-"""MAPPO and QMIX for the built-in worlds: proofs and starting points. See docs/baselines.md."""
+"""MAPPO and QMIX for the built-in worlds: proofs and starting points. See docs/learning.md."""
