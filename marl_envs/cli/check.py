@@ -28,4 +28,9 @@ def _as_it_is(target: Target) -> Callable[[], Any] | None:
         inspect.signature(function).bind(*[None] * isinstance(factory, type), **target.options)
     except TypeError:
         return None
-    return partial(factory, **target.options)
+
+    def make() -> Any:
+        with target.making():
+            return factory(**target.options)
+
+    return make

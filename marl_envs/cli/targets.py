@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import importlib.util
 import os
 import re
 import sys
+import traceback
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from importlib import import_module
@@ -16,7 +18,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from marl_envs.core.errors import InputError, suggest
+from marl_envs.core.errors import ContractError, InputError, WorkerError, suggest
 from marl_envs.entries import Entry
 from marl_envs.registry import full_ids, is_factory, make_entry, require_id
 
@@ -46,7 +48,7 @@ class OwnEntry(Entry):
             sys.path.insert(0, self.folder)
         try:
             module = _file(Path(source)) if source.endswith(".py") else import_module(source)
-        except ImportError as error:
+        except (ImportError, SyntaxError) as error:
             raise InputError(f"Can't import {source!r} from {self.folder}: {error}.") from None
         try:
             factory: Any = reduce(getattr, name.split("."), module)
@@ -78,7 +80,26 @@ class Target:
         return cls(id, require_id(id), _options(options or ()))
 
     def make(self, num_envs: int = 1, **settings: Any) -> Env:
-        return make_entry(self.id, self.entry, self.options, num_envs, **settings)
+        with self.making():
+            return make_entry(self.id, self.entry, self.options, num_envs, **settings)
+
+    @contextlib.contextmanager
+    def making(self) -> Iterator[None]:
+        """A factory with `**options` shows only by failing that it doesn't take one of them."""
+        self.entry.load()  # What goes wrong in an import is no fault of the options.
+        try:
+            yield
+        except Exception as error:
+            cause = error.__cause__ if isinstance(error, WorkerError) else error
+            if isinstance(cause, InputError):
+                raise cause from None
+            if not self.options or cause is None or isinstance(cause, OSError | ContractError):
+                raise
+            given = " ".join(f"--option {name}={x!r}" for name, x in self.options.items())
+            frames = traceback.extract_tb(cause.__traceback__)[-1:]
+            place = "".join(f" ({x.filename}, line {x.lineno})" for x in frames)
+            said = " ".join(f"{type(cause).__name__}: {cause}".split())
+            raise InputError(f"Can't make {self.id} with {given}. {said}{place}") from None
 
 
 def _own(text: str) -> OwnEntry | None:

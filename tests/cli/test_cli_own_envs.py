@@ -17,7 +17,7 @@ from support.raid_env import Raid
 from support.unlike_env import Unlike
 from tensordict import TensorDict
 
-from marl_envs import SerialEnv, collect_episodes, register
+from marl_envs import ParallelEnv, SerialEnv, collect_episodes, register
 from marl_envs.cli import saved
 from marl_envs.cli.main import main
 from marl_envs.testing import CountingEnv
@@ -40,11 +40,21 @@ def single(length):
 def wrapped():
     return TransformedEnv(CountingEnv([2, 4]), [transforms.InitTracker(), transforms.RewardSum()])
 
+def passing(**options):
+    return CountingEnv([2, 4], **options)
+
+def broken():
+    return 1 / 0
+
 made = CountingEnv()
 """
 GIVEN = []
 register(
     "own/any", lambda num_envs, **options: GIVEN.append(options) or CountingEnv([1] * num_envs)
+)
+register(
+    "own/forked",
+    lambda num_envs, **x: ParallelEnv(1, lambda: CountingEnv([1], **x), mp_start_method="fork"),
 )
 register("own/raid", lambda num_envs: Raid(num_envs))
 register("own/pair", lambda num_envs: Unlike([2] * num_envs))
@@ -58,6 +68,7 @@ def folder(tmp_path, monkeypatch):
     for name in "own_chase.py", "home/my envs/json.py", "chase.v2.py":
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(SOURCE)
+    Path("unfinished.py").write_text("class Chase(")
     yield tmp_path
     sys.modules.pop("own_chase", None)
 
@@ -126,6 +137,16 @@ def test_team_rewards_and_objectives_are_apart(more, capsys):
         ("run own_chase:made", "must be a function or a class"),
         ("run own_chase:single", "needs the option 'length'"),
         ("run own_chase:single --option lenght=2", "Did you mean 'length'"),
+        ("run own_chase:Chase --option x=1", "with --option x=1. TypeError"),
+        ("run own_chase:passing --option x=1", "keyword argument 'x'"),
+        ("run own_chase:Chase --option length=long", "with --option length='long'."),
+        ("run own/forked --option x=1", "keyword argument 'x'"),
+        ("run own/forked --option n_agents=0", "must be a whole number"),
+        ("check own_chase:Chase --option x=1", "keyword argument 'x'"),
+        ("check own_chase:passing --option x=1", "keyword argument 'x'"),
+        ("render own_chase:Chase --out a --option x=1", "keyword argument 'x'"),
+        ("run CartPole-v1 --option name=1", "with --option name=1."),
+        ("run unfinished.py:Chase", "unfinished.py, line 1"),
         ("run own/any --option N", "NAME=VALUE"),
         ("run own/any --option N=1 --option N=2", "given twice"),
         ("run own/any --option seed=1", "use --seed"),
@@ -143,6 +164,11 @@ def test_a_mistake_gets_one_line(line, message, capsys):
     assert main(shlex.split(line)) == 2
     out, err = capsys.readouterr()
     assert out == "" and message in err and err.count("\n") == 1
+
+
+def test_with_no_options_a_factorys_own_error_keeps_its_traceback():
+    with pytest.raises(ZeroDivisionError):
+        main(["run", "own_chase:broken"])
 
 
 def save(id, *more):
