@@ -1,6 +1,6 @@
 """`to_rllib`, under RLlib's checker and env runner. Neither needs a Ray cluster."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import pytest
 import ray
@@ -10,6 +10,7 @@ from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.utils.pre_checks.env import check_multiagent_environments
 from ray.tune.registry import register_env
 from support.exported import LIVES, SEED, Arena, Nested, choose, legal, native, place_of, transition
+from support.team_env import Team, returns_by_name
 
 from marl_envs import ContractError, make, to_rllib
 
@@ -46,7 +47,7 @@ def as_targets(transitions):
     return {place: [(*x[:5], x[5] and not x[4]) for x in own] for place, own in transitions.items()}
 
 
-def play(env):
+def play(env, choose=choose):
     """One episode, kept by RLlib's own class."""
     episode = MultiAgentEpisode(agent_to_module_mapping_fn=lambda *args: "shared")
     seen, infos = env.reset()
@@ -125,6 +126,34 @@ def test_in_turns_only_the_mover_observes(lifetimes):
     assert second.get_rewards() == [3 * 71 + moves[0] / 8, 71 + moves[1] / 8]
     assert not second.is_terminated and len(episode.agent_episodes) == 3
     check_multiagent_environments(env)
+
+
+@pytest.mark.parametrize("respawn", [False, True])
+@pytest.mark.parametrize("length", [3, 6, 7])
+def test_rllibs_episodes_hold_the_whole_pay_of_a_team(length, respawn):
+    env = to_rllib(Team(length, respawn=respawn))
+    for _ in range(3):
+        lives = play(env, lambda seen: 1).agent_episodes
+        returns = {name: sum(own.get_rewards()) for name, own in lives.items()}
+        assert returns == returns_by_name(length, respawn)
+        infos = lives["red_2"].get_infos()
+        assert sum(x["team_reward"].item() for x in infos) == 50 * length * (length + 1)
+        assert [x["won"].item() for x in infos] == [False] * (len(infos) - 1) + [True]
+
+
+@pytest.mark.parametrize("respawn", [False, True])
+def test_in_turns_the_dead_are_paid_while_they_wait(respawn):
+    env, paid = to_rllib(Team(7, respawn=respawn, turns=True)), Counter()
+    seen = env.reset()[0]
+    while seen:
+        seen, rewards, terminated, _, _ = env.step(dict.fromkeys(seen, 1))
+        paid.update(rewards)
+        seen = {} if terminated["__all__"] else seen.keys() - {x for x in seen if terminated[x]}
+    assert paid == returns_by_name(7, respawn)
+    # RLlib keeps what an agent earns from its first move on: here from steps 1, 2 and 3.
+    lives = play(env, lambda seen: 1).agent_episodes
+    kept = [sum(lives[f"red_{i}"].get_rewards()) for i in range(3)]
+    assert kept == [paid["red_0"], paid["red_1"] - 11, paid["red_2"] - 12 - 22]
 
 
 def test_masks_and_nested_spaces():

@@ -5,11 +5,13 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from support.team_env import Team, lives_by_hand
+from support.team_env import Team, returns_by_name
+from torchrl.data import Bounded, Unbounded
 from torchrl.envs import LineariseRewards
 
 import marl_envs
-from marl_envs import InputError, TransformedEnv
+from marl_envs import Group, InputError, MultiAgentEnv, TransformedEnv
+from marl_envs.exports.benchmarl_view import BenchmarlView
 
 LENGTHS = (3, 6)
 
@@ -61,12 +63,33 @@ def test_tianshou_and_skrl_pay_the_dead():
             assert torch.cat(list(own.values()), 1).flatten().tolist() == wanted.tolist()
 
 
-def returns_by_name(length, respawn):
-    return {
-        f"red_{agent}" + ":2" * life: sum(10 * t + agent for t in steps)
-        for agent, lives in enumerate(lives_by_hand(length, respawn))
-        for life, steps in enumerate(lives)
-    }
+class Steered(Team):
+    def __init__(self):
+        red = Group(3, Unbounded(1), Bounded(-1, 1, (1,)), rewards_after_death=True)
+        MultiAgentEnv.__init__(self, {"red": red}, 2, reward=Unbounded(1), options={"length": 0})
+        self.set_reset_options({"length": torch.tensor(LENGTHS)})
+        self.kind = {"blue": False, "respawn": False, "objectives": 1}
+
+    def observe(self):
+        return {"red": self.alive["red"].float()}
+
+
+def test_rsl_rl_pays_the_dead():
+    env = marl_envs.to_rsl_rl(Steered())
+    for number in range(18):
+        _, rewards, ended = expected(number)
+        _, got, done, extras = env.step(torch.zeros(6, 1))
+        assert got.tolist() == rewards.tolist() and done.tolist() == ended.tolist()
+        assert not (extras["absent"] | extras["time_outs"]).any()
+
+
+def test_benchmarls_view_has_the_agents_rewards_and_the_teams():
+    data = BenchmarlView(Team(LENGTHS), flatten=True).rollout(18, break_when_any_done=False)
+    for number, after in enumerate(data["next"].unbind(1)):
+        steps, rewards, ended = expected(number)
+        assert after["red", "reward"].flatten().tolist() == rewards.tolist()
+        assert after["reward"].flatten().tolist() == (100 * steps[::3]).tolist()
+        assert after["info", "won"].flatten().tolist() == ended[::3].tolist()
 
 
 @pytest.mark.filterwarnings("ignore:The old environment creation", "ignore:Ignoring the reset")

@@ -124,3 +124,11 @@ def lives_by_hand(length, respawn):
     cut = BACK if respawn and length > BACK else length
     two = [range(1, cut + 1), range(cut + 1, length + 1)]
     return [[x for x in two if x]] * 2 + [[range(1, length + 1)]]
+
+
+def returns_by_name(length, respawn):
+    return {
+        f"red_{agent}" + ":2" * life: sum(10 * t + agent for t in steps)
+        for agent, lives in enumerate(lives_by_hand(length, respawn))
+        for life, steps in enumerate(lives)
+    }
