@@ -17,6 +17,7 @@ from tqdm import tqdm
 from marl_envs.core.keys import whole_number
 from marl_envs.core.layout import Layout
 from marl_envs.env.base import Env, title_of
+from marl_envs.env.inputs import read_options
 from marl_envs.env.render import frame_of
 from marl_envs.env.statistics import frozen_statistics
 from marl_envs.episodes.ledger import Ledger, Steps
@@ -89,10 +90,10 @@ def evaluating(
     """Gives `play`, but for its quota. What the play changes is put back afterwards."""
     boundary = ours._boundary
     actor(ours, policy)  # Mistakes show before anything has changed.
-    engine, draws, on_start = boundary.engine, None, None
+    engine, layout, draws, on_start = boundary.engine, boundary.layout, None, None
     if options is not None and (options or not isinstance(options, Mapping)):
         own_seed = int(torch.randint(2**31, ())) if seed is None else seed
-        draws = Draws(boundary.layout, options, own_seed)
+        draws = Draws(layout, options, own_seed)
         draws()
 
         def on_start(streams: Tensor) -> None:
@@ -104,9 +105,11 @@ def evaluating(
         boundary.require_open()
         undone.callback(boundary.mark_played_out)
         undone.enter_context(frozen_statistics(ours))
-        if boundary.layout.options and (draws or seed is not None):
-            every_row = ~boundary.layout.step_mask_spec.zero()
-            put_back = partial(engine.set_options, engine.next_options(), every_row)
+        if draws or (layout.options and seed is not None):
+            # An outside simulator's option that was not set before is unset by None.
+            unset = read_options(layout, dict.fromkeys(options)) if layout.any_options else {}
+            before, every_row = unset | engine.next_options(), ~layout.step_mask_spec.zero()
+            put_back = partial(engine.set_options, before, every_row)
             undone.enter_context(afterwards(put_back))
         undone.enter_context(seeded_for_now(env, seed))
         undone.enter_context(_in_eval_mode(policy))

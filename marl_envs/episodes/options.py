@@ -25,10 +25,6 @@ from marl_envs.env.inputs import read_options
 from marl_envs.views.flat_batch import View
 
 OPTIONS = "options"
-_NOT_DECLARED = (
-    "An outside simulator declares no reset options, so they can't be drawn, shown or put back. "
-    "Call env.set_reset_options(...) first, and leave them out here."
-)
 
 Sampler = Callable[[RowRandom], Any]
 
@@ -58,9 +54,7 @@ class Draws:
         """`options` has samplers, and values that are the same in every episode."""
         if not isinstance(options, Mapping):
             raise InputError(f"Reset options are a dict by name; got {type(options).__name__}.")
-        if layout.any_options and options:
-            raise InputError(_NOT_DECLARED)
-        for name in options.keys() - layout.options.keys():
+        for name in () if layout.any_options else options.keys() - layout.options.keys():
             raise InputError(f"Unknown reset option {name!r}. {suggest(name, layout.options)}")
         self._layout = layout
         self._samplers = {name: x for name, x in options.items() if callable(x)}
@@ -68,16 +62,29 @@ class Draws:
         self.clock = RowClock(layout.batch_size, layout.device, seed)
 
     def __call__(self) -> dict[str, Tensor]:
+        layout = self._layout
         self.clock.enter(OPTIONS)
         values = {name: draw(RowRandom(self.clock, name)) for name, draw in self._samplers.items()}
         for name, value in values.items():
-            shape = (*self._layout.batch_size, *self._layout.options[name][0])
-            if len(np.shape(value)) < len(shape):  # Rows that start together would all be alike.
+            shape = (*layout.batch_size, *(() if layout.any_options else layout.options[name][0]))
+            got = tuple(np.shape(value))
+            # Rows that start together would all be alike.
+            if got[: len(shape)] != shape if layout.any_options else len(got) < len(shape):
                 raise InputError(
                     f"The sampler of {name!r} must give a value for every row, {shape}; got the "
-                    f"shape {tuple(np.shape(value))}. Draw from the `random` that it is given."
+                    f"shape {got}. Draw from the `random` that it is given."
                 )
-        return {**self.fixed, **read_options(self._layout, values)}
+        if layout.any_options:
+            values = {name: _as_objects(x, layout.batch_size) for name, x in values.items()}
+        return {**self.fixed, **read_options(layout, values)}
+
+
+def _as_objects(values: Any, size: torch.Size) -> Any:
+    """Each row's value as an outside simulator takes it: a Python number, or a NumPy array."""
+    values = values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
+    by_row = values.reshape(size.numel(), *values.shape[len(size) :])
+    own = by_row.tolist() if by_row.ndim == 1 else by_row
+    return np.fromiter(own, object, len(by_row)).reshape(size)
 
 
 class _Options(Wrapper):
@@ -86,7 +93,10 @@ class _Options(Wrapper):
     def __init__(self, inner: Engine, samplers: Mapping[str, Sampler], seed: int | None) -> None:
         old, root = inner.layout, (OPTIONS,)
         if old.any_options:
-            raise InputError(_NOT_DECLARED)
+            raise InputError(
+                "An outside simulator declares no reset options, so ResetOptions has no specs to "
+                "show them by. Use env.set_reset_options(...), or evaluate(env, options=...)."
+            )
         if not old.options:
             raise InputError("The env has no reset options. Declare them with options={...}.")
         if root in old.nodes or root in old.outputs:

@@ -167,6 +167,49 @@ def test_options_and_later_seeds_pass_workers_views_transforms_and_snapshots(clo
     assert later[..., 1].tolist() == [[x] * 3 for x in range(4)]
 
 
+def stakes_in_evaluation(env, count, seed, options):
+    """By episode, in one list: rows play in step, and each episode has two steps."""
+
+    def policy(data):
+        shown = data.get(("unit", "observation"), data.get("observation", None)).reshape(-1, 3)
+        seen.extend(shown[shown[:, 0] == 1, 2].tolist())
+        return env.rand_action(data)
+
+    seen = []
+    m.evaluate(env, policy, count, seed, options=options)
+    return seen
+
+
+@ways
+@pytest.mark.parametrize("seed", [None, 0])
+def test_an_evaluations_options_hold_for_it_alone(way, seed, closing):
+    env = closing(WAYS[way]({"hidden_state": True}, seed=0))
+    assert stakes_in_evaluation(env, 6, seed, {"stakes": {"a": 5}}) == [5] * 6
+    assert episodes(env, 2)[..., 1].tolist() == [[0, 0]] * 2
+    env.set_reset_options({"stakes": {"a": 7}}, mask(0, 1))
+    assert stakes_in_evaluation(env, 4, seed, {"stakes": {"a": 5}}) == [5] * 4
+    assert episodes(env, 2)[..., 1].tolist() == [[0, 0], [7, 7]]
+
+
+def test_an_evaluation_draws_a_simulators_options_for_each_episode(closing):
+    class Noted(Cards):
+        def reset(self, *, seed=None, options=None):
+            assert not options or (type(options["n"]), options["pair"].shape) == (int, (2,))
+            return super().reset(seed=seed, options={"stakes": {"a": (options or {}).get("n", 0)}})
+
+    def stakes(env):
+        samplers = {"n": lambda x: x.integers(1, 999), "pair": lambda x: x.uniform(shape=2)}
+        drawn = stakes_in_evaluation(env, 6, 3, samplers)
+        assert not episodes(env, 2)[..., 1].any()
+        return drawn
+
+    batch = m.FlatBatch(m.SerialEnv(3, lambda: m.from_gymnasium([Noted] * 2)))
+    one, six = stakes(m.from_gymnasium([Noted])), stakes(batch)
+    assert one == six and len(set(one)) == 6
+    with pytest.raises(m.InputError, match=r"a value for every row, \(6,\)"):
+        m.evaluate(batch, options={"n": lambda x: [1, 2]})
+
+
 class Fragile(Cards):
     def step(self, action):
         assert action != 2
