@@ -38,6 +38,7 @@ STATE = "state"
 NEXT = "next"
 RESET = "_reset"
 STEP = "_step"
+OWN_FLAGS = ("collector", "unmarked")  # those of "next", as they were before `set_truncated`
 
 
 def as_key(key: Any) -> Key:

@@ -161,7 +161,9 @@ def check_collector(env: EnvBase, layout: Layout) -> None:
                 "get the same id. Give collector i of n the postproc marl_envs.DistinctIds(i, n).",
                 stacklevel=2,
             )
-        if layout.tree.below and getattr(collector, "set_truncated", False):
+        if marks := getattr(collector, "set_truncated", False):
+            internals.keep_own_flags(collector)
+        if layout.tree.below and marks:
             warnings.warn(
                 "A collector's set_truncated=True marks the end of a batch at the root only; the "
                 "agents' flags stay unset there. Cut sequences by the root's flags as well.",

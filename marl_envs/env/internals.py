@@ -20,6 +20,8 @@ from torchrl.data import Composite
 from torchrl.envs import Compose, EnvBase, EnvCreator, Transform, TransformedEnv
 from torchrl.envs.utils import _make_compatible_policy
 
+from marl_envs.core.keys import DONE, NEXT, OWN_FLAGS, as_key
+
 _HAS_STEP_HOOK = hasattr(Transform, "_post_step_mdp_hooks")  # since 0.13
 
 
@@ -212,6 +214,32 @@ def keep_buffers_apart(collector: Any, keys: list[Any]) -> bool:
     if is_new:
         collector._postproc = _Postproc(collector, keys)
     return is_new
+
+
+def keep_own_flags(collector: Any) -> None:
+    """Have a collector with `set_truncated` store the flags that it overwrites, at `OWN_FLAGS`."""
+    vars(collector).setdefault("_maybe_set_truncated", _SetTruncated(collector))
+
+
+class _SetTruncated:
+    def __init__(self, collector: Any) -> None:
+        self._collector = weakref.ref(collector)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _SetTruncated, (self._collector(),)
+
+    def __call__(self, batch: TensorDictBase) -> TensorDictBase:
+        collector: Any = self._collector()
+        for truncated in map(as_key, collector._truncated_keys):
+            keys = truncated, (*truncated[:-1], DONE)
+            cut, done = (batch.get((NEXT, *key)).clone() for key in keys)
+            if collector.reset_at_each_iter:  # The episodes under way do end here.
+                last = (*[slice(None)] * (batch.ndim - 1), -1)
+                cut[last], done[last] = cut[last] | ~done[last], True
+            for key, flag in zip(keys, (cut, done), strict=True):
+                # In place from the second batch on, since another process may share the buffer.
+                batch.set((*OWN_FLAGS, *key), flag, inplace=True)
+        return type(collector)._maybe_set_truncated(collector, batch)
 
 
 class _Postproc:

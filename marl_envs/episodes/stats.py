@@ -12,7 +12,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import FAULTED, NEXT, ROOT, STEP, TimeStep
+from marl_envs.core.keys import FAULTED, NEXT, OWN_FLAGS, ROOT, STEP, TimeStep, as_key
 from marl_envs.env.base import Env
 from marl_envs.episodes.ledger import Array, Ledger, Steps
 from marl_envs.episodes.padding import MASK
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 _COLLECTOR = "collector"
 _IDS, _REAL = (_COLLECTOR, "traj_ids"), (_COLLECTOR, MASK)
 _OPEN_A_ROW = 256  # episodes under way that are remembered: many collectors may share one logger
+_MARKED = "Leave set_truncated=True off the collector, or give it marl_envs.TransformedEnv(env)."
 
 
 class EpisodeStats:
@@ -49,6 +50,7 @@ class EpisodeStats:
         self._ledger = Ledger(self._layout, seated=seats is not None)
         # In other envs, TorchRL's collector gives a row a new id whenever an agent is done.
         self._trusts_ids = isinstance(env, Env)
+        self._plain_env, self._is_first = None if self._trusts_ids else env, True
         self.reset()
 
     def reset(self) -> None:
@@ -56,6 +58,7 @@ class EpisodeStats:
         self._open = np.zeros(0, np.int64)  # their ids, or rows; the oldest first
         self._open_sums = np.zeros((0, self._ledger.width))
         self._closed = np.zeros(0, np.int64)  # the ids that ended in the last batch
+        self._may_be_marked = False  # whether all of that batch's rows ended as truncated
 
     def __call__(self, batch: TensorDictBase) -> dict[str, float]:
         """`batch` is `(*B, time)`, one step, or whole episodes. With no ending, "episodes" is 0."""
@@ -70,14 +73,16 @@ class EpisodeStats:
         for key in _IDS, _REAL:
             if (value := batch.get(key, None)) is not None:
                 data[key] = value
+        own_flags = batch.get(OWN_FLAGS, None)
+        for key, value in () if own_flags is None else own_flags.items(True, True):
+            data[NEXT, *as_key(key)] = value
         kept = self._real_steps(Steps(data, batch.numel()))
         steps = Steps(data, batch.numel(), kept)
         if not len(steps):
             return {"episodes": 0}
         owners, ended = self._owners(batch, data, steps, kept), self._ledger.ended(steps)
-        if self._trusts_ids and _IDS in steps:
-            self._check_endings(owners, ended)
         first = self._first_steps(steps)
+        self._check_endings(steps, owners, ended, first, is_unmarked=own_flags is not None)
         begins = np.ones(len(steps), bool)
         begins[1:] = ended[:-1] | (owners[1:] != owners[:-1])
         starts = np.flatnonzero(begins if first is None else begins | first)
@@ -102,16 +107,36 @@ class EpisodeStats:
                 real &= steps[key][:, 0]
         return None if real.all() else np.flatnonzero(real)
 
-    def _check_endings(self, ids: Array, ended: Array) -> None:
-        """A batch's end that is marked as truncated shows as false only in the next batch."""
-        if np.isin(self._closed, ids).any():
+    def _check_endings(
+        self, steps: Steps, owners: Array, ended: Array, first: Array | None, is_unmarked: bool
+    ) -> None:
+        """With `set_truncated`, a collector of an env that isn't ours overwrites the true flags."""
+        lasts = np.flatnonzero(np.append(owners[1:] != owners[:-1], True))
+        may_be_marked = not is_unmarked and bool(ended[lasts].all())
+        if may_be_marked:
+            cut = sum(steps.causes(top, lasts)[1].any(1) for top in self._layout.tree.tops)
+            may_be_marked = np.count_nonzero(cut) >= self._layout.batch_size.numel()
+        if may_be_marked and (collector := getattr(self._plain_env, "collector", None)) is not None:
+            if collector.set_truncated and not collector.reset_at_each_iter:
+                raise InputError(f"The collector marks each batch's end as an ending. {_MARKED}")
+            may_be_marked = False
+        if _IDS not in steps:
+            return
+        ids = steps[_IDS][:, 0]
+        if np.isin(self._closed, ids if first is None else ids[~first]).any():
+            problem = "An episode that ended in the last batch goes on in this one."
+            other = "If this batch is from another collector, call stats.reset() first."
+            if self._may_be_marked:
+                raise InputError(f"{problem} {_MARKED} {other}")
+            if self._trusts_ids:
+                warnings.warn(f"{problem} {other}", stacklevel=3)
+        if may_be_marked and self._is_first and not self._trusts_ids:
             warnings.warn(
-                "An episode that ended in the last batch goes on in this one, so EpisodeStats "
-                "counts its pieces as episodes. Leave set_truncated=True off the collector. If "
-                "this batch is from another collector, call stats.reset() first.",
+                "Every row is truncated at this batch's end. If the collector has set_truncated="
+                f"True, these figures count pieces of episodes. {_MARKED}",
                 stacklevel=3,
             )
-        self._closed = ids[ended]
+        self._closed, self._may_be_marked, self._is_first = ids[ended], may_be_marked, False
 
     def _first_steps(self, steps: Steps) -> Array | None:
         known = (IS_INIT,) in steps and ROOT in self._layout.tree.levels

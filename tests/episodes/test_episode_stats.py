@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+import torchrl.envs
 from support import TwoAgentEnv, run
 from support.faulty_envs import Count
 from support.raid_env import Raid
@@ -12,6 +13,7 @@ from support.unlike_env import Unlike
 from torchrl.collectors import Collector
 from torchrl.record.loggers import CSVLogger
 
+import marl_envs
 from marl_envs import (
     EpisodeStats,
     InputError,
@@ -192,11 +194,79 @@ def test_batches_that_cannot_be_read_are_refused():
             EpisodeStats(env)(batch)
 
 
-@pytest.mark.filterwarnings("ignore:A collector's set_truncated")
-def test_a_batchs_end_that_is_marked_as_truncated_gets_a_warning():
-    env = CountingEnv([5, 7], n_agents=2)
+marked = pytest.mark.filterwarnings("ignore:A collector's set_truncated")
+
+
+def deaths():
+    return CountingEnv([3, 4, 9], 2, lifetimes=[1, 9], max_steps=6)
+
+
+MARKED = {
+    "deaths": deaths,
+    "flat keys": lambda: make("gymnasium/CartPole-v1", 2, seed=0, max_steps=4),
+    "in TorchRL's wrapper": lambda: torchrl.envs.TransformedEnv(deaths()),
+    "a plain env in our wrapper": lambda: TransformedEnv(TwoAgentEnv(4)),
+}
+
+
+@marked
+@pytest.mark.parametrize("collector", [Collector, marl_envs.Collector])
+@pytest.mark.parametrize("kind", MARKED)
+def test_set_truncated_changes_no_figure(kind, collector):
+    def figures(set_truncated):
+        torch.manual_seed(0)
+        env = MARKED[kind]()
+        size = 3 * env.batch_size.numel()
+        source = collector(env, env.rand_action, frames_per_batch=size, set_truncated=set_truncated)
+        stats, data = EpisodeStats(env), [source.next().clone() for _ in range(5)]
+        assert all(x["next", "truncated"][..., -1, :].all() for x in data) == set_truncated
+        return [stats(x) for x in data]
+
+    expected = figures(False)
+    assert figures(True) == expected and sum(x["episodes"] for x in expected) >= 3
+
+
+@marked
+def test_set_truncated_ends_the_episodes_that_the_collector_resets():
+    env = deaths()
+    source = batches(env, 4, 2, set_truncated=True, reset_at_each_iter=True)
+    got = [(x["episodes"], x["length"], x["truncated"]) for x in map(EpisodeStats(env), source)]
+    assert got == [(4, 3, 0.5)] * 2
+
+
+@marked
+def test_set_truncated_in_a_buffer_that_another_process_shares():
+    env = deaths()
+    source = iter(batches(env, 3, 4, set_truncated=True, return_same_td=True, use_buffers=True))
+    theirs, stats = next(source).apply(torch.Tensor.share_memory_), EpisodeStats(env)
+    got = [stats(theirs)] + [stats(theirs) for _ in source]
+    assert [x["episodes"] for x in got] == [1, 3, 2, 3]
+
+
+def test_set_truncated_on_a_plain_env_is_refused():
+    env = TwoAgentEnv(4).add_truncated_keys()
+    source = batches(env, 3, 2, set_truncated=True)
+    first = source.next()
+    with pytest.raises(InputError, match=r"give it marl_envs\.TransformedEnv"):
+        EpisodeStats(env)(first)
+
+    elsewhere = EpisodeStats(TwoAgentEnv(4).add_truncated_keys())
+    with pytest.warns(UserWarning, match="Every row is truncated"):
+        elsewhere(first)
+
+
+def test_an_episode_that_goes_on_after_its_end_is_noticed():
+    env = deaths()
+    source = batches(env, 2, 2)
+    first, second = source.next().clone(), source.next()
+    for name in "done", "truncated":  # as a collector with no env of ours leaves them
+        first["next", name][:, -1] = True
     stats = EpisodeStats(env)
-    collector = Collector(env, env.rand_action, frames_per_batch=6, set_truncated=True)
-    stats(collector.next())
-    with pytest.warns(UserWarning, match="counts its pieces as episodes"):
-        stats(collector.next())
+    stats(first)
+    with pytest.raises(InputError, match="goes on in this one"):
+        stats(second)
+
+    stats.reset()
+    stats(batches(deaths(), 3, 1).next())
+    with pytest.warns(UserWarning, match="from another collector"):
+        stats(batches(deaths(), 3, 1).next())
