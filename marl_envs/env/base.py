@@ -337,6 +337,14 @@ def require_env(env: object, source: str) -> EnvBase:
     return env
 
 
+def share_notes(outer: Boundary, inner: EnvBase) -> Boundary:
+    """Rows may be copied through a wrapper or through the env in it, if both have the same."""
+    same_rows = inner.batch_size.numel() == outer.layout.batch_size.numel()
+    if isinstance(inner, Env) and same_rows and inner._stand_in() is None:
+        outer.notes = inner._boundary.notes
+    return outer
+
+
 def title_of(env: EnvBase) -> str:
     """The name of `env` with those of its wrappers, on one line."""
     return env._title() if isinstance(env, Env) else type(env).__name__

@@ -32,6 +32,7 @@ from marl_envs.env.inputs import read_mask, read_options, take_reset_masks, take
 from marl_envs.env.modes import outside_inference
 from marl_envs.env.packing import Packer, cloner
 from marl_envs.env.recovery import Interrupted, mended_by
+from marl_envs.env.row_notes import RowNotes
 from marl_envs.env.storage import Destination
 
 Result = TypeVar("Result")
@@ -63,6 +64,7 @@ class Boundary(NotState):
         self.packer = Packer(layout)
         self.workers = engine.workers or Workers(1)
         self.mailbox: Any = None  # for `send` and `recv`, from their first use
+        self.notes = RowNotes()
         self.closed = self.failed = False
         self.fault: Tensor | None = None  # if set, a bad action only makes this true
         self._why_not = _NOT_RESET

@@ -29,4 +29,5 @@ def copy_rows(
     if len(to):
         pairs = rows.expand(len(to)), to
         target.run(engines.copy_rows, target.engine, source.engine, *pairs, bool(reseed))
+        target.notes.copy(source.notes, *pairs)
     return target.current_input()

@@ -2,52 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from tensordict import TensorDictBase, is_tensor_collection
-from tensordict.nn import TensorDictModuleBase
-from torch import Tensor, nn
+from torch import Tensor
 
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import NEXT, ROOT, Key, TimeStep, as_key, is_under, show
+from marl_envs.core.keys import NEXT, ROOT, Key, TimeStep, as_key, show
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import align
 from marl_envs.core.validation import conform
 from marl_envs.env.packing import Packer
-from marl_envs.episodes.play import IS_INIT, Numbers, Policy, in_sequence
+from marl_envs.episodes.play import IS_INIT, Numbers, Policy
+from marl_envs.episodes.player import Player
 from marl_envs.episodes.roster import POLICY, Roster
+from marl_envs.episodes.seating import NOBODY, Seating
 from marl_envs.episodes.shapes import packer_for
-from marl_envs.transforms.recurrent import states_of
+from marl_envs.episodes.shares import Shares
 
 _MOST_PACKERS = 1024
-_NOBODY = -1
-
-
-class Player:
-    """One of the policies."""
-
-    def __init__(self, name: str, policy: Any, recorded: bool, roster: Roster) -> None:
-        for group in policy if isinstance(policy, Mapping) else ():
-            roster.named(group)
-        self.name, self.recorded, self.is_random = name, recorded, policy is None
-        self.parts = list(policy.values()) if isinstance(policy, Mapping) else [policy]
-        self.parts = [] if self.is_random else self.parts
-        self.act = in_sequence(self.parts)
-        modules = [part for part in self.parts if isinstance(part, nn.Module)]
-        self.states = [state for module in modules for state in states_of(module, ROOT)]
-        declared = all(isinstance(x, TensorDictModuleBase) and x.in_keys for x in self.parts)
-        self._reads = {as_key(key) for x in self.parts for key in x.in_keys} if declared else None
-        self._may_read: dict[Key, bool] = {}
-
-    def may_read(self, key: Key) -> bool:
-        if key not in self._may_read:
-            names, reads = tuple(part for part in key if isinstance(part, str)), self._reads
-            self._may_read[key] = reads is None or any(is_under(names, x) for x in reads)
-        return self._may_read[key]
 
 
 class _Form(NamedTuple):
@@ -58,25 +35,6 @@ class _Form(NamedTuple):
     writer: str | None
 
 
-class _Share:
-    """The rows in which a policy plays, and its seats in them, `[row, seat]`."""
-
-    def __init__(self, rows: Numbers, seats: NDArray[np.bool_], device: torch.device) -> None:
-        self.rows, self.seats, self._device = rows, seats, device
-        self.index = torch.from_numpy(rows).to(device)
-        self._places: dict[range, tuple[Tensor | None, Tensor]] = {}
-
-    def places(self, owners: range) -> tuple[Tensor | None, Tensor]:
-        """Its agents among `owners`, by flat index: in its own rows, or None for all; in all."""
-        if owners not in self._places:
-            mine = self.seats[:, owners.start : owners.stop] if owners else self.seats.any(1)
-            count, own = len(owners) or 1, np.flatnonzero(mine)
-            whole = torch.from_numpy(self.rows[own // count] * count + own % count)
-            some = None if len(own) == mine.size else torch.from_numpy(own).to(self._device)
-            self._places[owners] = some, whole.to(self._device)
-        return self._places[owners]
-
-
 class Dispatcher:
     """Who sits where in one env, and what each policy remembers. `players` may grow."""
 
@@ -84,72 +42,73 @@ class Dispatcher:
         self.layout, self.roster = layout, Roster(layout)
         self._players, self._at_random = players, at_random
         self._rows, self._rank = layout.batch_size.numel(), len(layout.batch_size)
-        self._policies = np.full((self._rows, self.roster.size), _NOBODY)
-        self._shares: dict[int, _Share] = {}
+        self._policies = np.full((self._rows, self.roster.size), NOBODY)
+        self._shares: Shares | None = None
         self._starting = np.zeros(self._rows, bool)
         self._memories: list[TimeStep] = []  # by policy, for every row
         self._known = 0  # how many of the players have shown their keys
         self._forms: dict[Key, _Form] = {}
         self._written = {*layout.actions, *((*path, POLICY) for path in self.roster.columns)}
+        self._actions = {key: (x.shape[self._rank :], x.dtype) for key, x in layout.actions.items()}
+        self._needed = {*layout.actions, *layout.optional_inputs}
+        self._from_env = {*layout.observed, *layout.states}
+        self._is_plain = not (layout.agent_dims or layout.classes)
         self._owners: dict[Key, range] = {}
         self._packers: dict[int, Packer] = {}
         self._packer = Packer(layout)
 
     @property
     def seated(self) -> NDArray[np.bool_]:
-        seated: NDArray[np.bool_] = self._policies[:, 0] != _NOBODY
+        seated: NDArray[np.bool_] = self._policies[:, 0] != NOBODY
         return seated
 
     def seat(self, rows: Numbers, policies: Numbers) -> None:
         """New episodes start in `rows`, with these policies, `[row, seat]`."""
-        self._policies[rows], self._starting[rows], self._shares = policies, True, {}
+        self._policies = self._policies.copy()
+        self._policies[rows], self._starting[rows], self._shares = policies, True, None
 
-    def state(self) -> dict[str, Any]:
-        memories = [
-            dict(memory) for memory in self._memories
-        ]  # Their tensors are never written to.
-        return {"policies": torch.tensor(self._policies), "memories": memories}
+    @property
+    def seating(self) -> Seating:
+        return Seating([x.name for x in self._players], self._policies, list(self._memories))
 
-    def load_state(self, state: dict[str, Any]) -> None:
-        self._policies, self._shares = state["policies"].numpy(force=True).copy(), {}
-        device = self.layout.device
-        self._memories = [{k: x.to(device) for k, x in own.items()} for own in state["memories"]]
+    def load(self, policies: Numbers, memories: list[TimeStep]) -> None:
+        self._policies, self._shares, device = policies, None, self.layout.device
+        self._memories = [{key: x.to(device) for key, x in own.items()} for own in memories]
         self._written.update(key for memory in self._memories for key in memory)
 
     def __call__(self, data: TensorDictBase) -> TensorDictBase:
-        layout, known = self.layout, self._known
+        players, shares = self._players, self._shares
         given = {
-            key: value.reshape((self._rows, *value.shape[self._rank :]))
+            key: value
             for key, value in self._packer.unpack(data).items()
-            if key in layout.observed or key in layout.states or self._is_callers(key, value)
+            if key in self._from_env or self._is_callers(key, value)
         }
-        self._memories += [self._first_memory(x) for x in self._players[len(self._memories) :]]
-        if not self._shares:
-            counts = np.bincount(self._policies.ravel())
-            self._shares = {at: self._share(at) for at in np.flatnonzero(counts).tolist()}
-        shares = dict(self._shares)
-        # Every step must have the same keys, so a new policy with no seat shows its keys on a row.
-        nowhere = np.zeros((1, self.roster.size), bool)
-        for at, player in enumerate(self._players[known:], known):
-            if player.recorded and at not in shares:
-                shares[at] = _Share(np.zeros(1, np.int64), nowhere, layout.device)
-        merged: TimeStep = {}
-        for at, share in sorted(shares.items()):
-            player = self._players[at]
-            outputs = self._random(data, share) if player.is_random else self._run(at, share, given)
-            self._merge(player, share, outputs, merged)
-        self._starting[:], self._known = False, len(self._players)
-        return data.update(self._packer.pack(self._completed(merged)))
+        if self._rank != 1:
+            given = {key: self._by_row(value) for key, value in given.items()}
+        if shares is None or self._known < len(players):
+            self.meet_newcomers()
+            # Every step must have the same keys, so a new policy with no seat shows its own.
+            guests = [at for at in range(self._known, len(players)) if players[at].recorded]
+            shares = Shares(self._policies, len(players), guests, self.layout.device)
+            self._shares = None if shares.guests else shares
+        written: dict[Key, dict[int, Tensor]] = {}
+        for at, index in shares.index.items():
+            is_random = players[at].is_random
+            outputs = self._random(data, index) if is_random else self._run(at, shares, given)
+            self._file(at, shares, outputs, written)
+        self._starting[:], self._known = False, len(players)
+        return data.update(self._packer.pack(self._merged(shares, written)))
+
+    def _by_row(self, value: Tensor) -> Tensor:
+        return value.reshape((self._rows, *value.shape[self._rank :]))
+
+    def meet_newcomers(self) -> None:
+        self._memories += map(self._first_memory, self._players[len(self._memories) :])
 
     def _is_callers(self, key: Key, value: Any) -> bool:
         """The env hands the last step's outputs on, and they would be another policy's."""
         stale = key in self._written or key[0] == NEXT or key[-1] == POLICY
         return isinstance(value, Tensor) and not stale
-
-    def _share(self, policy: int) -> _Share:
-        seats = self._policies == policy
-        rows = np.flatnonzero(seats @ np.ones(self.roster.size, bool))
-        return _Share(rows, seats[rows], self.layout.device)
 
     def _first_memory(self, player: Player) -> TimeStep:
         layout, memory = self.layout, {}
@@ -163,38 +122,39 @@ class Dispatcher:
             memory[(*path, *key)] = torch.zeros(shape, dtype=spec.dtype, device=layout.device)
         return memory
 
-    def _random(self, data: TensorDictBase, share: _Share) -> TimeStep:
+    def _random(self, data: TensorDictBase, index: Tensor) -> TimeStep:
         assert self._at_random is not None
         drawn = self._packer.unpack(self._at_random(data.copy()))
-        return {
-            key: drawn[key].reshape((self._rows, *spec.shape[self._rank :]))[share.index]
-            for key, spec in self.layout.actions.items()
-        }
+        return {key: self._by_row(drawn[key])[index] for key in self._actions}
 
-    def _run(self, at: int, share: _Share, given: TimeStep) -> TimeStep:
-        """The policy's outputs, with the memory that it was given, for the rows of `share`."""
-        player, memory, index = self._players[at], self._memories[at], share.index
+    def _run(self, at: int, shares: Shares, given: TimeStep) -> TimeStep:
+        """The policy's outputs, with the memory that it was given, for its own rows."""
+        player, memory, index = self._players[at], self._memories[at], shares.index[at]
+        only_declared = player.keeps_to_in_keys and self._is_plain
         inputs = {
-            key: x.index_select(0, index) if isinstance(x, Tensor) else x[index]
-            for key, x in given.items()
+            key: x.index_select(0, index) if isinstance(x := given[key], Tensor) else x[index]
+            for key in (filter(player.may_read, given) if only_declared else given)
         }
         for key, values in memory.items():
-            fresh = torch.from_numpy(self._starting[share.rows]).to(values.device)
+            fresh = torch.from_numpy(self._starting[shares.rows[at]]).to(values.device)
             values = values.index_select(0, index)
             fresh, level = align(fresh, values.shape), self.layout.tree.owner(key)
-            if level and (first := inputs.get((*level.path, IS_INIT))) is not None:
+            if level and (first := given.get((*level.path, IS_INIT))) is not None:
+                first = first.index_select(0, index)
                 for agent in (part for part in key if isinstance(part, int)):
                     first = first[:, agent]
                 fresh = fresh | align(first, values.shape)
             inputs[key] = values.masked_fill(fresh, 0)
-        packer = self._packer_for(len(index))
+        packer = self._packer_for(len(shares.rows[at]))
         result = packer.unpack(player.act(packer.pack(inputs)))
         outputs = dict(_leaves({k: x for k, x in result.items() if k in memory or k not in given}))
-        if share.seats.any():
-            self._remember(player, memory, outputs, index)
+        if at not in shares.guests:
+            self._memories[at] = self._remembered(player, dict(memory), outputs, index)
         return outputs
 
-    def _remember(self, player: Player, memory: TimeStep, outputs: TimeStep, index: Tensor) -> None:
+    def _remembered(
+        self, player: Player, memory: TimeStep, outputs: TimeStep, index: Tensor
+    ) -> TimeStep:
         """A policy gets back what it wrote, as it would from the env if it played alone."""
         layout = self.layout
         for key, value in outputs.items():
@@ -207,54 +167,53 @@ class Dispatcher:
                 memory[own] = value.new_zeros((self._rows, *value.shape[1:]))
             self._written.add(own)
             memory[own] = memory[own].index_copy(0, index.to(value.device), value.detach())
+        return memory
 
-    def _merge(self, player: Player, share: _Share, outputs: TimeStep, merged: TimeStep) -> None:
-        layout = self.layout
-        for key, spec in layout.actions.items():
+    def _file(
+        self, at: int, shares: Shares, outputs: TimeStep, written: dict[Key, dict[int, Tensor]]
+    ) -> None:
+        """Check a policy's actions, and put its outputs under their keys in the data."""
+        player = self._players[at]
+        for key, (shape, dtype) in self._actions.items():
             if key in outputs:
-                shape = torch.Size((len(share.rows), *spec.shape[self._rank :]))
+                wanted = torch.Size((len(shares.rows[at]), *shape)), dtype, self.layout.device
                 source = f"From the policy {player.name!r}, "
-                outputs[key] = conform(
-                    outputs[key], key, (shape, spec.dtype, layout.device), InputError, source
-                )
-            elif len(share.places(self._owners_of(key))[1]):
+                outputs[key] = conform(outputs[key], key, wanted, InputError, source)
+            elif shares.has_seat(at, self._owners_of(key)):
                 raise InputError(
                     f"The policy {player.name!r} wrote no {show(key)}, though it has a seat "
                     "there. Seat it elsewhere, or give it as a dict with a policy for each group."
                 )
         for key, value in outputs.items():
-            needed = key in layout.actions or key in layout.optional_inputs
-            if not (needed or player.recorded):
-                continue
-            owners = self._owners_of(key)
-            some, places = share.places(owners)
-            form = _Form(value.shape[1:], value.dtype, None if owners else player.name)
-            if self._forms.setdefault(key, form) != form:
-                key = (*key[:-1], f"{key[-1]}_{player.name}")
-                self._forms[key] = form
-            if key not in merged:
-                self._written.add(key)
-                merged[key] = value.new_zeros((self._rows, *value.shape[1:]))
-            count, size = len(owners) or 1, value.shape[1:].numel()
-            values = value.reshape(len(value) * count, size // count)
-            values = values if some is None else values.index_select(0, some)
-            merged[key].view(self._rows * count, size // count).index_copy_(0, places, values)
+            if player.recorded or key in self._needed:
+                writer = None if self._owners_of(key) else player.name
+                form = _Form(value.shape[1:], value.dtype, writer)
+                if self._forms.setdefault(key, form) != form:
+                    key = (*key[:-1], f"{key[-1]}_{player.name}")
+                    self._forms[key] = form
+                written.setdefault(key, {})[at] = value
 
-    def _completed(self, merged: TimeStep) -> TimeStep:
+    def _merged(self, shares: Shares, written: dict[Key, dict[int, Tensor]]) -> TimeStep:
         """In the env's batch size, with who played, and with zeros for the policies that didn't."""
         layout = self.layout
-        for key in self._forms.keys() - merged.keys():
+        self._written.update(written)
+        result = {key: shares.merged(own, self._owners_of(key)) for key, own in written.items()}
+        for key in self._forms.keys() - result.keys():
             shape, dtype, _ = self._forms[key]
-            merged[key] = torch.zeros((self._rows, *shape), dtype=dtype, device=layout.device)
-        result = {key: x.view((*layout.batch_size, *x.shape[1:])) for key, x in merged.items()}
+            result[key] = torch.zeros((self._rows, *shape), dtype=dtype, device=layout.device)
+        if self._rank != 1:
+            result = {key: x.view((*layout.batch_size, *x.shape[1:])) for key, x in result.items()}
         for path, seats in self.roster.columns.items():
-            policies = torch.from_numpy(self._policies[:, seats.start : seats.stop].copy())
-            result[(*path, POLICY)] = policies.view(*layout.nodes[path], 1).to(layout.device)
+            own = self._policies[:, seats.start : seats.stop].reshape(*layout.nodes[path], 1)
+            result[(*path, POLICY)] = torch.from_numpy(own.copy()).to(layout.device)
         return result
 
     def _owners_of(self, key: Key) -> range:
+        """An action outside all groups is the root's own seat's."""
         if key not in self._owners:
-            self._owners[key] = self.roster.owners(key)
+            owners = self.roster.owners(key)
+            at_root = key in self._actions and not owners
+            self._owners[key] = self.roster.columns[ROOT] if at_root else owners
         return self._owners[key]
 
     def _packer_for(self, rows: int) -> Packer:
@@ -267,7 +226,7 @@ class Dispatcher:
 
 def _leaves(values: TimeStep) -> Iterator[tuple[Key, Tensor]]:
     for key, value in values.items():
-        if is_tensor_collection(value):
+        if not isinstance(value, Tensor) and is_tensor_collection(value):
             yield from (((*key, *as_key(name)), x) for name, x in value.items(True, True))  # type: ignore[attr-defined]
         else:
             yield key, value

@@ -18,6 +18,7 @@ from marl_envs.episodes.play import Numbers
 from marl_envs.episodes.roster import Roster
 
 _EPISODE, _DRAW = (np.uint64(digest(name) % 2**64 | 1) for name in ("episode", "draw"))
+_ROUNDS = [tuple(map(np.uint64, x)) for x in zip(MIX_SHIFTS, (*MIX_FACTORS, 1), strict=True)]
 
 
 class Lineups:
@@ -52,7 +53,8 @@ class Lineups:
     def draw(self, seed: int, episodes: Numbers) -> Numbers:
         """`[episode, seat]`: each seat's policy."""
         keys = _mix(episodes.astype(np.uint64) * _EPISODE + np.uint64(digest(seed) % 2**64))
-        lineup = (_uniform(keys) * len(self._draws)).astype(np.int64)
+        count = len(self._draws)
+        lineup = (_uniform(keys) * count).astype(np.int64) if count > 1 else slice(None)
         luck = _uniform(keys[:, None] + self._draws[lineup].astype(np.uint64) * _DRAW)
         policies: Numbers = (luck[..., None] >= self._chances[lineup]).sum(-1)
         return policies
@@ -78,8 +80,8 @@ def _cumulative(choice: Any, names: list[str]) -> NDArray[np.float64]:
 
 
 def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    for shift, factor in zip(MIX_SHIFTS, (*MIX_FACTORS, 1), strict=True):
-        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+    for shift, factor in _ROUNDS:
+        bits = (bits ^ (bits >> shift)) * factor
     return bits
 
 

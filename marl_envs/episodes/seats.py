@@ -19,11 +19,14 @@ from marl_envs.core.masks import align
 from marl_envs.core.seeding import digest
 from marl_envs.env import internals
 from marl_envs.env.base import Env
-from marl_envs.episodes.dispatch import Dispatcher, Player
+from marl_envs.env.row_notes import NotesLink
+from marl_envs.episodes.dispatch import Dispatcher
 from marl_envs.episodes.lineups import Lineups
 from marl_envs.episodes.padding import MASK
 from marl_envs.episodes.play import IDLE, IS_INIT, ByEpisode, Numbers, Policy, as_ours
+from marl_envs.episodes.player import Player
 from marl_envs.episodes.roster import POLICY, Roster
+from marl_envs.episodes.seating import Seating, with_copies
 
 
 class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode):
@@ -77,6 +80,7 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode):
         self._rows = ours.batch_size.numel()
         self._upcoming = np.arange(self._rows)  # each row's next episode
         self._plays = 0
+        self._link = NotesLink(ours._boundary.notes)
 
     @property
     def names(self) -> list[str]:
@@ -128,27 +132,44 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode):
                 'Seats needs "is_init" to see where episodes start. Use '
                 "TransformedEnv(env, transforms.InitTracker())."
             )
-        starting = first.numpy(force=True).reshape(-1) | ~self._dispatcher.seated
-        if len(rows := np.flatnonzero(starting)):
-            self._dispatcher.seat(rows, self._lineups.draw(self._seed, self._upcoming[rows]))
+        dispatcher, notes = self._dispatcher, self._link.notes
+        starting = first.numpy(force=True).reshape(-1)
+        if notes.copies:
+            copies = {row: x for row, x in notes.copies.items() if not starting[row]}
+            seating = self._with_copies(copies)
+            dispatcher.load(seating.policies, seating.memories)
+            notes.copies.clear()
+        if len(rows := (starting | ~dispatcher.seated).nonzero()[0]):
+            dispatcher.seat(rows, self._lineups.draw(self._seed, self._upcoming[rows]))
             self._upcoming[rows] += self._rows
-        return self._dispatcher(tensordict)
+        result = dispatcher(tensordict)
+        notes.kept = dispatcher.seating
+        return result
 
     def get_extra_state(self) -> dict[str, Any]:
         """The episodes under way, for `state_dict`, so that a collector can resume them."""
-        upcoming = torch.tensor(self._upcoming)
-        return {"upcoming": upcoming, "plays": self._plays, **self._dispatcher.state()}
+        seating = self._dispatcher.seating
+        if self._link.notes.copies and self._dispatcher.seated.any():
+            seating = self._with_copies(self._link.notes.copies)
+        return {
+            "upcoming": torch.tensor(self._upcoming),
+            "plays": self._plays,
+            "policies": torch.tensor(seating.policies),
+            "memories": seating.memories,
+        }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         # From Seats that has never played, or has on another env, only the weights are of use.
-        if len(state["upcoming"]) == self._rows and state["policies"].min() >= 0:
+        if len(state["upcoming"]) == self._rows and state["policies"].max() >= 0:
             if len(state["memories"]) > len(self._players):
                 raise InputError(
                     f"The saved Seats had {len(state['memories'])} policies, and this one has "
                     f"{len(self._players)}. Add the others first, in the same order."
                 )
             self._upcoming = state["upcoming"].numpy(force=True).copy()
-            self._dispatcher.load_state(state)
+            self._dispatcher.load(state["policies"].numpy(force=True).copy(), state["memories"])
+            notes = self._link.notes
+            notes.kept, notes.copies = self._dispatcher.seating, {}
         self._plays = state["plays"]
 
     def _for_episodes(self, env: Env, seed: int | None) -> tuple[Policy, Callable[[Numbers], None]]:
@@ -168,6 +189,10 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode):
             dispatcher.seat(rows, self._draw(own_seed, episodes[rows].clip(0)))
 
         return dispatcher, seat
+
+    def _with_copies(self, copies: dict[int, Any]) -> Seating:
+        self._dispatcher.meet_newcomers()
+        return with_copies(self._dispatcher.seating, copies, self._players)
 
     def _draw(self, seed: int, episodes: Numbers) -> Numbers:
         return self._lineups.draw(seed, episodes)

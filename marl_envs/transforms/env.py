@@ -17,7 +17,7 @@ from marl_envs.core.errors import CallOrderError, ContractError, InputError
 from marl_envs.core.internals import full_device
 from marl_envs.core.layout import Layout
 from marl_envs.env import in_torchrl, internals, render, specs
-from marl_envs.env.base import Env, require_env, title_of
+from marl_envs.env.base import Env, require_env, share_notes, title_of
 from marl_envs.env.boundary import Boundary
 from marl_envs.env.from_torchrl import close_env
 from marl_envs.env.link import engine_of
@@ -125,7 +125,8 @@ class TransformedEnv(Env, torchrl.envs.TransformedEnv):
             is_single = isinstance(part, torchrl.envs.Transform) and not isinstance(part, Compose)
             if is_single and internals.edits_transitions(part):
                 raise specs.UnfitError(f"{type(part).__name__} edits the transition after the step")
-        return (UndeclaredKeysBoundary if engine.layout.foreign else Boundary)(engine)
+        kind = UndeclaredKeysBoundary if engine.layout.foreign else Boundary
+        return share_notes(kind(engine), self.base_env)
 
     def _hand_over(self, reason: str, failure: BaseException | None = None) -> None:
         """Have TorchRL's wrapper run the env from now on, unless it has the same `failure`."""

@@ -13,7 +13,7 @@ from marl_envs.core.engine import Engine, ResetArgs
 from marl_envs.core.keys import TimeStep
 from marl_envs.core.masks import Masks
 from marl_envs.core.wrapper import Wrapper
-from marl_envs.env.base import Env, require_env, title_of
+from marl_envs.env.base import Env, require_env, share_notes, title_of
 from marl_envs.env.link import engine_of
 from marl_envs.env.render import checked_row
 
@@ -26,6 +26,7 @@ class View(Env):
         super().__init__(batch_size=engine.layout.batch_size, device=engine.layout.device)
         self.base_env = env
         self._attach(engine)
+        share_notes(self._boundary, env)
 
     def __del__(self) -> None:
         """TorchRL's would close the env inside, which others may still be using."""

@@ -12,7 +12,10 @@ from support.bidding import Bidding, bid
 from support.game_env import Game
 from support.raid_env import Raid
 from support.unlike_env import Unlike
+from tensordict import assert_close
 from tensordict.nn import TensorDictModule, TensorDictSequential
+from torchrl.data import Categorical, Composite, Unbounded
+from torchrl.envs import EnvBase
 from torchrl.modules import GRUModule
 
 from marl_envs import (
@@ -200,6 +203,129 @@ def test_a_collector_resumes_with_its_seats_and_their_memories(tmp_path):
     torch.save(first.state_dict(), tmp_path / "run.pt")
     second.load_state_dict(torch.load(tmp_path / "run.pt"))
     assert all(same(first.next(), second.next()) for _ in range(2))
+
+
+def game(lengths=(9, 9, 9)):
+    return tracked(CountingEnv(list(lengths), 2))
+
+
+def play_on(env, seats, data, steps):
+    seen = []
+    for _ in range(steps):
+        transition, data = env.step_and_maybe_reset(seats(data))
+        seen.append(transition["agents"].select("policy", "features", "action"))
+    return torch.stack(seen, 1), data
+
+
+def staggered(policies, wrapped=False):
+    """Rows 0, 1 and 2 are 4, 2 and 1 steps into their episodes, with unlike lineups."""
+    env = game()
+    seats = Seats(env, policies, seed=1)
+    env = TransformedEnv(env, transforms.StepCounter()) if wrapped else env
+    data = env.reset()
+    for steps, row in (2, 1), (1, 2), (1, []):
+        seen, _ = play_on(env, seats, data, steps)
+        data = env.reset_rows(row)
+    assert len(seen["policy"][:, -1].unique(dim=0)) > 1
+    return env, seats, data
+
+
+@pytest.fixture
+def pool():
+    with torch.no_grad():
+        yield {name: recurrent(3) for name in "abc"}
+
+
+def expected_rows(pool, rows):
+    return play_on(*staggered(pool), 3)[0][rows]
+
+
+@pytest.mark.parametrize("way", ["here", "copied seats", "saved seats", "in a wrapper"])
+def test_a_copied_row_plays_on_as_its_original(way, pool):
+    env, seats, _ = staggered(pool, wrapped=way == "in a wrapper")
+    seats = deepcopy(seats) if way == "copied seats" else seats
+    env.copy_rows([0, 1], [1, 0])
+    data = env.copy_rows(1, [2])
+    if way == "saved seats":
+        state, seats = seats.state_dict(), Seats(game(), pool)
+        seats.load_state_dict(state)
+    assert_close(play_on(env, seats, data, 3)[0], expected_rows(pool, [1, 0, 0]))
+
+
+def test_rows_keep_their_seats_in_an_env_that_only_stores_them(pool):
+    (env, seats, data), stored = staggered(pool), game([9])
+    stored.reset()
+    stored.copy_rows(1, [0], source=env)
+    play_on(env, seats, data, 6)
+    data = env.copy_rows(0, [0, 1, 2], source=stored)
+    assert_close(play_on(env, seats, data, 3)[0], expected_rows(pool, [1, 1, 1]))
+
+
+def test_a_search_env_has_seats_of_its_own(pool):
+    env, search = staggered(pool)[0], game([9] * 4)
+    search.reset()
+    data = search.copy_rows([2, 0, 0, 1], range(4), source=env)
+    got = play_on(search, Seats(search, dict(reversed(pool.items()))), data, 3)[0]
+    got["policy"] = 2 - got["policy"]
+    assert_close(got, expected_rows(pool, [2, 0, 0, 1]))
+
+    for policies, message in (
+        ({"other": pool["a"]}, "have no memory of it"),
+        ({name: recurrent(4) for name in pool}, "has a .*recurrent_state.* of shape"),
+    ):
+        seats, data = Seats(search, policies), search.copy_rows(0, [1], source=env)
+        with pytest.raises(InputError, match=message):
+            seats(data)
+        assert seats(search.reset_rows([1]))["agents", "policy"].shape == (4, 2, 1)
+    plain = Seats(search, {"other": bid(1, "agents")})
+    assert plain(search.copy_rows(0, [1], source=env))["agents", "action"].eq(1).all()
+
+
+def test_a_row_that_no_seats_played_starts_with_no_memory(pool):
+    (env, seats, _), stored = staggered(pool), game([9])
+    stored.rollout(2)
+    data = seats(env.copy_rows(0, [1], source=stored))
+    assert data["agents", "recurrent_state"].flatten(1).any(1).tolist() == [True, False, True]
+
+
+def test_only_stock_modules_go_without_the_keys_that_they_dont_declare():
+    class Peeking(TensorDictModule):
+        def forward(self, data):
+            return data.set(ACTION, data["players", "is_init"][..., 0].long())
+
+    env, keys = tracked(Bidding(3)), ([("players", "observation")], [ACTION])
+    stock, seen = TensorDictModule(Sign(), *keys), []
+    stock.register_forward_pre_hook(lambda _, given: seen.extend(given[0].keys(True, True)))
+    policies = {"stock": stock, "own": TensorDictSequential(Peeking(Sign(), *keys))}
+    data = rollout(env, Seats(env, policies, {"players_0": "stock", "players_1": "own"}), 6)
+    assert torch.equal(data[ACTION][..., 1:], data["is_init"].long())
+    assert {*seen} == {("players", "observation")}
+
+
+def test_an_action_at_the_root_comes_from_the_roots_seat():
+    class Refereed(EnvBase):
+        def __init__(self):
+            super().__init__(batch_size=[4])
+            group = Composite(action=Categorical(9, (4, 2)), shape=(4, 2))
+            self.action_spec = Composite(players=group, call=Categorical(9, (4,)), shape=(4,))
+            self.observation_spec = Composite(observation=Unbounded((4, 1)), shape=(4,))
+
+        def _reset(self, data):
+            return self.observation_spec.zero()
+
+        def _step(self, data):
+            return self._reset(data).update(self.full_done_spec.zero()).set("reward", [[0.0]] * 4)
+
+        def _set_seed(self, seed): ...
+
+    def policy(value):
+        actions = {ACTION: torch.full((4, 2), value), "call": torch.full((4,), value)}
+        return lambda data: data.update(actions)
+
+    env = tracked(Refereed())
+    seats = Seats(env, {"a": policy(1), "b": policy(2)}, {"players": "a", "agent": "b"})
+    data = rollout(env, seats, 2)
+    assert data[ACTION].eq(1).all() and data["call"].eq(2).all()
 
 
 def test_an_evaluation_leaves_a_collectors_seats_alone():
