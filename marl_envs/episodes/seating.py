@@ -42,7 +42,7 @@ def with_copies(
             continue
         rows = np.array([copies[row][1] for row in targets])
         places = [own.names.index(x) if x in own.names else NOBODY for x in source.names]
-        theirs = np.array(places)[source.policies[rows]]
+        theirs = np.array([*places, NOBODY])[source.policies[rows]]  # The last is for -1.
         known = (theirs != NOBODY).all(1)
         if not known.all() and any(player.states for player in players):
             raise InputError(
