@@ -227,6 +227,6 @@ class Dispatcher:
 def _leaves(values: TimeStep) -> Iterator[tuple[Key, Tensor]]:
     for key, value in values.items():
         if not isinstance(value, Tensor) and is_tensor_collection(value):
-            yield from (((*key, *as_key(name)), x) for name, x in value.items(True, True))  # type: ignore[attr-defined]
+            yield from (((*key, *as_key(name)), x) for name, x in value.items(True, True))
         else:
             yield key, value

@@ -115,7 +115,7 @@ class EpisodeStats:
         may_be_marked = not is_unmarked and bool(ended[lasts].all())
         if may_be_marked:
             cut = sum(steps.causes(top, lasts)[1].any(1) for top in self._layout.tree.tops)
-            may_be_marked = np.count_nonzero(cut) >= self._layout.batch_size.numel()
+            may_be_marked = int(np.count_nonzero(cut)) >= self._layout.batch_size.numel()
         if may_be_marked and (collector := getattr(self._plain_env, "collector", None)) is not None:
             if collector.set_truncated and not collector.reset_at_each_iter:
                 raise InputError(f"The collector marks each batch's end as an ending. {_MARKED}")
