@@ -21,6 +21,7 @@ from marl_envs.core.seeding import Seeding, checked_seed, digest
 from marl_envs.env import copying, in_torchrl, internals, render, rollout, sampling, specs, summary
 from marl_envs.env.async_steps import Mailbox
 from marl_envs.env.boundary import Boundary
+from marl_envs.env.creators import TEMPLATES, SharedBuffers
 from marl_envs.env.inputs import rows_mask
 from marl_envs.env.modes import outside_inference
 from marl_envs.snapshot import files
@@ -195,8 +196,8 @@ class Env(internals.EnvHooks):
         """A snapshot of everything that the run depends on, in tensors and plain values."""
         if args or kwargs:  # as a part of some module
             return super().state_dict(*args, **kwargs)
-        if internals.is_asked_by_creator():
-            return in_torchrl.SharedBuffers(super().state_dict())
+        if self in TEMPLATES:
+            return SharedBuffers(super().state_dict())
         self._boundary.require_consistent("save it")
         return snapshot.take(self._boundary.engine)
 

@@ -18,12 +18,13 @@ from marl_envs.core.engine import (
     with_frozen_rows,
 )
 from marl_envs.core.errors import ContractError, InputError
-from marl_envs.core.keys import NEXT, RESET, STEP, Key, TimeStep, nested_key, show
+from marl_envs.core.keys import NEXT, RESET, STEP, Key, TimeStep, nested_key
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, align, automatic_masks, ended_rows
 from marl_envs.core.seeding import Seeding, simulator_seed
 from marl_envs.core.state import State
 from marl_envs.env import internals
+from marl_envs.env.mask_reads import must_be_read
 from marl_envs.env.outputs import OutputReader
 from marl_envs.env.packing import copied
 from marl_envs.env.specs import default_group_map, read_layout
@@ -132,20 +133,15 @@ class ForeignEngine(Engine):
         if masks is not None and self._cuts_short_an_autoreset(masks):
             masks = None
         given = copied(args.data)
-        lone: dict[Key, list[bool]] = {}
+        lone: dict[Key, Tensor] = {}
         if masks is not None:
             for path, mask in masks.resolved().items():
-                mask = mask.clone(memory_format=torch.contiguous_format)
-                if self._needs_watching(masks, path):
-                    mask = internals.watched(mask, lone.setdefault(path, []))
-                given[(*path, RESET)] = mask
-        data = internals.call_reset(self.env, self._pack(given) if given else None, **args.kwargs)
-        for path, reads in lone.items():
-            if not reads:
-                raise ContractError(
-                    f"{self._name} ignores {show((*path, RESET))}, so it can't reset single agents "
-                    "and may have reset more. Read that mask in its _reset, or reset whole rows."
-                )
+                given[(*path, RESET)] = mask = mask.clone(memory_format=torch.contiguous_format)
+                if self._resets_agents_alone(masks, path):
+                    lone[(*path, RESET)] = mask
+        data = self._pack(given) if given else None
+        with must_be_read(lone, self._name):
+            data = internals.call_reset(self.env, data, **args.kwargs)
         self.current = self._reader.after_reset(
             data, None if self._trusted else masks, self.current, args.data
         )
@@ -157,7 +153,7 @@ class ForeignEngine(Engine):
             return False
         return not ended_rows(self.layout.tree, self.current).all()
 
-    def _needs_watching(self, masks: Masks, path: Key) -> bool:
+    def _resets_agents_alone(self, masks: Masks, path: Key) -> bool:
         """Whether `path`'s mask selects agents whose row goes on."""
         lower = self.layout.tree.levels[path].parent is not None
         return lower and not self._trusted and path in masks.given and bool(masks.alone(path).any())

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 import weakref
-from collections import OrderedDict
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NoReturn
@@ -17,17 +16,14 @@ from marl_envs.core.errors import InputError
 from marl_envs.core.keys import NEXT, TimeStep, nested_key
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import may_be_set, passed_down
-from marl_envs.core.state import DeclaresState
+from marl_envs.core.state import DeclaresState, NotState
 from marl_envs.env import deaths, internals, render
+from marl_envs.env.creators import SharedBuffers
 
 # TorchRL's wrapper lacks these, and would look them up in the env that it wraps.
 _NOT_FORWARDED = """
     reset_rows step_rows copy_rows send recv current_input save_snapshot load_snapshot
 """.split()  # noqa: SIM905
-
-
-class SharedBuffers(OrderedDict[str, Any]):
-    """What an `EnvCreator` copies into every env that it makes. Snapshots would make twins."""
 
 
 def holds_only_buffers(env: EnvBase, state: Any) -> bool:
@@ -54,7 +50,7 @@ def note_wrapper(outer: Any, inner: EnvBase) -> None:
         vars(outer).update({name: partial(_refuse, name) for name in lacking})
 
 
-class _Wrappers:
+class _Wrappers(NotState):
     """TorchRL's wrappers around an env, held weakly. A copy of the env goes without them."""
 
     def __init__(self) -> None:

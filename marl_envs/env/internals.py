@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial, wraps
@@ -17,36 +16,12 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torchrl.data import Composite
-from torchrl.envs import Compose, EnvBase, EnvCreator, Transform, TransformedEnv
+from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 from torchrl.envs.utils import _make_compatible_policy
 
 from marl_envs.core.keys import DONE, NEXT, OWN_FLAGS, as_key
 
 _HAS_STEP_HOOK = hasattr(Transform, "_post_step_mdp_hooks")  # since 0.13
-
-
-class _Watched(torch.Tensor):
-    reads: list[bool]
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            result = func(*args, **(kwargs or {}))
-        if func in (torch.clone, torch.Tensor.clone):  # A copy is no look at the values.
-            return watched(result, args[0].reads)
-        if getattr(func, "__name__", "") != "__get__":
-            for arg in (*args, *(kwargs or {}).values()):
-                for item in arg if isinstance(arg, list | tuple) else (arg,):
-                    if isinstance(item, _Watched):
-                        item.reads.append(True)
-        return result
-
-
-def watched(mask: torch.Tensor, reads: list[bool]) -> torch.Tensor:
-    """`mask`, which adds to `reads` whenever its values, or those of a clone, are used."""
-    own = mask.as_subclass(_Watched)
-    own.reads = reads
-    return own
 
 
 def overrides(instance: object, base: type, *names: str) -> bool:
@@ -166,23 +141,6 @@ def _step_mdp_alone(wrapper: TransformedEnv, next_tensordict: TensorDictBase) ->
 if not _HAS_STEP_HOOK:
     TransformedEnv._step_mdp = property(_step_mdp_with_hook)
     TransformedEnv.step_mdp = _step_mdp_alone
-
-
-# An `EnvCreator` calls `state_dict()` for the transforms' buffers, with nothing to tell its call
-# from a user's. It sets its `env_type` just before, so that assignment is the announcement.
-_creator = threading.local()
-
-
-def _set_creator_attribute(creator: EnvCreator, name: str, value: Any) -> None:
-    _creator.asks = name == "env_type" and issubclass(value, EnvHooks)
-    object.__setattr__(creator, name, value)
-
-
-EnvCreator.__setattr__ = _set_creator_attribute
-
-
-def is_asked_by_creator() -> bool:
-    return bool(vars(_creator).pop("asks", False))
 
 
 def allow_done_after_reset(env: EnvBase) -> None:

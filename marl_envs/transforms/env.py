@@ -16,9 +16,10 @@ from torchrl.envs import Compose, EnvBase
 from marl_envs.core.errors import CallOrderError, ContractError, InputError
 from marl_envs.core.internals import full_device
 from marl_envs.core.layout import Layout
-from marl_envs.env import in_torchrl, internals, render, specs
+from marl_envs.env import internals, render, specs
 from marl_envs.env.base import Env, require_env, share_notes, title_of
 from marl_envs.env.boundary import Boundary
+from marl_envs.env.creators import SharedBuffers
 from marl_envs.env.from_torchrl import close_env
 from marl_envs.env.link import engine_of
 from marl_envs.env.modes import outside_inference
@@ -222,8 +223,7 @@ class TransformedEnv(Env, torchrl.envs.TransformedEnv):
         """A snapshot; or, where TorchRL's wrapper runs the env, only the transforms' buffers."""
         if args or kwargs or self._closed or (twin := self._stand_in()) is None:
             return super().state_dict(*args, **kwargs)
-        internals.is_asked_by_creator()
-        return in_torchrl.SharedBuffers(twin.state_dict())
+        return SharedBuffers(twin.state_dict())
 
     def save_snapshot(self, path: str | PathLike[str]) -> None:
         """Write `state_dict()` to a file, which is replaced only by a complete one."""

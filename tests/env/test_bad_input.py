@@ -221,3 +221,36 @@ def test_a_plain_env_that_ignores_an_agents_mask_is_caught():
         env.reset({("agent_2", "_reset"): torch.tensor([True, False])})
     with pytest.raises(CallOrderError, match="last call failed"):
         env.rand_step()
+
+
+READS = {
+    "not at all": lambda data: None,
+    "its shape": lambda data: data["agent_2", "_reset"].shape,
+    "a copy": lambda data: data["agent_2", "_reset"].clone(),
+    "another": lambda data: data["agent_1", "_reset"].any(),
+    "itself": lambda data: bool(data["agent_2", "_reset"]),
+    "through a copy": lambda data: data.clone()["agent_2", "_reset"].any(),
+    "as an index": lambda data: torch.ones(1, 2)[data["agent_2", "_reset"], :],
+    "by keyword": lambda data: torch.ones(1).masked_fill(mask=data["agent_2", "_reset"], value=0),
+    "in NumPy": lambda data: np.asarray(data["agent_2", "_reset"]),
+    "its data": lambda data: data["agent_2", "_reset"].data.any(),
+}
+
+
+@pytest.mark.parametrize("how", READS)
+def test_an_agents_mask_is_an_ordinary_tensor_whose_values_must_be_read(how):
+    class Reader(TwoAgentEnv):
+        def _reset(self, tensordict, **kwargs):
+            if tensordict is not None:
+                assert type(tensordict["agent_2", "_reset"]) is torch.Tensor
+                READS[how](tensordict)
+            return super()._reset(tensordict)
+
+    env, mask = SerialEnv(1, Reader), {("agent_2", "_reset"): torch.tensor([True])}
+    env.reset()
+    if how in ("not at all", "its shape", "a copy", "another"):
+        with pytest.raises(ContractError, match="can't reset single agents"):
+            env.reset(mask)
+    else:
+        env.reset(mask)
+        assert env.resets == [2]
