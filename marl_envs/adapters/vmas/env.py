@@ -172,9 +172,9 @@ class _VmasEngine(Engine):
             return self.current
         if self._watch is not None and shipped_name(self._simulator.scenario) is None:
             self._watch = None
-        with self.simulating(), self._resets, torch.no_grad():
+        with self.simulating(), torch.no_grad():
             resetter = self._vmas_way if self._watch is None else self._resetter
-            fresh = {**self._running, **resetter.reset(mask, rows)}
+            fresh = {**self._running, **resetter.reset(mask, rows, self._resets)}
         self._simulator.steps[rows] = 0
         if masks is not None:
             fresh = {key: masks.blend(key, x, self.current[key]) for key, x in fresh.items()}

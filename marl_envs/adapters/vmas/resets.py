@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from marl_envs.adapters.streams import PrivateStream
 from marl_envs.adapters.vmas.agents import Agents, sense
 from marl_envs.adapters.vmas.catalogue import RESET_IN_BATCHES
 from marl_envs.adapters.vmas.changes import plain_attributes
@@ -32,7 +33,11 @@ class VmasWay:
     def __init__(self, scenario: Any, agents: Agents) -> None:
         self._scenario, self._agents = scenario, agents
 
-    def reset(self, mask: Tensor, rows: Tensor) -> TimeStep:
+    def reset(self, mask: Tensor, rows: Tensor, stream: PrivateStream) -> TimeStep:
+        with stream:
+            return self._reset(mask, rows)
+
+    def _reset(self, mask: Tensor, rows: Tensor) -> TimeStep:
         scenario = self._scenario
         if len(rows) == len(mask):
             scenario.env_reset_world_at(None)
@@ -64,7 +69,7 @@ class RowByRow(VmasWay):
         super().__init__(scenario, agents)
         self._built, self._unplayed = (SavedWorld(scenario, scenario) for _ in range(2))
 
-    def reset(self, mask: Tensor, rows: Tensor) -> TimeStep:
+    def _reset(self, mask: Tensor, rows: Tensor) -> TimeStep:
         scenario, whole = self._scenario, len(rows) == len(mask)
         (self._built if whole else self._unplayed).restore_except(~mask)
         if whole:
@@ -102,15 +107,16 @@ class FromSpare:
         self._used: int = self._size[0]
         self._first: TimeStep = {}
 
-    def reset(self, mask: Tensor, rows: Tensor) -> TimeStep:
+    def reset(self, mask: Tensor, rows: Tensor, stream: PrivateStream) -> TimeStep:
         settings = plain_attributes(self._scenario)
         if settings != self._settings:  # A curriculum, say: the starts in stock are out of date.
             self._settings = settings
             vars(self._spare).update(deepcopy(settings))
             self.forget()
         if self._used + len(rows) > len(mask):
-            self._spare.env_reset_world_at(None)
-            self._first = self._agents.observations(*sense(self._spare))
+            with stream:  # Changing streams is slow, and nothing else here draws.
+                self._spare.env_reset_world_at(None)
+                self._first = self._agents.observations(*sense(self._spare))
             self._state = list(find_arrays(self._spare, self._size))
             self._used = 0
         taken = slice(self._used, self._used + len(rows))
