@@ -1,11 +1,11 @@
 """Compares an adapter's rows with single Gymnasium-style envs that are stepped alone."""
 
+import hashlib
+
 import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
-
-from marl_envs.core.seeding import simulator_seed
 
 
 class Count(gymnasium.Env):
@@ -44,7 +44,10 @@ def counts(**settings):
 
 
 def seeds(seed, count):
-    return [simulator_seed(seed, row) for row in range(count)]
+    """The rows' seeds of the first release, on which stored runs depend."""
+    hashed = hashlib.blake2b(f"({seed},)".encode(), digest_size=8).digest()
+    start = int.from_bytes(hashed[:4], "little")
+    return [seed, *((start + row * 0x2545F491) % 2**31 for row in range(1, count))]
 
 
 def assert_same(ours, theirs, atol=0):
