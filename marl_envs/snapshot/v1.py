@@ -18,6 +18,7 @@ _ADAPTERS = {
     "RowsEngine": {**_SEEDS, "envs": "_envs", "vector env": "_owner"},
     "VectorEngine": _VECTOR,
     "UnknownVectorEngine": _VECTOR,
+    "_IsaacEngine": _VECTOR,
     "CartPoleEngine": {**_SEEDS, "simulator": "simulator", "generators": "_generators"},
     "ParallelEngine": _GAMES,
     "TurnEngine": _GAMES,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 import torchrl.envs as theirs
+from support import isaac_stand_in
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.modules import GRUModule, LSTMModule
 
@@ -155,6 +156,10 @@ def from_vmas(seed):
     import vmas
 
     return marl_envs.from_vmas(vmas.make_env("balance", num_envs=3, max_steps=4, seed=0), seed=seed)
+
+
+def from_isaaclab(task, seed):
+    return marl_envs.from_isaaclab(isaac_stand_in.in_torch_alone(task()), seed=seed)
 
 
 def counting(seed):
@@ -319,6 +324,8 @@ CASES |= {
         change=stagger,
     ),
     "pettingzoo, single": Case(from_pettingzoo),
+    "isaaclab": Case(partial(from_isaaclab, isaac_stand_in.Direct), ENDED),
+    "isaaclab, agents": Case(partial(from_isaaclab, isaac_stand_in.several)),
     "from_vmas": Case(from_vmas, change=stagger),
 }
 CASES |= {

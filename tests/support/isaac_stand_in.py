@@ -25,7 +25,7 @@ class Base(gymnasium.Env):
         )
         self.physics, self.sensor = torch.zeros(2, self.num_envs, 3)
         self.scene = SimpleNamespace(write_data_to_sim=lambda: None)
-        self.sim = SimpleNamespace(forward=self._refresh)
+        self.sim = SimpleNamespace(forward=self._refresh, handle=iter(()))  # as if in C
         self.extras, self.seeds, self.viewer_asks_for_reset = {}, [], False
 
     def reset(self, seed=None, options=None):
@@ -289,6 +289,12 @@ class Joined(gymnasium.Env):
     def _joined(self, seen):
         joined = torch.cat(list(seen.values()), -1)
         return {"policy": self.env.state() if self._state_as_observation else joined}
+
+
+def in_torch_alone(task):
+    """A task with Isaac Lab's interface, and none of its state in C."""
+    del task.sim.handle
+    return task
 
 
 def several(**settings):

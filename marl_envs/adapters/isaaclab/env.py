@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -22,11 +22,11 @@ from marl_envs.core.keys import DONE, ROOT, TimeStep
 from marl_envs.core.layout import zeros
 from marl_envs.core.masks import Masks, align, without_rows
 from marl_envs.core.rules import and_not
+from marl_envs.core.state import State
 from marl_envs.env.base import Env
+from marl_envs.env.packing import copied
 from marl_envs.env.render import Image
-
-# The wrappers that `gymnasium.make` adds, which change no data.
-_PASSIVE = ("OrderEnforcing", "PassiveEnvChecker")
+from marl_envs.extras import require
 
 
 def from_isaaclab(
@@ -51,7 +51,7 @@ def from_isaaclab(
         )
     layer = env
     while layer is not base:
-        if type(layer).__name__ not in _PASSIVE:
+        if not _is_passive(layer):
             raise InputError(
                 f"The wrapper {type(layer).__name__} would miss last observations and resets of "
                 "some rows. Pass env.unwrapped, and use transforms."
@@ -64,8 +64,17 @@ def from_isaaclab(
     return SimulatorEnv(_IsaacEngine(task, seed, compute_final_obs))
 
 
+def _is_passive(layer: Any) -> bool:
+    """`gymnasium.make` adds these wrappers, which change no data."""
+    wrappers = require("gymnasium", "gymnasium").wrappers
+    return type(layer) in (wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)
+
+
 class _IsaacEngine(SimulatorEngine):
     """Isaac Lab resets rows inside its step. Their first observations wait here for our reset."""
+
+    # Isaac Sim's physics lies in C, which a save finds and refuses. A task in torch alone is saved.
+    STATE: ClassVar = {"simulator": "simulator", "restarted": "_restarted", "firsts": "_firsts"}
 
     def __init__(self, task: Task, seed: int | None, compute_final_obs: bool) -> None:
         ties = "its rows share a random stream"
@@ -135,6 +144,15 @@ class _IsaacEngine(SimulatorEngine):
         time_step = {**time_step, OBSERVATION_VALID: ~lost}
         self.current = {**time_step, **task.results(results, before, restarted)}
         return self.current
+
+    def settings(self) -> dict[str, Any]:
+        return {"compute_final_obs": bool(self._compute or self._kind.keeps_finals)}
+
+    def state(self) -> State:
+        """A load writes in place, and time steps share these tensors."""
+        state = super().state()
+        state.objects.update(restarted=self._restarted.clone(), firsts=copied(self._firsts))
+        return state
 
     def render(self, row: int) -> Image:
         raise InputError(
