@@ -198,6 +198,11 @@ def batched(specs: Specs, size: torch.Size, device: torch.device) -> Specs:
     return {key: x.to(device).expand(torch.Size((*size, *x.shape))) for key, x in specs.items()}
 
 
+def cloned(value: Any) -> Any:
+    """A tensor, or nested dicts of them, that the simulator can't overwrite."""
+    return value.clone() if isinstance(value, Tensor) else {k: cloned(x) for k, x in value.items()}
+
+
 def cannot_wait(source: str, row: int, ended: bool, way_out: str = "") -> InputError:
     cause = (
         f"row {row}, which has ended, can't wait. Reset it, or use step_and_maybe_reset"

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from marl_envs.adapters.trial import Path, generator_state, reachable, trial
+from marl_envs.adapters.trial import Path, reachable, trial
+from marl_envs.snapshot.objects import generator_state
 
 # Resets a simulator with this seed, and returns its observations.
 Reset = Callable[[int | None], Any]

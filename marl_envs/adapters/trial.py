@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import random
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -16,7 +15,15 @@ import torch
 
 from marl_envs.adapters.streams import PrivateStream
 from marl_envs.core.state import NotState
-from marl_envs.snapshot.objects import fixed_label, kind_of
+from marl_envs.snapshot.objects import (
+    children_of,
+    contents_of,
+    fixed_label,
+    generator_state,
+    kind_of,
+    refill,
+    set_generator,
+)
 
 Path = tuple[Any, ...]
 
@@ -43,11 +50,9 @@ def reachable(root: Any) -> Iterator[tuple[Path, str, Any]]:
         elif not (id(value) in seen or isinstance(value, frozenset)) and fixed_label(value) is None:
             seen[id(value)], kind = value, kind_of(value) or "hidden"
             yield path, kind, value
-            if kind in ("dict", "object"):
-                items = enumerate((value if kind == "dict" else vars(value)).items())
+            if kind in ("dict", "object", "list", "deque"):
+                items = enumerate(children_of(contents_of(value)))
                 queue.extend(((*path, k if type(k) is str else at), x) for at, (k, x) in items)
-            elif kind in ("list", "deque"):
-                queue.extend(((*path, at), part) for at, part in enumerate(value))
 
 
 def can_be_undone(root: Any) -> bool:
@@ -82,39 +87,30 @@ def trial(simulator: Any) -> Iterator[None]:
             undo()
 
 
-def generator_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
 def _contents(kind: str, value: Any) -> Any:
     if kind == "random":
         return generator_state(value)
     if kind == "tensor":
         return value.detach().clone()
     if kind in ("dict", "object"):
-        return dict(value if kind == "dict" else vars(value))
+        return dict(contents_of(value))
     return copy(value) if kind == "numpy" else list(value) if kind in _CONTAINERS else None
 
 
 def _put_back(kind: str, value: Any, contents: Any) -> None:
     """Only what has changed is written to: the rest may be read-only, or shared."""
-    if isinstance(value, np.random.Generator):
-        value.bit_generator.state = contents
-    elif kind == "random":
-        (value.setstate if isinstance(value, random.Random) else value.set_state)(contents)
+    if kind == "random":
+        set_generator(value, contents)
     elif kind in ("tensor", "numpy"):
         if value.shape == contents.shape and _has_changed(value, contents):
             (value.detach() if kind == "tensor" else value)[...] = contents
     elif kind in ("dict", "object"):
-        own = value if kind == "dict" else vars(value)
+        own = contents_of(value)
         if _differ(own, contents) or _differ(own.values(), contents.values()):
             own.clear()
             own.update(contents)
     elif kind in _CONTAINERS and _differ(value, contents):
-        value.clear()
-        (value.update if kind == "set" else value.extend)(contents)
+        refill(value, contents)
 
 
 def _differ(one: Any, other: Any) -> bool:

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from marl_envs.collection.internals import copy_all, writes_to
+from marl_envs.collection.internals import copy_all
 from marl_envs.core.engine import Engine
 from marl_envs.core.state import State
 from marl_envs.snapshot import aliases
+from marl_envs.snapshot.internals import writes_to
 from marl_envs.snapshot.row_arrays import replace_array, walk
 
 Place = tuple[Any, ...]

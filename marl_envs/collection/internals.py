@@ -176,11 +176,6 @@ class Watcher(TorchDispatchMode):
         return result
 
 
-def writes_to(tensor: Tensor) -> int:
-    """A number that grows with each write in place."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """One launch for each dtype."""
     for dtype in dict.fromkeys(target.dtype for target in targets):

@@ -1,4 +1,4 @@
-"""The private names of torch, TorchRL and tensordict that data and snapshots need.
+"""The private names of torch, TorchRL and tensordict that data needs.
 
 Those of envs, transforms and collectors are in `env/internals.py`. `tests/core/test_internals.py`
 pins what both assume, and `pyproject.toml` holds the versions.
@@ -14,7 +14,6 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.base import _is_leaf_nontensor
 from torchrl._utils import _make_ordinal_device
 from torchrl.data import TensorSpec
-from torchrl.envs import Transform
 
 
 def unchecked_tensordict(
@@ -80,26 +79,3 @@ def full_device(device: Any) -> torch.device:
 def stacked_specs(spec: TensorSpec) -> Sequence[TensorSpec]:
     specs: Sequence[TensorSpec] = spec._specs
     return specs
-
-
-MODULE_CONTENTS = {"_buffers", "_modules", "_parameters"}
-_BOOKKEEPING = (vars(torch.nn.Module()).keys() - MODULE_CONTENTS) | set(
-    """
-    _batch_size _cache _cache_in_keys _collector _container _device _inplace_update _input_spec
-    _is_spec_locked _output_spec _parent _state_keys is_closed
-    _allow_done_after_reset _missing_tolerance _run_type_checks
-    _boundary _built _held _lives _outer _tracker
-    """.split()  # noqa: SIM905
-)
-
-
-def is_bookkeeping(holder: object, name: str) -> bool:
-    """Whether an attribute is a library's note about an object, and no state of it."""
-    if isinstance(holder, torch.nn.Module):
-        cached = (
-            isinstance(holder, Transform)
-            and name.startswith("_")
-            and name.endswith(("_keys", "_key"))
-        )
-        return name in _BOOKKEEPING or cached
-    return isinstance(holder, TensorDictBase) and name.startswith(("_last_op", "_lock", "_cache"))

@@ -11,6 +11,7 @@ from torchrl.envs import EnvBase
 
 from marl_envs.core.state import DeclaresState
 from marl_envs.env.base import Env
+from marl_envs.snapshot.internals import HELD
 
 
 @contextlib.contextmanager
@@ -27,7 +28,7 @@ def _hold(env: EnvBase) -> Callable[[EnvBase], object]:
     """Returns what to call on an env that takes the place of this one."""
     for module in _normalizers(env):
         if not module.frozen:
-            module.freeze().__dict__["_held"] = True
+            module.freeze().__dict__[HELD] = True
     for batch in _ours(env):
         batch._for_each_inner_and_heir(_hold)
     return partial(_take_over, [module.get_extra_state() for module in _own_normalizers(env)])
@@ -41,7 +42,7 @@ def _take_over(statistics: list[Any], env: EnvBase) -> None:
 
 def _release(env: EnvBase) -> None:
     for module in _normalizers(env):
-        if module.__dict__.pop("_held", False):
+        if module.__dict__.pop(HELD, False):
             module.unfreeze()
     for batch in _ours(env):
         batch._for_each_inner_and_heir(_release)

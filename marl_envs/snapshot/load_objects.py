@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import random
 import sys
+import warnings
 from collections import deque
 from collections.abc import Container
 from functools import reduce
@@ -14,11 +15,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl_envs.core import internals
 from marl_envs.core.errors import InputError
 from marl_envs.core.state import DeclaresState
-from marl_envs.snapshot import aliases
-from marl_envs.snapshot.objects import DRAWING, class_name, fixed_label, items_of, kind_of, roles_of
+from marl_envs.snapshot import aliases, internals
+from marl_envs.snapshot.libraries import DRAWING, container_kind
+from marl_envs.snapshot.objects import (
+    class_name,
+    fixed_label,
+    items_of,
+    kind_of,
+    refill,
+    roles_of,
+    set_generator,
+)
 from marl_envs.snapshot.row_arrays import find_arrays
 from marl_envs.snapshot.save_objects import Node
 from marl_envs.snapshot.settings import plain_settings, require_same, settings_of
@@ -194,6 +203,10 @@ class Restorer:
             return deque(maxlen=node["maxlen"])
         if kind != "object" and name in ("dict", "OrderedDict", "_StringOnlyDict", "list", "set"):
             return _find_class(node["module"], name, (dict, list, set), node)()
+        if kind == "list" and node["module"].partition(".")[0] == "pygame":
+            vector: Any = _find_class(node["module"], name, object, node)
+            if container_kind(vector):
+                return vector(*[0] * len(node["items"]))
         # Only classes of the packages that the env is made of, and none of their code is run.
         packages = {type(x).__module__.partition(".")[0] for x in self._live.values()}
         packages.add("tensordict")
@@ -217,6 +230,12 @@ class Restorer:
             return live if isinstance(live, torch.device) else torch.device(rest[0])
         if tag == "dtype":
             return _DTYPES[rest[0]]
+        if tag == "fixed" and container_kind(live.__class__):
+            warnings.warn(
+                f"The snapshot is of an earlier release, which left out a {class_name(live)} in "
+                f"{node['path']}. If the run depends on that, it won't go on as it did.",
+                stacklevel=1,
+            )
         if saved == ["fixed", DRAWING]:
             return None if live is _MISSING else live
         if tag == "fixed":
@@ -260,21 +279,12 @@ def _fill(node: Node, target: Any, items: list[tuple[Any, Any]], are_attributes:
     """Attributes that the snapshot lacks stay: a later release of the class may need them."""
     kind = node["kind"]
     if kind == "random":
-        _set_generator(target, node["state"])
+        set_generator(target, node["state"])
     elif kind == "object":
         vars(target).update(items)
-    elif "items" in node:
+    elif kind == "dict":
         if not are_attributes:
             target.clear()
-        values = [item for _, item in items]
-        add = target.extend if kind in ("list", "deque") else target.update
-        add(items if kind == "dict" else values)
-
-
-def _set_generator(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
+        target.update(items)
+    elif "items" in node:
+        refill(target, [item for _, item in items])

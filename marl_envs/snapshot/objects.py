@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import inspect
 import logging
@@ -18,16 +19,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torchrl.data import TensorSpec
 from torchrl.envs import Transform, transforms
 
-from marl_envs.core import internals
 from marl_envs.core.state import ROLES, DeclaresState, NotState, Role, declared_roles
+from marl_envs.snapshot import internals, libraries
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-DRAWING = "drawing"  # the label of a surface or the like, which an env may make only when it draws
+STATE: tuple[Role, ...] = ("per_row", "shared")
+_LEAVES = (str, bytes, int, float, Tensor, np.ndarray, enum.Enum, set)
+_CONTAINERS = (dict, list, tuple, deque, set)
 _CODE = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.ModuleType)
 _NO_STATE = (
     NotState,
@@ -42,7 +46,6 @@ _NO_STATE = (
     type(threading.RLock()),
 )
 _BY_REPR = (np.dtype, slice, range)
-_ELSEWHERE = {"concurrent", "multiprocessing", "queue", "ray", "socket", "subprocess", "threading"}
 _KINDS = (
     ("tensor", Tensor),
     ("dict", dict),
@@ -67,11 +70,8 @@ def fixed_label(value: Any) -> str | None:
         return repr(value)
     if isinstance(value, _CODE):
         return str(getattr(value, "__qualname__", "module"))
-    package = type(value).__module__.partition(".")[0]
-    if package in ("pygame", "pyglet"):
-        return DRAWING
     lazy = isinstance(value, Tensor) and is_lazy(value)
-    return "" if isinstance(value, _NO_STATE) or package == "numba" or lazy else None
+    return "" if lazy or isinstance(value, _NO_STATE) else libraries.label_of(value)
 
 
 def kind_of(value: Any) -> str | None:
@@ -81,10 +81,11 @@ def kind_of(value: Any) -> str | None:
     for kind, classes in _KINDS:
         if isinstance(value, classes):
             return kind
+    own: type = type(value)
     # A larger instance has slots, or fields in C.
-    plain = hasattr(value, "__dict__") and type(value).__basicsize__ <= _Plain.__basicsize__
-    elsewhere = type(value).__module__.partition(".")[0] in _ELSEWHERE
-    return "object" if plain and not elsewhere else None
+    plain = hasattr(value, "__dict__") and own.__basicsize__ <= _Plain.__basicsize__
+    is_object = plain and not libraries.is_out_of_reach(own)
+    return libraries.container_kind(own) or ("object" if is_object else None)
 
 
 def roles_of(holder: Any) -> Mapping[str, Role]:
@@ -118,16 +119,77 @@ def _arguments(classes: tuple[type, ...]) -> set[str]:
     return set(inspect.signature(vars(stock).get("__init__", stock)).parameters) - {"device"}
 
 
-def items_of(value: Any, ignored: Container[str] = ()) -> Iterable[tuple[Any, Any]]:
-    """The entries of a container, or the attributes of an object that are state."""
-    if isinstance(value, dict):
-        return value.items()
-    if isinstance(value, list | deque | set):
-        return enumerate(sorted(value, key=repr) if isinstance(value, set) else value)
-    roles = roles_of(value)
+def contents_of(holder: Any, by_key: bool = False) -> Any:
+    """Where `holder` keeps its children: in itself if it is a container, or else in attributes.
+
+    A snapshot needs a TensorDict's attributes, to rebuild it. With `by_key` it is a container,
+    since only then does a lazy stack show its rows.
+    """
+    kind: type = type(holder)
+    return holder if _is_container(kind, by_key) else vars(holder)
+
+
+@functools.lru_cache(1024)
+def _is_container(kind: type, by_key: bool) -> bool:
+    is_tensordict = by_key and issubclass(kind, TensorDictBase)
+    return is_tensordict or issubclass(kind, _CONTAINERS) or bool(libraries.container_kind(kind))
+
+
+def children_of(contents: Any) -> Iterable[tuple[Any, Any]]:
+    """Each value in what `contents_of` gave, with its key or its position."""
+    if isinstance(contents, (dict, Mapping)):
+        return contents.items()
+    return enumerate(sorted(contents, key=repr) if isinstance(contents, set) else contents)
+
+
+def items_of(
+    holder: Any, ignored: Container[str] = (), wanted: Container[Role] = STATE, by_key: bool = False
+) -> Iterable[tuple[Any, Any]]:
+    """The children that are state: all of a container's, and the attributes of a `wanted` role."""
+    contents = contents_of(holder, by_key)
+    if contents is holder:
+        return children_of(contents)
+    roles = roles_of(holder)
     return [
         (name, x)
-        for name, x in vars(value).items()
-        if roles.get(name) not in ("settings", "ignored")
-        and not (name == ROLES or name in ignored or internals.is_bookkeeping(value, name))
+        for name, x in children_of(contents)
+        if roles.get(name, "per_row") in wanted
+        and not (name == ROLES or name in ignored or internals.is_bookkeeping(holder, name, x))
     ]
+
+
+def has_places(value: Any) -> bool:
+    """Whether it has children that are state, and can be looked up again, as a set's can't."""
+    kind: type = type(value)
+    if value is None or isinstance(value, _LEAVES) or fixed_label(value) is not None:
+        return False
+    return _is_container(kind, True) or hasattr(value, "__dict__")
+
+
+def refill(container: Any, values: list[Any]) -> None:
+    """Give a list, a deque or a set other contents."""
+    if hasattr(container, "clear"):
+        container.clear()
+        add = container.add if isinstance(container, set) else container.append
+        for value in values:
+            add(value)
+    else:  # Its length is fixed.
+        for at, value in enumerate(values):
+            container[at] = value
+
+
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)

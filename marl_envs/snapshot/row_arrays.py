@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import enum
-import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -13,19 +11,16 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torchrl.data import TensorSpec
 
 from marl_envs.core.errors import ContractError
 from marl_envs.core.masks import align
-from marl_envs.core.state import DeclaresState, NotState, Role, declared_roles
+from marl_envs.core.state import DeclaresState, Role, declared_roles
 from marl_envs.snapshot import aliases
+from marl_envs.snapshot.objects import contents_of, has_places, items_of
 
 Path = tuple[Any, ...]
 Skip = Callable[[Any], bool]
 
-_OPAQUE = (str, bytes, int, float, type, enum.Enum, types.ModuleType, types.FunctionType)
-_NAMED = (dict, TensorDictBase)
-_CONTAINERS = (*_NAMED, list, tuple, deque)
 _LONG = 256  # entries
 
 
@@ -55,16 +50,12 @@ def walk(
     queue: deque[tuple[Path, Any]] = deque([((), root)])
     while queue:
         path, holder = queue.popleft()
-        container = _contents(holder)
-        roles: Any = declared_roles(holder) if isinstance(holder, DeclaresState) else {}
-        named = container.items() if isinstance(container, _NAMED) else enumerate(container)
-        for place, (name, value) in enumerate(named):
-            if roles.get(name, "per_row") not in wanted:
-                continue
+        container = contents_of(holder, by_key=True)
+        for place, (name, value) in enumerate(items_of(holder, wanted=wanted, by_key=True)):
             # By position where the key is an object, since a copy of `root` has other objects.
             here = (*path, name if isinstance(name, str) else place)
             yield here, container, name, value
-            if _holds_more(value) and id(value) not in seen and not skip(value):
+            if has_places(value) and id(value) not in seen and not skip(value):
                 seen.add(id(value))
                 queue.append((here, value))
 
@@ -73,29 +64,19 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) or (isinstance(value, Tensor) and not is_lazy(value))
 
 
-def _holds_more(value: Any) -> bool:
-    if isinstance(value, (*_OPAQUE, Tensor, np.ndarray, NotState, TensorSpec)):
-        return False
-    return isinstance(value, _CONTAINERS) or hasattr(value, "__dict__")
-
-
 def locate(root: Any, path: Path, like: Any) -> tuple[Any, Any] | None:
     """The container and name of the array at `path`, if one of the form of `like` is there."""
     value = root
     try:
         for step in path:
-            container = _contents(value)
-            by_position = isinstance(step, int) and isinstance(container, dict)
+            container = contents_of(value, by_key=True)
+            by_position = isinstance(step, int) and hasattr(container, "keys")
             name = list(container)[step] if by_position else step
             value = container[name]
     except (LookupError, TypeError):
         return None
     same_kind = isinstance(value, Tensor if isinstance(like, Tensor) else np.ndarray)
     return (container, name) if same_kind and value.shape == like.shape else None
-
-
-def _contents(holder: Any) -> Any:
-    return holder if isinstance(holder, _CONTAINERS) else vars(holder)
 
 
 def replace_array(container: Any, name: Any, value: Any) -> None:
@@ -158,12 +139,13 @@ class RowArrays:
                 )
         # Of a long container with no rows in it, such as a data set, only the length is watched.
         closed: set[Path] = set()
-        self._outlines, self._links = [(_contents(root), _outline(_contents(root), False))], []
+        own = contents_of(root, by_key=True)
+        self._outlines, self._links = [(own, _outline(own, False))], []
         for path, container, name, value in found:
             if path[:-1] in closed:
                 closed.add(path)
-            elif _holds_more(value):
-                contents = _contents(value)
+            elif has_places(value):
+                contents = contents_of(value, by_key=True)
                 if path not in leading and _outline(contents, True) > _LONG:
                     closed.add(path)
                 self._links.append((container, name, value))
@@ -172,10 +154,10 @@ class RowArrays:
 
 
 def _outline(container: Any, length_only: bool) -> Any:
-    values = list(container.values()) if isinstance(container, TensorDictBase) else container
+    values = container.values() if hasattr(container, "values") else container
     if length_only:
-        return len(values)
-    return list(map(type, values.values() if isinstance(values, dict) else values))
+        return len(list(values) if isinstance(container, TensorDictBase) else container)
+    return list(map(type, values))
 
 
 class SavedRows:

@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.nn.parameter import Parameter, is_lazy
 from torchrl.envs import TimeMaxPool, VecNorm, VecNormV2
 
-from marl_envs.core import internals
 from marl_envs.core.state import State
-from marl_envs.snapshot import aliases
+from marl_envs.snapshot import aliases, internals
 from marl_envs.snapshot.objects import (
     class_name,
     fixed_label,
@@ -102,7 +101,7 @@ class RowValues:
         self, path: str, holder: Any, kind: str
     ) -> Iterable[tuple[str, Any, Any, Any, bool]]:
         if kind != "object":
-            for at, (name, x) in enumerate(holder.items() if kind == "dict" else enumerate(holder)):
+            for at, (name, x) in enumerate(items_of(holder)):
                 yield f"{path}[{name if is_plain(name) else at!r}]", holder, name, x, False
             return
         roles = roles_of(holder)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import random
 from collections.abc import Container
 from typing import Any
 
@@ -13,7 +12,14 @@ import torch
 from marl_envs.core.errors import InputError
 from marl_envs.core.state import DeclaresState
 from marl_envs.snapshot.aliases import overlapping, views_of
-from marl_envs.snapshot.objects import class_name, fixed_label, items_of, kind_of, roles_of
+from marl_envs.snapshot.objects import (
+    class_name,
+    fixed_label,
+    generator_state,
+    items_of,
+    kind_of,
+    roles_of,
+)
 from marl_envs.snapshot.settings import settings_of
 
 Node = dict[str, Any]
@@ -61,7 +67,7 @@ def describe(objects: dict[str, Any], ignored: Container[str]) -> list[Node]:
         elif node["kind"] == "numpy":
             node["data"] = torch.from_numpy(value.copy())
         elif node["kind"] == "random":
-            node["state"] = _generator_state(value)
+            node["state"] = _plain(generator_state(value))
         else:
             if not isinstance(value, DeclaresState):  # Those are never made anew.
                 node["module"] = type(value).__module__
@@ -91,14 +97,7 @@ def _path(holder: Node, key: Any, at: int, item: Any) -> str:
     return f"{holder['path']}.{key}" if holder["kind"] == "object" else f"{holder['path']}[{shown}]"
 
 
-def _generator_state(generator: Any) -> Any:
-    def plain(state: Any) -> Any:
-        if isinstance(state, dict):
-            return {name: plain(part) for name, part in state.items()}
-        return state.tolist() if isinstance(state, np.ndarray) else state
-
-    if isinstance(generator, np.random.Generator):
-        return plain(generator.bit_generator.state)
-    if isinstance(generator, np.random.RandomState):
-        return plain(generator.get_state(legacy=False))
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+def _plain(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: _plain(part) for name, part in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state

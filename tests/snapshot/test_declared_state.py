@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pygame
 import pytest
 import torch
 import torchrl.envs
@@ -274,3 +275,95 @@ def test_an_env_creator_tells_no_snapshot_from_a_subclass_and_leaves_later_calls
     env = creator()
     assert not torch.equal(env.reset()["state"], creator().reset()["state"])
     assert env.state_dict()["format"] == "marl_envs.snapshot"
+
+
+def test_an_env_creator_makes_no_twins_of_torchrls_batches_and_needs_no_env_that_can_be_saved():
+    batches = torchrl.envs.EnvCreator(lambda: torchrl.envs.SerialEnv(2, lambda: Walk(2)))
+    assert not torch.equal(batches().reset()["state"], batches().reset()["state"])
+
+    def unsaveable():
+        env = Walk(2)
+        env.handle = iter([])
+        return env
+
+    with pytest.raises(InputError, match="can't be saved"):
+        torchrl.envs.EnvCreator(unsaveable)().state_dict()
+
+
+def test_an_env_creators_factory_may_take_snapshots():
+    trained = Tally()
+    run(trained, 2)
+
+    def resumed():
+        env = Tally()
+        env.load_state_dict(trained.state_dict())
+        return env
+
+    assert torchrl.envs.EnvCreator(resumed)().pulls.tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("name", ["_held", "_parent", "_container", "_tracker", "_built"])
+def test_a_name_that_a_library_uses_on_another_class_is_state(name):
+    env, other = Tally(2), Tally(2)
+    for own in env, other:
+        own.hand = torch.nn.Module()
+        setattr(own.hand, name, torch.zeros(2))
+        own.hand._cache = {"count": 0}
+    env.__dict__[name], other.__dict__[name] = torch.ones(2), torch.zeros(2)
+    env.on_step = lambda x: (getattr(env.hand, name).add_(1), Tally.on_step(env, x))[1]
+    env.step_rows(env.rand_action(env.reset()), [1])
+    del env.on_step
+    env.hand._cache["count"] = 5
+    other.load_state_dict(env.state_dict())
+    assert getattr(other.hand, name).tolist() == [0, 1] and other.hand._cache == {"count": 5}
+    assert getattr(other, name).tolist() == [1, 1]
+
+
+def test_a_transforms_tensor_is_state_though_its_name_ends_in_key():
+    class Finds(torchrl.envs.Transform):
+        def __init__(self):
+            super().__init__()
+            self._has_key = torch.zeros(3)
+
+    env, other = walking(Finds()), walking(Finds())
+    env.transform._has_key[1] = 1
+    other.load_state_dict(env.state_dict())
+    assert other.transform._has_key.tolist() == [0, 1, 0]
+
+
+def with_shapes(n):
+    env = Tally()
+    env.box, env.speed = pygame.Rect(n, 1, 2, 3), pygame.Vector2(n, 0.5)
+    env.walls = [pygame.Rect(n, n, 1, 1)] * bool(n)
+    return env
+
+
+def test_pygames_shapes_are_state_and_its_groups_of_sprites_are_refused():
+    env, other = with_shapes(7), with_shapes(0)
+    box = other.box
+    other.load_state_dict(env.state_dict())
+    assert other.box is box and (tuple(box), tuple(other.speed)) == ((7, 1, 2, 3), (7, 0.5))
+    assert other.walls == [pygame.Rect(7, 7, 1, 1)] and other.walls[0] is not env.walls[0]
+    env.crowd = pygame.sprite.Group()
+    with pytest.raises(InputError, match="crowd is a Group"):
+        env.state_dict()
+
+
+def test_a_snapshot_that_took_a_shape_for_a_picture_loads_with_a_warning():
+    old, env = with_shapes(0), with_shapes(7)
+    old.box = pygame.Surface((1, 1))  # A Rect was once written down as this is.
+    with pytest.warns(UserWarning, match="left out a Rect"):
+        env.load_state_dict(old.state_dict())
+    assert (env.box.x, env.speed.x) == (7, 0)
+
+
+@pytest.mark.slow
+def test_numbas_containers_are_state():
+    from numba import typed
+
+    env, other = Tally(), Tally()
+    for own, n in (env, 7), (other, 0):
+        own.queue, own.table = typed.List([n, n]), typed.Dict()
+        own.table[n] = 1.5
+    other.load_state_dict(env.state_dict())
+    assert (list(other.queue), dict(other.table)) == ([7, 7], {7: 1.5})

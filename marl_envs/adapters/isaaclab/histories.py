@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from marl_envs.adapters.base import cloned
 from marl_envs.adapters.trial import undo_for
 from marl_envs.core.masks import align
 from marl_envs.snapshot.row_arrays import save_rows
@@ -25,7 +26,7 @@ def observe_aside(manager: Any) -> Any:
     try:
         # Older versions have no such argument, and always add to the history.
         newer = "update_history" in inspect.signature(manager.compute).parameters
-        return _cloned(manager.compute(update_history=True) if newer else manager.compute())
+        return cloned(manager.compute(update_history=True) if newer else manager.compute())
     finally:
         undo()
 
@@ -68,7 +69,3 @@ def _filters(manager: Any) -> list[Any]:
 
 def _by_term(manager: Any, name: str) -> list[Any]:
     return [x for group in getattr(manager, name, {}).values() for x in group.values()]
-
-
-def _cloned(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) else {k: _cloned(x) for k, x in value.items()}

@@ -19,6 +19,7 @@ from torchrl.data import (
 )
 from torchrl.envs import MarlGroupMapType
 
+from marl_envs.adapters.base import cloned
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ACTION, ALIVE, OBSERVATION, REWARD, ROOT, TimeStep
 from marl_envs.core.layout import Layout, Specs, flag_spec, flag_specs
@@ -126,12 +127,8 @@ class Agents:
 def sense(scenario: Any) -> tuple[list[Any], list[Any]]:
     """Observations and infos, with no call to `reward()`, which changes state."""
     agents = scenario.world.policy_agents
-    observations = [_copied(scenario.observation(agent)) for agent in agents]
-    return observations, [_copied(scenario.info(agent)) for agent in agents]
-
-
-def _copied(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) else {k: _copied(x) for k, x in value.items()}
+    observations = [cloned(scenario.observation(agent)) for agent in agents]
+    return observations, [cloned(scenario.info(agent)) for agent in agents]
 
 
 def _at(value: Any, names: Sequence[Any]) -> Any:

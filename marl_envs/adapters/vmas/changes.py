@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from copy import deepcopy
+from functools import cache
 from operator import getitem, is_
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,8 @@ import numpy as np
 from torch import Tensor
 
 from marl_envs.adapters.vmas.catalogue import scenario_files
-from marl_envs.adapters.vmas.internals import version_of
 from marl_envs.adapters.vmas.rows import is_entity_state
+from marl_envs.snapshot.internals import writes_to
 from marl_envs.snapshot.row_arrays import walk
 
 _GONE = object()
@@ -21,12 +22,17 @@ _GONE = object()
 def shipped_name(scenario: Any) -> str | None:
     """The name of one of VMAS's own scenarios, if nobody has replaced its methods."""
     kind = type(scenario)
+    replaced = vars(scenario).keys() - {"reward"}
+    if any(callable(getattr(kind, name, None)) for name in replaced):
+        return None
     methods = [x for name, x in vars(kind).items() if name != "reward" and _is_method(x)]
     files = {getattr(getattr(method, "__code__", None), "co_filename", "") for method in methods}
-    replaced = vars(scenario).keys() - {"reward"}
-    if len(files) != 1 or any(callable(getattr(kind, name, None)) for name in replaced):
-        return None
-    file = Path(files.pop()).resolve()
+    return _shipped_in(files.pop()) if len(files) == 1 else None
+
+
+@cache  # Each reset asks, and resolving a path goes to the file system.
+def _shipped_in(filename: str) -> str | None:
+    file = Path(filename).resolve()
     return file.stem if scenario_files().get(file.stem) == file else None
 
 
@@ -88,13 +94,13 @@ class Watch:
         self._containers, self._keys = ([x[part] for x in self._places] for part in (0, 1))
         self._values = list(map(getitem, self._containers, self._keys))
         self._stamps = list(map(_stamp, self._values))
-        self._tensors = [x for x in self._values if isinstance(x, Tensor) and not x.is_inference()]
+        self._tensors = [x for x in self._values if isinstance(x, Tensor)]
         self._arrays = [x for x in self._values if isinstance(x, np.ndarray)]
         self._contents = self._contents_now()
         self._sizes, self._names = list(map(len, self._holders)), set(self._own)
 
     def _contents_now(self) -> list[Any]:
-        return [*map(version_of, self._tensors), *map(_stamp, self._arrays)]
+        return [*map(writes_to, self._tensors), *map(_stamp, self._arrays)]
 
     def _is_as_recorded(self) -> bool:
         """The quick look, which comes before and after every step."""
@@ -136,5 +142,5 @@ def _value(holder: Any, name: Any) -> Any:
 
 def _stamp(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return None if value.is_inference() else version_of(value)
+        return writes_to(value)
     return value.tobytes() if isinstance(value, np.ndarray) else None
