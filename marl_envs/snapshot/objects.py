@@ -160,7 +160,7 @@ def items_of(
 
 def has_places(value: Any) -> bool:
     """Whether it has children that are state, and can be looked up again, as a set's can't."""
-    kind: type = type(value)
+    kind: Any = type(value)
     if value is None or isinstance(value, _LEAVES) or fixed_label(value) is not None:
         return False
     return _is_container(kind, True) or hasattr(value, "__dict__")
