@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial, wraps
 from inspect import Parameter, signature
 from types import FunctionType, MethodType
@@ -48,6 +48,23 @@ def call_reset(env: EnvBase, data: TensorDictBase | None, **kwargs: Any) -> Tens
     if set_state is not None:
         kwargs["set_state"] = set_state
     return env._reset(data, **kwargs)
+
+
+@contextlib.contextmanager
+def around_reset(env: EnvBase, context: Callable[[TensorDictBase], Any]) -> Iterator[None]:
+    """Within it, `env` resets inside `context(input)`, whichever wrapper calls it."""
+    own, reset = vars(env).get("_reset"), env._reset
+
+    def inside(tensordict: TensorDictBase, **kwargs: Any) -> Any:
+        with context(tensordict):
+            return reset(tensordict, **kwargs)
+
+    vars(env)["_reset"] = inside
+    try:
+        yield
+    finally:
+        del vars(env)["_reset"]
+        vars(env).update({} if own is None else {"_reset": own})
 
 
 def _resolved_set_state(env: EnvBase, set_state: bool, data: TensorDictBase | None) -> Any:

@@ -7,31 +7,48 @@ does TorchRL let an env declare which masks it honours.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torchrl.envs import EnvBase
 
 from marl_envs.core.errors import ContractError
-from marl_envs.core.keys import Key, show
+from marl_envs.core.keys import Key, nested_key, show
+from marl_envs.env import internals
 
 _COPIES = (torch.clone, Tensor.clone)
 
 
 @contextmanager
-def must_be_read(masks: dict[Key, Tensor], env_name: str) -> Iterator[None]:
-    if not masks:
+def must_be_read(masks: dict[Key, Tensor], env: EnvBase) -> Iterator[None]:
+    """Under TorchRL's wrappers the inner env must read them too: a transform's look is no proof."""
+    inner = internals.innermost(env) if masks else env
+
+    def for_inner(data: TensorDictBase | None) -> AbstractContextManager[None]:
+        given = {key: None if data is None else data.get(nested_key(key), None) for key in masks}
+        return _reading({key: x for key, x in given.items() if x is not None}, inner)
+
+    with ExitStack() as stack:
+        if inner is not env and not isinstance(inner, internals.EnvHooks):
+            stack.enter_context(internals.around_reset(inner, for_inner))
+        if masks:
+            stack.enter_context(_reading(masks, env))
         yield
-        return
+
+
+@contextmanager
+def _reading(masks: dict[Key, Tensor], env: EnvBase) -> Iterator[None]:
     reads = _Reads(masks)
     with reads:
         yield
     for key in reads.unread:
         raise ContractError(
-            f"{env_name} ignores {show(key)}, so it can't reset single agents and may have "
-            "reset more. Read that mask in its _reset, or reset whole rows."
+            f"{type(env).__name__} ignores {show(key)}, so it can't reset single agents and may "
+            "have reset more. Read that mask in its _reset, or reset whole rows."
         )
 
 

@@ -131,8 +131,9 @@ def contents_of(holder: Any, by_key: bool = False) -> Any:
 
 @functools.lru_cache(1024)
 def _is_container(kind: type, by_key: bool) -> bool:
-    is_tensordict = by_key and issubclass(kind, TensorDictBase)
-    return is_tensordict or issubclass(kind, _CONTAINERS) or bool(libraries.container_kind(kind))
+    if libraries.container_kind(kind):
+        return True
+    return issubclass(kind, _CONTAINERS) or (by_key and issubclass(kind, TensorDictBase))
 
 
 def children_of(contents: Any) -> Iterable[tuple[Any, Any]]:
@@ -160,7 +161,7 @@ def items_of(
 
 def has_places(value: Any) -> bool:
     """Whether it has children that are state, and can be looked up again, as a set's can't."""
-    kind: Any = type(value)
+    kind: type = type(value)
     if value is None or isinstance(value, _LEAVES) or fixed_label(value) is not None:
         return False
     return _is_container(kind, True) or hasattr(value, "__dict__")

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 import torch
+import torchrl.envs
 from support import TwoAgentEnv, flat, same
+from support.tree_env import TreeEnv
 from tensordict import TensorDict
 from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, OneHot, Unbounded
 
@@ -254,3 +256,22 @@ def test_an_agents_mask_is_an_ordinary_tensor_whose_values_must_be_read(how):
     else:
         env.reset(mask)
         assert env.resets == [2]
+
+
+def test_a_transform_that_reads_an_agents_mask_does_not_answer_for_the_env_inside():
+    def summed(env, key):
+        return torchrl.envs.TransformedEnv(
+            env, torchrl.envs.RewardSum(["reward"], reset_keys=[key])
+        )
+
+    key, mask = ("a", "_reset"), torch.tensor([[True, False]])
+    honours = TreeEnv({(): None, ("a",): 2})
+    env = SerialEnv(1, lambda: summed(honours, "_reset"))
+    env.reset()
+    assert flat(env.reset({key: mask}), "a", "observation") == [0, 2, 0, 1]
+    assert "_reset" not in vars(honours)
+    key = "agent_2", "_reset"
+    env = SerialEnv(1, lambda: summed(TwoAgentEnv(), key))
+    env.reset()
+    with pytest.raises(ContractError, match="TwoAgentEnv ignores"):
+        env.reset({key: torch.tensor([True])})

@@ -94,13 +94,13 @@ class Watch:
         self._containers, self._keys = ([x[part] for x in self._places] for part in (0, 1))
         self._values = list(map(getitem, self._containers, self._keys))
         self._stamps = list(map(_stamp, self._values))
-        self._tensors: list[Tensor] = [x for x in self._values if isinstance(x, Tensor)]
+        self._tensors: list[Any] = [x for x in self._values if isinstance(x, Tensor)]
         self._arrays = [x for x in self._values if isinstance(x, np.ndarray)]
         self._contents = self._contents_now()
         self._sizes, self._names = list(map(len, self._holders)), set(self._own)
 
     def _contents_now(self) -> list[Any]:
-        return [writes_to(x) for x in self._tensors] + [_stamp(x) for x in self._arrays]
+        return [*map(writes_to, self._tensors), *map(_stamp, self._arrays)]
 
     def _is_as_recorded(self) -> bool:
         """The quick look, which comes before and after every step."""
