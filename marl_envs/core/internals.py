@@ -12,8 +12,12 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.base import _is_leaf_nontensor
+from torch._C._dynamo.guards import _empty_strided_cpu
 from torchrl._utils import _make_ordinal_device
 from torchrl.data import TensorSpec
+
+# Takes a shape and strides as tuples, and a dtype. It costs half of `torch.empty`.
+empty_on_cpu = _empty_strided_cpu
 
 
 def unchecked_tensordict(

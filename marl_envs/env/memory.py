@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,20 +13,36 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from marl_envs.core.internals import empty_on_cpu
+
 _LARGE = 2**17  # bytes; the allocator itself reuses smaller blocks
+_LARGE_FOR_A_STEP = 2**20
+_STEPS_IN_USE = 3  # by a loop that keeps none: the last, this one, and one that is being dropped
+
+
+def allocator(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    """The quickest way to a new, contiguous tensor of this form on every step."""
+    if device.type != "cpu":
+        return partial(torch.empty_like, torch.empty(shape, dtype=dtype, device=device))
+    if shape.numel() * dtype.itemsize >= _LARGE_FOR_A_STEP:
+        return partial(Memory(_STEPS_IN_USE).new, shape, dtype, device)
+    strides = torch.empty(shape, device="meta").stride()
+    return partial(empty_on_cpu, tuple(shape), strides, dtype)
 
 
 class Memory:
     """New tensors. On the CPU, their memory is that of dropped ones where there are any.
 
-    The system takes longer to clear new pages than a kernel takes to fill them.
+    The system takes longer to clear new pages than a kernel takes to fill them. Of each size, it
+    keeps the `most` that were dropped first.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, most: float = math.inf) -> None:
+        self._most = most
         self._free: dict[int, list[NDArray[np.uint8]]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Memory, ()
+        return Memory, (self._most,)
 
     def new(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
@@ -44,4 +62,6 @@ class Memory:
 
 def _give_back(owner: weakref.ref[Memory], block: NDArray[np.uint8]) -> None:
     if (memory := owner()) is not None:
-        memory._free.setdefault(block.size, []).append(block)
+        free = memory._free.setdefault(block.size, [])
+        if len(free) < memory._most:
+            free.append(block)

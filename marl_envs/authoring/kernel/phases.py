@@ -77,7 +77,8 @@ def run_phase(row: Any, phase: int, mode: int) -> bool:
             each(row.groups, _spawn, row, None)
     if changed:
         _observe(row, whole)
-    each(row.groups, _show, row, mode & OUTERMOST != 0)
+    if phase == 0 and mode & OUTERMOST != 0 and row.done:
+        each(row.groups, _pass_down, row, None)
     return bool(changed)
 
 
@@ -107,7 +108,7 @@ def _is_bad(action: Any, _: None, __: None) -> int:
         wrong, total = False, 0.0
         for j in range(given.shape[1]):
             value = given[i, j]
-            wrong |= not (value >= action.low[i, j] and value <= action.high[i, j])
+            wrong |= not ((value >= action.low[i, j]) & (value <= action.high[i, j]))
             if action.whole:
                 wrong |= np.floor(value * 1.0) != value
             if action.one_hot:
@@ -171,19 +172,17 @@ def _advance(group: Any, _: None, __: None) -> int:
     return said if group.decides else 0
 
 
-def _show(group: Any, row: Any, passes_down: bool) -> int:
-    """The group's flags as the results have them."""
-    shown = group.shown
-    terminates, truncates = passes_down & row.terminated, passes_down & row.truncated
+def _pass_down(group: Any, row: Any, _: None) -> int:
+    """Whoever still runs gets the flags of a row that has ended."""
     for i in range(len(group.alive)):
         alive = group.alive[i]
-        terminated = rules.end_flag(group.terminated[i], alive, terminates)
-        truncated = rules.end_flag(group.truncated[i], alive, truncates)
+        terminated = rules.end_flag(group.terminated[i], alive, row.terminated)
+        truncated = rules.end_flag(group.truncated[i], alive, row.truncated)
         done = rules.is_done(terminated, truncated)
-        shown.terminated[i], shown.truncated[i] = terminated, truncated
-        shown.done[i], shown.alive[i] = done, rules.lives_on(alive, done)
+        group.terminated[i], group.truncated[i] = terminated, truncated
+        group.done[i], group.alive[i] = done, rules.lives_on(alive, done)
         if group.spawns:
-            shown.due[i] = rules.spawns(group.due[i], passes_down & row.done)
+            group.due[i] = rules.spawns(group.due[i], row.done)
     return 0
 
 

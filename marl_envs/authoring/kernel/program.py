@@ -129,9 +129,6 @@ class Builder:
         shape = spec.shape[self._rank : -1 if path and spec.shape[-1] == 1 else None]
         return self._add((REWARD, path), Home.RESULT, spec.dtype, shape)
 
-    def _shown(self, key: Key) -> Field:
-        return self._flags(("shown", key), Home.RESULT, key[:-1])
-
     def _reported(self, key: Key) -> Field:
         return self._flags(("reported", key), Home.PRIVATE, key[:-1])
 
@@ -147,7 +144,7 @@ class Builder:
     def _result(self, key: Key) -> int:
         if key in self._layout.rewards:
             return self._reward(key[:-1]).slot
-        return (self._shown if key in self._status and key[:-1] else self._current)(key).slot
+        return self._current(key).slot
 
     def _copies(self, pairs: Iterable[tuple[Field, Field | None]], pieces: int = 1) -> Copies:
         moves = []
@@ -251,7 +248,6 @@ class Builder:
         names: dict[str, Any] = {
             **never,
             **{name: self._current(key) for name, key in keys.items()},
-            "shown": Namespace({**never, **{name: self._shown(key) for name, key in keys.items()}}),
             **{f"reported_{x}": self._reported((*path, x)) for x in (TERMINATED, TRUNCATED, SPAWN)},
             "reward": reward._replace(shape=(group.n, math.prod(reward.shape[1:]))),
             "rewards_after_death": level.rewards_after_death,

@@ -4,22 +4,30 @@ from __future__ import annotations
 
 from typing import Any
 
-from marl_envs.worlds.lbf.field import EAST, LEVEL, LOAD, NONE, NORTH, SOUTH, WEST, X, Y
+import numpy as np
+
+from marl_envs.worlds.lbf.field import EAST, LEVEL, LOAD, NORTH, SOUTH, WEST, X, Y
 
 AGENTS, FOOD, FREE = range(3)  # the layers of a grid observation
+_LINE = np.int64(2**16)  # longer than any line of the field
 
 
 def find_legal(row: Any, i: int, legal: Any) -> None:
+    """Sets of actions are bits here, which compile to fewer instructions than flags do."""
     y, x = int(row.players[i, Y]), int(row.players[i, X])
-    north = south = west = east = False  # whether there is food
+    walls = _moves(y == 0, y == row.height - 1, x == 0, x == row.width - 1)
+    food = 0
     for k in range(len(row.foods)):
-        down, right = row.foods[k, Y] - y, row.foods[k, X] - x
-        beside = (row.foods[k, LEVEL] > 0) & (abs(down) + abs(right) == 1)
-        north, south = north | (beside & (down < 0)), south | (beside & (down > 0))
-        west, east = west | (beside & (right < 0)), east | (beside & (right > 0))
-    legal[NONE], legal[LOAD] = True, north | south | west | east
-    legal[NORTH], legal[SOUTH] = (y > 0) & (not north), (y < row.height - 1) & (not south)
-    legal[WEST], legal[EAST] = (x > 0) & (not west), (x < row.width - 1) & (not east)
+        way = (row.foods[k, Y] - y) * _LINE + (row.foods[k, X] - x)
+        beside = _moves(way == -_LINE, way == _LINE, way == -1, way == 1)
+        food |= beside if row.foods[k, LEVEL] > 0 else 0
+    forbidden = walls | food | int(food == 0) << LOAD
+    for action in range(len(legal)):
+        legal[action] = forbidden & 1 << action == 0
+
+
+def _moves(north: Any, south: Any, west: Any, east: Any) -> int:
+    return int(north) << NORTH | int(south) << SOUTH | int(west) << WEST | int(east) << EAST
 
 
 def look(row: Any, i: int, seen: Any) -> None:

@@ -29,13 +29,13 @@ from marl_envs.worlds.overcooked.kitchen import (
     PLATES,
     POT,
     POT_SIZE,
-    SIGN,
     amount,
     ingredient,
     read_kitchen,
 )
 from marl_envs.worlds.overcooked.layouts import LAYOUTS
 from marl_envs.worlds.overcooked.picture import picture
+from marl_envs.worlds.overcooked.sight import channels, look, sight_constants
 from marl_envs.worlds.render import one_row
 
 INTERACT, ACTIONS = 5, 6
@@ -95,8 +95,8 @@ class Overcooked(KernelEnv):
         sight = agent_view_size is not None and whole_number("agent_view_size", agent_view_size, 1)
 
         def grid(height: int, width: int) -> Any:
-            channels = 25 + 5 * kinds + indicates
-            return Bounded(0, COOK_TIME, (height, width, channels), dtype=torch.uint8)
+            shape = height, width, channels(kinds)[-1] + 1 + indicates
+            return Bounded(0, COOK_TIME, shape, dtype=torch.uint8)
 
         seen = grid(2 * sight + 1, 2 * sight + 1) if sight else grid(*size)
         info = {"shaped_reward": Unbounded(1, dtype=torch.float32)}
@@ -117,6 +117,8 @@ class Overcooked(KernelEnv):
             },
             constants={
                 "fixtures": kitchen.fixtures,
+                "timed": np.argwhere(np.isin(kitchen.fixtures, (POT, BUTTON))).astype(np.int16),
+                **sight_constants(kitchen, indicates),
                 "rooms": kitchen.rooms,
                 "recipes": kitchen.recipes,
                 "sight": int(sight),
@@ -127,7 +129,6 @@ class Overcooked(KernelEnv):
                 "by_hand": switch("start_cooking_interaction", start_cooking_interaction),
                 "penalises": switch("negative_rewards", negative_rewards),
                 "redraws": switch("sample_recipe_on_delivery", sample_recipe_on_delivery),
-                "indicates": indicates,
             },
             scratch={"target": np.zeros((cooks, 2), np.int16), "blocked": np.zeros(cooks, bool)},
             options={"shaping": finite("shaping", shaping)},
@@ -167,12 +168,9 @@ class Overcooked(KernelEnv):
 
     @staticmethod
     def observe(row: Any) -> None:
+        look(row, row.agent.observation, row.state)
         for i in range(len(row.held)):
-            top = row.place[i, 0] - row.sight if row.sight else 0
-            left = row.place[i, 1] - row.sight if row.sight else 0
-            _look(row, i, row.channel[i], top, left, row.agent.observation[i])
             row.agent.info.shaped_reward[i, 0] = row.shaped[i]
-        _look(row, 0, row.in_order, 0, 0, row.state)
 
     def render(self, row: int = 0) -> Image:
         """The row with this flat index, as RGB bytes with 64 pixels to a cell."""
@@ -345,50 +343,9 @@ def _needs_a_plate(row: Any, plates: int) -> bool:
 
 
 def _run_timers(row: Any) -> None:
-    for y in range(row.timers.shape[0]):
-        for x in range(row.timers.shape[1]):
-            if row.timers[y, x] > 0:
-                row.timers[y, x] -= 1
-                if row.timers[y, x] == 0 and row.fixtures[y, x] == POT:
-                    row.items[y, x] += COOKED
-
-
-# Observations.
-
-
-def _look(row: Any, me: int, channel: Any, top: int, left: int, out: Any) -> None:
-    """Write the part of the kitchen whose first cell is `(top, left)`."""
-    (height, width), kinds = row.fixtures.shape, len(channel)
-    # Where each block of channels starts. An item has `2 + kinds`, and a cook 5 and its item.
-    others = 7 + kinds
-    fixtures = 2 * others
-    items = fixtures + PILE + kinds
-    recipe = items + 2 + kinds
-    timer = recipe + 2 + kinds
-    for y in range(max(top, 0), min(top + out.shape[0], height)):
-        for x in range(max(left, 0), min(left + out.shape[1], width)):
-            fixture = int(row.fixtures[y, x])
-            if fixture == FLOOR:
-                continue
-            cell = out[y - top, x - left]
-            cell[fixtures + (PILE + channel[fixture - PILE] if fixture >= PILE else fixture)] = 1
-            if row.items[y, x] != 0:
-                _show_item(row.items[y, x], channel, cell, items)
-            if fixture == POT:
-                cell[timer] = row.timers[y, x]
-            elif fixture == SIGN or (fixture == BUTTON and row.timers[y, x] > 0):
-                _show_item(row.recipe, channel, cell, recipe)
-            elif fixture == HATCH and row.indicates:
-                cell[timer + 1] = row.served
-    for i in range(len(row.held)):
-        y, x = row.place[i, 0] - top, row.place[i, 1] - left
-        if 0 <= y < out.shape[0] and 0 <= x < out.shape[1]:
-            cell, first = out[y, x], 0 if i == me else others
-            cell[first] = cell[first + 1 + row.facing[i]] = 1
-            _show_item(row.held[i], channel, cell, first + 5)
-
-
-def _show_item(item: int, channel: Any, cell: Any, first: int) -> None:
-    cell[first], cell[first + 1] = item & PLATE != 0, item & COOKED != 0
-    for k in range(len(channel)):
-        cell[first + 2 + channel[k]] = amount(item, k)
+    for k in range(len(row.timed)):
+        y, x = row.timed[k, 0], row.timed[k, 1]
+        if row.timers[y, x] > 0:
+            row.timers[y, x] -= 1
+            if row.timers[y, x] == 0 and row.fixtures[y, x] == POT:
+                row.items[y, x] += COOKED

@@ -6,7 +6,8 @@ It takes a block of rows at a time, so that their results are copied out while s
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numba
@@ -42,8 +43,8 @@ from marl_envs.authoring.kernel.program import Program
 Loop = Callable[[int, int, int, int, int], int]
 CHECK, RUN = 16, 32  # beside the modes of the phases
 
-_HEAD, _BLOCK_BYTES, _MOST_ROWS = 64, 2**14, 64
-_PREFETCHED = range(32, 1025)  # bytes of one row
+_HEAD, _BLOCK_BYTES, _MOST_ROWS = 64, 2**15, 64
+_PREFETCHED = range(32, 2049)  # bytes of one row
 _SIGNATURE = (types.intp,) * 5
 _LOOPS: dict[str, CompileResult] = {}  # whole, since the code has bare addresses of their parts
 
@@ -88,7 +89,8 @@ def _compile(front: FrontEnd, program: Program) -> Any:
 
         loop.__qualname__ = f"kernel_{front.key}"
         compiled = numba.njit(loop, nogil=True, no_cfunc_wrapper=True)
-        compiled.compile(_SIGNATURE)
+        with _vectorizing():
+            compiled.compile(_SIGNATURE)
         result = compiled.overloads[_SIGNATURE]
         # `print` finds its Python objects through these.
         environments = []
@@ -97,6 +99,16 @@ def _compile(front: FrontEnd, program: Program) -> Any:
                 result.library.codegen.set_env(variable.name, environment)
                 environments.append(environment)
         return result._replace(referenced_envs=environments)
+
+
+@contextmanager
+def _vectorizing() -> Iterator[None]:
+    """Numba leaves out the pass that joins neighbouring stores, which is most of an `observe`."""
+    before, numba.config.SLP_VECTORIZE = numba.config.SLP_VECTORIZE, 1
+    try:
+        yield
+    finally:
+        numba.config.SLP_VECTORIZE = before
 
 
 def _copy_out(builder: Any, moves: list[tuple[Any, Any, int]], count: Any, spacing: Any) -> None:
@@ -165,12 +177,15 @@ class _Emitter:
             for at, target in own
             if slots[at].size in _PREFETCHED
         ]
-        rows = self._rows_function(builder.module, list(starts), [x[:2] for x in early])
         for phase, bits in enumerate((STEP, AUTORESET | RESET)):
             with builder.if_then(has_bits(builder, mode, bits)):
-                values = [*starts.values(), *(x for _, _, x in early), work]
-                kinds = [types.voidptr] * len(values) + [types.intp] * 5
-                values += [first, count, WORD(phase), mode, spacing]
+                ahead = [] if phase else early
+                rows = self._rows_function(
+                    builder.module, phase, list(starts), [x[:2] for x in ahead]
+                )
+                values = [*starts.values(), *(x for _, _, x in ahead), work]
+                kinds = [types.voidptr] * len(values) + [types.intp] * 4
+                values += [first, count, mode, spacing]
                 convention = self._context.call_conv
                 status, _ = convention.call_function(builder, rows, types.none, kinds, values)
                 with cgutils.if_unlikely(builder, status.is_error):
@@ -178,28 +193,30 @@ class _Emitter:
                 moves = [(target, starts[at], slots[at].size) for at, target in targets[phase]]
                 _copy_out(builder, moves, count, WORD(1) if phase else spacing)
 
-    def _rows_function(self, module: Any, slots: list[int], early: list[tuple[int, int]]) -> Any:
+    def _rows_function(
+        self, module: Any, phase: int, slots: list[int], early: list[tuple[int, int]]
+    ) -> Any:
         """One phase of a block. As arguments, the slots can be declared not to overlap.
 
         It prefetches the destinations of the slots in `early`, so that they arrive as rows step.
         """
         convention, program = self._context.call_conv, self._program
-        kinds = [types.voidptr] * (len(slots) + len(early) + 1) + [types.intp] * 5
-        function = ir.Function(module, convention.get_function_type(types.none, kinds), "rows")
+        kinds = [types.voidptr] * (len(slots) + len(early) + 1) + [types.intp] * 4
+        kind = convention.get_function_type(types.none, kinds)
+        function = ir.Function(module, kind, f"phase_{phase}")
         function.linkage = "internal"
         function.attributes.add("noinline")
         convention.decorate_function(function, list(map(str, range(len(kinds)))), kinds, True)
-        *starts, work, first, count, phase, mode, spacing = convention.get_arguments(function)
+        *starts, work, first, count, mode, spacing = convention.get_arguments(function)
         builder = ir.IRBuilder(function.append_basic_block())
         with cgutils.for_range(builder, count) as rows:
             builder.store(builder.add(first, rows.index), builder.bitcast(work, WORD.as_pointer()))
-            with builder.if_then(cgutils.is_null(builder, phase)):
-                for (at, of_reset), start in zip(early, starts[len(slots) :], strict=True):
-                    size = program.slots[at].size
-                    index = rows.index if of_reset else builder.mul(rows.index, spacing)
-                    prefetch(builder, at_row(builder, start, index, size), size)
+            for (at, of_reset), start in zip(early, starts[len(slots) :], strict=True):
+                size = program.slots[at].size
+                index = rows.index if of_reset else builder.mul(rows.index, spacing)
+                prefetch(builder, at_row(builder, start, index, size), size)
             row = open_row(builder, program, dict(zip(slots, starts, strict=False)), rows.index)
-            self._call(builder, "run_phase", row, phase, mode)
+            self._call(builder, "run_phase", row, WORD(phase), mode)
         convention.return_native_none(builder)
         return function
 

@@ -27,6 +27,7 @@ from marl_envs.authoring.kernel import phases
 from marl_envs.authoring.kernel.calls import Code
 from marl_envs.authoring.kernel.compiler import cache as disk
 from marl_envs.authoring.kernel.compiler.pipeline import Library, jit
+from marl_envs.authoring.kernel.compiler.reshape import inline_reshapes
 from marl_envs.authoring.kernel.compiler.row_type import PRIMITIVES, RowType
 from marl_envs.authoring.kernel.declaration import HOOKS
 from marl_envs.authoring.kernel.fields import Namespace
@@ -81,6 +82,7 @@ class FrontEnd:
             for hook in hooks:
                 library.add_linking_library(hook)
             library.finalize()
+            inline_reshapes(library.module)
             yield library
 
     def refusal(self, places: list[tuple[str, int]], cause: str, hook: str = "") -> ContractError:

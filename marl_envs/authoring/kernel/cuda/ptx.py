@@ -13,6 +13,7 @@ import llvmlite.binding as llvm
 
 from marl_envs.authoring.kernel.calls import Code
 from marl_envs.authoring.kernel.compiler import cache as disk
+from marl_envs.authoring.kernel.compiler import reshape
 from marl_envs.authoring.kernel.compiler.front_end import FrontEnd
 from marl_envs.authoring.kernel.compiler.pipeline import Library, Need
 from marl_envs.authoring.kernel.cuda.kernels import kernels_module
@@ -30,32 +31,8 @@ _HOST_ADDRESS = "numba.dynamic.globals"
 # LLVM has no instruction for these on a GPU, and would abort on meeting one.
 _LIBRARY_MATH = r"a?(?:sin|cos|tan)h?|atan2|exp2?|exp10|log2?|log10|powi?|ldexp"
 _UNKNOWN_ERROR = pickle.dumps((RuntimeError, ("Compiled code has failed.",), None))
-# Numba's own is in C. It is only given contiguous arrays, whose strides follow from their shape.
-_RESHAPE = """
-define internal i32 @numba_attempt_nocopy_reshape(
-    i64, ptr, ptr, i64 %rank, ptr %shape, ptr %strides, i64 %itemsize, i32 %order) alwaysinline {
-start:
-  br label %test
-test:
-  %count = phi i64 [0, %start], [%next, %set]
-  %stride = phi i64 [%itemsize, %start], [%wider, %set]
-  %more = icmp slt i64 %count, %rank
-  br i1 %more, label %set, label %end
-set:
-  %next = add i64 %count, 1
-  %from_end = sub i64 %rank, %next
-  %is_c = icmp eq i32 %order, 0
-  %dim = select i1 %is_c, i64 %from_end, i64 %count
-  %to = getelementptr i64, ptr %strides, i64 %dim
-  store i64 %stride, ptr %to
-  %from = getelementptr i64, ptr %shape, i64 %dim
-  %size = load i64, ptr %from
-  %wider = mul i64 %stride, %size
-  br label %test
-end:
-  ret i32 1
-}
-"""
+# Numba's is in C, and is left with the arrays that are not contiguous.
+_NO_RESHAPE = f"define internal i32 @{reshape.IN_C}({reshape.ARGUMENTS}) {{\n  ret i32 0\n}}"
 
 
 class Ptx(NamedTuple):
@@ -94,7 +71,7 @@ def linked(code: Code, step: Library) -> tuple[str, list[bytes]]:
     text = re.sub(r'^target .*|"(target|tune)-(cpu|features)"="[^"]*"', "", str(module), flags=re.M)
     # Nothing is allocated there, so nothing has a count of references.
     text = re.sub(r"(?:tail )?call void @(?:NRT|counted)_(?:in|de)cref\(.*", "", text)
-    text = re.sub(r"^declare i32 @numba_attempt_nocopy_reshape.*", _RESHAPE, text, flags=re.M)
+    text = re.sub(rf"^declare i32 @{reshape.IN_C}.*", _NO_RESHAPE, text, flags=re.M)
     found = re.findall(r'^@\.const\.pickledata\.(\w+)[.\d]* = .*? c"(.*)"', text, re.M)
     pickles = {name: _bytes_of(literal) for name, literal in found}
     numbers = {name: at for at, name in enumerate(pickles, 1)}
