@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from baselines.command import command
-from baselines.parts import FORBIDDEN, AgentLayer, masked_mean, pick
+from baselines.parts import FORBIDDEN, AgentLayer, clip_gradients, masked_mean, pick
 from baselines.runs import Learner, Run, setting
 from baselines.team import Team, View
 
@@ -48,10 +48,11 @@ class Actor(nn.Module):
                 memory = outputs[t] if remembers is None else outputs[t] * remembers[t, ..., None]
             hidden = torch.stack(outputs)
         else:
-            hidden = self.second(hidden).relu()
-        logits = self.last(hidden).masked_fill(~legal, FORBIDDEN)
-        # A softmax over a short last dimension is several times slower than over the first.
-        return logits.movedim(-1, 0).log_softmax(0).movedim(0, -1), memory
+            hidden = self.second(hidden.flatten(0, -2)).relu_().view_as(hidden)
+        # With the actions first: a softmax over a short last dimension is several times slower.
+        logits = torch.addmm(self.last.bias[:, None], self.last.weight, hidden.flatten(0, -2).T)
+        logits = logits.view(-1, *hidden.shape[:-1]).where(legal.movedim(-1, 0), FORBIDDEN)
+        return logits.log_softmax(0).movedim(0, -1), memory
 
 
 class Critic(nn.Module):
@@ -66,10 +67,13 @@ class Critic(nn.Module):
         self.second, self.last = nn.Linear(width, width), nn.Linear(width, 1)
 
     def forward(self, view: TensorDictBase) -> Tensor:
-        hidden = self.world(view["state"]).unsqueeze(-2)
+        state = view["state"]
+        hidden = self.world(state).unsqueeze(-2)
         if self.own is not None:
             hidden = hidden + self.own(view["observation"])
-        return self.last(self.second(hidden.relu()).relu()).squeeze(-1)
+        # In place, and with no further dimensions, since autograd then makes no copies.
+        hidden = self.second(hidden.flatten(0, -2).relu()).relu_()
+        return self.last(hidden).view(*state.shape[:-1], -1)
 
 
 class MAPPO(Learner):
@@ -89,9 +93,9 @@ class MAPPO(Learner):
 
     def act(self, view: View, memory: Tensor | None, greedy: bool = False):
         seen = self.scale_observation(view["observation"])
-        (log_probs,), next_memory = self.actor(seen[None], view["legal"], memory)
+        (log_probs,), next_memory = self.actor(seen[None], view["legal"][None], memory)
         noise = 0 if greedy else torch.rand_like(log_probs).clamp_(min=1e-20).log_().neg_().log_()
-        action = (log_probs - noise).argmax(-1)  # With Gumbel noise, that is a sample.
+        action = (log_probs - noise).max(-1).indices  # With Gumbel noise, that is a sample.
         chosen = {"action": action, "log_prob": log_probs.gather(-1, action[..., None])[..., 0]}
         if next_memory is not None:
             chosen["memory"] = torch.zeros_like(next_memory) if memory is None else memory
@@ -140,8 +144,8 @@ class MAPPO(Learner):
 
     def losses(self, batch: TensorDictBase) -> dict[str, Tensor]:
         """Only agents that acted count for the policy, and only the living for their own values."""
-        memory = batch["memory"][0] if self.settings.gru else None
-        log_probs, _ = self.actor(batch["observation"], batch["legal"], memory, batch["remembers"])
+        memory = (batch["memory"][0], batch["remembers"]) if self.settings.gru else ()
+        log_probs, _ = self.actor(batch["observation"], batch["legal"], *memory)
         chosen = log_probs.gather(-1, batch["action"][..., None])[..., 0]
         ratio = (chosen - batch["log_prob"]).masked_fill(~batch["acts"], 0).exp()
         clip, advantage = self.settings.clip, batch["advantage"]
@@ -156,8 +160,9 @@ class MAPPO(Learner):
         settings, batch = self.settings, self.estimate(steps)
         self.standardize(batch)
         if not settings.gru:  # With no memory, each step is a sequence of its own.
-            batch = batch.reshape(1, -1)
+            batch = batch.exclude("remembers", "alive").reshape(1, -1)
         self.optimizer.param_groups[0]["lr"] = settings.learning_rate * (1 - self.progress)
+        networks = [list(network.parameters()) for network in (self.actor, self.critic)]
         for _ in range(settings.epochs):
             order = torch.randperm(batch.shape[1], device=settings.device)
             for chosen in order.chunk(settings.minibatches):
@@ -165,8 +170,8 @@ class MAPPO(Learner):
                 bonus = settings.entropy * losses["entropy"]
                 self.optimizer.zero_grad()
                 (losses["policy_loss"] + 0.5 * losses["value_loss"] - bonus).backward()
-                for network in self.actor, self.critic:
-                    nn.utils.clip_grad_norm_(network.parameters(), 1.0, foreach=True)
+                for network in networks:
+                    clip_gradients(network, 1.0)
                 self.optimizer.step()
         return {name: loss.detach() for name, loss in losses.items()}
 

@@ -46,6 +46,14 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     return torch.where(mask, values, 0).sum() / mask.sum().clamp(min=1)
 
 
+def clip_gradients(parameters: list[nn.Parameter], most: float) -> None:
+    """As `clip_grad_norm_`, in a third of its time for a few small tensors."""
+    gradients = [x.grad.view(-1) for x in parameters]
+    factor = (most / (torch.cat(gradients).norm() + 1e-6)).clamp_(max=1)
+    for gradient in gradients:
+        gradient.mul_(factor)
+
+
 def pick(data: TensorDictBase, dim: int, indices: Tensor) -> TensorDictBase:
     """A minibatch. `index_select` is several times faster than brackets."""
     size = [len(indices) if at == dim else n for at, n in enumerate(data.batch_size)]

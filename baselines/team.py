@@ -3,7 +3,7 @@
 All that deaths, respawns, turns and time limits ask of the data is here.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -38,13 +38,13 @@ class Team:
 
     def view(self, data: TensorDictBase, alive: Tensor | None = None) -> View:
         """What networks get. The dead see zeros. With no global state, observations are joined."""
-        own, shape = data[self.group], (len(data), self.agents)
+        own, shape = dict(data.get(self.group).items()), (*data.batch_size, self.agents)
         alive = own["alive"].view(shape) if alive is None else alive
         seen = own["observation"].reshape(*shape, -1).where(alive[..., None], 0)
-        legal = own.get("action_mask", None)
+        legal = own.get("action_mask")
         return {
             "observation": seen,
-            "state": data.get("state", seen).reshape(len(data), -1),
+            "state": data.get("state", seen).reshape(*data.batch_size, -1),
             "alive": alive,
             "acts": alive & own["acting"].view(shape) if "acting" in own else alive,
             "legal": alive.new_ones(*shape, self.actions) if legal is None else legal,
@@ -71,7 +71,7 @@ class Player:
         self.data = env.reset()
         self.now = team.view(self.data)
         self.memory: Tensor | None = None
-        self.earned = self.length = torch.zeros(len(self.data), device=env.device)
+        self.sums = torch.zeros(len(self.data), 2, device=env.device)  # each row's return and length
 
     @torch.no_grad()
     def play(self, act: Act, steps: int, shaping: float = 0.0) -> TensorDict:
@@ -85,29 +85,36 @@ class Player:
         | ended, episode | whether the row's episode ended, and its figures so far |
         | action, ... | what `act` gave |
         """
-        stacked = _stack([self._step(act, shaping) for _ in range(steps)])
-        return TensorDict(stacked, (steps, len(self.data)))
+        played, results = zip(*(self._step(act) for _ in range(steps)), strict=True)
+        played = _stack(played)
+        outcome = self._outcome(played["now"], torch.stack(results), shaping)
+        return TensorDict({**played, **outcome}, (steps, len(self.data)))
 
     def first_episodes(self, act: Act) -> TensorDictBase:
         """The figures of each row's first episode. Those that end first would be a biased lot."""
-        waiting, ended = torch.ones_like(self.length, dtype=torch.bool), []
+        waiting, ended = torch.ones_like(self.sums[:, 0], dtype=torch.bool), []
         while waiting.any():
             (step,) = self.play(act, 1)
             ended.append(step["episode"][waiting & step["ended"]])
             waiting &= ~step["ended"]
         return torch.cat(ended)
 
-    def _step(self, act: Act, shaping: float) -> dict:
+    def _step(self, act: Act) -> tuple[dict, TensorDictBase]:
+        """Only what the next action needs. The rest is cheaper for all steps at once."""
         now, group = self.now, self.team.group
-        chosen, memory = act(now, self.memory)
+        chosen, self.memory = act(now, self.memory)
         data = self.data if self.alone else self.env.rand_action(self.data)
         data.set((group, "action"), chosen["action"])
         step, self.data = self.env.step_and_maybe_reset(data)
-        self.now, root, own = self.team.view(self.data), step["next"], step["next", group]
-        reward, done, terminated = (own[x].squeeze(-1) for x in ("reward", "done", "terminated"))
-        counts, remembers = now["alive"], now["alive"] & ~done
-        self.memory = None if memory is None else memory * remembers[..., None]
+        self.now, root = self.team.view(self.data), step.get("next")
+        if self.memory is not None:
+            self.memory = self.memory * _remembers(now, root[group])[..., None]
+        return {"now": now, **chosen}, root
 
+    def _outcome(self, now: View, root: TensorDictBase, shaping: float) -> dict:
+        group = self.team.group
+        own, counts = root[group], now["alive"]
+        reward, done, terminated = (own[x].squeeze(-1) for x in ("reward", "done", "terminated"))
         # Under "next", a time limit clears `alive`. Those agents still have a future to estimate.
         after = self.team.view(root, now["alive"] & ~terminated)
         total = root["reward"] if self.alone and "reward" in root else reward.sum(-1, keepdim=True)
@@ -116,24 +123,32 @@ class Player:
             counts = torch.ones_like(done)
             if (group, "spawning") in self.data:  # The team's future includes the newcomers.
                 for name, x in after.items():
-                    after[name] = x.where(done.view(-1, *[1] * (x.ndim - 1)), self.now[name])
+                    later = torch.cat([now[name][1:], self.now[name][None]])
+                    after[name] = x.where(done.view(*root.shape, *[1] * (x.ndim - 2)), later)
         if shaping:
             bonus = own["info", "shaped_reward"].squeeze(-1) * now["alive"]
             reward = reward + shaping * (bonus.sum(-1, keepdim=True) if self.team_reward else bonus)
         outcome = {"reward": reward, "done": done, "terminated": terminated, "counts": counts}
-        views = {"now": now, "after": after, "remembers": remembers}
-        return {**views, **chosen, **outcome, **self._count(root, total)}
+        views = {"after": after, "remembers": _remembers(now, own)}
+        return {**views, **outcome, **self._count(root, total)}
 
-    def _count(self, root: TensorDictBase, reward: Tensor) -> dict:
-        ended = root["done"].squeeze(-1)
-        episode = {"team_return": self.earned + reward.squeeze(-1), "length": self.length + 1}
-        self.earned, self.length = (x.masked_fill(ended, 0) for x in episode.values())
+    def _count(self, root: TensorDictBase, rewards: Tensor) -> dict:
+        ended, so_far = root["done"].squeeze(-1), []
+        gains = torch.cat([rewards, torch.ones_like(rewards)], -1)
+        for gain, ends in zip(gains, root["done"], strict=True):
+            so_far.append(self.sums + gain)
+            self.sums = so_far[-1].masked_fill(ends, 0)
+        episode = dict(zip(("team_return", "length"), torch.stack(so_far).unbind(-1), strict=True))
         if self.alone and ("info", "won") in root:
             episode["won"] = root["info", "won"].squeeze(-1).float()
         return {"ended": ended, "episode": episode}
 
 
-def _stack(items: list):
+def _remembers(now: View, results: TensorDictBase) -> Tensor:
+    return now["alive"] & ~results["done"].squeeze(-1)
+
+
+def _stack(items: Sequence):
     if isinstance(items[0], Tensor):
         return torch.stack(items)
     return {name: _stack([item[name] for item in items]) for name in items[0]}
