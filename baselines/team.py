@@ -71,7 +71,9 @@ class Player:
         self.data = env.reset()
         self.now = team.view(self.data)
         self.memory: Tensor | None = None
-        self.sums = torch.zeros(len(self.data), 2, device=env.device)  # each row's return and length
+        self.sums = torch.zeros(
+            len(self.data), 2, device=env.device
+        )  # each row's return and length
 
     @torch.no_grad()
     def play(self, act: Act, steps: int, shaping: float = 0.0) -> TensorDict:

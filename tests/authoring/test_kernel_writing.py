@@ -148,6 +148,9 @@ def moves_slices(row):
     line[-1:] = line[:1]
     grids.reshape(20, 2, 4)[17, 1] = grids[1].min(), grids[1].max(), grids[1].mean(), 0.0
     grids.flat[-1] = grids.flat[17]
+    grids[2, 0] = grids[3].ravel()[3:7]
+    if row.steps == 3:
+        grids[2, 1] = grids[3].T.reshape(16)[:4]
 
 
 @pytest.mark.parametrize("cuda", [False, True])
@@ -158,6 +161,8 @@ def test_slices_are_copied_as_numpy_does(cuda):
     for env in ours, numpys:
         env.rollout(2)
     assert all(torch.equal(x, numpys.variables[name]) for name, x in ours.variables.items())
+    with pytest.raises(NotImplementedError, match="incompatible shape"):  # NumPy would copy.
+        ours.rollout(3)
 
 
 def strays(row):
@@ -301,6 +306,14 @@ def uses_a_tensor(row):
     row.x[0] = torch.ones(1)[0]  # here
 
 
+def draws_two(row):
+    row.x[0] = row.random.uniform(0, 1, 2)  # here
+
+
+def clips_a_number(row):
+    row.x[0] = np.clip(row.x[1], 0, 1)  # here
+
+
 def yields(row):
     yield row.n  # here
 
@@ -315,6 +328,8 @@ def yields(row):
         (shuffles_an_action, "read-only"),
         (asks_for_a_missing_helper, "Did you mean 'cost'"),
         (uses_a_tensor, "ones"),
+        (draws_two, "one number at a time"),
+        (clips_a_number, r"min\(max"),
     ],
 )
 def test_every_failure_to_compile_has_its_line(hook, message):

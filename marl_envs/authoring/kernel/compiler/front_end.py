@@ -43,6 +43,11 @@ _ON_CUDA = (
     "On CUDA a kernel can't allocate, print or use Python objects. Write array expressions as "
     "loops, and declare working arrays with scratch=."
 )
+_DRAWS = (
+    "row.random draws one number at a time. It has uniform(low, high), normal(mean, std), "
+    "integers(high), integers(low, high), shuffle(array), and choice(weights), which gives an "
+    "index into an array of weights."
+)
 
 
 # The two functions that a back end calls, each with the types of its result and arguments.
@@ -164,6 +169,10 @@ def _cause(error: Exception, message: str) -> str:
     """Numba's message, cut down to what an author can use."""
     if re.search(r">>> setitem\(readonly", message):
         return "This array is read-only in this hook."
+    if re.search(r">>> choose\(row.random|of type row.random", message):
+        return _DRAWS
+    if re.search(r">>> clip\((?:float|u?int|Literal)", message):
+        return "np.clip takes only arrays here. For one number, use min(max(x, low), high)."
     cause = re.split(r'\n\s*(?:File "|During: |There are \d+ candidate)', message)[0]
     cause = re.sub(r"Failed in nopython mode pipeline.*\n", "", cause).strip()
     if not isinstance(error, errors.NumbaError | errors.UnsupportedBytecodeError):
