@@ -1,4 +1,4 @@
-"""`python -m benchmarks.gpu`: `simple_spread` on a GPU, against JaxMARL on the same card.
+"""`python -m benchmarks.gpu`: compiled worlds on a GPU, against JaxMARL on the same card.
 
 `--smoke` tries this file out on the CPU, with few rows and no graph. Its figures mean nothing.
 """
@@ -6,32 +6,39 @@
 import argparse
 import sys
 from functools import partial
+from itertools import chain
 
 import torch
 
+import marl_envs
 from benchmarks.jaxmarl_peer import SCAN_STEPS, jaxmarl
 from benchmarks.timing import HEADER, Result, duration, medians, seconds_a_call, stepper
 from benchmarks.worlds import SPREAD, staggered
 
-TARGET = 3
+TARGET, GAME_TARGET = 3, 2
+GAMES = "overcooked/cramped_room", "smax/2s3z", "hanabi/full"
 
 
-def replayer(env, data):
-    """A function that replays one captured `step_and_maybe_reset(data)`, and gives its results.
+def captured(step, device):
+    """A function that replays `step()`, and gives its results, which are always the same tensors.
 
-    They are the same tensors each time. The CPU has no graphs, so there it takes the step itself.
+    The CPU has no graphs, so there it is `step` itself.
     """
-    if env.device.type == "cpu":
-        return partial(env.step_and_maybe_reset, data)
+    if device.type == "cpu":
+        return step
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        results = env.step_and_maybe_reset(data)
+        results = step()
 
     def replay():
         graph.replay()
         return results
 
     return replay
+
+
+def replayer(env, data):
+    return captured(partial(env.step_and_maybe_reset, data), env.device)
 
 
 def from_python(env):
@@ -42,6 +49,20 @@ def in_a_graph(env):
     data = env.rand_action(env.current_input())
     env.step_and_maybe_reset(data)  # What is set up at the first step must not be captured.
     return replayer(env, data)
+
+
+def playing_in_a_graph(env):
+    """Each step draws legal actions first, as the peer's does."""
+    data, (group,) = env.reset(), env.group_map
+    spec, mask = env.full_action_spec[group, "action"], (group, "action_mask")
+    legal = data.get(mask, torch.ones(*spec.shape, spec.n, dtype=torch.bool, device=env.device))
+
+    def step():
+        data[group, "action"] = (torch.rand(legal.shape, device=env.device) + 2 * legal).argmax(-1)
+        legal.copy_(env.step_and_maybe_reset(data)[1].get(mask, legal))
+
+    step()
+    return captured(step, env.device)
 
 
 def seconds_a_step(step, device, seconds):
@@ -78,14 +99,31 @@ def compare(device, sizes, rounds, seconds):
                 yield Result(f"{SPREAD}, {rows:,} rows, {work}", figures, theirs / ours, TARGET)
 
 
+def compare_games(device, rows, rounds, seconds):
+    with jaxmarl(device) as peer:
+        for id in GAMES:
+            env = marl_envs.make(id, rows, seed=0, device=device)
+            ours, theirs = medians(
+                partial(seconds_a_step, playing_in_a_graph(env), device, seconds),
+                partial(peer, f"scan:{id}", rows, seconds),
+                rounds=rounds,
+            )
+            env.current_input()  # This raises a fault that the graph has kept.
+            work = f"{id}, {rows:,} rows, replayed in a CUDA graph"
+            figures = f"ours {duration(ours)}, JaxMARL's scan {duration(theirs)}"
+            yield Result(work, figures, theirs / ours, GAME_TARGET)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--smoke", action="store_true")
     if parser.parse_args().smoke:
-        place, results = "A smoke run on the CPU", compare("cpu", (50,), 1, 0.05)
+        place = "A smoke run on the CPU"
+        results = chain(compare("cpu", (50,), 1, 0.05), compare_games("cpu", 4, 1, 0.05))
     elif torch.cuda.is_available():
         place = torch.cuda.get_device_name()
-        results = compare("cuda", (1_024, 16_384, 262_144), 7, 0.3)
+        sizes = 1_024, 16_384, 262_144
+        results = chain(compare("cuda", sizes, 7, 0.3), compare_games("cuda", sizes[1], 7, 0.3))
     else:
         sys.exit(f"These benchmarks need an NVIDIA GPU, and torch {torch.__version__} sees none.")
     print(f"{place}, torch {torch.__version__}\n\n{HEADER}", flush=True)

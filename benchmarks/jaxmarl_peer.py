@@ -16,7 +16,8 @@ SCAN_STEPS = 100
 def jaxmarl(platform):
     """Gives a function of `(way, rows, seconds)`, which times JaxMARL's step on `platform`.
 
-    A way is one of stepping `simple_spread`, or the id of a world to play at random.
+    A way is one of stepping `simple_spread`, or the id of a world to play at random. With
+    "scan:" before the id, the draws and the steps are in one compiled loop.
     """
     command = [sys.executable, "-m", "benchmarks.jaxmarl_peer"]
     settings = {"JAX_PLATFORMS": platform, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -94,12 +95,8 @@ def _stepper(way, rows):
     return run, steps
 
 
-@cache
-def _player(id, rows):
-    """Two functions: one draws legal actions, and the other takes a jitted step with them.
-
-    Action masks are worked out by the first, although our step includes them.
-    """
+def _game(id, rows):
+    """Jitted functions that draw legal actions and take a step; and the first keys and state."""
     import jax
     import jax.numpy as jnp
     import jaxmarl
@@ -123,8 +120,45 @@ def _player(id, rows):
         masks = zip(legal(state).items(), keys, strict=True)
         return key, own, {x: jax.random.categorical(k, jnp.log(mask)) for (x, mask), k in masks}
 
-    keys, step_keys, actions = jax.random.split(jax.random.PRNGKey(0), rows), None, None
-    state, advance = jax.jit(jax.vmap(env.reset))(keys)[1], jax.jit(jax.vmap(env.step))
+    keys = jax.random.split(jax.random.PRNGKey(0), rows)
+    return choose, jax.jit(jax.vmap(env.step)), keys, jax.jit(jax.vmap(env.reset))(keys)[1]
+
+
+@cache
+def _scanner(id, rows):
+    """A function that plays `SCAN_STEPS` random steps in one compiled loop, and waits for them."""
+    import jax
+
+    choose, advance, keys, state = _game(id, rows)
+
+    def play(keys, state):
+        keys, step_keys, actions = choose(keys, state)
+        seen, state, *rest = advance(step_keys, state, actions)
+        return keys, state, (seen, rest)
+
+    @jax.jit
+    def scan(carry):
+        return jax.lax.scan(lambda x, _: (play(*x[:2]), None), carry, length=SCAN_STEPS)[0]
+
+    carry = play(keys, state)
+
+    def run():
+        nonlocal carry
+        carry = jax.block_until_ready(scan(carry))
+
+    run()
+    return run
+
+
+@cache
+def _player(id, rows):
+    """Two functions: one draws legal actions, and the other takes a jitted step with them.
+
+    Action masks are worked out by the first, although our step includes them.
+    """
+    import jax
+
+    (choose, advance, keys, state), step_keys, actions = _game(id, rows), None, None
 
     def draw():
         nonlocal keys, step_keys, actions
@@ -141,6 +175,8 @@ def _player(id, rows):
 
 
 def _seconds_a_step(way, rows, seconds):
+    if way.startswith("scan:"):
+        return seconds_a_call(_scanner(way.removeprefix("scan:"), rows), seconds) / SCAN_STEPS
     if "/" in way:
         return seconds_a_turn(*_player(way, rows), seconds)
     run, steps = _stepper(way, rows)

@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marl_envs.core.internals import entries, set_unchecked
+from marl_envs.core.internals import entry, set_unchecked
 from marl_envs.core.keys import NEXT, Key
 from marl_envs.core.masks import align, can_look
 from marl_envs.env.base import Env
@@ -54,5 +54,5 @@ class NumberingLoop(Loop):
     def stepped(self, transition: TensorDictBase, out: Destination | None) -> None:
         if self.counter is not None:
             flags = [out.values(x) if out else transition.get((NEXT, *x)) for x in self._flags]
-            own = dict(entries(self.data))[COLLECTOR]
-            set_unchecked(own, IDS, renumbered(dict(entries(own))[IDS], flags, self.counter))
+            own = entry(self.data, COLLECTOR)
+            set_unchecked(own, IDS, renumbered(entry(own, IDS), flags, self.counter))

@@ -39,6 +39,10 @@ def entries(data: TensorDictBase) -> Iterable[tuple[str, Any]]:
     return items
 
 
+def entry(data: TensorDictBase, name: str) -> Any:
+    return data._tensordict[name] if type(data) is TensorDict else data.get(name)
+
+
 def set_unchecked(data: TensorDictBase, name: str, value: Any) -> None:
     """`data.set`, without its checks where they can't matter."""
     plain = type(data) is TensorDict and not data._is_locked and data._td_dim_names is None

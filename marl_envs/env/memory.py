@@ -40,6 +40,7 @@ class Memory:
     def __init__(self, most: float = math.inf) -> None:
         self._most = most
         self._free: dict[int, list[NDArray[np.uint8]]] = {}
+        self._stages: dict[int, tuple[Tensor, tuple[Tensor, ...]]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Memory, (self._most,)
@@ -54,6 +55,14 @@ class Memory:
         lease = block.view()  # The tensor's storage holds it for as long as any view lives.
         weakref.finalize(lease, _give_back, weakref.ref(self), block).atexit = False
         return torch.from_numpy(lease).view(dtype).view(shape)
+
+    def stage(self, place: int, like: Tensor, length: int) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Room for `length` such values, and a view of each. A later batch gets the same again."""
+        shape, known = (length, *like.shape), self._stages.get(place)
+        if known is None or (known[0].shape, known[0].dtype) != (shape, like.dtype):
+            whole = torch.empty(shape, dtype=like.dtype, device=like.device)
+            known = self._stages[place] = whole, whole.unbind()
+        return known
 
     def release(self) -> None:
         """Let go of the memory that is not in use."""

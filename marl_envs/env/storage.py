@@ -14,9 +14,12 @@ from torchrl.data import NonTensor
 from marl_envs.core.internals import copy_each, entries, unchecked_tensordict
 from marl_envs.core.keys import NEXT, Key, TimeStep
 from marl_envs.core.layout import Layout
+from marl_envs.core.lazy import cached_property
 from marl_envs.env.memory import Memory
 from marl_envs.env.modes import outside_inference
 from marl_envs.env.packing import Packer
+
+_MOST_STAGED = 2**14  # bytes of one value in one step
 
 
 class _Columns:
@@ -24,10 +27,31 @@ class _Columns:
 
     @outside_inference
     def __init__(self, likes: list[Any], rank: int, length: int, memory: Memory) -> None:
+        self._likes, self._rank, self._length, self._memory = likes, rank, length, memory
         self.all = [
             memory.new((*x.shape[:rank], length, *x.shape[rank:]), x.dtype, x.device) for x in likes
         ]
-        self.steps = list(zip(*(x.unbind(rank) for x in self.all), strict=True)) or [()] * length
+        self._staged: dict[int, Tensor] = {}
+
+    @outside_inference
+    def steps(self, staged: bool = False) -> list[tuple[Tensor, ...]]:
+        """Where each step's values go. If `staged`, small ones wait with time first for `finish`.
+
+        A copy into scattered rows costs several times as much as one into a single block.
+        """
+        columns = []
+        for at, (like, column) in enumerate(zip(self._likes, self.all, strict=True)):
+            if staged and column.is_cpu and column.nbytes <= _MOST_STAGED * min(self._length, 256):
+                self._staged[at], steps = self._memory.stage(at, like, self._length)
+            else:
+                steps = column.unbind(self._rank)
+            columns.append(steps)
+        return list(zip(*columns, strict=True)) or [()] * self._length
+
+    def finish(self) -> list[Tensor]:
+        for at, staged in self._staged.items():
+            self.all[at].copy_(staged.movedim(0, self._rank))
+        return self.all
 
 
 class Storage:
@@ -51,10 +75,11 @@ class Storage:
         if self._tree is not None:
             values: list[Any] = []
             if self._tree.gather(step, values) and _forms(values) == self._forms:
-                copy_each(self._columns.steps[self._count], values)
+                copy_each(self._steps[self._count], values)
             else:
-                steps = self._columns.steps[: self._count]
-                self._loose, self._tree = [self._tree.build(iter(x), None) for x in steps], None
+                steps = self._steps[: self._count]
+                self._loose = [self._tree.build(iter(x), None).clone() for x in steps]
+                self._tree = None
         if self._tree is None:
             self._loose.append(step.clone())
         self._count += 1
@@ -62,7 +87,7 @@ class Storage:
     def stacked(self) -> TensorDictBase:
         assert self._count == self._length
         if self._tree is not None:
-            return self._tree.build(iter(self._columns.all), (self._rank, self._length))
+            return self._tree.build(iter(self._columns.finish()), (self._rank, self._length))
         stack = torch.stack if self._contiguous else LazyStackedTensorDict.maybe_dense_stack
         return stack(self._loose, self._rank, out=self._out)
 
@@ -74,6 +99,7 @@ class Storage:
             self._tree.gather(step, values)
             self._forms = _forms(values)
             self._columns = _Columns(values, self._rank, self._length, self.memory)
+            self._steps = self._columns.steps(staged=True)
 
 
 class Destination:
@@ -84,19 +110,20 @@ class Destination:
         self._places = {key: at for at, key in enumerate(layout.outputs)}
         likes = [_Like(x.shape, x.dtype, layout.device) for x in layout.outputs.values()]
         self._columns = _Columns(likes, len(layout.batch_size), length, memory)
+        self.columns = self._columns.all  # contiguous, and in the order of `layout.outputs`
 
     def write(self, time_step: TimeStep) -> None:
-        copy_each(self.views(), list(map(time_step.__getitem__, self._places)))
-
-    def views(self) -> tuple[Tensor, ...]:
-        """In the order of `layout.outputs`. In each, the rows lie `length` rows apart."""
-        return self._columns.steps[self.at]
+        copy_each(self._steps[self.at], list(map(time_step.__getitem__, self._places)))
 
     def values(self, key: Key) -> Tensor:
-        return self.views()[self._places[key]]
+        return self.columns[self._places[key]].select(len(self._layout.batch_size), self.at)
+
+    @cached_property
+    def _steps(self) -> list[tuple[Tensor, ...]]:
+        return self._columns.steps()
 
     def added_to(self, batch: TensorDictBase) -> TensorDictBase:
-        columns = dict(zip(self._places, self._columns.all, strict=True))
+        columns = dict(zip(self._places, self.columns, strict=True))
         after = _over_time(self._layout, self.length).pack(columns)
         own = batch.get(NEXT, None)  # left there by a recurrent policy
         if own is not None:

@@ -38,8 +38,9 @@ class Backend(ABC):
 
     was_captured = False  # A graph may then move the rows at any time, with no call.
     defers = False  # whether faults wait for `take_fault`, as they do in a graph
-    takes_spacing = False
-    spacing = 1  # If it does, the rows of a step's destinations lie this many rows apart.
+    takes_columns = False
+    # If it does, a step's destinations are `[rows, length, ...]`, and it writes at one time.
+    length_and_time = 1, 0
 
     def __init__(self, code: Code, rows: int) -> None:
         self.code, self.rows = code, rows

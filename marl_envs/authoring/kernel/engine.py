@@ -32,6 +32,7 @@ from marl_envs.core.validation import BadAction, conform
 from marl_envs.env.storage import Destination
 
 _address, _contiguous = Tensor.data_ptr, Tensor.contiguous
+_ONE_STEP = Backend.length_and_time
 
 
 class KernelEngine(Engine):
@@ -148,13 +149,13 @@ class KernelEngine(Engine):
 
         The actions need only have their specs' forms. The engine keeps none of the results.
         """
-        if out is not None and self._backend.takes_spacing:
-            values, spacing = list(out.views()), out.length
+        if out is not None and self._backend.takes_columns:
+            values, place = out.columns, (out.length, out.at)
             out = None
         else:
-            values, spacing = self._new_after.new(), 1
+            values, place = self._new_after.new(), _ONE_STEP
         inputs, firsts = self._inputs(actions, step_mask), self._new_first.new()
-        self._call(STEP | AUTORESET | OUTERMOST, inputs, values + firsts, spacing)
+        self._call(STEP | AUTORESET | OUTERMOST, inputs, values + firsts, place)
         self._copy = {}
         if out is not None:
             out.write(dict(zip(self._after, values, strict=True)))
@@ -264,13 +265,17 @@ class KernelEngine(Engine):
         return [*map(_contiguous, actions), mask, *self._no_resets]
 
     def _call(
-        self, mode: int, inputs: list[Tensor], outputs: list[Tensor], spacing: int = 1
+        self,
+        mode: int,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        place: tuple[int, int] = _ONE_STEP,
     ) -> None:
         variables, known = self._env.variables.values(), self._variables
         same = len(variables) == len(known) and all(map(is_, variables, known))
         if not same or list(map(_address, known)) != self._addresses:
             self._load_variables()
-        self._backend.spacing = spacing
+        self._backend.length_and_time = place
         if (fault := self._backend.run(mode, inputs, outputs)) is not None:
             self._raise(fault)
 

@@ -38,8 +38,8 @@ from marl_envs.authoring.kernel.phases import AUTORESET, RESET, STEP
 from marl_envs.authoring.kernel.program import Program
 
 # `loop(table, work, mode, start, stop)` returns the first row with a bad action, or -1. The first
-# word of `work` has the row that is running, for the sake of errors. The table's last word is
-# the spacing of the step's destinations.
+# word of `work` has the row that is running, for the sake of errors. The table ends with
+# `Backend.length_and_time`: the rows of a step's destinations are spaced by the length.
 Loop = Callable[[int, int, int, int, int], int]
 CHECK, RUN = 16, 32  # beside the modes of the phases
 
@@ -135,7 +135,12 @@ class _Emitter:
         program, words = self._program, builder.inttoptr(table, ADDRESS.as_pointer())
         count = len(program.slots) + sum(map(len, program.outputs))
         addresses = [builder.load(cgutils.gep(builder, words, at)) for at in range(count)]
-        spacing = builder.ptrtoint(builder.load(cgutils.gep(builder, words, count)), WORD)
+        spacing, time = (
+            builder.ptrtoint(builder.load(cgutils.gep(builder, words, at)), WORD)
+            for at in (count, count + 1)
+        )
+        for place, at in enumerate(program.outputs[0], len(program.slots)):
+            addresses[place] = at_row(builder, addresses[place], time, program.slots[at].size)
         with builder.if_then(has_bits(builder, mode, CHECK)):
             starts = {at: addresses[at] for at in self._tensors}
             with cgutils.for_range(builder, stop, start) as rows:
@@ -175,7 +180,7 @@ class _Emitter:
             (at, phase, target)
             for phase, own in enumerate(targets)
             for at, target in own
-            if slots[at].size in _PREFETCHED
+            if slots[at].size in _PREFETCHED or (slots[at].size < _PREFETCHED.start and not phase)
         ]
         for phase, bits in enumerate((STEP, AUTORESET | RESET)):
             with builder.if_then(has_bits(builder, mode, bits)):
@@ -211,10 +216,17 @@ class _Emitter:
         builder = ir.IRBuilder(function.append_basic_block())
         with cgutils.for_range(builder, count) as rows:
             builder.store(builder.add(first, rows.index), builder.bitcast(work, WORD.as_pointer()))
+            small = []  # Adjacent rows of these share their cache lines.
             for (at, of_reset), start in zip(early, starts[len(slots) :], strict=True):
                 size = program.slots[at].size
                 index = rows.index if of_reset else builder.mul(rows.index, spacing)
-                prefetch(builder, at_row(builder, start, index, size), size)
+                if size in _PREFETCHED:
+                    prefetch(builder, at_row(builder, start, index, size), size)
+                else:
+                    small.append((start, index, size))
+            with builder.if_then(builder.icmp_signed("!=", spacing, WORD(1))):
+                for start, index, size in small:
+                    prefetch(builder, at_row(builder, start, index, size), size)
             row = open_row(builder, program, dict(zip(slots, starts, strict=False)), rows.index)
             self._call(builder, "run_phase", row, WORD(phase), mode)
         convention.return_native_none(builder)
