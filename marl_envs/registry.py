@@ -112,6 +112,11 @@ def make(
         backend: "process", for workers on this machine; or "ray", for actors on a Ray cluster.
         worker_options: arguments of `ParallelEnv` or `RayEnv`, such as `on_failure` and `timeout`.
         options: the env's own, such as a VMAS scenario's `n_agents`.
+
+    Example:
+        >>> env = make("vmas/navigation", 64, num_workers=2, seed=0, n_agents=3)
+        >>> env.batch_size
+        torch.Size([2, 32])
     """
     settings = num_envs, num_workers, seed, max_steps, device, backend, worker_options
     return make_entry(id, require_id(id), options, *settings)

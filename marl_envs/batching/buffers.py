@@ -16,7 +16,6 @@ from torchrl.data import NonTensor
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import STEP, Key, TimeStep
 from marl_envs.core.layout import Layout, Specs
-from marl_envs.core.masks import Masks
 from marl_envs.env.packing import cloner
 
 _CACHE_LINE = 64
@@ -143,8 +142,8 @@ class Buffers:
             self.after.write(after)
         self.first.write(first)
 
-    def step_in_place(self, step: Callable[[TimeStep, TimeStep], Masks | None]) -> Masks | None:
-        masks = step(self.after.views, self.first.views)
-        if masks is not None:
+    def step_in_place(self, step: Callable[[TimeStep, TimeStep], bool | None]) -> bool | None:
+        was_reset = step(self.after.views, self.first.views)
+        if was_reset is not None:
             self.after.written, self.first.written = {}, {}
-        return masks
+        return was_reset

@@ -17,7 +17,6 @@ from marl_envs.batching import channel
 from marl_envs.batching.factories import PackedFactory
 from marl_envs.batching.shard import Shard
 from marl_envs.core.keys import STEP, TimeStep
-from marl_envs.core.masks import Masks
 
 
 class Failure(NamedTuple):
@@ -43,7 +42,7 @@ class Tensors(Protocol):
 
     def write_results(self, after: TimeStep | None, first: TimeStep) -> None: ...
 
-    def step_in_place(self, step: Callable[[TimeStep, TimeStep], Masks | None]) -> Masks | None:
+    def step_in_place(self, step: Callable[[TimeStep, TimeStep], bool | None]) -> bool | None:
         """Offer `step` the results' own memory."""
 
 
@@ -79,8 +78,8 @@ class Host:
         step_mask = None if step_mask is None or step_mask.all() else step_mask.clone()
         if then_reset:
             step = partial(self.shard.engine.step_and_reset_into, inputs, step_mask)
-            if (written := self.tensors.step_in_place(step)) is not None:
-                return bool(written), {}, {}
+            if (was_reset := self.tensors.step_in_place(step)) is not None:
+                return was_reset, {}, {}
         after, first, masks = self.shard.step(inputs, step_mask, then_reset)
         self.tensors.write_results(after, first)
         return bool(masks), self._loose_part(after), self._loose_part(first)

@@ -80,8 +80,11 @@ class Engine(NotState, ABC):
 
     def step_and_reset_into(
         self, inputs: TimeStep, step_mask: Tensor | None, after: TimeStep, first: TimeStep
-    ) -> Masks | None:
-        """`step_and_reset` into contiguous tensors. None, with no step, if that saves no copy."""
+    ) -> bool | None:
+        """`step_and_reset` into contiguous tensors. Returns whether anything was reset.
+
+        None, with no step, if that saves no copy.
+        """
         return None
 
     def send(self, inputs: TimeStep, step_mask: Tensor | None, chosen: list[int]) -> None:

@@ -29,7 +29,16 @@ from marl_envs.snapshot import format as snapshot
 
 
 class Env(internals.EnvHooks):
-    """A `torchrl.envs.EnvBase` that keeps the rules. Subclasses supply the engine."""
+    """The type of every marl_envs env: a `torchrl.envs.EnvBase` with exact partial resets.
+
+    Get one from `make` or an adapter, or subclass `MultiAgentEnv` or `KernelEnv`. With a batch size
+    `B`, the root's flags are `(*B, 1)`, and those of a group of `n` agents are `(*B, n, 1)`.
+
+    Example:
+        >>> env = marl_envs.make("mpe/simple_spread", 64)
+        >>> transition, data = env.step_and_maybe_reset(env.rand_action(env.reset()))
+        >>> rewards = transition["next", "agent", "reward"]  # (64, 3, 1)
+    """
 
     _boundary: Boundary
     _boundary_type: type[Boundary] = Boundary
@@ -232,15 +241,18 @@ class Env(internals.EnvHooks):
         boundary.workers.failed.clear()
 
     def fake_tensordict(self) -> TensorDictBase:
+        """A transition of zeros, with every key and shape of a real one."""
         layout = self._boundary.layout
         ahead = {(NEXT, *key): value for key, value in zeros(layout.outputs).items()}
         now = zeros({**layout.states, **layout.actions, **layout.observed})
         return self._boundary.packer.pack({**now, **ahead})
 
     def add_truncated_keys(self) -> Self:
-        return self  # They are always there.
+        """Does nothing, since every level has "truncated" already."""
+        return self
 
     def to(self, device: Any) -> Self:
+        """The env itself. It can't move, so any device but its own is refused."""
         if full_device(device) != self.device:
             raise InputError(
                 f"{type(self).__name__} was built on {self.device} and can't move to {device}. "

@@ -52,12 +52,12 @@ class Link(Engine):
 
     def step_and_reset_into(
         self, inputs: TimeStep, step_mask: Tensor | None, after: TimeStep, first: TimeStep
-    ) -> Masks | None:
+    ) -> bool | None:
         engine = self._engine_for("step_and_maybe_reset")
-        masks = engine.step_and_reset_into(inputs, step_mask, after, first)
-        if masks is not None:
+        was_reset = engine.step_and_reset_into(inputs, step_mask, after, first)
+        if was_reset is not None:
             self.current = first
-        return masks
+        return was_reset
 
     def send(self, inputs: TimeStep, step_mask: Tensor | None, chosen: list[int]) -> None:
         engine = self._engine_for("step_and_maybe_reset")

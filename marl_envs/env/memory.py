@@ -20,12 +20,13 @@ _LARGE_FOR_A_STEP = 2**20
 _STEPS_IN_USE = 3  # by a loop that keeps none: the last, this one, and one that is being dropped
 
 
-def allocator(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+Allocator = Callable[[], Tensor]
+
+
+def cpu_allocator(shape: torch.Size, dtype: torch.dtype) -> Allocator:
     """The quickest way to a new, contiguous tensor of this form on every step."""
-    if device.type != "cpu":
-        return partial(torch.empty_like, torch.empty(shape, dtype=dtype, device=device))
     if shape.numel() * dtype.itemsize >= _LARGE_FOR_A_STEP:
-        return partial(Memory(_STEPS_IN_USE).new, shape, dtype, device)
+        return partial(Memory(_STEPS_IN_USE).new, shape, dtype, torch.device("cpu"))
     strides = torch.empty(shape, device="meta").stride()
     return partial(empty_on_cpu, tuple(shape), strides, dtype)
 

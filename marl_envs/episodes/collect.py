@@ -53,6 +53,10 @@ def collect_episodes(
         padded: the result is `[episode, time]`, with a boolean "mask". If False it is `[step]`, one
             episode after another, with each step's "episode".
         max_steps: an episode that has not ended by then is an error.
+
+    Example:
+        >>> data = collect_episodes(marl_envs.make("games/connect_four", 16), episodes=100)
+        >>> lengths = data["mask"].sum(-1)  # (100,)
     """
     batches = iter_episodes(
         env, policy, episodes, min_steps, seed, padded=padded, max_steps=max_steps

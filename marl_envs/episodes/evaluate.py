@@ -64,6 +64,10 @@ def evaluate(
         progress: show a progress bar; by default, only on a terminal.
         options: reset options for these episodes alone: values, or samplers as for `ResetOptions`.
         gif: a file to write, or to replace, with the first episode, up to 1,000 frames of it.
+
+    Example:
+        >>> result = evaluate(marl_envs.make("mpe/simple_spread", 50), episodes=200, seed=0)
+        >>> returns = result.returns["agent"]  # (200, 3)
     """
     ours, quota = as_ours(env), Quota.shared(episodes, max_steps)
     seed = None if seed is None else whole_number("seed", seed, 0)

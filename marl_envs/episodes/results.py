@@ -54,18 +54,28 @@ class Score:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Prints as a table. The tensors are by episode, for comparisons in pairs."""
+    """What `evaluate` returns. It prints as a table.
+
+    Attributes:
+        length: the mean number of steps, with its 95% interval.
+        terminated, truncated: the shares of the episodes that ended so.
+        groups: each group's returns and endings.
+        returns: by group, `[episode, agent]`. With one seed, two policies compare in pairs.
+        lengths: `[episode]`.
+        info, infos: the means of the last steps' root "info", and its values by episode.
+        policies: with `Seats`, each policy's figures by group.
+        seats: with `Seats`, who played: by group, `[episode, agent]`.
+    """
 
     episodes: int
     length: Estimate
-    terminated: float  # the share of episodes that ended so
+    terminated: float
     truncated: float
     groups: dict[str, Score]
-    returns: dict[str, Tensor] = field(repr=False, compare=False)  # `[episode, agent]` by group
+    returns: dict[str, Tensor] = field(repr=False, compare=False)
     lengths: Tensor = field(repr=False, compare=False)
-    info: dict[str, Estimate] = field(default_factory=dict)  # of each episode's last step
+    info: dict[str, Estimate] = field(default_factory=dict)
     infos: dict[str, Tensor] = field(default_factory=dict, repr=False, compare=False)
-    # With `Seats`: each policy's figures by group, and who played, `[episode, agent]` by group.
     policies: dict[str, dict[str, Score]] = field(default_factory=dict)
     seats: dict[str, Tensor] = field(default_factory=dict, repr=False, compare=False)
 

@@ -29,7 +29,7 @@ def take(engine: Engine) -> dict[str, Any]:
 def restore(engine: Engine, snapshot: Any) -> None:
     """All of it, or nothing."""
     _check(engine.layout, snapshot)
-    backup = save_layers(engine)
+    backup = save_layers(engine, backup=True)
     if len(backup) != len(snapshot["layers"]):
         raise InputError("The snapshot is of an env with other transforms or wrappers.")
     try:

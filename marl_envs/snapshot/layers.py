@@ -20,23 +20,25 @@ from marl_envs.snapshot.settings import plain_settings, require_same
 SavedLayer = dict[str, Any]
 
 
-def save_layers(engine: Engine) -> Layers:
-    return engine.save(_Whole())
+def save_layers(engine: Engine, backup: bool = False) -> Layers:
+    return engine.save(_Whole(backup))
 
 
 def load_layers(engine: Engine, layers: Layers) -> None:
     engine.load([Span(parts, Fraction(0), Fraction(len(parts))) for parts in layers])
 
 
-class _Whole:
+class _Whole(NamedTuple):
+    backup: bool
+
     def __call__(self, engine: Engine) -> SavedLayer:
-        return _save_part(engine)
+        return _save_part(engine, self.backup)
 
     def share(self, index: int, count: int) -> _Whole:
         return self
 
 
-def _save_part(engine: Engine) -> SavedLayer:
+def _save_part(engine: Engine, backup: bool) -> SavedLayer:
     state, rows = engine.state(), {}
     for name, time_step in state.rows.items():
         if not all(isinstance(value, Tensor) for value in time_step.values()):
@@ -46,7 +48,7 @@ def _save_part(engine: Engine) -> SavedLayer:
         "batch_size": list(engine.layout.batch_size),
         "settings": plain_settings(state.settings),
         "rows": rows,
-        "graph": describe(state.objects, state.ignored),
+        "graph": describe(state.objects, state.ignored, backup),
     }
 
 

@@ -22,7 +22,11 @@ def container_kind(kind: type) -> str | None:
 @lru_cache(1024)
 def is_out_of_reach(kind: type) -> bool:
     """Its state is in another thread or process; or in sprites, which need pictures to exist."""
-    return _package(kind) in _ELSEWHERE or kind.__module__ == "pygame.sprite"
+    return _package(kind) in _ELSEWHERE or holds_sprites(kind)
+
+
+def holds_sprites(kind: type) -> bool:
+    return kind.__module__ == "pygame.sprite"
 
 
 def label_of(value: object) -> str | None:

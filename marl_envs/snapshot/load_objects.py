@@ -18,7 +18,7 @@ from torch import Tensor
 from marl_envs.core.errors import InputError
 from marl_envs.core.state import DeclaresState
 from marl_envs.snapshot import aliases, internals
-from marl_envs.snapshot.libraries import DRAWING, container_kind
+from marl_envs.snapshot.libraries import DRAWING, container_kind, holds_sprites
 from marl_envs.snapshot.objects import (
     class_name,
     fixed_label,
@@ -230,7 +230,7 @@ class Restorer:
             return live if isinstance(live, torch.device) else torch.device(rest[0])
         if tag == "dtype":
             return _DTYPES[rest[0]]
-        if tag == "fixed" and container_kind(live.__class__):
+        if tag == "fixed" and (container_kind(live.__class__) or holds_sprites(live.__class__)):
             warnings.warn(
                 f"The snapshot is of an earlier release, which left out a {class_name(live)} in "
                 f"{node['path']}. If the run depends on that, it won't go on as it did.",

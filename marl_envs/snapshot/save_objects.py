@@ -12,6 +12,7 @@ import torch
 from marl_envs.core.errors import InputError
 from marl_envs.core.state import DeclaresState
 from marl_envs.snapshot.aliases import overlapping, views_of
+from marl_envs.snapshot.libraries import DRAWING, holds_sprites
 from marl_envs.snapshot.objects import (
     class_name,
     fixed_label,
@@ -25,8 +26,11 @@ from marl_envs.snapshot.settings import settings_of
 Node = dict[str, Any]
 
 
-def describe(objects: dict[str, Any], ignored: Container[str]) -> list[Node]:
-    """The mutable values under `objects`, breadth first. One that is reached twice is one node."""
+def describe(objects: dict[str, Any], ignored: Container[str], backup: bool = False) -> list[Node]:
+    """The mutable values under `objects`, breadth first. One that is reached twice is one node.
+
+    A `backup` only undoes a load. Older snapshots left sprites out, and so it may too.
+    """
     found: list[tuple[Any, str]] = [(objects, "")]
     numbers = {id(objects): 0}
 
@@ -45,6 +49,8 @@ def describe(objects: dict[str, Any], ignored: Container[str]) -> list[Node]:
             return ["text array", value.dtype.str, list(value.shape), value.tobytes().hex()]
         if id(value) not in numbers and (label := fixed_label(value)) is not None:
             return ["fixed", label]
+        if backup and holds_sprites(type(value)):
+            return ["fixed", DRAWING]
         if isinstance(value, tuple | frozenset):
             parts = sorted(value, key=repr) if isinstance(value, frozenset) else value
             items = [encode(part, f"{path}[{at}]") for at, part in enumerate(parts)]

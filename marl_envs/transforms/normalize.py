@@ -45,6 +45,7 @@ class _Normalizer(GroupTransform):
         return self
 
     def unfreeze(self) -> Self:
+        """Go on learning."""
         self.frozen = False
         return self
 

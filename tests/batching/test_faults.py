@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from unittest import mock
 
 import psutil
 import pytest
@@ -31,6 +32,7 @@ from marl_envs import (
     transforms,
 )
 from marl_envs.batching import worker
+from marl_envs.batching.pool import Pool
 from marl_envs.testing import CountingEnv
 
 
@@ -60,10 +62,12 @@ def workers(closing):
 def test_a_fault_is_named_and_nothing_is_left(workers, fault, message):
     env = workers(lambda: Count([9, 9]), fault, timeout=2)
     pids, data = env.pid(), run(env, 2)[-1][1]
-    before = time.process_time()
-    with pytest.raises(WorkerError, match=message):
+    with (
+        mock.patch.object(Pool, "_hear", autospec=True, side_effect=Pool._hear) as looks,
+        pytest.raises(WorkerError, match=message),
+    ):
         env.rand_step(data)
-    assert fault != "hangs" or time.process_time() - before < 0.5  # Waiting is no work.
+    assert 0 < looks.call_count < 20  # It sleeps while it waits.
     env.close()
     assert not any(map(psutil.pid_exists, pids))
 

@@ -355,6 +355,11 @@ def test_a_snapshot_that_took_a_shape_for_a_picture_loads_with_a_warning():
     with pytest.warns(UserWarning, match="left out a Rect"):
         env.load_state_dict(old.state_dict())
     assert (env.box.x, env.speed.x) == (7, 0)
+    old, env = with_shapes(3), with_shapes(7)
+    old.crowd, env.crowd = pygame.Surface((1, 1)), pygame.sprite.Group()
+    with pytest.warns(UserWarning, match="left out a Group"):
+        env.load_state_dict(old.state_dict())
+    assert env.box.x == 3 and isinstance(env.crowd, pygame.sprite.Group)
 
 
 @pytest.mark.slow

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from functools import partial
 from types import FunctionType
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from marl_envs.authoring.kernel.fields import Home
 from marl_envs.authoring.kernel.program import Program
+from marl_envs.env.memory import Allocator
 
 _ALIGNMENT = 16
 _MOST_ON_STACK = 512  # bytes of one slot
@@ -44,6 +47,10 @@ class Backend(ABC):
 
     def __init__(self, code: Code, rows: int) -> None:
         self.code, self.rows = code, rows
+
+    def allocator(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Allocator:
+        """What makes a new tensor of this form for a call to write to."""
+        return partial(torch.empty_like, torch.empty(shape, dtype=dtype, device=device))
 
     @abstractmethod
     def bind(self, memory: dict[int, Tensor]) -> None:

@@ -19,6 +19,7 @@ from torch import Tensor
 from marl_envs.authoring.kernel.calls import Backend, Code, Fault, Table
 from marl_envs.authoring.kernel.compiler.cpu_loop import CHECK, RUN, loop_of, work_bytes
 from marl_envs.authoring.kernel.phases import STEP
+from marl_envs.env.memory import Allocator, cpu_allocator
 
 # Waking a thread, and moving its rows to another core's cache, takes a good part of this.
 LEAST_SECONDS_A_THREAD = 5e-4
@@ -46,6 +47,9 @@ class CpuBackend(Backend):
         self._loop, self._table = loop_of(code), Table(code.program, more=2)
         self._areas = [_WorkArea(work_bytes(code.program))]  # one for each thread
         self._seconds = [0.0, 0.0]  # that the last reset and step would have taken on one thread
+
+    def allocator(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Allocator:
+        return cpu_allocator(shape, dtype)
 
     def bind(self, memory: dict[int, Tensor]) -> None:
         self._table.bind(memory)

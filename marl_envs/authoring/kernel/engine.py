@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from operator import is_
+from operator import call, is_
 from typing import Any, NoReturn
 
 import torch
@@ -17,7 +17,6 @@ from marl_envs.authoring.kernel import program
 from marl_envs.authoring.kernel.calls import Backend, Code, Fault
 from marl_envs.authoring.kernel.declaration import Declaration
 from marl_envs.authoring.kernel.fields import Home
-from marl_envs.authoring.kernel.outputs import Outputs
 from marl_envs.authoring.kernel.phases import AUTORESET, OUTERMOST, RESET, STEP
 from marl_envs.authoring.kernel.source import Source
 from marl_envs.authoring.streams import RowClock
@@ -29,6 +28,7 @@ from marl_envs.core.masks import Masks, align, automatic_masks
 from marl_envs.core.seeding import Seeding
 from marl_envs.core.state import Rows, State
 from marl_envs.core.validation import BadAction, conform
+from marl_envs.env.memory import Allocator
 from marl_envs.env.storage import Destination
 
 _address, _contiguous = Tensor.data_ptr, Tensor.contiguous
@@ -109,13 +109,13 @@ class KernelEngine(Engine):
         given = {ROOT: self._every_row} if masks is None else masks.given
         levels = zip(self.layout.tree.levels, self._no_resets, strict=True)
         selected = [given.get(path, none).contiguous() for path, none in levels]
-        values = self._new_first.new()
+        values = _new(self._new_first)
         self._call(RESET, [*self._unread_actions, self._every_row, *selected], values)
         self.current = dict(zip(self._first, values, strict=True))
         return self._copy
 
     def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
-        values = self._new_after.new()
+        values = _new(self._new_after)
         self._call(
             STEP, self._inputs(map(inputs.__getitem__, self.layout.actions), step_mask), values
         )
@@ -123,7 +123,7 @@ class KernelEngine(Engine):
         return self._copy
 
     def step_and_reset(self, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
-        values, firsts = self._new_after.new(), self._new_first.new()
+        values, firsts = _new(self._new_after), _new(self._new_first)
         given = self._inputs(map(inputs.__getitem__, self.layout.actions), step_mask)
         self._call(STEP | AUTORESET, given, values + firsts)
         after = dict(zip(self._after, values, strict=True))
@@ -133,14 +133,14 @@ class KernelEngine(Engine):
 
     def step_and_reset_into(
         self, inputs: TimeStep, step_mask: Tensor | None, after: TimeStep, first: TimeStep
-    ) -> Masks | None:
+    ) -> bool | None:
         if self.layout.device.type != "cpu":
             return None
         given = self._inputs(map(inputs.__getitem__, self.layout.actions), step_mask)
         outputs = [*map(after.__getitem__, self._after), *map(first.__getitem__, self._first)]
         self._call(STEP | AUTORESET, given, outputs)
         self._copy = {}
-        return automatic_masks(self.layout.tree, after, step_mask)
+        return bool(automatic_masks(self.layout.tree, after, step_mask))
 
     def step_for_caller(
         self, actions: Sequence[Tensor], step_mask: Tensor | None, out: Destination | None
@@ -153,8 +153,8 @@ class KernelEngine(Engine):
             values, place = out.columns, (out.length, out.at)
             out = None
         else:
-            values, place = self._new_after.new(), _ONE_STEP
-        inputs, firsts = self._inputs(actions, step_mask), self._new_first.new()
+            values, place = _new(self._new_after), _ONE_STEP
+        inputs, firsts = self._inputs(actions, step_mask), _new(self._new_first)
         self._call(STEP | AUTORESET | OUTERMOST, inputs, values + firsts, place)
         self._copy = {}
         if out is not None:
@@ -173,7 +173,7 @@ class KernelEngine(Engine):
     def bare_step(self, actions: TimeStep) -> Callable[[], object]:
         """The compiled call of `step_for_caller` alone, into fixed destinations, for benchmarks."""
         inputs = self._inputs([actions[key] for key in self.layout.actions], None)
-        outputs = self._new_after.new() + self._new_first.new()
+        outputs = _new(self._new_after) + _new(self._new_first)
         self._copy = {}
         return partial(self._backend.run, STEP | AUTORESET | OUTERMOST, inputs, outputs)
 
@@ -239,8 +239,10 @@ class KernelEngine(Engine):
         layout = self.layout
         self._backend = self._new_backend(self.code, layout.batch_size.numel())
         self._backend.bind({self._slots[name]: x for name, x in self._memory.items()})
-        self._new_after = Outputs(layout.outputs.values(), layout.device)
-        self._new_first = Outputs(layout.observed.values(), layout.device)
+        self._new_after, self._new_first = (
+            [self._backend.allocator(x.shape, x.dtype, layout.device) for x in specs.values()]
+            for specs in (layout.outputs, layout.observed)
+        )
         self._unread_actions = [spec.zero().contiguous() for spec in layout.actions.values()]
         self._variables = list(self._tensors(program.VARIABLE).values())
         self._addresses = list(map(_address, self._variables))
@@ -317,6 +319,10 @@ class KernelEngine(Engine):
         self._backend.bind({self._slots[name]: x for name, x in moved.items()})
         self._variables = list(checked.values())
         self._addresses = list(map(_address, self._variables))
+
+
+def _new(allocators: list[Allocator]) -> list[Tensor]:
+    return list(map(call, allocators))
 
 
 _CONNECTED = "_backend", "_new_after", "_new_first", "_unread_actions", "_variables", "_addresses"

@@ -128,7 +128,8 @@ def _compiled(function: Any, name: str, *arguments: Any) -> Library:
     function.compile(arguments)
     result = function.overloads[arguments]
     library: Library = result.library
-    library.get_function(result.fndesc.llvm_func_name).name = name
+    if name not in (x.name for x in library.module.functions):  # An earlier env may have had it.
+        library.get_function(result.fndesc.llvm_func_name).name = name
     return library
 
 
@@ -137,18 +138,22 @@ def _phases(program: Program) -> Any:
     key = _key(program.row)
     if (stored := disk.load(key)) is not None:
         return llvm.parse_bitcode(stored)
-    given = {**PRIMITIVES, **{getattr(phases, name): _caller(f"hook_{name}") for name in HOOKS}}
     library = Library(cpu_target.target_context.codegen(), "phases")
     for name, signature in SIGNATURES.items():
-        source = Source(getattr(phases, name), given)
-        function = source.rebuilt(partial(jit, key=key, on_cpu=False))
-        part = _compiled(function, name, RowType(program.row), *signature.args[1:])
+        part = _compiled(_phase(name), name, RowType(program.row), *signature.args[1:])
         library.add_llvm_module(part.module)
     for function in library.module.functions:
         if not function.is_declaration and function.name not in SIGNATURES:
             function.linkage = "internal"  # Numba's own names differ from process to process.
     disk.store(key, library.module.as_bitcode())
     return library.module
+
+
+@cache
+def _phase(name: str) -> Any:
+    """One for all envs, so that the rules, and the code for groups that are alike, compile once."""
+    given = {**PRIMITIVES, **{getattr(phases, hook): _caller(f"hook_{hook}") for hook in HOOKS}}
+    return Source(getattr(phases, name), given).rebuilt(partial(jit, key=name, on_cpu=False))
 
 
 def _caller(name: str) -> Any:
