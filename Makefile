@@ -12,7 +12,7 @@ demo: .venv/base
 test: .venv/installed
 	$(BIN)/python -m pytest -n 2
 
-# The benchmark worlds with more options, and assembled for CUDA.
+# Further scenarios and options, every world assembled for CUDA, and the tests that take long.
 test-slow: .venv/installed
 	$(BIN)/python -m pytest -n 2 -m slow
 

@@ -44,6 +44,7 @@ def test_rows_match_an_unwrapped_env(apart):
     assert {2, 3, 4} <= {x for own in lengths for x in own}
 
 
+@pytest.mark.slow
 def test_physics():
     name, limit = "inverted_pendulum", 12
     env = from_brax(envs.create(name, episode_length=limit, batch_size=3, backend="spring"), seed=1)

@@ -9,6 +9,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from support.brax_env import Drift
 from support.by_hand import Count, counts
 from support.isaac_stand_in import Direct, several
+from support.marks import slow
 from support.pettingzoo_envs import LIVES
 from tianshou.env import DummyVectorEnv
 
@@ -48,7 +49,7 @@ SOURCES = {
 }
 
 
-@pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.parametrize("name", [slow(x) if x == "brax" else x for x in SOURCES])
 def test_the_rules_hold(name):
     factory, untestable = SOURCES[name]
     report = m.check_env(factory)  # It leaves out only what the source can't do.

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from support.host_gpu import captured, host_gpu
+from support.marks import slow
 from support.small_kernel import line_marked, small
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -19,7 +20,6 @@ from marl_envs.worlds import catalogue
 
 PTXAS = metadata.distribution("nvidia-cuda-nvcc-cu12").locate_file("nvidia/cuda_nvcc/bin/ptxas")
 WORLDS = [id for id in catalogue.examples() if id != "mpe/simple_spread_tensor"]
-LARGE = "hanabi/", "overcooked/", "rware/", "smax/"  # Each takes ten seconds or more.
 
 
 def assemble(text, folder, arch="sm_90"):
@@ -32,8 +32,8 @@ def assemble(text, folder, arch="sm_90"):
 @pytest.mark.parametrize(
     ("id", "options"),
     [
-        *(pytest.param(id, {}, marks=[pytest.mark.slow] * id.startswith(LARGE)) for id in WORLDS),
-        ("arena/skirmish", {"n_agents": 512}),
+        *((id, {}) if id.endswith(("spread", "coop")) else slow(id, {}) for id in WORLDS),
+        slow("arena/skirmish", {"n_agents": 512}),
     ],
     ids=str,
 )
@@ -114,7 +114,7 @@ def test_bad_arguments_are_refused():
     [
         ("mpe/simple_spread", 67, {}, 32, False),
         ("games/connect_four", 33, {}, 32, False),
-        ("arena/skirmish", 9, {}, 4, False),
+        slow("arena/skirmish", 9, {}, 4, False),
         ("arena/skirmish", 5, {"n_agents": 512, "reinforce_at": 2, "respawn_delay": 1}, 4, True),
     ],
     ids=str,

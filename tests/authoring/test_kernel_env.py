@@ -454,6 +454,7 @@ if sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_the_disk_cache_serves_other_processes_and_never_stale_code(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "cache"))
     (tmp_path / "shop.py").write_text(SCRIPT)

@@ -332,6 +332,7 @@ def yields(row):
         (clips_a_number, r"min\(max"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*unsafe cast from int64 to unicode_type")
 def test_every_failure_to_compile_has_its_line(hook, message):
     with pytest.raises(ContractError, match=message) as caught:
         small(hook)

@@ -14,6 +14,7 @@ import psutil
 import pytest
 import torch
 from support import BATCHES, TwoAgentEnv, Walk, flat, go_right, run, same
+from support.marks import slow
 from support.named_env import Named
 from torchrl.envs import EnvCreator, check_env_specs
 
@@ -249,7 +250,7 @@ print(env.rollout(6, break_when_any_done=False)["next", "done"].sum().item())
 """
 
 
-@pytest.mark.parametrize("method", [None, "spawn"])
+@pytest.mark.parametrize("method", [None, slow("spawn")])
 def test_a_script_with_no_main_guard_and_no_close_ends_quietly(method, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT.format(method=method))
     done = subprocess.run(

@@ -250,6 +250,7 @@ def test_a_stuck_orphan_ends_where_its_signal_cannot_be_chosen_as_on_macos():
     assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == signal.SIGIO
 
 
+@pytest.mark.slow
 def test_fifty_cycles_leak_nothing():
     def held():
         me = psutil.Process()

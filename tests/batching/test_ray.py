@@ -174,6 +174,7 @@ def test_make_with_large_tensors_and_no_actor_left(cluster):
     wait_until(all_free)
 
 
+@pytest.mark.slow
 def test_text_errors_and_a_hang(cluster, closing):
     class Fragile(Worded):
         def _step(self, tensordict):
@@ -196,6 +197,7 @@ def test_text_errors_and_a_hang(cluster, closing):
     wait_until(lambda: gone(pid))
 
 
+@pytest.mark.slow
 def test_a_node_is_removed_in_the_middle_of_a_run(cluster, closing):
     doomed = add_node(cluster, 0, {"place": 1})
     spare = add_node(cluster, 0, {"place": 1})
@@ -284,6 +286,7 @@ except marl_envs.WorkerError as error:
 """
 
 
+@pytest.mark.slow
 def test_a_program_joins_the_cluster_and_leaves_nothing(cluster):
     settings = {**os.environ, "RAY_ADDRESS": cluster.address}
     output = subprocess.check_output([sys.executable, "-c", JOINS], env=settings, text=True)
@@ -292,6 +295,7 @@ def test_a_program_joins_the_cluster_and_leaves_nothing(cluster):
     wait_until(lambda: gone(int(first.split()[1])) and all_free())
 
 
+@pytest.mark.slow
 def test_torchrls_ray_collector_gets_one_id_for_each_episode_and_life(cluster):
     def make_env(lengths):
         env = CountingEnv(lengths, 2, lifetimes=[2, 9], respawn=True)
@@ -318,6 +322,7 @@ def test_torchrls_ray_collector_gets_one_id_for_each_episode_and_life(cluster):
     wait_until(all_free)
 
 
+@pytest.mark.slow
 def test_the_examples_in_the_docs(cluster, tmp_path):
     def quiet(*args, **kwargs):
         """Without the exchange of weights, which listens on every interface."""

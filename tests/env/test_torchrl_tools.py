@@ -9,6 +9,7 @@ import torch
 import torchrl.envs
 from support import BATCHES, FLAGS, TwoAgentEnv, Walk, counting, flat, go_right, run, same
 from support.actors import SEEN, actor
+from support.marks import slow
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
@@ -110,7 +111,7 @@ def in_process():
     return TransformedEnv(counting(None, [3, 4], **EARLY_DEATH), RewardSum())
 
 
-@pytest.mark.parametrize("kind", [MultiSyncCollector, MultiAsyncCollector])
+@pytest.mark.parametrize("kind", [MultiSyncCollector, slow(MultiAsyncCollector)])
 def test_collectors_in_other_processes(kind):
     ready_made = on_workers()
     makers = [in_process, on_workers if kind is MultiSyncCollector else ready_made]

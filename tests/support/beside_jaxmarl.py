@@ -3,12 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
-
-
-def slow(*values):
-    """A case for which JAX has to compile anew."""
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def batched(function, *axes):

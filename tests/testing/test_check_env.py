@@ -8,6 +8,7 @@ import torch
 import torchrl.envs
 from support import Walk
 from support.lives_env import Lives
+from support.marks import slow_except
 from support.plain_env import Plain
 from tensordict import TensorDict
 from torchrl.data import Categorical, Composite, Unbounded
@@ -221,7 +222,10 @@ def test_an_env_that_never_ends_is_not_passed_on_endings():
         check_env(CountingEnv())
 
 
-@pytest.mark.parametrize("id", [id for id in list_envs() if id.startswith("vmas/")])
+VMAS = [id for id in list_envs() if id.startswith("vmas/")]
+
+
+@pytest.mark.parametrize("id", slow_except(VMAS, "vmas/balance", "vmas/navigation", "vmas/simple"))
 def test_every_vmas_scenario_passes(id):
     small = {
         "vmas/sampling": {"n_gaussians": 1},

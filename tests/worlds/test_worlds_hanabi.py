@@ -8,7 +8,8 @@ import pytest
 import torch
 from jaxmarl.environments.hanabi import Hanabi
 from numpy.testing import assert_array_equal
-from support.beside_jaxmarl import batched, blank, keys, on_host, slow, stacked, variables, where
+from support.beside_jaxmarl import batched, blank, keys, on_host, stacked, variables, where
+from support.marks import slow
 from support.same_distribution import assert_same_distribution
 
 import marl_envs

@@ -11,7 +11,8 @@ from jaxmarl.environments.overcooked_v2.common import StaticObject
 from jaxmarl.environments.overcooked_v2.layouts import Layout, overcooked_v2_layouts
 from jaxmarl.environments.overcooked_v2.overcooked import OvercookedV2
 from numpy.testing import assert_array_equal
-from support.beside_jaxmarl import batched, blank, keys, on_host, slow, stacked, variables, where
+from support.beside_jaxmarl import batched, blank, keys, on_host, stacked, variables, where
+from support.marks import slow
 from support.same_distribution import assert_same_distribution
 
 import marl_envs

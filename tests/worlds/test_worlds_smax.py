@@ -11,7 +11,8 @@ from jaxmarl.environments.smax import SMAX, map_name_to_scenario
 from jaxmarl.environments.smax.heuristic_enemy import HeuristicPolicyState, create_heuristic_policy
 from jaxmarl.environments.smax.smax_env import MAP_NAME_TO_SCENARIO, State
 from numpy.testing import assert_allclose, assert_array_equal
-from support.beside_jaxmarl import batched, keys, on_host, slow, stacked, variables
+from support.beside_jaxmarl import batched, keys, on_host, stacked, variables
+from support.marks import slow
 from support.same_distribution import assert_same_distribution
 
 import marl_envs

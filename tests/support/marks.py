@@ -1,0 +1,12 @@
+"""Cases that `make test-slow` runs, in place of `make test`."""
+
+import pytest
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def slow_except(cases, *quick):
+    assert set(quick) <= set(cases)
+    return [case if case in quick else slow(case) for case in cases]
