@@ -31,7 +31,7 @@ class Settings(Run):
 class Actor(nn.Module):
     def __init__(self, team: Team, settings: Settings) -> None:
         super().__init__()
-        width = settings.width
+        width, self.has_masks = settings.width, team.has_masks
         self.first = AgentLayer(team, width, settings.agent_ids)
         self.second = (nn.GRUCell if settings.gru else nn.Linear)(width, width)
         self.last = nn.Linear(width, team.actions)
@@ -51,7 +51,9 @@ class Actor(nn.Module):
             hidden = self.second(hidden.flatten(0, -2)).relu_().view_as(hidden)
         # With the actions first: a softmax over a short last dimension is several times slower.
         logits = torch.addmm(self.last.bias[:, None], self.last.weight, hidden.flatten(0, -2).T)
-        logits = logits.view(-1, *hidden.shape[:-1]).where(legal.movedim(-1, 0), FORBIDDEN)
+        logits = logits.view(-1, *hidden.shape[:-1])
+        if self.has_masks:
+            logits = logits.where(legal.movedim(-1, 0), FORBIDDEN)
         return logits.log_softmax(0).movedim(0, -1), memory
 
 
@@ -67,12 +69,11 @@ class Critic(nn.Module):
         self.second, self.last = nn.Linear(width, width), nn.Linear(width, 1)
 
     def forward(self, view: TensorDictBase) -> Tensor:
-        state = view["state"]
+        state, seen = view["state"], view["observation"]
         hidden = self.world(state).unsqueeze(-2)
-        if self.own is not None:
-            hidden = hidden + self.own(view["observation"])
+        hidden = hidden.relu() if self.own is None else (hidden + self.own(seen)).relu_()
         # In place, and with no further dimensions, since autograd then makes no copies.
-        hidden = self.second(hidden.flatten(0, -2).relu()).relu_()
+        hidden = self.second(hidden.flatten(0, -2)).relu_()
         return self.last(hidden).view(*state.shape[:-1], -1)
 
 
@@ -107,7 +108,8 @@ class MAPPO(Learner):
 
     def value(self, view: TensorDictBase) -> Tensor:
         mean, deviation = self.return_scale()
-        parts = view.chunk(min(self.settings.minibatches, len(view)))  # These fit in the cache.
+        view = view.select("observation", "state")
+        parts = view.chunk(min(-(-view.numel() // 1024), len(view)))  # These fit in the cache.
         return torch.cat([self.critic(part) for part in parts]) * deviation + mean
 
     @torch.no_grad()
@@ -123,7 +125,8 @@ class MAPPO(Learner):
         future, cut = value.roll(-1, 0), steps["counts"] & steps["done"] & ~steps["terminated"]
         cut[-1] = True
         rows = cut.any(-1)
-        future[cut] = self.value(self.scaled(steps["after"][rows]))[cut[rows]]
+        last = steps["after"].select("observation", "state")[rows]
+        future[cut] = self.value(self.scaled(last))[cut[rows]]
         future = future.masked_fill(steps["terminated"], 0)
         advantage = (steps["reward"] + settings.gamma * future - value).where(steps["counts"], 0)
         carries = settings.gamma * settings.gae_lambda * ~steps["done"]

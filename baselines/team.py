@@ -31,6 +31,7 @@ class Team:
         if isinstance(seen["observation"], Composite):
             raise InputError(f"The baselines need one tensor as the observation of {group!r}.")
         self.agents, self.actions = action.shape[1], action.n
+        self.has_masks = "action_mask" in seen
         self.observation_size = seen["observation"].shape[2:].numel()
         state = env.observation_spec.get("state", None)
         joined = self.agents * self.observation_size
