@@ -40,7 +40,7 @@ def run_episodes(env: Env, args: argparse.Namespace, summary: dict[str, Any]) ->
         mean_return={name: x.episode_return.mean for name, x in result.groups.items()},
         **result.to_dict(),
     )
-    print(json.dumps(summary) if args.json else result)
+    print(json.dumps(summary) if args.json else result, file=args.output)
     if args.timeline:
         excerpt = Excerpt(args.timeline, summary["id"], args.episodes, unit="episode")
         excerpt.add(episodes)

@@ -7,12 +7,13 @@ import errno
 import os
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 from marl_envs import limits
 from marl_envs.cli.check import check
+from marl_envs.cli.output import alone_on_stdout
 from marl_envs.cli.saved import check_target
 from marl_envs.cli.targets import Target
 from marl_envs.core.errors import ContractError, InputError, WorkerError, suggest
@@ -171,7 +172,9 @@ def _dispatch(args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        _dispatch(_parse(sys.argv[1:] if argv is None else argv))
+        args = _parse(sys.argv[1:] if argv is None else argv)
+        with alone_on_stdout() if getattr(args, "json", False) else nullcontext() as args.output:
+            _dispatch(args)
         sys.stdout.flush()
     except InputError as error:
         print(f"marl-envs: {error}", file=sys.stderr)

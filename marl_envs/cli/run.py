@@ -44,7 +44,7 @@ def run(target: Target, args: argparse.Namespace) -> None:
         steps = math.ceil((args.frames or _DEFAULT_FRAMES) / rows)
         excerpt = args.timeline and Excerpt(args.timeline, target.id, rows)
         summary.update(_collect(env, steps, args.json, excerpt))
-    print(json.dumps(summary) if args.json else _report(summary))
+    print(json.dumps(summary) if args.json else _report(summary), file=args.output)
     if excerpt:
         excerpt.draw()
 

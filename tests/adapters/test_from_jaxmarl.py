@@ -1,5 +1,7 @@
 """`from_jaxmarl`, against each row stepped alone by JaxMARL's own `step_env`."""
 
+import sys
+
 import jax
 import jaxmarl
 import numpy as np
@@ -208,6 +210,19 @@ def test_hanabi_has_turns_masks_and_a_team_reward():
     assert torch.equal(data["agent", "acting"][..., 0], ~data["agent", "action_mask"][..., -1])
     assert torch.equal(data["next", "reward"], data["next", "agent", "reward"][..., 0, :])
     assert data["next", "terminated"].sum() > 3 and not data["next", "truncated"].any()
+
+
+def test_its_import_prints_nothing_to_stdout_and_leaves_the_streams(capfd, monkeypatch):
+    again = "jaxmarl", "jaxmarl.environments", "jaxmarl.environments.mabrax"
+    for name in (*again, "jaxmarl.registration", "jaxmarl.environments.mabrax.mabrax_env"):
+        monkeypatch.delitem(sys.modules, name)
+    streams = sys.stdout, sys.stderr, sys.__stdout__
+    with pytest.raises(InputError, match="has no env"):
+        make("jaxmarl/none")
+    assert (sys.stdout, sys.stderr, sys.__stdout__) == streams
+    sys.__stdout__.flush()
+    out, err = capfd.readouterr()
+    assert not out and "submoduled" in err
 
 
 def test_refusals_and_their_ways_out():

@@ -93,6 +93,18 @@ def test_an_env_of_ones_own_runs_with_its_options(target, capsys):
     assert (got["episodes"], got["mean_return"]) == (4, {"agents": 3})
 
 
+@pytest.mark.parametrize("amount", ["--frames 4", "--episodes 2"])
+def test_json_is_alone_on_stdout_whatever_the_env_prints(amount, capfd):
+    noise = "import os\nprint('from Python')\nos.write(1, b'from C')\n"
+    name = f"loud_{amount[2]}.py"
+    Path(name).write_text(noise + SOURCE)
+    assert main(f"run {name}:Chase --envs 2 {amount} --json".split()) == 0
+    os.write(1, b" ")  # The descriptor is stdout's again.
+    out, err = capfd.readouterr()
+    assert json.loads(out)["episodes"] == 2 and out.endswith("}\n ")
+    assert "from Python" in err and "from C" in err
+
+
 def test_a_factory_may_bring_rows_and_transforms(capsys):
     got = summary(capsys, "own_chase:wrapped --envs 3 --frames 24")
     assert (got["envs"], got["frames"], got["episodes"]) == (6, 24, 9)

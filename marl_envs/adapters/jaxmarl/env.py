@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -86,5 +85,10 @@ def make_jaxmarl(
 
 def _import_jaxmarl() -> Any:
     # Its import sets both streams to the process's own, which would cut off a notebook's output.
-    with contextlib.redirect_stdout(sys.stdout), contextlib.redirect_stderr(sys.stderr):
+    # It then prints, and stdout belongs to the user's program.
+    streams = {name: vars(sys)[name] for name in ("stdout", "stderr", "__stdout__")}
+    vars(sys).update(stdout=sys.stderr, __stdout__=sys.stderr)
+    try:
         return require("jaxmarl", "jaxmarl")
+    finally:
+        vars(sys).update(streams)
