@@ -14,6 +14,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import torch
+import torchrl.envs.transforms
 from tensordict import TensorDictBase
 from torchrl.data import Composite
 from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
@@ -291,6 +292,11 @@ def edits_transitions(transform: Transform) -> bool:
     if isinstance(transform, Compose) and not overrides(transform, Compose, "_post_step_mdp_hooks"):
         return any(map(edits_transitions, parts_of(transform)))
     return overrides(transform, Transform, "_post_step_mdp_hooks")
+
+
+def takes_undeclared_actions(transform: Transform) -> bool:
+    """This one, new in 0.12, takes an action's mean and variance, but keeps the spec as it is."""
+    return isinstance(transform, getattr(torchrl.envs.transforms, "MeanActionSelector", ()))
 
 
 def step_code(transform: Transform) -> dict[str, Any]:

@@ -25,6 +25,8 @@ def transformed_layout(inner: Layout, transforms: Sequence[Transform]) -> Layout
             raise specs.UnfitError(f"{name} takes several steps for one", _WAY_OUT)
         if internals.edits_transitions(transform):
             raise specs.UnfitError(f"{name} edits the transition after the step", _WAY_OUT)
+        if internals.takes_undeclared_actions(transform):
+            raise specs.UnfitError(f"{name} takes actions that its spec doesn't hold", _WAY_OUT)
         if ROOT in inner.tree.levels:
             internals.settle_reset_key(transform)
         try:

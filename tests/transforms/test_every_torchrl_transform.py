@@ -49,6 +49,10 @@ def chunks(env, data):
     return data.set("action", torch.rand(*env.batch_size, 2, 2))
 
 
+def beliefs(env, data):
+    return data.set(("action", "mean"), torch.rand(*env.batch_size, 2))
+
+
 def module(function, in_key, out_key):
     return TensorDictModule(function, [in_key], [out_key])
 
@@ -130,7 +134,7 @@ CASES = {
     "LastAction": case(),
     "LineariseRewards": case(["reward"], weights=[2.0]),
     "MacroPrimitiveTransform": case(macro_steps=2, execute=True),
-    "MeanActionSelector": case(),
+    "MeanActionSelector": Case(lambda kind: kind(), policy=beliefs),
     "ModuleTransform": Case(lambda kind: kind(module=module(torch.sin, "other", "other"))),
     "MultiAction": Case(lambda kind: kind(), policy=chunks, lengths=(4, 6, 2)),
     "MultiStepTransform": Case(lambda kind: kind(2, 0.9), refused=True),
