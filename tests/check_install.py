@@ -127,6 +127,11 @@ def newest_python(scratch):
     return place / "bin" / "python"
 
 
+def located(python):
+    """The checks run in other folders. A link stays one, since it marks a virtual environment."""
+    return os.path.abspath(shutil.which(python) or python)
+
+
 def contents(folder):
     files = (x for x in folder.rglob("*") if x.is_file())
     return {x: (x.stat().st_mtime_ns, hashlib.sha256(x.read_bytes()).digest()) for x in files}
@@ -137,13 +142,16 @@ class Environment:
 
     def __init__(self, folder, base=None, python=None):
         self.folder, self.home = folder, folder / "home"
-        options = ["--without-pip"] if base else ["--system-site-packages"] if python else []
+        options = ["--without-pip"] if base else []
         subprocess.run([python or sys.executable, "-m", "venv", *options, folder], check=True)
         self.home.mkdir()
         self.python, self.command = folder / "bin" / "python", folder / "bin" / "marl-envs"
         self.packages = next(folder.glob("lib/python*/site-packages"))
         if base:
             (self.packages / "base.pth").write_text(f"{base.packages}\n")
+        elif python:  # --system-site-packages would skip the packages of a virtual environment.
+            own = self.run(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))")
+            (self.packages / "base.pth").write_text(own.stdout)
 
     def run(self, *command, status=0, **variables):
         dropped = ("PYTHON", "NUMBA_", "DISPLAY", "WAYLAND_", "XDG_CACHE_HOME", "VIRTUAL_ENV")
@@ -197,7 +205,7 @@ class Checks:
 
     @functools.cached_property
     def base(self):
-        self.builder.install(self.wheel)
+        self.builder.install(self.wheel, "--no-compile")
         self.builder.run(self.builder.python, "-m", "pip", "uninstall", "--yes", "marl-envs")
         return self.builder
 
@@ -285,7 +293,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("checks", nargs="*", help=f"some of {', '.join(known)}; by default all")
     for name in "lowest", "newest":
-        parser.add_argument(f"--{name}", metavar="PYTHON", help=f"the Python for the check {name}")
+        parser.add_argument(
+            f"--{name}", metavar="PYTHON", type=located, help=f"the Python for the check {name}"
+        )
     given = parser.parse_args()
     names, pythons = given.checks or known, {"lowest": given.lowest, "newest": given.newest}
     if unknown := set(names) - set(known):

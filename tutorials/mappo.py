@@ -4,7 +4,7 @@
 
 The agents share a policy that sees one agent's observation, and a critic that also sees the whole
 world. Any other team acts at random. All that deaths and respawns ask of the trainer is in
-`Learner.__init__`: read the agents' own flags, and mask with `alive`.
+`Learner.__init__`: read the agents' own flags, and mask with `alive`. It needs TorchRL 0.15.
 """
 
 import argparse

@@ -5,7 +5,7 @@ import torch
 from support import step
 from torchrl.data import Categorical, MultiCategorical, MultiOneHot, OneHot, Unbounded
 from torchrl.modules import EGreedyModule, MaskedCategorical
-from torchrl.objectives import multiagent
+from torchrl.objectives.value import GAE
 
 import marl_envs
 from marl_envs import Group, InputError, MultiAgentEnv, TransformedEnv
@@ -53,7 +53,9 @@ def test_each_empty_part_gets_its_first_choice_and_nothing_else_changes(action, 
     assert not raw[MASK].any(-1).all()
 
 
-@pytest.mark.skipif(not hasattr(multiagent, "MAPPOLoss"), reason="this TorchRL has no MAPPOLoss")
+@pytest.mark.skipif(
+    not hasattr(GAE._AcceptedKeys, "valid"), reason="this TorchRL's GAE has no mask"
+)
 def test_torchrls_modules_and_the_tutorials_learner_play_connect_four():
     from tutorials import mappo
 
