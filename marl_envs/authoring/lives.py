@@ -278,11 +278,12 @@ class LivesEngine(Engine):
             if result is not None:
                 start = self._declared_start(result, masks)
         status = {}
-        blended: dict[tuple[int, int], Tensor] = {}  # flags are often the very same tensor
+        blended: dict[object, Tensor] = {}  # flags are often the very same tensor
+        traced = torch.compiler.is_compiling()  # torch 2.11 can't compile `id`.
         for key, fresh in start.items():
             if fresh is old[key]:
                 status[key] = fresh
-            elif (pair := (id(fresh), id(old[key]))) in blended:
+            elif (pair := key if traced else (id(fresh), id(old[key]))) in blended:
                 status[key] = blended[pair]
             else:
                 status[key] = blended[pair] = masks.blend(key, fresh, old[key])

@@ -140,7 +140,7 @@ class Masks:
         self._views: dict[int, Tensor | None] = {}
 
     def __bool__(self) -> bool:
-        return bool(self.given)
+        return len(self.given) > 0  # torch 2.11 can't compile `bool` of a dict.
 
     def covering(self, path: Key) -> Tensor | None:
         """A level's own mask joined with those above it; None if there is none."""
