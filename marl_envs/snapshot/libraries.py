@@ -26,7 +26,7 @@ def is_out_of_reach(kind: type) -> bool:
 
 
 def holds_sprites(kind: type) -> bool:
-    return kind.__module__ == "pygame.sprite"
+    return module_of(kind) == "pygame.sprite"
 
 
 def label_of(value: object) -> str | None:
@@ -40,5 +40,10 @@ def label_of(value: object) -> str | None:
     return "" if package == "numba" and callable(value) else None
 
 
+def module_of(kind: type) -> str:
+    """A class that was made in C may have none, as SWIG's pointers in Box2D."""
+    return str(getattr(kind, "__module__", ""))
+
+
 def _package(kind: type) -> str:
-    return str(kind.__module__).partition(".")[0]
+    return module_of(kind).partition(".")[0]

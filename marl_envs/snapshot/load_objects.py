@@ -18,7 +18,7 @@ from torch import Tensor
 from marl_envs.core.errors import InputError
 from marl_envs.core.state import DeclaresState
 from marl_envs.snapshot import aliases, internals
-from marl_envs.snapshot.libraries import DRAWING, container_kind, holds_sprites
+from marl_envs.snapshot.libraries import DRAWING, container_kind, holds_sprites, module_of
 from marl_envs.snapshot.objects import (
     class_name,
     fixed_label,
@@ -208,7 +208,7 @@ class Restorer:
             if container_kind(vector):
                 return vector(*[0] * len(node["items"]))
         # Only classes of the packages that the env is made of, and none of their code is run.
-        packages = {type(x).__module__.partition(".")[0] for x in self._live.values()}
+        packages = {module_of(type(x)).partition(".")[0] for x in self._live.values()}
         packages.add("tensordict")
         if kind != "object" or node.get("module", "").partition(".")[0] not in packages:
             raise _cannot_rebuild(node)

@@ -12,7 +12,7 @@ import torch
 from marl_envs.core.errors import InputError
 from marl_envs.core.state import DeclaresState
 from marl_envs.snapshot.aliases import overlapping, views_of
-from marl_envs.snapshot.libraries import DRAWING, holds_sprites
+from marl_envs.snapshot.libraries import DRAWING, holds_sprites, module_of
 from marl_envs.snapshot.objects import (
     class_name,
     fixed_label,
@@ -76,7 +76,7 @@ def describe(objects: dict[str, Any], ignored: Container[str], backup: bool = Fa
             node["state"] = _plain(generator_state(value))
         else:
             if not isinstance(value, DeclaresState):  # Those are never made anew.
-                node["module"] = type(value).__module__
+                node["module"] = module_of(type(value))
             node["items"] = [
                 [encode(key, path), encode(item, _path(node, key, at, item))]
                 for at, (key, item) in enumerate(items_of(value, ignored))

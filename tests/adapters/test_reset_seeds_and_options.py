@@ -127,6 +127,17 @@ def test_any_other_env_goes_on_from_its_one_seed(way, hidden_state, closing):
     assert np.array_equal(episodes(env, 4)[..., 0], np.float32(expected))
 
 
+def test_an_env_may_hold_an_object_whose_class_has_no_module(tmp_path):
+    pointer = eval("type('Pointer', (), {'__slots__': ('at',)})", {})  # as Box2D's envs do
+    assert not hasattr(pointer, "__module__")
+    cards = Cards()
+    cards.body = pointer()
+    env = m.from_gymnasium([lambda: cards], seed=3)
+    assert np.array_equal(episodes(env, 4)[0, :, 0], np.float32(np.random.default_rng(3).random(4)))
+    with pytest.raises(m.InputError, match="body"):
+        env.save_snapshot(tmp_path / "snapshot")
+
+
 def test_the_trial_leaves_no_trace_and_can_be_overruled():
     env, state = WAYS["single"]({}, seed=3), np.random.get_state()[1].copy()
     cards = episodes(env, 3)
