@@ -4,6 +4,7 @@ import csv
 import math
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import ClassVar
@@ -167,7 +168,7 @@ def train(learner: Learner, env: EnvBase, folder: Path) -> None:
     began, writer = saved - (float(earlier[-1]["seconds"]) if earlier else 0), None
     total = learner.settings.frames
     bar = tqdm(initial=learner.frames, total=total, unit=" frames", unit_scale=True, disable=None)
-    with bar, log.open("w", newline="", buffering=1) as file:
+    with bar, log.open("w", newline="", buffering=1) as file, _saving(learner, folder):
         for line in iterations(learner, env):
             line["seconds"] = round(time.perf_counter() - began, 2)
             if writer is None:
@@ -181,6 +182,17 @@ def train(learner: Learner, env: EnvBase, folder: Path) -> None:
             if time.perf_counter() - saved > SECONDS_A_CHECKPOINT:
                 learner.save(folder)
                 saved = time.perf_counter()
+
+
+@contextmanager
+def _saving(learner: Learner, folder: Path) -> Iterator[None]:
+    """At the end, and on Ctrl-C."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        learner.save(folder)
+        tqdm.write(f"Stopped. Go on with --resume {folder}.")
+        raise
     learner.save(folder)
 
 

@@ -99,6 +99,10 @@ class Env(internals.EnvHooks):
         data = boundary.tensordict(tensordict)
         return data, boundary.step_and_reset(data)
 
+    def step_mdp(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        """The input that follows a transition, before any reset. It has no `_step`."""
+        return super().step_mdp(next_tensordict).exclude(STEP)
+
     @outside_inference
     def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Reset the rows that `tensordict` shows as done, and spawn the agents that are due."""

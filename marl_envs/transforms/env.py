@@ -206,7 +206,6 @@ class TransformedEnv(Env, torchrl.envs.TransformedEnv):
     _reset = _or_stand_in("_reset")
 
     def step_mdp(self, next_tensordict: TensorDictBase) -> TensorDictBase:
-        """The input that follows a transition, before any reset."""
         next_input = super().step_mdp(next_tensordict)
         if isinstance(self._built, UndeclaredKeysBoundary):
             self._built.bring_up_to_date(next_input, next_tensordict)

@@ -209,6 +209,16 @@ def test_a_row_that_a_transform_ended_waits_in_every_source(name, limit, closing
     assert flat(following, "step_count") == [0, 0, 1]
 
 
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_row_that_was_frozen_once_moves_again_after_step_mdp(wrapped):
+    env = CountingEnv([9, 9], 2)
+    env = TransformedEnv(env, InitTracker()) if wrapped else env
+    data = env.reset().set("_step", torch.tensor([False, True]))
+    for _ in range(3):
+        data = env.step_mdp(env.rand_step(data))
+    assert flat(data, *SEEN) == [2, 2, 3, 3]
+
+
 def test_recv_hides_an_ended_row_that_cannot_be_frozen():
     env = TransformedEnv(SerialEnv(1, Deaf), StepCounter(2))
     env.rand_step(env.reset())

@@ -206,14 +206,17 @@ def log_of(folder):
 
 
 @pytest.mark.parametrize("kind", [MAPPO, QMIX])
-def test_a_run_that_is_interrupted_goes_on_from_its_checkpoint(kind, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(("stop", "saved"), [(SystemExit(130), 48), (KeyboardInterrupt, 72)])
+def test_a_run_that_is_killed_or_interrupted_goes_on_from_its_checkpoint(
+    kind, stop, saved, tmp_path, monkeypatch, capsys
+):
     update = kind.update
 
     def interrupted(self, steps):
-        if self.frames == 48:  # The third line is logged, but not saved.
+        if self.frames == 48:  # The third line is logged, and saved only by Ctrl-C.
             monkeypatch.setattr(runs, "SECONDS_A_CHECKPOINT", 1e9)
         if self.frames == 72:
-            raise KeyboardInterrupt
+            raise stop
         return update(self, steps)
 
     monkeypatch.setattr(runs, "SECONDS_A_CHECKPOINT", -1)
@@ -221,7 +224,7 @@ def test_a_run_that_is_interrupted_goes_on_from_its_checkpoint(kind, tmp_path, m
     with pytest.raises(SystemExit, match="130"):
         run(kind, "test/gambit", out=tmp_path, rows=4, steps=6, frames=120)
     before = log_of(tmp_path)
-    assert len(before) == 3 and runs.load(tmp_path, [kind]).frames == 48
+    assert len(before) == 3 and runs.load(tmp_path, [kind]).frames == saved
     monkeypatch.undo()
     run(kind, resume=tmp_path)
     after = log_of(tmp_path)

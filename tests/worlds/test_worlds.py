@@ -45,6 +45,17 @@ def test_a_frame_shows_its_row_and_changes_nothing(id):
 
 
 @pytest.mark.parametrize("id", IDS)
+def test_a_copied_row_looks_as_its_original_at_any_number_of_rows(id):
+    """A table for the pictures, such as a floor plan, may have the batch's length by chance."""
+    for rows in 2, 3, 4, 5, 6, 8, 11:
+        env, twin = (make(id, rows, seed=0) for _ in range(2))
+        env.reset(), twin.reset()
+        env.copy_rows([1, 0], [0, rows - 1])
+        assert (env.render(0) == twin.render(1)).all(), rows
+        assert (env.render(rows - 1) == twin.render(0)).all(), rows
+
+
+@pytest.mark.parametrize("id", IDS)
 def test_it_has_a_docs_entry(id):
     page = "".join(x.read_text() for x in (Path(__file__).parents[2] / "docs").glob("*.md"))
     entry = page.partition(f"\n### `{id}`\n")[2].partition("\n#")[0]

@@ -108,6 +108,7 @@ class Foraging(KernelEnv):
             **settings,
         )
         self._field_size = height, width
+        self.declare_state(ignored=["_field_size"])  # only for pictures
 
     @staticmethod
     def on_reset(row: Any) -> None:

@@ -138,6 +138,7 @@ class Overcooked(KernelEnv):
             **settings,
         )
         self._fixtures = kitchen.fixtures
+        self.declare_state(ignored=["_fixtures"])  # only for pictures
 
     @staticmethod
     def on_reset(row: Any) -> None:

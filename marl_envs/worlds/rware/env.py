@@ -130,6 +130,7 @@ class Warehouse(KernelEnv):
             **settings,
         )
         self._plan = plan
+        self.declare_state(ignored=["_plan"])  # only for pictures
 
     @staticmethod
     def on_reset(row: Any) -> None:

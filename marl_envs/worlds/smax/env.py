@@ -124,6 +124,7 @@ class Smax(KernelEnv):
             **settings,
         )
         self._field = field
+        self.declare_state(ignored=["_field"])  # only for pictures
 
     @staticmethod
     def on_reset(row: Any) -> None:
