@@ -26,36 +26,58 @@ Allocator = Callable[[], Tensor]
 def cpu_allocator(shape: torch.Size, dtype: torch.dtype) -> Allocator:
     """The quickest way to a new, contiguous tensor of this form on every step."""
     if shape.numel() * dtype.itemsize >= _LARGE_FOR_A_STEP:
-        return partial(Memory(_STEPS_IN_USE).new, shape, dtype, torch.device("cpu"))
+        return _Recycler((*shape[:-1], shape[-1] * dtype.itemsize), dtype, _STEPS_IN_USE).new
     strides = torch.empty(shape, device="meta").stride()
     return partial(empty_on_cpu, tuple(shape), strides, dtype)
+
+
+class _Lease(np.ndarray):
+    """A view of a block. A tensor's storage holds it for as long as any view of the tensor lives."""
+
+    __slots__ = "block", "home"
+    block: NDArray[np.uint8]
+    home: weakref.ref[_Recycler]
+
+    def __del__(self) -> None:
+        if (home := self.home()) is not None and len(home.free) < home.most:
+            home.free.append(self.block)
+
+
+class _Recycler:
+    """Blocks of bytes of one shape. It keeps the `most` that were dropped first."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, most: float) -> None:
+        self._shape, self._dtype, self.most = shape, dtype, most
+        self.free: list[NDArray[np.uint8]] = []
+
+    def new(self) -> Tensor:
+        # NumPy asks for huge pages, which saves most of the time that first writes take.
+        block = self.free.pop() if self.free else np.empty(self._shape, np.uint8)
+        lease = block.view(_Lease)
+        lease.block, lease.home = block, weakref.ref(self)
+        return torch.from_numpy(lease).view(self._dtype)
 
 
 class Memory:
     """New tensors. On the CPU, their memory is that of dropped ones where there are any.
 
-    The system takes longer to clear new pages than a kernel takes to fill them. Of each size, it
-    keeps the `most` that were dropped first.
+    The system takes longer to clear new pages than a kernel takes to fill them.
     """
 
-    def __init__(self, most: float = math.inf) -> None:
-        self._most = most
-        self._free: dict[int, list[NDArray[np.uint8]]] = {}
+    def __init__(self) -> None:
+        self._recyclers: dict[int, _Recycler] = {}
         self._stages: dict[int, tuple[Tensor, tuple[Tensor, ...]]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Memory, (self._most,)
+        return Memory, ()
 
     def new(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if device.type != "cpu" or size < _LARGE:
             return torch.empty(shape, dtype=dtype, device=device)
-        free = self._free.setdefault(size, [])
-        # NumPy asks for huge pages, which saves most of the time that first writes take.
-        block = free.pop() if free else np.empty(size, np.uint8)
-        lease = block.view()  # The tensor's storage holds it for as long as any view lives.
-        weakref.finalize(lease, _give_back, weakref.ref(self), block).atexit = False
-        return torch.from_numpy(lease).view(dtype).view(shape)
+        if size not in self._recyclers:
+            self._recyclers[size] = _Recycler((size,), torch.uint8, math.inf)
+        return self._recyclers[size].new().view(dtype).view(shape)
 
     def stage(self, place: int, like: Tensor, length: int) -> tuple[Tensor, tuple[Tensor, ...]]:
         """Room for `length` such values, and a view of each. A later batch gets the same again."""
@@ -67,11 +89,5 @@ class Memory:
 
     def release(self) -> None:
         """Let go of the memory that is not in use."""
-        self._free.clear()
-
-
-def _give_back(owner: weakref.ref[Memory], block: NDArray[np.uint8]) -> None:
-    if (memory := owner()) is not None:
-        free = memory._free.setdefault(block.size, [])
-        if len(free) < memory._most:
-            free.append(block)
+        for recycler in self._recyclers.values():
+            recycler.free.clear()

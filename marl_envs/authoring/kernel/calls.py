@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import partial
+from struct import Struct
 from types import FunctionType
 from typing import NamedTuple
 
@@ -41,6 +42,7 @@ class Backend(ABC):
 
     was_captured = False  # A graph may then move the rows at any time, with no call.
     defers = False  # whether faults wait for `take_fault`, as they do in a graph
+    takes_unkept = False  # the mode `UNKEPT`
     takes_columns = False
     # If it does, a step's destinations are `[rows, length, ...]`, and it writes at one time.
     length_and_time = 1, 0
@@ -75,6 +77,9 @@ class Table:
         self.size = self.first_output + sum(map(len, program.outputs))
         self.words = np.zeros(self.size + more, np.int64)
         self.address = self.words.ctypes.data
+        # These take half as long as NumPy does to store a list.
+        self._writers = [Struct(f"{count}q").pack_into for count in range(self.size + 1)]
+        self._bytes = self.words.data
         self._first_of_reset = self.first_output + len(program.outputs[0])
         self._memory: dict[int, Tensor] = {}  # keeps what the addresses point to
 
@@ -83,9 +88,9 @@ class Table:
         self.words[list(memory)] = list(map(_address, memory.values()))
 
     def point_to(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], steps: int) -> None:
-        words, first = self.words, self.first_output if steps else self._first_of_reset
-        words[: len(inputs)] = list(map(_address, inputs))
-        words[first : first + len(outputs)] = list(map(_address, outputs))
+        first = self.first_output if steps else self._first_of_reset
+        self._writers[len(inputs)](self._bytes, 0, *map(_address, inputs))
+        self._writers[len(outputs)](self._bytes, 8 * first, *map(_address, outputs))
 
 
 def on_stack(program: Program) -> set[int]:

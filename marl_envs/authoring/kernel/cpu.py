@@ -40,12 +40,13 @@ class _WorkArea:
 
 
 class CpuBackend(Backend):
-    takes_columns = True
+    takes_columns = takes_unkept = True
 
     def __init__(self, code: Code, rows: int) -> None:
         super().__init__(code, rows)
         self._loop, self._table = loop_of(code), Table(code.program, more=2)
         self._areas = [_WorkArea(work_bytes(code.program))]  # one for each thread
+        self._placed: tuple[int, int] | None = None
         self._seconds = [0.0, 0.0]  # that the last reset and step would have taken on one thread
 
     def allocator(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Allocator:
@@ -57,8 +58,8 @@ class CpuBackend(Backend):
     def run(self, mode: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Fault | None:
         steps = mode & STEP
         self._table.point_to(inputs, outputs, steps)
-        words = self._table.words
-        words[-2], words[-1] = self.length_and_time
+        if self.length_and_time is not self._placed:
+            self._table.words[-2:] = self._placed = self.length_and_time
         seconds, check = self._seconds[steps], CHECK if steps else 0
         if seconds < 2 * LEAST_SECONDS_A_THREAD or (parts := self._parts(seconds)) == 1:
             self._seconds[steps], fault = self._part(mode | check | RUN, 0, 1)

@@ -17,7 +17,7 @@ from marl_envs.authoring.kernel import program
 from marl_envs.authoring.kernel.calls import Backend, Code, Fault
 from marl_envs.authoring.kernel.declaration import Declaration
 from marl_envs.authoring.kernel.fields import Home
-from marl_envs.authoring.kernel.phases import AUTORESET, OUTERMOST, RESET, STEP
+from marl_envs.authoring.kernel.phases import AUTORESET, OBSERVE, OUTERMOST, RESET, STEP, UNKEPT
 from marl_envs.authoring.kernel.source import Source
 from marl_envs.authoring.streams import RowClock
 from marl_envs.core.engine import NO_ARGS, Engine, Outcome, ResetArgs
@@ -36,7 +36,11 @@ _ONE_STEP = Backend.length_and_time
 
 
 class KernelEngine(Engine):
-    """Calls write to the buffers, so `current` is a copy of them, made when it is asked for."""
+    """Calls write to the buffers, so `current` is a copy of them, made when it is asked for.
+
+    In a run of steps for a caller, observations go to the caller alone, which saves a third of the
+    writes. Whatever needs them later has `observe` run again, on state that has not changed.
+    """
 
     def __init__(
         self,
@@ -64,6 +68,8 @@ class KernelEngine(Engine):
             self._settings.update({f"{role}.{k}": x for k, x in getattr(declared, role).items()})
         self._slots, self._initial = built.names, declared.variables
         self.started, self._copy = False, TimeStep()
+        self._may_skip = layout.whole_rows_only  # A spawn keeps the others' old observations.
+        self._in_a_run = self._out_of_date = False
         self._after, self._first = tuple(layout.outputs), tuple(layout.observed)
         with torch.inference_mode(False):
             self._memory = self._allocate(built, options)
@@ -76,6 +82,7 @@ class KernelEngine(Engine):
 
     def __getstate__(self) -> dict[str, Any]:
         """Copies, since multiprocessing moves the tensors that it sends, and shares them."""
+        self._end_run()
         state = {name: x for name, x in vars(self).items() if name not in _CONNECTED}
         with torch.inference_mode(False):
             state["_memory"] = {name: x.clone() for name, x in self._memory.items()}
@@ -99,6 +106,7 @@ class KernelEngine(Engine):
 
     @property
     def status(self) -> TimeStep:
+        self._end_run()
         return self._tensors(program.CURRENT)
 
     @property
@@ -138,8 +146,7 @@ class KernelEngine(Engine):
             return None
         given = self._inputs(map(inputs.__getitem__, self.layout.actions), step_mask)
         outputs = [*map(after.__getitem__, self._after), *map(first.__getitem__, self._first)]
-        self._call(STEP | AUTORESET, given, outputs)
-        self._copy = {}
+        self._call_for_caller(STEP | AUTORESET, given, outputs, step_mask is None)
         return bool(automatic_masks(self.layout.tree, after, step_mask))
 
     def step_for_caller(
@@ -155,11 +162,16 @@ class KernelEngine(Engine):
         else:
             values, place = _new(self._new_after), _ONE_STEP
         inputs, firsts = self._inputs(actions, step_mask), _new(self._new_first)
-        self._call(STEP | AUTORESET | OUTERMOST, inputs, values + firsts, place)
-        self._copy = {}
+        mode = STEP | AUTORESET | OUTERMOST
+        self._call_for_caller(mode, inputs, values + firsts, step_mask is None, place)
         if out is not None:
             out.write(dict(zip(self._after, values, strict=True)))
         return values, firsts
+
+    def keep_observations(self) -> None:
+        """From now on. Whoever holds the variables may change them, and `observe` would see it."""
+        self._end_run()
+        self._may_skip = False
 
     @contextmanager
     def deferring_faults(self) -> Iterator[None]:
@@ -174,8 +186,10 @@ class KernelEngine(Engine):
         """The compiled call of `step_for_caller` alone, into fixed destinations, for benchmarks."""
         inputs = self._inputs([actions[key] for key in self.layout.actions], None)
         outputs = _new(self._new_after) + _new(self._new_first)
-        self._copy = {}
-        return partial(self._backend.run, STEP | AUTORESET | OUTERMOST, inputs, outputs)
+        mode = STEP | AUTORESET | OUTERMOST
+        for _ in range(2):
+            self._call_for_caller(mode, inputs, outputs, True)
+        return partial(self._backend.run, mode | UNKEPT * self._out_of_date, inputs, outputs)
 
     def seed(self, seeding: Seeding) -> None:
         with self._changing_clock():
@@ -205,6 +219,7 @@ class KernelEngine(Engine):
 
     def load_state(self, rows: Rows, objects: dict[str, Any]) -> None:
         current = rows["current"]
+        self._in_a_run = self._out_of_date = False
         self._store(program.CURRENT, current)
         self._store(program.CLOCK, rows["clock"])
         self._store(program.OPTION, rows["options"])
@@ -258,6 +273,7 @@ class KernelEngine(Engine):
     @contextmanager
     def _changing_clock(self) -> Iterator[None]:
         """The clock rebinds its tensors, and the kernel knows only the buffers."""
+        self._end_run()
         yield
         self._store(program.CLOCK, self.clock.state())
         self.clock.load_state(self._tensors(program.CLOCK))
@@ -266,6 +282,30 @@ class KernelEngine(Engine):
         mask = self._every_row if step_mask is None else step_mask.contiguous()
         return [*map(_contiguous, actions), mask, *self._no_resets]
 
+    def _call_for_caller(
+        self,
+        mode: int,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        every_row: bool,
+        place: tuple[int, int] = _ONE_STEP,
+    ) -> None:
+        """A run starts after one such step, which leaves no row waiting with an old observation."""
+        if every_row and self._in_a_run:
+            self._out_of_date = True
+            self._run(mode | UNKEPT, inputs, outputs, place)
+        else:
+            self._call(mode, inputs, outputs, place)
+            self._in_a_run = every_row and self._may_skip and self._backend.takes_unkept
+        self._copy = {}
+
+    def _end_run(self) -> None:
+        self._in_a_run = False
+        if self._out_of_date and self.started:
+            inputs = [*self._unread_actions, self._every_row, *self._no_resets]
+            self._run(RESET | OBSERVE, inputs, _new(self._new_first), _ONE_STEP)
+        self._out_of_date = False
+
     def _call(
         self,
         mode: int,
@@ -273,10 +313,16 @@ class KernelEngine(Engine):
         outputs: list[Tensor],
         place: tuple[int, int] = _ONE_STEP,
     ) -> None:
-        variables, known = self._env.variables.values(), self._variables
+        self._end_run()
+        variables, known = vars(self._env)["variables"].values(), self._variables
         same = len(variables) == len(known) and all(map(is_, variables, known))
         if not same or list(map(_address, known)) != self._addresses:
             self._load_variables()
+        self._run(mode, inputs, outputs, place)
+
+    def _run(
+        self, mode: int, inputs: list[Tensor], outputs: list[Tensor], place: tuple[int, int]
+    ) -> None:
         self._backend.length_and_time = place
         if (fault := self._backend.run(mode, inputs, outputs)) is not None:
             self._raise(fault)
@@ -298,7 +344,7 @@ class KernelEngine(Engine):
 
     def _load_variables(self) -> None:
         """Kernels get bare addresses, so a tensor that was put in `env.variables` is checked."""
-        variables, device = self._env.variables, self.layout.device
+        variables, device = vars(self._env)["variables"], self.layout.device
         if variables.keys() != self._initial.keys():
             raise InputError(
                 f"env.variables must keep the names {list(self._initial)}; got {list(variables)}."

@@ -58,7 +58,6 @@ class KernelEnv(AuthoredEnv):
         device: "cpu", or a CUDA device, on which the same hooks run.
     """
 
-    variables: dict[str, Tensor]
     _lives: KernelEngine
     _boundary_type = KernelBoundary
     crop = staticmethod(crop)
@@ -110,6 +109,18 @@ class KernelEnv(AuthoredEnv):
             info=info,
         )
 
+    @property
+    def variables(self) -> dict[str, Tensor]:
+        """Each variable for all rows, as tensors that you may read and write."""
+        self._share_variables()
+        variables: dict[str, Tensor] = vars(self)["variables"]
+        return variables
+
+    @variables.setter
+    def variables(self, values: dict[str, Tensor]) -> None:
+        self._share_variables()
+        vars(self)["variables"] = values
+
     @staticmethod
     @abstractmethod
     def on_reset(row: Any) -> None:
@@ -145,7 +156,14 @@ class KernelEnv(AuthoredEnv):
     def _engine(self, *settings: Any) -> KernelEngine:
         declared = self.__dict__.pop("_declared")
         backend = PlainBackend if declared.debug else partial(compiled_backend, self.device)
-        return KernelEngine(self, declared, backend, *settings)
+        engine = KernelEngine(self, declared, backend, *settings)
+        if type(self).variables is not KernelEnv.variables:  # A subclass hides the property.
+            engine.keep_observations()
+        return engine
+
+    def _share_variables(self) -> None:
+        if "_lives" in vars(self):  # A subclass may use the name before it calls `__init__`.
+            self._lives.keep_observations()
 
 
 def _checked_device(name: str, device: Any) -> torch.device:

@@ -22,6 +22,10 @@ RESET = 4  # what the reset masks select
 # The results go straight to the caller: rows that have ended wait, and the agents get the root's
 # flags. Under a wrapper, which may add or cancel an ending, both are left to the wrapper.
 OUTERMOST = 8
+# With STEP and AUTORESET, where every row steps and none can spawn: `observe` writes straight into
+# the next input. The env's own observations are then out of date.
+UNKEPT = 16
+OBSERVE = 32  # With RESET: bring those up to date, in every row.
 
 RETURNED = "A kernel's hook returns nothing: it writes its results into `row`."
 
@@ -75,6 +79,7 @@ def run_phase(row: Any, phase: int, mode: int) -> bool:
         changed = whole or (row.can_spawn and each(row.groups, _mark_spawns, row, mode) != 0)
         if row.can_spawn and changed and not whole:
             each(row.groups, _spawn, row, None)
+        changed = changed or mode & OBSERVE != 0
     if changed:
         _observe(row, whole)
     if phase == 0 and mode & OUTERMOST != 0 and row.done:

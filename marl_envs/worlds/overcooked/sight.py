@@ -61,7 +61,8 @@ def _draw_kitchen(row: Any, out: Any) -> None:
     out[:] = row.empty_kitchen
     for y in range(out.shape[0]):
         for x in range(out.shape[1]):
-            _draw_item(row.items[y, x], row.in_order, out[y, x], items)
+            if row.items[y, x]:
+                _draw_item(row.items[y, x], row.in_order, out[y, x], items)
     for k in range(len(row.displays)):
         y, x = row.displays[k, 0], row.displays[k, 1]
         if row.fixtures[y, x] == POT:

@@ -34,16 +34,17 @@ from marl_envs.authoring.kernel.compiler.emit import (
 )
 from marl_envs.authoring.kernel.compiler.front_end import SIGNATURES, FrontEnd, call
 from marl_envs.authoring.kernel.fields import Home
-from marl_envs.authoring.kernel.phases import AUTORESET, RESET, STEP
+from marl_envs.authoring.kernel.phases import AUTORESET, RESET, STEP, UNKEPT
 from marl_envs.authoring.kernel.program import Program
 
 # `loop(table, work, mode, start, stop)` returns the first row with a bad action, or -1. The first
 # word of `work` has the row that is running, for the sake of errors. The table ends with
 # `Backend.length_and_time`: the rows of a step's destinations are spaced by the length.
 Loop = Callable[[int, int, int, int, int], int]
-CHECK, RUN = 16, 32  # beside the modes of the phases
+CHECK, RUN = 64, 128  # beside the modes of the phases
 
 _HEAD, _BLOCK_BYTES, _MOST_ROWS = 64, 2**15, 64
+_AHEAD = 2  # rows, for the next input, which `observe` may write at once
 _PREFETCHED = range(32, 2049)  # bytes of one row
 _SIGNATURE = (types.intp,) * 5
 _LOOPS: dict[str, CompileResult] = {}  # whole, since the code has bare addresses of their parts
@@ -115,7 +116,8 @@ def _copy_out(builder: Any, moves: list[tuple[Any, Any, int]], count: Any, spaci
     with builder.if_else(builder.icmp_signed("==", spacing, WORD(1))) as (adjacent, spaced):
         with adjacent:
             for target, source, size in moves:
-                move_bytes(builder, target, source, builder.mul(count, WORD(size)), 1)
+                with builder.if_then(builder.icmp_unsigned("!=", target, source)):
+                    move_bytes(builder, target, source, builder.mul(count, WORD(size)), 1)
         with spaced, cgutils.for_range(builder, count) as rows:
             index = builder.mul(rows.index, spacing)
             for target, source, size in moves:
@@ -176,6 +178,10 @@ class _Emitter:
             [(at, at_row(builder, next(destinations), row, slots[at].size)) for at in own]
             for own, row in zip(outputs, (builder.mul(first, spacing), first), strict=True)
         ]
+        unkept = has_bits(builder, mode, UNKEPT)
+        for at, target in targets[1]:
+            if at in self._program.observations:
+                starts[at] = builder.select(unkept, target, starts[at])
         early = [
             (at, phase, target)
             for phase, own in enumerate(targets)
@@ -219,7 +225,8 @@ class _Emitter:
             small = []  # Adjacent rows of these share their cache lines.
             for (at, of_reset), start in zip(early, starts[len(slots) :], strict=True):
                 size = program.slots[at].size
-                index = rows.index if of_reset else builder.mul(rows.index, spacing)
+                index = builder.add(rows.index, WORD(_AHEAD))
+                index = index if of_reset else builder.mul(rows.index, spacing)
                 if size in _PREFETCHED:
                     prefetch(builder, at_row(builder, start, index, size), size)
                 else:

@@ -1,0 +1,183 @@
+"""In a run of steps, a compiled env keeps no observations. No later call may notice."""
+
+import copy
+import random
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from support import same
+from torchrl.data import Categorical, Unbounded
+
+from marl_envs import Group, InputError, KernelEnv, ParallelEnv, SerialEnv, TransformedEnv
+from marl_envs.transforms import StepCounter
+
+ROWS = 4
+
+
+class Noisy(KernelEnv):
+    """What it shows depends on variables, draws, deaths, turns, the clock and an option."""
+
+    def __init__(self, rows=ROWS, debug=False):
+        super().__init__(
+            {"a": Group(3, Unbounded(5), Categorical(4), takes_turns=True)},
+            rows,
+            variables={"x": np.zeros(3), "length": 0},
+            flags=["terminated", ("a", "terminated")],
+            state=Unbounded(2),
+            options={"bonus": 0.5},
+            max_steps=8,
+            seed=3,
+            debug=debug,
+        )
+
+    @staticmethod
+    def on_reset(row):
+        row.length = row.random.integers(1, 12)
+
+    @staticmethod
+    def on_step(row):
+        for i in range(3):
+            row.x[i] += row.a.action[i] + 1
+            row.a.reward[i] = row.x[i]
+            row.a.terminated[i] = row.random.uniform() < 0.15
+        row.terminated = row.steps >= row.length
+
+    @staticmethod
+    def observe(row):
+        for i in range(3):
+            luck, alive = row.random.uniform(), 1.0 * row.a.alive[i]
+            row.a.observation[i, :3] = row.x[i], luck, alive
+            row.a.observation[i, 3], row.a.observation[i, 4] = row.steps, row.options.bonus
+            row.a.acting[i] = (row.steps + i) % 2 == 0
+        row.state[0] += row.length
+
+
+class Hiding(Noisy):
+    variables = None
+
+
+def some_rows(rng):
+    return torch.tensor([rng.random() < 0.5 for _ in range(ROWS)])
+
+
+def with_actions(env, rng):
+    actions = torch.tensor([rng.randrange(4) for _ in range(ROWS * 3)])
+    return {("a", "action"): actions.view(*env.batch_size, 3)}
+
+
+def run_of_steps(env, rng):
+    return [x for _ in range(3) for x in env.step_and_maybe_reset(with_actions(env, rng))]
+
+
+def frozen_rows(env, rng):
+    mask = some_rows(rng).view(env.batch_size)
+    return env.step_and_maybe_reset({**with_actions(env, rng), "_step": mask})
+
+
+def plain_steps(env, rng):
+    return [env.step(with_actions(env, rng)) for _ in range(3)]
+
+
+def partial_reset(env, rng):
+    return [env.reset({"_reset": some_rows(rng).view(env.batch_size)})]
+
+
+def new_seed(env, rng):
+    env.set_seed(rng.randrange(99))
+    return [env.current_input()]
+
+
+def new_option(env, rng):
+    env.set_reset_options({"bonus": rng.random()})
+    return [env.current_input()]
+
+
+def back_to_a_snapshot(env, rng):
+    saved = env.state_dict()
+    run_of_steps(env, rng)
+    env.load_state_dict(saved)
+    return [env.current_input()]
+
+
+def copied_rows(env, rng):
+    return [env.copy_rows([0, 3], [1, 0], reseed=rng.random() < 0.5)]
+
+
+def bad_action(env, rng):
+    with pytest.raises(InputError, match="whole number"):
+        env.step_and_maybe_reset({("a", "action"): torch.full((*env.batch_size, 3), 4)})
+    return [env.current_input()]
+
+
+def rollout(env, rng):
+    def policy(data):
+        return data.update(with_actions(env, rng))
+
+    first = env.current_input()
+    return [env.rollout(4, policy, break_when_any_done=False, auto_reset=False, tensordict=first)]
+
+
+CALLS = [frozen_rows, plain_steps, partial_reset, new_seed, new_option, back_to_a_snapshot]
+CALLS += [copied_rows, bad_action, rollout]
+STACKS = {
+    "alone": lambda make: make(ROWS),
+    "under a limit": lambda make: TransformedEnv(make(ROWS), StepCounter(5)),
+    "in a batch": lambda make: SerialEnv(2, partial(make, ROWS // 2)),
+    "on workers": lambda make: ParallelEnv(2, partial(make, ROWS // 2), mp_start_method="fork"),
+}
+
+
+@pytest.mark.parametrize("stack", STACKS.values(), ids=STACKS)
+def test_every_call_after_a_run_gives_what_plain_python_gives(stack, closing):
+    Noisy(1)  # Workers then inherit the compiled code.
+    envs = [closing(stack(partial(Noisy, debug=debug))) for debug in (False, True)]
+    assert same(*(env.reset() for env in envs))
+    order = random.Random(0).sample(CALLS * 4, 4 * len(CALLS))
+    for at, call in enumerate(order):
+        for own in run_of_steps, call:
+            got, expected = (own(env, random.Random(at)) for env in envs)
+            assert all(map(same, got, expected)), (at, call.__name__)
+
+
+def in_a_run(kind=Noisy):
+    env = kind()
+    env.reset()
+    return env, run_of_steps(env, random.Random(0))[-1]
+
+
+def test_a_run_keeps_none_and_the_caller_may_overwrite_its_own():
+    env, last = in_a_run()
+    assert env._lives._out_of_date
+    expected = last.clone()
+    last.zero_()
+    assert same(env.current_input(), expected.exclude(("a", "action")))
+
+
+def test_a_copy_made_in_a_run_has_the_observations():
+    env, last = in_a_run()
+    assert same(copy.deepcopy(env).current_input(), last.exclude(("a", "action")))
+
+
+@pytest.mark.parametrize("kind", [Noisy, Hiding])
+@pytest.mark.parametrize("held_since_before", [False, True])
+def test_a_changed_variable_shows_only_after_a_step(kind, held_since_before):
+    env, last = in_a_run(kind)
+    x = env.variables["x"]
+    if held_since_before:
+        last = run_of_steps(env, random.Random(1))[-1]
+    x += 100
+    assert same(env.current_input(), last.exclude(("a", "action")))
+    after = env.step(with_actions(env, random.Random(2)))["next", "a", "observation"]
+    assert (after[..., 0] > 100).all()
+
+
+def test_a_subclass_may_use_the_name_variables_before_init():
+    class Early(Noisy):
+        def __init__(self):
+            self.variables = {"x": 0}
+            assert self.variables == {"x": 0}
+            super().__init__()
+
+    assert in_a_run(Early)[0].variables["x"].shape == (ROWS, 3)
