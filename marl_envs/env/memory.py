@@ -32,7 +32,7 @@ def cpu_allocator(shape: torch.Size, dtype: torch.dtype) -> Allocator:
 
 
 class _Lease(np.ndarray):
-    """A view of a block. A tensor's storage holds it for as long as any view of the tensor lives."""
+    """A view of a block. A storage holds it for as long as any tensor on it lives."""
 
     __slots__ = "block", "home"
     block: NDArray[np.uint8]

@@ -132,9 +132,8 @@ class _Lower(lowering.Lower):
         if isinstance(into, types.Array) and _is_basic(at) and _has_numbers(given):
             view = self._call(operator.getitem, self._typed(target), self._typed(index))
             if isinstance(view[0], types.Array):
-                slices.assign(
-                    self.context, self.builder, *zip(view, self._typed(value), strict=True)
-                )
+                both = zip(view, self._typed(value), strict=True)
+                slices.assign(self.context, self.builder, self.func_ir.func_id.func.on_cpu, *both)
                 return self.decref(*view)
         return super().lower_setitem(target, index, value, signature)
 

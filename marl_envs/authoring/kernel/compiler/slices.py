@@ -38,7 +38,9 @@ class _Array(NamedTuple):
         return builder.bitcast(address, self.data.type)
 
 
-def assign(context: Any, builder: Any, kinds: Sequence[Any], values: Sequence[Any]) -> None:
+def assign(
+    context: Any, builder: Any, on_cpu: bool, kinds: Sequence[Any], values: Sequence[Any]
+) -> None:
     """Copy an array, or a tuple of numbers, into an array. NumPy's rules hold."""
     target = _Array.of(context, builder, kinds[0], values[0])
     if isinstance(kinds[1], types.BaseTuple):
@@ -46,6 +48,22 @@ def assign(context: Any, builder: Any, kinds: Sequence[Any], values: Sequence[An
         _copy(context, builder, target, _broadcast(context, builder, source, target.shape))
         return
     source = _Array.of(context, builder, kinds[1], values[1])
+    alike = {(x.dtype, x.ndim, x.layout) for x in kinds} == {(kinds[0].dtype, kinds[0].ndim, "C")}
+    if not (on_cpu and alike):  # A GPU would move a block byte by byte.
+        _assign_array(context, builder, target, source)
+        return
+    same, size = cgutils.true_bit, _itemsize(context, target)
+    for own, other in zip(target.shape, source.shape, strict=True):
+        same = builder.and_(same, builder.icmp_signed("==", own, other))
+        size = builder.mul(size, own)
+    with builder.if_else(same, likely=True) as (as_one_block, by_element):
+        with as_one_block:
+            cgutils.raw_memmove(builder, target.data, source.data, size, 1)
+        with by_element:
+            _assign_array(context, builder, target, source)
+
+
+def _assign_array(context: Any, builder: Any, target: _Array, source: _Array) -> None:
     source = _broadcast(context, builder, source, target.shape)
     extents = (_extent(context, builder, x) for x in (target, source))
     overlap = arrayobj.extents_may_overlap(context, builder, *next(extents), *next(extents))
