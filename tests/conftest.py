@@ -1,5 +1,6 @@
 import gc
 import os
+import warnings
 
 import pytest
 import torch
@@ -8,6 +9,12 @@ import torch
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 
 torch.set_num_threads(1)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    with warnings.catch_warnings():  # Importing Tianshou overrides the filters in pyproject.toml.
+        return (yield)
 
 
 def pytest_collection_finish():

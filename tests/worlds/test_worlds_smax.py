@@ -107,8 +107,9 @@ class Twin:
     def close_calls(self, positions):
         """The rows in which rounding could decide whether a unit is in reach or in sight."""
         apart = np.linalg.norm(positions[..., None, :] - positions[..., None, :, :], axis=-1)
-        margins = np.abs(apart[..., None] - [2, 5, 6, 8, 9, 10]).reshape(self.rows, -1)
-        return margins.min(-1) < 2e-5
+        foes = apart[..., : self.peer.num_allies, self.peer.num_allies :]
+        margins = foes[..., None] - [2, 5, 6], apart[..., None] - [8, 9, 10]
+        return np.abs(np.hstack([x.reshape(self.rows, -1) for x in margins])).min(-1) < 2e-5
 
     def compare_view(self, data, state, sure):
         for key, theirs in self.view(state).items():
