@@ -16,7 +16,7 @@ from torchrl.data import NonTensor
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import STEP, Key, TimeStep
 from marl_envs.core.layout import Layout, Specs
-from marl_envs.env.packing import cloner
+from marl_envs.env.memory import cloner
 
 _CACHE_LINE = 64
 

@@ -29,8 +29,9 @@ from marl_envs.core.rules import and_not
 from marl_envs.core.state import NotState
 from marl_envs.core.validation import ActionChecker
 from marl_envs.env.inputs import read_mask, read_options, take_reset_masks, take_step_mask
+from marl_envs.env.memory import cloner
 from marl_envs.env.modes import outside_inference
-from marl_envs.env.packing import Packer, cloner
+from marl_envs.env.packing import Packer
 from marl_envs.env.recovery import Interrupted, mended_by
 from marl_envs.env.row_notes import RowNotes
 from marl_envs.env.storage import Destination

@@ -1,10 +1,10 @@
-"""Memory for batches."""
+"""Memory for steps and batches."""
 
 from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -13,12 +13,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from marl_envs.core.internals import empty_on_cpu
+from marl_envs.core.internals import clone_all, empty_on_cpu
+from marl_envs.core.masks import can_look
 
 _LARGE = 2**17  # bytes; the allocator itself reuses smaller blocks
 _LARGE_FOR_A_STEP = 2**20
 _STEPS_IN_USE = 3  # by a loop that keeps none: the last, this one, and one that is being dropped
-
+_BLOCKS_IN_USE = 2 * _STEPS_IN_USE  # A transition and the next input have tensors of one size.
+_ONE_THREAD = range(2**15 + 1, 2**21)  # elements; below these, torch uses one thread itself
 
 Allocator = Callable[[], Tensor]
 
@@ -29,6 +31,39 @@ def cpu_allocator(shape: torch.Size, dtype: torch.dtype) -> Allocator:
         return _Recycler((*shape[:-1], shape[-1] * dtype.itemsize), dtype, _STEPS_IN_USE).new
     strides = torch.empty(shape, device="meta").stride()
     return partial(empty_on_cpu, tuple(shape), strides, dtype)
+
+
+def cloner(shapes: Iterable[torch.Size]) -> Callable[[tuple[Any, ...]], list[Any]]:
+    """How to copy a step's values, which have these shapes."""
+    some_are_large = any(shape.numel() >= _ONE_THREAD.start for shape in shapes)
+    return partial(_clone_large_apart, Memory(_BLOCKS_IN_USE)) if some_are_large else clone_all
+
+
+def _clone_large_apart(memory: Memory, values: tuple[Any, ...]) -> list[Any]:
+    large = [at for at, x in enumerate(values) if x.numel() >= _ONE_THREAD.start]
+    copies = clone_all(tuple(x for at, x in enumerate(values) if at not in large))
+    for at in large:
+        copies.insert(at, _clone_large(memory, values[at]))
+    return copies
+
+
+def _clone_large(memory: Memory, value: Any) -> Any:
+    """Torch would copy it in threads, which then spin on the cores that a simulator's own threads
+    or workers need. Up to a few megabytes, one thread is as fast."""
+    if type(value) is not Tensor or not can_look(value):
+        return value.clone()
+    try:
+        array = value.numpy()
+    except (TypeError, RuntimeError):  # NumPy can't show it.
+        return value.clone()
+    if array.nbytes < _LARGE_FOR_A_STEP:
+        return torch.from_numpy(array.copy())
+    copy = memory.new(array.shape, value.dtype, value.device)
+    if array.size in _ONE_THREAD:
+        np.copyto(copy.numpy(), array)
+    else:
+        copy.copy_(value)
+    return copy
 
 
 class _Lease(np.ndarray):
@@ -61,22 +96,24 @@ class _Recycler:
 class Memory:
     """New tensors. On the CPU, their memory is that of dropped ones where there are any.
 
-    The system takes longer to clear new pages than a kernel takes to fill them.
+    The system takes longer to clear new pages than a kernel takes to fill them. Of each size, it
+    keeps at `most` so many.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, most: float = math.inf) -> None:
+        self._most = most
         self._recyclers: dict[int, _Recycler] = {}
         self._stages: dict[int, tuple[Tensor, tuple[Tensor, ...]]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Memory, ()
+        return Memory, (self._most,)
 
     def new(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if device.type != "cpu" or size < _LARGE:
             return torch.empty(shape, dtype=dtype, device=device)
         if size not in self._recyclers:
-            self._recyclers[size] = _Recycler((size,), torch.uint8, math.inf)
+            self._recyclers[size] = _Recycler((size,), torch.uint8, self._most)
         return self._recyclers[size].new().view(dtype).view(shape)
 
     def stage(self, place: int, like: Tensor, length: int) -> tuple[Tensor, tuple[Tensor, ...]]:

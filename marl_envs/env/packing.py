@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,6 @@ from marl_envs.core.layout import Layout
 from marl_envs.env.specs import as_tensorclasses
 
 _MOST_PLANS = 64
-_ONE_THREAD = range(2**15 + 1, 2**21)  # elements; below these, torch uses one thread itself
 
 
 class _Build(NamedTuple):
@@ -131,31 +130,6 @@ class Packer:
 
 def copied(time_step: dict[Any, Tensor]) -> dict[Any, Tensor]:
     return dict(zip(time_step, clone_all(tuple(time_step.values())), strict=True))
-
-
-def cloner(shapes: Iterable[torch.Size]) -> Callable[[tuple[Any, ...]], list[Any]]:
-    """How to copy a step's values.
-
-    Torch copies a large tensor in threads, which then spin on the cores that a simulator's own
-    threads or workers need. Up to a few megabytes, one thread is as fast.
-    """
-    threaded = any(shape.numel() in _ONE_THREAD for shape in shapes)
-    return _clone_in_one_thread if threaded else clone_all
-
-
-def _clone_in_one_thread(values: tuple[Any, ...]) -> list[Any]:
-    large = [at for at, x in enumerate(values) if x.numel() in _ONE_THREAD]
-    copies = clone_all(tuple(x for at, x in enumerate(values) if at not in large))
-    for at in large:
-        copies.insert(at, _through_numpy(values[at]))
-    return copies
-
-
-def _through_numpy(value: Any) -> Any:
-    try:
-        return torch.from_numpy(value.numpy().copy())
-    except (TypeError, RuntimeError, AttributeError):  # NumPy can't show it.
-        return value.clone()
 
 
 def _matters(key: Key, declared: set[Key]) -> bool:
