@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -100,7 +101,18 @@ class AuthoredEnv(DeclaresState, Env):
         elif name in _PROVIDED:
             raise AttributeError(f"The env keeps self.{name} for you; use another name.")
         else:
+            if name == "max_steps" and "_lives" in self.__dict__:
+                self._warn_of_other_limit(value)
             super().__setattr__(name, value)
+
+    def _warn_of_other_limit(self, value: Any) -> None:
+        limit = self._lives.state().settings["max_steps"]
+        if limit is not None and isinstance(value, int) and value != limit:
+            warnings.warn(
+                f"Setting max_steps doesn't change the limit of {limit} that this env was made "
+                "with. For a limit that changes, add transforms.StepCounter and set its max_steps.",
+                stacklevel=3,
+            )
 
 
 class MultiAgentEnv(AuthoredEnv):

@@ -61,6 +61,10 @@ class Collector(CollectorHooks):
             except NotCapturable as reason:
                 self._go_on_eagerly(reason)
 
+    def __del__(self) -> None:
+        """TorchRL's would close an env that is still in use. One that isn't closes itself."""
+        self.shutdown(close_env=False, raise_on_error=False)
+
     def iterator(self) -> Iterator[TensorDictBase]:
         fresh = not (self._needs_torchrls_loop() or self._fills_buffer)
         batches: Iterator[TensorDictBase] = self._fresh_batches() if fresh else super().iterator()

@@ -107,6 +107,12 @@ def installed_spec(env: EnvBase, side: str) -> Composite | None:
 class EnvHooks(EnvBase):
     """TorchRL's private hooks of an env, under names of our own."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy belongs to no collector, and the weak reference to one can't be pickled."""
+        state: dict[str, Any] = super().__getstate__()
+        state.pop("_collector", None)
+        return state
+
     def _post_step_mdp_hooks(
         self, tensordict: TensorDictBase, tensordict_: TensorDictBase
     ) -> tuple[TensorDictBase, TensorDictBase]:

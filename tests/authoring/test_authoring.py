@@ -11,7 +11,17 @@ from support.authored_envs import Goals, Scripted
 from torchrl.data import Bounded, Categorical, Unbounded
 from torchrl.envs import check_env_specs
 
-from marl_envs import ContractError, Group, InputError, MultiAgentEnv, ParallelEnv, SerialEnv
+from marl_envs import (
+    ContractError,
+    Group,
+    InputError,
+    MultiAgentEnv,
+    ParallelEnv,
+    SerialEnv,
+    TransformedEnv,
+)
+from marl_envs.testing import CountingEnv
+from marl_envs.transforms import StepCounter
 
 
 def walk(env, steps=15, policy=go_right):
@@ -271,3 +281,14 @@ def test_a_group_of_one_can_have_an_action_mask(batch_size, action_shape):
             return {"solo": {"observation": torch.zeros(*batch_size, 1, 1), "action_mask": legal}}
 
     assert (Solo().rollout(4)["solo", "action"] == 3).all()
+
+
+def test_setting_another_limit_warns_and_the_advice_works():
+    env = CountingEnv([9], max_steps=8)
+    env.max_steps = 8  # as a subclass might, for its own use
+    with pytest.warns(UserWarning, match="limit of 8.*StepCounter"):
+        env.max_steps = 2
+    limited = TransformedEnv(env, counter := StepCounter(6))
+    for limit in 6, 2, 4:
+        counter.max_steps = limit
+        assert limited.rollout(20).shape == (1, limit)

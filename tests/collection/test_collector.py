@@ -3,8 +3,11 @@
 import gc
 import inspect
 import io
+import multiprocessing
+import pickle
 import warnings
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -18,6 +21,7 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 from marl_envs import AgentsAsBatch, Collector, InputError, ParallelEnv, SerialEnv, TransformedEnv
 from marl_envs.testing import CountingEnv
+from marl_envs.transforms import StepCounter
 
 QUIET = "auto_register_policy_transforms"
 KNOWN = inspect.signature(torchrl.collectors.Collector.__init__).parameters
@@ -260,3 +264,24 @@ def test_capture_is_refused_on_the_cpu_only_if_it_is_demanded():
         Collector(*walk(), frames_per_batch=6, capture=True)
     with pytest.raises(InputError, match="capture must be"):
         Collector(*walk(), frames_per_batch=6, capture="yes")
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_an_env_outlives_its_collector_and_can_be_pickled(wrapped):
+    env = CountingEnv([2, 3])
+    env = TransformedEnv(env, StepCounter()) if wrapped else env
+    for _ in Collector(env, frames_per_batch=4, total_frames=8):
+        twin = pickle.loads(pickle.dumps(env))
+    gc.collect()
+    for own in env, twin:
+        assert flat(own.rand_step(own.current_input()), "next", "agents", "observation") == [1, 2]
+
+
+def test_a_dropped_collector_ends_the_workers_of_an_env_that_it_made():
+    before = set(multiprocessing.active_children())
+    make = partial(ParallelEnv, 2, partial(CountingEnv, [2, 3]), mp_start_method="fork")
+    collector = Collector(make, frames_per_batch=4)
+    workers = set(multiprocessing.active_children()) - before
+    del collector
+    gc.collect()
+    assert len(workers) == 2 and workers.isdisjoint(multiprocessing.active_children())
