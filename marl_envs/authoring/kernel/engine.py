@@ -68,7 +68,7 @@ class KernelEngine(Engine):
             self._settings.update({f"{role}.{k}": x for k, x in getattr(declared, role).items()})
         self._slots, self._initial = built.names, declared.variables
         self.started, self._copy = False, TimeStep()
-        self._may_skip = layout.whole_rows_only  # A spawn keeps the others' old observations.
+        self._may_skip = bool(layout.whole_rows_only)  # A spawn keeps others' old observations.
         self._in_a_run = self._out_of_date = False
         self._after, self._first = tuple(layout.outputs), tuple(layout.observed)
         with torch.inference_mode(False):

@@ -119,7 +119,7 @@ class KernelEnv(AuthoredEnv):
     @variables.setter
     def variables(self, values: dict[str, Tensor]) -> None:
         self._share_variables()
-        vars(self)["variables"] = values
+        self.__dict__["variables"] = values
 
     @staticmethod
     @abstractmethod
