@@ -1,4 +1,4 @@
-"""A batch of JaxMARL games. JAX's arrays never change, so time steps share their memory."""
+"""A batch of JaxMARL games. JAX's arrays never change, so time steps share the large ones."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ from marl_envs.env.render import Image
 
 # A reset is compiled for this share of the rows, and called as often as needed. Most are of few.
 _PARTS, _FEWEST = 8, 32
+_MOST_COPIED = 2**14  # elements; sharing an array through DLPack takes longer than copying these
 
 
 class JaxEngine(SimulatorEngine):
@@ -57,7 +58,7 @@ class JaxEngine(SimulatorEngine):
             padded[: len(own)] = own
             self._rows, results = self._reset(self._rows, padded)
             index = torch.from_numpy(own).to(layout.device)
-            for key, value in _tensors(layout.observed, results).items():
+            for key, value in _tensors(layout.observed, results, self._on_cpu).items():
                 fresh[key].index_copy_(0, index, value[: len(own)])
         self.current = fresh
         return fresh
@@ -69,7 +70,7 @@ class JaxEngine(SimulatorEngine):
         moves = None if step_mask is None else self._to_jax(step_mask)
         actions = [self._to_jax(inputs[key]) for key in layout.actions]
         self._rows, results = self._step(self._rows, actions, moves)
-        self.current = _tensors(layout.outputs, results)
+        self.current = _tensors(layout.outputs, results, self._on_cpu)
         if step_mask is not None:
             self.current = with_frozen_rows(layout, self.current, before, step_mask)
         return self.current
@@ -147,9 +148,13 @@ def _is_key(array: Any) -> bool:
     return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
-def _tensors(specs: Specs, arrays: list[Any]) -> TimeStep:
-    each = zip(specs.items(), map(from_dlpack, arrays), strict=True)
-    return {key: x if x.dtype == spec.dtype else x.to(spec.dtype) for (key, spec), x in each}
+def _tensors(specs: Specs, arrays: list[Any], on_cpu: bool) -> TimeStep:
+    time_step = {}
+    for (key, spec), array in zip(specs.items(), arrays, strict=True):
+        copies = on_cpu and array.size <= _MOST_COPIED and array.dtype.kind in "biuf"
+        value = torch.from_numpy(np.array(array)) if copies else from_dlpack(array)
+        time_step[key] = value if value.dtype == spec.dtype else value.to(spec.dtype)
+    return time_step
 
 
 def _as_bytes(array: Any) -> Tensor:
