@@ -134,6 +134,24 @@ def test_a_row_does_not_depend_on_the_batch_and_resets_come_in_parts():
     assert len(data["next", "info", "wind"].unique()) == 70 * 14
 
 
+def test_shared_arrays_hold_what_copied_ones_do_and_writing_to_them_changes_nothing():
+    # Only the large batch's observations are too many to copy.
+    few, many = envs = [from_jaxmarl(Race(), num_envs=n, seed=2) for n in (3, 2**14)]
+    inputs = [env.reset() for env in envs]
+    for step in range(14):
+        results = []
+        for env, data in zip(envs, inputs, strict=True):
+            data.update(env.full_action_spec.zero())
+            if step % 3 == 2:
+                data["_step"] = torch.arange(len(data)) != 1
+            results.append(env.step_and_maybe_reset(data))
+        (small, _), (large, _) = results
+        assert same(small["next"], large["next"][:3])
+        large["next", "agent", "observation"].fill_(-1)
+        inputs = [data for _, data in results]
+    assert same(few.current_input(), many.current_input()[:3])
+
+
 def test_infos_are_the_agents_or_the_rows_and_a_reset_has_none():
     env = from_jaxmarl(Race(), num_envs=2, seed=0, max_steps=1, info_keys=["wind", "out"])
     data = env.rollout(1)[:, 0]

@@ -24,7 +24,7 @@ from marl_envs.env.render import Image
 
 # A reset is compiled for this share of the rows, and called as often as needed. Most are of few.
 _PARTS, _FEWEST = 8, 32
-_MOST_COPIED = 2**14  # elements; sharing an array through DLPack takes longer than copying these
+_MOST_COPIED = 2**17  # elements; sharing an array through DLPack takes longer than copying these
 
 
 class JaxEngine(SimulatorEngine):
