@@ -435,3 +435,26 @@ def test_the_cache_survives_damage_and_a_module_with_a_standard_name(tmp_path):
     lines = output.splitlines()
     assert lines[1::2] == ["11.0 True", "11.0 False", "11.0 True", "22.0 True", "22.0 True"]
     assert lines[::2] == ["paid 1"] * 3 + ["paid 2"] * 2
+
+
+def picks(row):
+    grid, (y, x) = row.grid, (row.options.y, row.options.x)
+    grid[0, 0] = grid[y, x] + grid.T[np.int8(x), y] + grid[:, ::2][y, -1]
+    grid[y, np.uint8(x % 3)] += 100
+
+
+@pytest.mark.parametrize("y", range(-3, 3))
+def test_each_part_of_an_index_wraps_once_and_is_checked_by_itself(y):
+    start = np.arange(1.0, 7).reshape(2, 3)
+    env = small(picks, variables={"grid": start}, options={"y": 0, "x": 0})
+    for x in range(-4, 4):
+        data = env.rand_action(env.reset(options={"y": y, "x": x}))
+        if y not in range(-2, 2) or x not in range(-3, 3):
+            with pytest.raises(IndexError):
+                env.step(data)
+            continue
+        env.step(data)
+        expected = start.copy()
+        expected[0, 0] = 2 * start[y, x] + start[y, 2]
+        expected[y, x] += 100
+        assert (env.variables["grid"].numpy() == expected).all()

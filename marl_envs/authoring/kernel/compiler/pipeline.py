@@ -16,8 +16,9 @@ from numba import types
 from numba.core import callconv, cgutils, codegen, compiler, cpu, ir, lowering, typed_passes
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.errors import TypingError
+from numba.np.arrayobj import load_item, store_item
 
-from marl_envs.authoring.kernel.compiler import slices
+from marl_envs.authoring.kernel.compiler import elements, slices
 from marl_envs.authoring.kernel.compiler.row_type import ESCAPE, RowType
 
 # A row's arrays have no reference count. With the test inlined, nothing is left of these calls.
@@ -118,13 +119,23 @@ class _Lower(lowering.Lower):
             self.library.needs.append(Need(inst.loc, list(symbols)[known[0] :], others))
 
     def lower_getitem(self, resty: Any, expr: Any, value: Any, index: Any, signature: Any) -> Any:
-        if not isinstance(self.typeof(value.name), types.NumpyFlatType):
+        context, builder, array = self.context, self.builder, self.typeof(value.name)
+        if elements.is_element(array, self.typeof(index.name)):
+            place = elements.address(context, builder, self._typed(value), self._typed(index))
+            number = load_item(context, builder, array, place)
+            return context.cast(builder, number, array.dtype, resty)
+        if not isinstance(array, types.NumpyFlatType):
             return super().lower_getitem(resty, expr, value, index, signature)
         item = self._call(operator.getitem, *self._flat_place(value, index))
-        return self.context.cast(self.builder, item[1], item[0], resty)
+        return context.cast(builder, item[1], item[0], resty)
 
     def lower_setitem(self, target: Any, index: Any, value: Any, signature: Any) -> Any:
         into, at, given = (self.typeof(x.name) for x in (target, index, value))
+        if elements.is_element(into, at) and isinstance(given, types.Number | types.Boolean):
+            context, builder = self.context, self.builder
+            number = context.cast(builder, self.loadvar(value.name), given, into.dtype)
+            place = elements.address(context, builder, self._typed(target), self._typed(index))
+            return store_item(context, builder, into, number, place)
         if isinstance(into, types.NumpyFlatType):
             return self._call(
                 operator.setitem, *self._flat_place(target, index), self._typed(value)

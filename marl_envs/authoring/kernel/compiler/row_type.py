@@ -12,6 +12,7 @@ import math
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import from_dtype, typeof, types
 from numba.core import cgutils
 from numba.core.errors import TypingError
@@ -110,16 +111,14 @@ def _get(context: Any, builder: Any, row: RowType, table: Any, name: str) -> Any
         return context.unpack_value(builder, result, pointer)
     whole, itemsize = cgutils.intp_t, np.dtype(node.dtype).itemsize
     strides = [itemsize * math.prod(node.shape[dim + 1 :]) for dim in range(result.ndim)]
-    array = context.make_array(result)(context, builder)
-    context.populate_array(
-        array,
-        data=pointer,
-        shape=list(map(whole, node.shape)),
-        strides=list(map(whole, strides)),
-        itemsize=whole(itemsize),
-        meminfo=None,
-    )
-    return array._getvalue()
+    model, dims = context.data_model_manager[result], ir.ArrayType(whole, result.ndim)
+    kind = model.get_value_type()
+    members = [member(None) for member in kind.elements]  # It has no owner.
+    known = {"nitems": whole(math.prod(node.shape)), "itemsize": whole(itemsize)}
+    known.update(shape=dims(list(node.shape)), strides=dims(strides))
+    for member, value in known.items():
+        members[model.get_field_position(member)] = value
+    return builder.insert_value(kind(members), pointer, model.get_field_position("data"))
 
 
 def _set(context: Any, builder: Any, signature: Any, arguments: Any, name: str) -> None:
