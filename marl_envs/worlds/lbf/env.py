@@ -15,7 +15,7 @@ from marl_envs.authoring.kernel.env import KernelEnv
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import whole_number
 from marl_envs.env.render import Image
-from marl_envs.worlds.lbf.field import EAST, LEVEL, LOAD, NORTH, SOUTH, WEST, X, Y
+from marl_envs.worlds.lbf.field import DOWN, LEVEL, LOAD, RIGHT, X, Y
 from marl_envs.worlds.lbf.picture import picture
 from marl_envs.worlds.lbf.sight import find_legal, look
 from marl_envs.worlds.options import is_number, switch
@@ -125,8 +125,8 @@ class Foraging(KernelEnv):
 
     @staticmethod
     def observe(row: Any) -> None:
+        look(row, row.agent.observation)
         for i in range(len(row.players)):
-            look(row, i, row.agent.observation[i])
             find_legal(row, i, row.agent.action_mask[i])
         row.state[:] = row.agent.observation.ravel()
 
@@ -209,9 +209,7 @@ def _move(row: Any) -> None:
     """A move succeeds if no other player heads for that cell, or means to stay on it."""
     players, foods, targets = row.players, row.foods, row.targets
     for i in range(len(players)):
-        action = row.agent.action[i]
-        y = players[i, Y] + int(action == SOUTH) - int(action == NORTH)
-        x = players[i, X] + int(action == EAST) - int(action == WEST)
+        y, x = players[i, Y] + DOWN[row.agent.action[i]], players[i, X] + RIGHT[row.agent.action[i]]
         legal = (y >= 0) & (y < row.height) & (x >= 0) & (x < row.width)
         for k in range(len(foods)):
             legal &= (foods[k, LEVEL] == 0) | (foods[k, Y] != y) | (foods[k, X] != x)
@@ -225,8 +223,8 @@ def _move(row: Any) -> None:
 
 
 def _loads(row: Any, i: int, k: int) -> Any:
-    away = abs(row.players[i, Y] - row.foods[k, Y]) + abs(row.players[i, X] - row.foods[k, X])
-    return (away == 1) & (row.agent.action[i] == LOAD)
+    down, right = row.players[i, Y] - row.foods[k, Y], row.players[i, X] - row.foods[k, X]
+    return (down * down + right * right == 1) & (row.agent.action[i] == LOAD)
 
 
 def _load(row: Any, k: int) -> bool:

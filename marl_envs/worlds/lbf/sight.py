@@ -6,36 +6,54 @@ from typing import Any
 
 import numpy as np
 
-from marl_envs.worlds.lbf.field import EAST, LEVEL, LOAD, NORTH, SOUTH, WEST, X, Y
+from marl_envs.worlds.lbf.field import EAST, LEVEL, LOAD, NONE, NORTH, SOUTH, WEST, X, Y
 
 AGENTS, FOOD, FREE = range(3)  # the layers of a grid observation
-_LINE = np.int64(2**16)  # longer than any line of the field
+_TOWARDS = np.array([NORTH, WEST, NONE, EAST, SOUTH])  # the cells around one, in reading order
 
 
 def find_legal(row: Any, i: int, legal: Any) -> None:
-    """Sets of actions are bits here, which compile to fewer instructions than flags do."""
     y, x = int(row.players[i, Y]), int(row.players[i, X])
-    walls = _moves(y == 0, y == row.height - 1, x == 0, x == row.width - 1)
-    food = 0
+    legal[NONE], legal[NORTH], legal[WEST] = True, y > 0, x > 0
+    legal[SOUTH], legal[EAST] = y < row.height - 1, x < row.width - 1
     for k in range(len(row.foods)):
-        way = (row.foods[k, Y] - y) * _LINE + (row.foods[k, X] - x)
-        beside = _moves(way == -_LINE, way == _LINE, way == -1, way == 1)
-        food |= beside if row.foods[k, LEVEL] > 0 else 0
-    forbidden = walls | food | int(food == 0) << LOAD
-    for action in range(len(legal)):
-        legal[action] = forbidden & 1 << action == 0
+        down, right = row.foods[k, Y] - y, row.foods[k, X] - x
+        if (down * down + right * right == 1) & (row.foods[k, LEVEL] > 0):
+            legal[_TOWARDS[2 + 2 * down + right]], legal[LOAD] = False, True
 
 
-def _moves(north: Any, south: Any, west: Any, east: Any) -> int:
-    return int(north) << NORTH | int(south) << SOUTH | int(west) << WEST | int(east) << EAST
-
-
-def look(row: Any, i: int, seen: Any) -> None:
+def look(row: Any, seen: Any) -> None:
     # Numba knows an argument's `ndim`, and compiles only the branch that fits it.
-    if seen.ndim == 1:
-        _list_in_sight(row, i, seen)
+    if seen.ndim > 2:
+        for i in range(len(seen)):
+            _draw_in_sight(row, i, seen[i])
+    elif row.sight >= max(row.height, row.width):
+        _list_all(row, seen)
     else:
-        _draw_in_sight(row, i, seen)
+        for i in range(len(seen)):
+            _list_in_sight(row, i, seen[i])
+
+
+def _list_all(row: Any, seen: Any) -> None:
+    """What `_list_in_sight` gives all players, where nothing is out of sight."""
+    players, foods, at = row.players, row.foods, 0
+    for k in range(len(foods)):
+        seen[:, 3 * k : 3 * k + 2] = -1
+        if foods[k, LEVEL] > 0:
+            for i in range(len(seen)):
+                seen[i, at], seen[i, at + 1], seen[i, at + 2] = (
+                    foods[k, Y],
+                    foods[k, X],
+                    foods[k, LEVEL],
+                )
+            at += 3
+    first = 3 * len(foods)
+    size = (seen.shape[1] - first) // len(players)  # 2 without levels
+    for j in range(len(players)):
+        for i in range(len(seen)):
+            place = 0 if j == i else j + int(j < i)
+            for column in range(size):
+                seen[i, first + size * place + column] = players[j, column]
 
 
 def _list_in_sight(row: Any, i: int, seen: Any) -> None:

@@ -39,7 +39,7 @@ from marl_envs.worlds.overcooked.sight import channels, look, sight_constants
 from marl_envs.worlds.render import one_row
 
 INTERACT, ACTIONS = 5, 6
-FACING = 2, 1, 3, 0  # after the actions right, down, left and up
+FACING = np.array([2, 1, 3, 0])  # after the actions right, down, left and up
 BUTTON_TIME, TIME_LIMIT = 10, 400
 SOUP_REWARD, BUTTON_COST = 20, 5
 FOR_FILLING, FOR_STARTING, FOR_A_PLATE, FOR_A_SOUP = 3, 5, 3, 5  # the shaped rewards
@@ -258,26 +258,26 @@ def _fill_pot(row: Any, y: int, x: int) -> None:
 
 
 def _same(cells: Any, i: int, others: Any, j: int) -> Any:
-    return cells[i, 0] == others[j, 0] and cells[i, 1] == others[j, 1]
+    return (cells[i, 0] == others[j, 0]) & (cells[i, 1] == others[j, 1])
 
 
 def _walk(row: Any) -> None:
     """Cooks who would meet or swap places stay, and so do those whom they then block."""
     place, target, cooks = row.place, row.target, len(row.place)
     for i in range(cooks):
-        y, x = int(place[i, 0]), int(place[i, 1])
-        if row.agent.action[i] < len(FACING):
-            way = row.facing[i] = FACING[row.agent.action[i]]
-            if row.fixtures[y + DOWN[way], x + ACROSS[way]] == FLOOR:
-                y, x = y + DOWN[way], x + ACROSS[way]
-        target[i, 0], target[i, 1] = y, x
+        # With no branches, since a processor can't predict these.
+        y, x, turns = place[i, 0], place[i, 1], row.agent.action[i] < len(FACING)
+        way = FACING[row.agent.action[i] % len(FACING)]
+        row.facing[i] += turns * (way - row.facing[i])
+        goes = turns & (row.fixtures[y + DOWN[way], x + ACROSS[way]] == FLOOR)
+        target[i, 0], target[i, 1] = y + goes * DOWN[way], x + goes * ACROSS[way]
     settled = False
     while not settled:
         settled = True
         for i in range(cooks):
             for j in range(i):
-                swap = _same(target, i, place, j) and _same(target, j, place, i)
-                if swap or _same(target, i, target, j):
+                swap = _same(target, i, place, j) & _same(target, j, place, i)
+                if swap | _same(target, i, target, j):
                     row.blocked[i] = row.blocked[j] = True
         for i in range(cooks):
             if row.blocked[i] and not _same(target, i, place, i):

@@ -19,7 +19,8 @@ FLOOR, COUNTER, HATCH, POT, SIGN, BUTTON, PLATES, PILE = -1, 0, 1, 2, 3, 4, 5, 6
 PLATE, COOKED = 1, 2
 POT_SIZE, COOK_TIME = 3, 20
 
-DOWN, ACROSS = (-1, 1, 0, 0), (0, 0, 1, -1)  # A cook faces up, down, right or left.
+# A cook faces up, down, right or left. An index into a tuple would compile to branches.
+DOWN, ACROSS = np.array([-1, 1, 0, 0]), np.array([0, 0, 1, -1])
 
 _SYMBOLS = {" ": FLOOR, "A": FLOOR, "W": COUNTER, "X": HATCH, "P": POT, "R": SIGN, "L": BUTTON}
 _SYMBOLS |= {"B": PLATES, "O": PILE, **{str(k): PILE + k for k in range(10)}}
