@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
-from tensordict import LazyStackedTensorDict, TensorDictBase
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 from torch import Tensor
 
 from marl_envs.core.internals import clone_all, entries, shallow_copy, unchecked_tensordict
@@ -20,8 +20,7 @@ _MOST_PLANS = 64
 class _Build(NamedTuple):
     """One TensorDict to make from a list of values, to which it is then added."""
 
-    names: tuple[str, ...]
-    places: tuple[int, ...]
+    places: tuple[tuple[str, int], ...]  # by name
     batch_size: torch.Size
     agents: tuple[int, ...]  # of an unlike group: where each agent's own entries are
     agent_dim: int
@@ -41,7 +40,10 @@ class Packer:
         self._declared = set(
             _also_under_next({**layout.outputs, **layout.actions, **layout.states})
         )
-        self._skipped = {path: {k[-1] for k in skip if k[:-1] == path} for path in self._nodes}
+        # For each node, the keys of the tensors that it is known to have; `ROOT` to pass one over.
+        self._keys: dict[Key, dict[Any, Key]] = {path: {} for path in self._nodes}
+        for key in (*self._declared, *skip):
+            self._keys.setdefault(key[:-1], {})[key[-1]] = ROOT if key in skip else key
         self._plans: dict[tuple[Key, ...], list[_Build]] = {}
 
     def pack(self, time_step: TimeStep) -> TensorDictBase:
@@ -56,9 +58,10 @@ class Packer:
             plan = []
             self._plan(ROOT, {key: at for at, key in enumerate(keys)}, self._nodes[ROOT], plan)
             self._plans[keys] = plan
-        value_at = values.__getitem__
-        for names, places, size, agents, dim in plan:
-            source = dict(zip(names, map(value_at, places)))  # noqa: B905
+        for places, size, agents, dim in plan:
+            source = {}
+            for name, at in places:  # A comprehension would cost a call.
+                source[name] = values[at]
             data = unchecked_tensordict(source, size, self._device)
             if agents:
                 parts = zip(agents, data.unbind(dim), strict=True)
@@ -76,18 +79,22 @@ class Packer:
         if path in self._agent_dims:
             self._unpack_agents(data, path, time_step)
             return time_step
-        size, skipped = self._nodes[path], self._skipped[path]
-        fits = data.batch_size == size
+        known = self._keys[path]
         for name, value in entries(data):
-            if name in skipped:
+            key = known.get(name)
+            if key == ROOT:
                 continue
-            key = (*path, name)
-            if key in self._nodes and not isinstance(value, Tensor):
+            if key and type(value) is Tensor:
+                time_step[key] = value
+                continue
+            key, size = (*path, name), self._nodes[path]
+            if key in self._nodes and (type(value) is TensorDict or not isinstance(value, Tensor)):
                 self.unpack(value, key, time_step)
             elif isinstance(value, Tensor):
-                if fits or value.shape[: len(size)] == size or _matters(key, self._declared):
+                fits = data.batch_size == size or value.shape[: len(size)] == size
+                if fits or _matters(key, self._declared):
                     time_step[key] = value
-            elif fits or key in self._declared or not path:
+            elif not path or data.batch_size == size or key in self._declared:
                 time_step[key] = shallow_copy(value)
         return time_step
 
@@ -124,7 +131,7 @@ class Packer:
         found = [self._plan((*path, name), places, size, plan) for name in names]
         count = 0 if dim is None else size[dim]
         agents = tuple(self._plan((*path, index), places, size, plan) for index in range(count))
-        plan.append(_Build(names, tuple(found), size, agents, dim or 0))
+        plan.append(_Build(tuple(zip(names, found, strict=True)), size, agents, dim or 0))
         return len(places) + len(plan) - 1
 
 
