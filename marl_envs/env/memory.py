@@ -6,6 +6,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -18,19 +19,33 @@ from marl_envs.core.masks import can_look
 
 _LARGE = 2**17  # bytes; the allocator itself reuses smaller blocks
 _LARGE_FOR_A_STEP = 2**20
+# A kernel writes some outputs past the caches. Such memory should not come back as another output.
+_LARGE_FOR_A_KERNEL = 2**18
+_CACHE_LINE = 64
 _STEPS_IN_USE = 3  # by a loop that keeps none: the last, this one, and one that is being dropped
 _BLOCKS_IN_USE = 2 * _STEPS_IN_USE  # A transition and the next input have tensors of one size.
 _ONE_THREAD = range(2**15 + 1, 2**21)  # elements; below these, torch uses one thread itself
 
-Allocator = Callable[[], Tensor]
+Allocator = Callable[[], list[Tensor]]
 
 
-def cpu_allocator(shape: torch.Size, dtype: torch.dtype) -> Allocator:
-    """The quickest way to a new, contiguous tensor of this form on every step."""
-    if shape.numel() * dtype.itemsize >= _LARGE_FOR_A_STEP:
-        return _Recycler((*shape[:-1], shape[-1] * dtype.itemsize), dtype, _STEPS_IN_USE).new
-    strides = torch.empty(shape, device="meta").stride()
-    return partial(empty_on_cpu, tuple(shape), strides, dtype)
+def cpu_allocator(forms: Iterable[tuple[torch.Size, torch.dtype]]) -> Allocator:
+    """The quickest way to new, contiguous tensors of these forms on every step."""
+    small, large = [], []
+    for at, (shape, dtype) in enumerate(forms):
+        if shape.numel() * dtype.itemsize < _LARGE_FOR_A_KERNEL:
+            small.append((tuple(shape), torch.empty(shape, device="meta").stride(), dtype))
+        else:
+            kind = torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
+            large.append((at, _Recycler(shape, kind, _STEPS_IN_USE)))
+
+    def allocate() -> list[Tensor]:
+        tensors = [*starmap(empty_on_cpu, small)]
+        for at, recycler in large:
+            tensors.insert(at, recycler.new())
+        return tensors
+
+    return allocate
 
 
 def cloner(shapes: Iterable[torch.Size]) -> Callable[[tuple[Any, ...]], list[Any]]:
@@ -70,7 +85,7 @@ class _Lease(np.ndarray):
     """A view of a block. A storage holds it for as long as any tensor on it lives."""
 
     __slots__ = "block", "home"
-    block: NDArray[np.uint8]
+    block: NDArray[Any]
     home: weakref.ref[_Recycler]
 
     def __del__(self) -> None:
@@ -79,18 +94,22 @@ class _Lease(np.ndarray):
 
 
 class _Recycler:
-    """Blocks of bytes of one shape. It keeps the `most` that were dropped first."""
+    """Blocks of one form. It keeps the `most` that were dropped first."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, most: float) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], most: float) -> None:
         self._shape, self._dtype, self.most = shape, dtype, most
-        self.free: list[NDArray[np.uint8]] = []
+        self.free: list[NDArray[Any]] = []
 
     def new(self) -> Tensor:
-        # NumPy asks for huge pages, which saves most of the time that first writes take.
-        block = self.free.pop() if self.free else np.empty(self._shape, np.uint8)
+        block = self.free.pop() if self.free else self._block()
         lease = block.view(_Lease)
         lease.block, lease.home = block, weakref.ref(self)
-        return torch.from_numpy(lease).view(self._dtype)
+        return torch.from_numpy(lease)
+
+    def _block(self) -> NDArray[Any]:
+        # NumPy asks for huge pages, which saves most of the time that first writes take.
+        room = np.empty(math.prod(self._shape) * self._dtype.itemsize + _CACHE_LINE, np.uint8)
+        return np.ndarray(self._shape, self._dtype, room, -room.ctypes.data % _CACHE_LINE)
 
 
 class Memory:
@@ -113,7 +132,7 @@ class Memory:
         if device.type != "cpu" or size < _LARGE:
             return torch.empty(shape, dtype=dtype, device=device)
         if size not in self._recyclers:
-            self._recyclers[size] = _Recycler((size,), torch.uint8, self._most)
+            self._recyclers[size] = _Recycler((size,), np.dtype(np.uint8), self._most)
         return self._recyclers[size].new().view(dtype).view(shape)
 
     def stage(self, place: int, like: Tensor, length: int) -> tuple[Tensor, tuple[Tensor, ...]]:

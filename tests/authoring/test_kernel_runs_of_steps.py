@@ -11,6 +11,7 @@ from support import same
 from torchrl.data import Categorical, Unbounded
 
 from marl_envs import Group, InputError, KernelEnv, ParallelEnv, SerialEnv, TransformedEnv
+from marl_envs.authoring.kernel import cpu
 from marl_envs.transforms import StepCounter
 
 ROWS = 4
@@ -181,3 +182,23 @@ def test_a_subclass_may_use_the_name_variables_before_init():
             super().__init__()
 
     assert in_a_run(Early)[0].variables["x"].shape == (ROWS, 3)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 65, 203])
+@pytest.mark.parametrize("least", [(0, 0), (0, 2**40), (2**40, 0)])
+def test_outputs_that_pass_the_caches_are_the_same(monkeypatch, rows, least):
+    """A row of observations has 60 bytes, so blocks and threads' parts start within cache lines."""
+    monkeypatch.setattr(cpu, "LEAST_STREAMED", least)
+    monkeypatch.setattr(cpu, "LEAST_SECONDS_A_THREAD", 1e-9)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+
+    def play(env):
+        torch.manual_seed(0)
+        results = [data := env.reset()]
+        for count in range(12):
+            step, data = env.step_and_maybe_reset(env.rand_action(data))
+            results += [step, data.clone(), *([env.current_input()] if count % 5 == 4 else [])]
+        return [*results, env.rollout(1), env.rollout(4, break_when_any_done=False)]
+
+    for ours, plain in zip(play(Noisy(rows)), play(Noisy(rows, debug=True)), strict=True):
+        same(ours, plain)

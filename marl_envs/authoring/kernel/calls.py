@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from functools import partial
 from struct import Struct
 from types import FunctionType
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from marl_envs.authoring.kernel.fields import Home
 from marl_envs.authoring.kernel.program import Program
+from marl_envs.core.layout import Specs
 from marl_envs.env.memory import Allocator
 
 _ALIGNMENT = 16
@@ -50,9 +50,10 @@ class Backend(ABC):
     def __init__(self, code: Code, rows: int) -> None:
         self.code, self.rows = code, rows
 
-    def allocator(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Allocator:
-        """What makes a new tensor of this form for a call to write to."""
-        return partial(torch.empty_like, torch.empty(shape, dtype=dtype, device=device))
+    def allocator(self, specs: Specs, device: torch.device) -> Allocator:
+        """What makes new tensors of these specs' forms, for a call to write to."""
+        likes = [torch.empty(x.shape, dtype=x.dtype, device=device) for x in specs.values()]
+        return lambda: [*map(torch.empty_like, likes)]
 
     @abstractmethod
     def bind(self, memory: dict[int, Tensor]) -> None:

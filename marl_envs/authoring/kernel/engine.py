@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from operator import call, is_
+from operator import is_
 from typing import Any, NoReturn
 
 import torch
@@ -28,7 +28,6 @@ from marl_envs.core.masks import Masks, align, automatic_masks
 from marl_envs.core.seeding import Seeding
 from marl_envs.core.state import Rows, State
 from marl_envs.core.validation import BadAction, conform
-from marl_envs.env.memory import Allocator
 from marl_envs.env.storage import Destination
 
 _address, _contiguous = Tensor.data_ptr, Tensor.contiguous
@@ -117,13 +116,13 @@ class KernelEngine(Engine):
         given = {ROOT: self._every_row} if masks is None else masks.given
         levels = zip(self.layout.tree.levels, self._no_resets, strict=True)
         selected = [given.get(path, none).contiguous() for path, none in levels]
-        values = _new(self._new_first)
+        values = self._new_first()
         self._call(RESET, [*self._unread_actions, self._every_row, *selected], values)
         self.current = dict(zip(self._first, values, strict=True))
         return self._copy
 
     def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
-        values = _new(self._new_after)
+        values = self._new_after()
         self._call(
             STEP, self._inputs(map(inputs.__getitem__, self.layout.actions), step_mask), values
         )
@@ -131,7 +130,7 @@ class KernelEngine(Engine):
         return self._copy
 
     def step_and_reset(self, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
-        values, firsts = _new(self._new_after), _new(self._new_first)
+        values, firsts = self._new_after(), self._new_first()
         given = self._inputs(map(inputs.__getitem__, self.layout.actions), step_mask)
         self._call(STEP | AUTORESET, given, values + firsts)
         after = dict(zip(self._after, values, strict=True))
@@ -160,8 +159,8 @@ class KernelEngine(Engine):
             values, place = out.columns, (out.length, out.at)
             out = None
         else:
-            values, place = _new(self._new_after), _ONE_STEP
-        inputs, firsts = self._inputs(actions, step_mask), _new(self._new_first)
+            values, place = self._new_after(), _ONE_STEP
+        inputs, firsts = self._inputs(actions, step_mask), self._new_first()
         mode = STEP | AUTORESET | OUTERMOST
         self._call_for_caller(mode, inputs, values + firsts, step_mask is None, place)
         if out is not None:
@@ -185,7 +184,7 @@ class KernelEngine(Engine):
     def bare_step(self, actions: TimeStep) -> Callable[[], object]:
         """The compiled call of `step_for_caller` alone, into fixed destinations, for benchmarks."""
         inputs = self._inputs([actions[key] for key in self.layout.actions], None)
-        outputs = _new(self._new_after) + _new(self._new_first)
+        outputs = self._new_after() + self._new_first()
         mode = STEP | AUTORESET | OUTERMOST
         for _ in range(2):
             self._call_for_caller(mode, inputs, outputs, True)
@@ -254,10 +253,8 @@ class KernelEngine(Engine):
         layout = self.layout
         self._backend = self._new_backend(self.code, layout.batch_size.numel())
         self._backend.bind({self._slots[name]: x for name, x in self._memory.items()})
-        self._new_after, self._new_first = (
-            [self._backend.allocator(x.shape, x.dtype, layout.device) for x in specs.values()]
-            for specs in (layout.outputs, layout.observed)
-        )
+        self._new_after = self._backend.allocator(layout.outputs, layout.device)
+        self._new_first = self._backend.allocator(layout.observed, layout.device)
         self._unread_actions = [spec.zero().contiguous() for spec in layout.actions.values()]
         self._variables = list(self._tensors(program.VARIABLE).values())
         self._addresses = list(map(_address, self._variables))
@@ -303,7 +300,7 @@ class KernelEngine(Engine):
         self._in_a_run = False
         if self._out_of_date and self.started:
             inputs = [*self._unread_actions, self._every_row, *self._no_resets]
-            self._run(RESET | OBSERVE, inputs, _new(self._new_first), _ONE_STEP)
+            self._run(RESET | OBSERVE, inputs, self._new_first(), _ONE_STEP)
         self._out_of_date = False
 
     def _call(
@@ -365,10 +362,6 @@ class KernelEngine(Engine):
         self._backend.bind({self._slots[name]: x for name, x in moved.items()})
         self._variables = list(checked.values())
         self._addresses = list(map(_address, self._variables))
-
-
-def _new(allocators: list[Allocator]) -> list[Tensor]:
-    return list(map(call, allocators))
 
 
 _CONNECTED = "_backend", "_new_after", "_new_first", "_unread_actions", "_variables", "_addresses"

@@ -130,7 +130,8 @@ def _take(action: Any, _: None, __: None) -> int:
     for i in range(given.shape[0]):
         counts = rules.acts(action.alive[i], action.acting[i])
         for j in range(given.shape[1]):
-            taken[i, j] = given[i, j] if counts else action.idle[i, j]
+            value, idle = given[i, j], action.idle[i, j]
+            taken[i, j] = value if counts else idle
             if action.clamps:
                 taken[i, j] = min(max(taken[i, j], action.floor[i, j]), action.ceiling[i, j])
     return 0

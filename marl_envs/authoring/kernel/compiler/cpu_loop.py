@@ -31,6 +31,7 @@ from marl_envs.authoring.kernel.compiler.emit import (
     open_row,
     prefetch,
     smaller,
+    stream_bytes,
 )
 from marl_envs.authoring.kernel.compiler.front_end import SIGNATURES, FrontEnd, call
 from marl_envs.authoring.kernel.fields import Home
@@ -42,10 +43,12 @@ from marl_envs.authoring.kernel.program import Program
 # `Backend.length_and_time`: the rows of a step's destinations are spaced by the length.
 Loop = Callable[[int, int, int, int, int], int]
 CHECK, RUN = 64, 128  # beside the modes of the phases
+STREAM = 256, 512  # for each phase: its large outputs go past the caches
 
 _HEAD, _BLOCK_BYTES, _MOST_ROWS = 64, 2**15, 64
 _AHEAD = 2  # rows, for the next input, which `observe` may write at once
 _PREFETCHED = range(32, 2049)  # bytes of one row
+_LEAST_STREAMED = 32  # bytes of one row
 _SIGNATURE = (types.intp,) * 5
 _LOOPS: dict[str, CompileResult] = {}  # whole, since the code has bare addresses of their parts
 
@@ -56,7 +59,12 @@ def block_rows(program: Program) -> int:
 
 
 def work_bytes(program: Program) -> int:
-    return _HEAD + packed(program, in_work_area(program), block_rows(program))[1]
+    return _HEAD + _work_area(program)[1]
+
+
+def _work_area(program: Program) -> tuple[dict[int, int], int]:
+    """Observations that are streamed, and not kept, are made here."""
+    return packed(program, [*in_work_area(program), *program.observations], block_rows(program))
 
 
 def loop_of(code: Code) -> Loop:
@@ -112,12 +120,25 @@ def _vectorizing() -> Iterator[None]:
         numba.config.SLP_VECTORIZE = before
 
 
-def _copy_out(builder: Any, moves: list[tuple[Any, Any, int]], count: Any, spacing: Any) -> None:
+def _streams(builder: Any, mode: Any, spacing: Any) -> tuple[Any, Any]:
+    """Whether each phase's outputs are streamed. Spaced rows fill too few whole cache lines."""
+    step, reset = (has_bits(builder, mode, bit) for bit in STREAM)
+    return builder.and_(step, builder.icmp_signed("==", spacing, WORD(1))), reset
+
+
+def _copy_out(
+    builder: Any, moves: list[tuple[Any, Any, int]], count: Any, spacing: Any, streams: Any
+) -> None:
     with builder.if_else(builder.icmp_signed("==", spacing, WORD(1))) as (adjacent, spaced):
         with adjacent:
             for target, source, size in moves:
-                with builder.if_then(builder.icmp_unsigned("!=", target, source)):
-                    move_bytes(builder, target, source, builder.mul(count, WORD(size)), 1)
+                total = builder.mul(count, WORD(size))
+                past = streams if size >= _LEAST_STREAMED else cgutils.false_bit
+                with builder.if_else(past) as (streamed, cached):
+                    with streamed:
+                        stream_bytes(builder, target, source, total)
+                    with cached, builder.if_then(builder.icmp_unsigned("!=", target, source)):
+                        move_bytes(builder, target, source, total, 1)
         with spaced, cgutils.for_range(builder, count) as rows:
             index = builder.mul(rows.index, spacing)
             for target, source, size in moves:
@@ -129,7 +150,7 @@ class _Emitter:
     def __init__(self, context: Any, program: Program) -> None:
         self._context, self._program = context, program
         self._block = block_rows(program)
-        self._offsets = packed(program, in_work_area(program), self._block)[0]
+        self._offsets = _work_area(program)[0]
         homes = Home.STATE, Home.INPUT, Home.SHARED
         self._tensors = [at for at, slot in enumerate(program.slots) if slot.home in homes]
 
@@ -156,6 +177,7 @@ class _Emitter:
                 size = smaller(builder, WORD(self._block), builder.sub(stop, first))
                 work_area = builder.inttoptr(work, ADDRESS)
                 self._run_block(builder, addresses, work_area, mode, first, size, spacing)
+            builder.fence("seq_cst")
         return WORD(-1)
 
     def _run_block(
@@ -172,16 +194,19 @@ class _Emitter:
         for at in self._tensors:
             size = 0 if slots[at].home is Home.SHARED else slots[at].size
             starts[at] = at_row(builder, addresses[at], first, size)
-        starts.update({at: builder.gep(work, [WORD(_HEAD + x)]) for at, x in self._offsets.items()})
+        rooms = {at: builder.gep(work, [WORD(_HEAD + x)]) for at, x in self._offsets.items()}
+        starts = {**rooms, **starts}
         outputs, destinations = self._program.outputs, iter(addresses[len(slots) :])
         targets = [
             [(at, at_row(builder, next(destinations), row, slots[at].size)) for at in own]
             for own, row in zip(outputs, (builder.mul(first, spacing), first), strict=True)
         ]
         unkept = has_bits(builder, mode, UNKEPT)
+        streams = _streams(builder, mode, spacing)
         for at, target in targets[1]:
             if at in self._program.observations:
-                starts[at] = builder.select(unkept, target, starts[at])
+                elsewhere = builder.select(streams[1], rooms[at], target)
+                starts[at] = builder.select(unkept, elsewhere, starts[at])
         early = [
             (at, phase, target)
             for phase, own in enumerate(targets)
@@ -202,7 +227,7 @@ class _Emitter:
                 with cgutils.if_unlikely(builder, status.is_error):
                     convention.return_status_propagate(builder, status)
                 moves = [(target, starts[at], slots[at].size) for at, target in targets[phase]]
-                _copy_out(builder, moves, count, WORD(1) if phase else spacing)
+                _copy_out(builder, moves, count, WORD(1) if phase else spacing, streams[phase])
 
     def _rows_function(
         self, module: Any, phase: int, slots: list[int], early: list[tuple[int, int]]
@@ -220,6 +245,7 @@ class _Emitter:
         convention.decorate_function(function, list(map(str, range(len(kinds)))), kinds, True)
         *starts, work, first, count, mode, spacing = convention.get_arguments(function)
         builder = ir.IRBuilder(function.append_basic_block())
+        streams = _streams(builder, mode, spacing)
         with cgutils.for_range(builder, count) as rows:
             builder.store(builder.add(first, rows.index), builder.bitcast(work, WORD.as_pointer()))
             small = []  # Adjacent rows of these share their cache lines.
@@ -228,7 +254,8 @@ class _Emitter:
                 index = builder.add(rows.index, WORD(_AHEAD))
                 index = index if of_reset else builder.mul(rows.index, spacing)
                 if size in _PREFETCHED:
-                    prefetch(builder, at_row(builder, start, index, size), size)
+                    with builder.if_then(builder.not_(streams[of_reset])):
+                        prefetch(builder, at_row(builder, start, index, size), size)
                 else:
                     small.append((start, index, size))
             with builder.if_then(builder.icmp_signed("!=", spacing, WORD(1))):

@@ -41,6 +41,33 @@ def move_bytes(builder: Any, target: Any, source: Any, count: Any, alignment: in
     call.arg_attributes = dict.fromkeys([0] if source is None else [0, 1], aligned)
 
 
+def stream_bytes(builder: Any, target: Any, source: Any, count: Any) -> None:
+    """Copy past the caches, so that the target's old bytes are not read first. Needs a fence."""
+    kind = ir.FunctionType(ir.VoidType(), [ADDRESS, ADDRESS, WORD])
+    function = cgutils.get_or_insert_function(builder.module, kind, "stream_bytes")
+    if function.is_declaration:
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        _stream(ir.IRBuilder(function.append_basic_block()), *function.args)
+    builder.call(function, [target, source, count])
+
+
+def _stream(builder: Any, target: Any, source: Any, count: Any) -> None:
+    """Only whole cache lines can pass, so the two ends are copied as usual."""
+    line, size = ir.VectorType(WORD, _CACHE_LINE // 8).as_pointer(), WORD(_CACHE_LINE)
+    head = builder.urem(builder.neg(builder.ptrtoint(target, WORD)), size)
+    head = smaller(builder, head, count)
+    tail = builder.urem(builder.sub(count, head), size)
+    stop = builder.sub(count, tail)
+    with cgutils.for_range_slice(builder, head, stop, size) as (at, _):
+        to, start = (builder.bitcast(builder.gep(x, [at]), line) for x in (target, source))
+        store = builder.store(builder.load(start, align=1), to, align=_CACHE_LINE)
+        store.set_metadata("nontemporal", builder.module.add_metadata([cgutils.int32_t(1)]))
+    move_bytes(builder, target, source, head, 1)
+    move_bytes(builder, builder.gep(target, [stop]), builder.gep(source, [stop]), tail, 1)
+    builder.ret_void()
+
+
 def prefetch(builder: Any, start: Any, size: int) -> None:
     """Ask for memory that will be written. Any address will do, since this never faults."""
     kind = ir.FunctionType(ir.VoidType(), [ADDRESS, *[cgutils.int32_t] * 3])
