@@ -79,20 +79,25 @@ def stats_cost(**timing):
 def seats_cost(**timing):
     """The same collector, with one policy in all seats, and with seats drawn from four.
 
-    A policy runs on whole rows. So where a row's agents each draw their own, the four do 1.75 times
-    the arithmetic of one with two agents, and 2.3 times with three.
+    Without `agents_apart`, a policy runs on whole rows. So where a row's agents each draw their
+    own, the four do 1.75 times the arithmetic of one with two agents, and 2.3 times with three.
     """
-    for id, group, by_team in (
-        ("mpe/simple_spread", "agent", True),
-        ("games/connect_four", "player", False),
-        ("mpe/simple_spread", "agent", False),
+    for id, group, by_team, apart in (
+        ("mpe/simple_spread", "agent", True, False),
+        ("games/connect_four", "player", False, True),
+        ("mpe/simple_spread", "agent", False, True),
+        ("games/connect_four", "player", False, False),
+        ("mpe/simple_spread", "agent", False, False),
     ):
         alone, seated = make(id), make(id)
         policies = {name: actor(seated, group) for name in "abcd"}
-        seats = Seats(seated, policies, {group: [*policies]} if by_team else None)
+        seats = Seats(
+            seated, policies, {group: [*policies]} if by_team else None, agents_apart=apart
+        )
         sources = batches(alone, actor(alone, group)), batches(seated, seats)
         one, four = in_turns(*(lambda x=x: next(x) for x in sources), **timing)
         work = f"Seats of four over one policy, {id}, drawn by {'team' if by_team else 'agent'}"
+        work += ", with agents_apart" * apart
         figures = f"{duration(four)} a batch, {duration(one)}"
         yield Result(work, figures, four / one, 2, at_most=True)
 

@@ -17,12 +17,13 @@ from marl_envs.core.layout import Layout
 from marl_envs.core.masks import align
 from marl_envs.core.validation import conform
 from marl_envs.env.packing import Packer
+from marl_envs.env.storage import is_dense
 from marl_envs.episodes.play import IS_INIT, Numbers, Policy
 from marl_envs.episodes.player import Player
 from marl_envs.episodes.roster import POLICY, Roster
 from marl_envs.episodes.seating import NOBODY, Seating
 from marl_envs.episodes.shapes import packer_for
-from marl_envs.episodes.shares import Shares
+from marl_envs.episodes.shares import AgentShares, Shares, is_in_group
 
 _MOST_PACKERS = 1024
 
@@ -38,8 +39,11 @@ class _Form(NamedTuple):
 class Dispatcher:
     """Who sits where in one env, and what each policy remembers. `players` may grow."""
 
-    def __init__(self, layout: Layout, players: list[Player], at_random: Policy | None) -> None:
+    def __init__(
+        self, layout: Layout, players: list[Player], at_random: Policy | None, agents_apart: bool
+    ) -> None:
         self.layout, self.roster = layout, Roster(layout)
+        self._apart = _only_group(layout, self.roster) if agents_apart else None
         self._players, self._at_random = players, at_random
         self._rows, self._rank = layout.batch_size.numel(), len(layout.batch_size)
         self._policies = np.full((self._rows, self.roster.size), NOBODY)
@@ -89,12 +93,13 @@ class Dispatcher:
             self.meet_newcomers()
             # Every step must have the same keys, so a new policy with no seat shows its own.
             guests = [at for at in range(self._known, len(players)) if players[at].recorded]
-            shares = Shares(self._policies, len(players), guests, self.layout.device)
+            who = self._policies, len(players), guests, self.layout.device
+            shares = AgentShares(*who, self._apart) if self._apart else Shares(*who)
             self._shares = None if shares.guests else shares
         written: dict[Key, dict[int, Tensor]] = {}
-        for at, index in shares.index.items():
+        for at in shares.rows:
             is_random = players[at].is_random
-            outputs = self._random(data, index) if is_random else self._run(at, shares, given)
+            outputs = self._random(at, shares, data) if is_random else self._run(at, shares, given)
             self._file(at, shares, outputs, written)
         self._starting[:], self._known = False, len(players)
         return data.update(self._packer.pack(self._merged(shares, written)))
@@ -122,25 +127,25 @@ class Dispatcher:
             memory[(*path, *key)] = torch.zeros(shape, dtype=spec.dtype, device=layout.device)
         return memory
 
-    def _random(self, data: TensorDictBase, index: Tensor) -> TimeStep:
+    def _random(self, at: int, shares: Shares, data: TensorDictBase) -> TimeStep:
         assert self._at_random is not None
         drawn = self._packer.unpack(self._at_random(data.copy()))
-        return {key: self._by_row(drawn[key])[index] for key in self._actions}
+        return {key: shares.take(at, key, self._by_row(drawn[key])) for key in self._actions}
 
     def _run(self, at: int, shares: Shares, given: TimeStep) -> TimeStep:
         """The policy's outputs, with the memory that it was given, for its own rows."""
-        player, memory, index = self._players[at], self._memories[at], shares.index[at]
+        player, memory = self._players[at], self._memories[at]
         only_declared = player.keeps_to_in_keys and self._is_plain
         inputs = {
-            key: x.index_select(0, index) if isinstance(x := given[key], Tensor) else x[index]
+            key: shares.take(at, key, given[key])
             for key in (filter(player.may_read, given) if only_declared else given)
         }
         for key, values in memory.items():
             fresh = torch.from_numpy(self._starting[shares.rows[at]]).to(values.device)
-            values = values.index_select(0, index)
+            values = shares.take(at, key, values)
             fresh, level = align(fresh, values.shape), self.layout.tree.owner(key)
             if level and (first := given.get((*level.path, IS_INIT))) is not None:
-                first = first.index_select(0, index)
+                first = shares.take(at, (*level.path, IS_INIT), first)
                 for agent in (part for part in key if isinstance(part, int)):
                     first = first[:, agent]
                 fresh = fresh | align(first, values.shape)
@@ -148,15 +153,15 @@ class Dispatcher:
         packer = self._packer_for(len(shares.rows[at]))
         result = packer.unpack(player.act(packer.pack(inputs)))
         outputs = dict(_leaves({k: x for k, x in result.items() if k in memory or k not in given}))
+        if self._apart:
+            _require_by_agent(player, outputs, self._apart)
         if at not in shares.guests:
-            self._memories[at] = self._remembered(player, dict(memory), outputs, index)
+            self._memories[at] = self._remembered(at, shares, outputs)
         return outputs
 
-    def _remembered(
-        self, player: Player, memory: TimeStep, outputs: TimeStep, index: Tensor
-    ) -> TimeStep:
+    def _remembered(self, at: int, shares: Shares, outputs: TimeStep) -> TimeStep:
         """A policy gets back what it wrote, as it would from the env if it played alone."""
-        layout = self.layout
+        layout, player, memory = self.layout, self._players[at], dict(self._memories[at])
         for key, value in outputs.items():
             own = key[1:] if key[0] == NEXT else key
             if key[0] != NEXT and (NEXT, *key) in outputs:
@@ -164,9 +169,9 @@ class Dispatcher:
             if own not in memory:
                 if own in layout.actions or own in layout.observed or not player.may_read(own):
                     continue
-                memory[own] = value.new_zeros((self._rows, *value.shape[1:]))
+                memory[own] = value.new_zeros((self._rows, *shares.row_shape(value)))
             self._written.add(own)
-            memory[own] = memory[own].index_copy(0, index.to(value.device), value.detach())
+            memory[own] = shares.put(at, memory[own], value.detach())
         return memory
 
     def _file(
@@ -176,7 +181,7 @@ class Dispatcher:
         player = self._players[at]
         for key, (shape, dtype) in self._actions.items():
             if key in outputs:
-                wanted = torch.Size((len(shares.rows[at]), *shape)), dtype, self.layout.device
+                wanted = shares.part_shape(at, shape), dtype, self.layout.device
                 source = f"From the policy {player.name!r}, "
                 outputs[key] = conform(outputs[key], key, wanted, InputError, source)
             elif shares.has_seat(at, self._owners_of(key)):
@@ -187,7 +192,7 @@ class Dispatcher:
         for key, value in outputs.items():
             if player.recorded or key in self._needed:
                 writer = None if self._owners_of(key) else player.name
-                form = _Form(value.shape[1:], value.dtype, writer)
+                form = _Form(shares.row_shape(value), value.dtype, writer)
                 if self._forms.setdefault(key, form) != form:
                     key = (*key[:-1], f"{key[-1]}_{player.name}")
                     self._forms[key] = form
@@ -220,8 +225,30 @@ class Dispatcher:
         if rows not in self._packers:
             if len(self._packers) >= _MOST_PACKERS:
                 self._packers.clear()
-            self._packers[rows] = packer_for(self.layout, torch.Size([rows]))
+            self._packers[rows] = packer_for(self.layout, torch.Size([rows]), self._apart)
         return self._packers[rows]
+
+
+def _only_group(layout: Layout, roster: Roster) -> Key | None:
+    """The group whose agents can be taken apart; None if a row has one seat anyway."""
+    if roster.size == 1:
+        return None
+    group, *others = roster.columns
+    if others or not is_dense(layout) or len(layout.nodes[group]) != len(layout.batch_size) + 1:
+        raise InputError(
+            "agents_apart=True needs an env with one group, whose agents are alike and whose "
+            f"entries are all tensors. This one has the groups {list(roster.groups)}. Leave it out."
+        )
+    return group
+
+
+def _require_by_agent(player: Player, outputs: TimeStep, group: Key) -> None:
+    for key, value in outputs.items():
+        if not is_in_group(key, group) or value.shape[1:2] != (1,):
+            raise InputError(
+                f"The policy {player.name!r} wrote {show(key)}, which is no single agent's. Have "
+                f"it write in {show(group)} alone, or leave out agents_apart=True."
+            )
 
 
 def _leaves(values: TimeStep) -> Iterator[tuple[Key, Tensor]]:

@@ -47,6 +47,8 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode):
         seed: for the draws.
         record: the policies whose other outputs, such as log-probabilities, go into the data. By
             default all.
+        agents_apart: says that the policies decide for each agent by itself, from its own entries
+            and the root's. Each then runs on its own agents alone, as rows with one agent.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode):
         seed: int = 0,
         *,
         record: Iterable[str] | None = None,
+        agents_apart: bool = False,
     ) -> None:
         super().__init__()
         ours = as_ours(env)
@@ -76,7 +79,8 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode):
         self.set_lineups(lineups)
         # The env is kept only if it is needed, since a collector may copy its policy.
         at_random = ours.rand_action if any(x.is_random for x in self._players) else None
-        self._dispatcher = Dispatcher(ours._boundary.layout, self._players, at_random)
+        self._agents_apart = agents_apart
+        self._dispatcher = Dispatcher(ours._boundary.layout, self._players, at_random, agents_apart)
         self._rows = ours.batch_size.numel()
         self._upcoming = np.arange(self._rows)  # each row's next episode
         self._plays = 0
@@ -174,7 +178,9 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode):
 
     def _for_episodes(self, env: Env, seed: int | None) -> tuple[Policy, Callable[[Numbers], None]]:
         """With seats and memories of its own, so that a collector's episodes go on undisturbed."""
-        dispatcher = Dispatcher(env._boundary.layout, self._players, env.rand_action)
+        dispatcher = Dispatcher(
+            env._boundary.layout, self._players, env.rand_action, self._agents_apart
+        )
         if dispatcher.roster.agents != self._roster.agents:
             raise InputError(
                 f"These Seats are for the agents {self._roster.agents}, and the env has "

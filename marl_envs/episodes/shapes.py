@@ -6,17 +6,25 @@ from dataclasses import replace
 
 import torch
 
+from marl_envs.core.keys import Key, is_under
 from marl_envs.core.layout import Layout
 from marl_envs.env.packing import Packer
 
 
-def packer_for(layout: Layout, size: torch.Size) -> Packer:
-    """Packs and unpacks data with `size` in place of the env's batch size."""
+def packer_for(layout: Layout, size: torch.Size, one_agent: Key | None = None) -> Packer:
+    """Packs and unpacks data with `size` in place of the env's batch size.
+
+    The group `one_agent` has a single agent in that data.
+    """
     rank = len(layout.batch_size)
+    nodes = {}
+    for path, own in layout.nodes.items():
+        is_cut = one_agent is not None and is_under(path, one_agent)
+        nodes[path] = torch.Size((*size, 1, *own[rank + 1 :])) if is_cut else size + own[rank:]
     return Packer(
         replace(
             layout,
-            nodes={path: size + own[rank:] for path, own in layout.nodes.items()},
+            nodes=nodes,
             agent_dims={path: dim - rank + len(size) for path, dim in layout.agent_dims.items()},
         )
     )
