@@ -155,11 +155,11 @@ class LivesEngine(Engine):
         return result
 
     def _call_reset(self, rows: Tensor) -> TimeStep | None:
-        result = self._hooks.on_reset(rows.squeeze(-1).clone())
+        result = self._hooks.on_reset(torch.squeeze_copy(rows, -1))
         return None if result is None else self._readers["on_reset"].read(result)
 
     def _call_spawn(self, level: Level, agents: Tensor) -> None:
-        self._hooks.on_spawn(nested_key(level.path), agents.squeeze(-1).clone())
+        self._hooks.on_spawn(nested_key(level.path), torch.squeeze_copy(agents, -1))
 
     def _seen_after_step(self, step_mask: Tensor | None) -> TimeStep:
         return {key: value.clone() for key, value in self._observe().items()}

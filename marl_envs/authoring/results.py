@@ -74,7 +74,7 @@ class HookReader:
     ) -> None:
         for name, value in items:
             entry = parent.parts.get(name) or self._nested(parent, name)
-            if type(value) is Tensor and entry.key in self._groups:
+            if entry.form is None and type(value) is Tensor and entry.key in self._groups:
                 entry = entry.parts[OBSERVATION]
             if entry.form is not None:
                 if type(value) is not Tensor and isinstance(value, bool | int | float):

@@ -91,7 +91,7 @@ class DoneTree:
         self.nothing = Masks(self, {})
         self._agent_dims = agent_dims
         self._owners: dict[Key, Level | None] = {}
-        self._views: dict[tuple[Key, torch.Size], int] = {}
+        self.views: dict[tuple[Key, torch.Size], int] = {}  # what `view_of` has given
         self._kinds: dict[object, int] = {}
 
     def owner(self, key: Key) -> Level | None:
@@ -103,14 +103,12 @@ class DoneTree:
 
     def view_of(self, key: Key, shape: torch.Size) -> int:
         """A number that is the same for values over which any mask is fitted in the same way."""
-        view = self._views.get((key, shape))
-        if view is None:
-            level = self.owner(key)
-            agents = tuple(key[: at + 1] for at, part in enumerate(key) if isinstance(part, int))
-            lead = shape[: len(level.shape if level else self.row_shape) - 1]
-            exact = agents or level is None or level.shape != (*lead, 1)
-            kind = level and level.path, agents, shape if exact else (lead, len(shape))
-            view = self._views[key, shape] = self._kinds.setdefault(kind, len(self._kinds))
+        level = self.owner(key)
+        agents = tuple(key[: at + 1] for at, part in enumerate(key) if isinstance(part, int))
+        lead = shape[: len(level.shape if level else self.row_shape) - 1]
+        exact = agents or level is None or level.shape != (*lead, 1)
+        kind = level and level.path, agents, shape if exact else (lead, len(shape))
+        view = self.views[key, shape] = self._kinds.setdefault(kind, len(self._kinds) + 1)
         return view
 
     def top(self, key: Key) -> Level | None:
@@ -171,7 +169,7 @@ class Masks:
 
     def over(self, key: Key, shape: torch.Size) -> Tensor | None:
         """Where the value at `key` starts afresh, ready to broadcast over `shape`."""
-        view = self.tree.view_of(key, shape)
+        view = self.tree.views.get((key, shape)) or self.tree.view_of(key, shape)
         if view not in self._views:
             level = self.tree.owner(key)
             mask = self.rows() if level is None else self.covering(level.path)
@@ -221,7 +219,10 @@ def can_look(value: Tensor) -> bool:
 
 def may_be_set(mask: Tensor) -> bool:
     """False if `mask` is known to be all false."""
-    return not can_look(mask) or bool(np.count_nonzero(mask.numpy()))
+    if not mask.is_cpu or is_dynamo_compiling():
+        return True
+    flags = mask.numpy().tobytes()
+    return flags != bytes(len(flags))
 
 
 def masks_of(tree: DoneTree, given: dict[Key, Tensor]) -> Masks:
@@ -368,13 +369,11 @@ def derived_ending(
 def next_lives(level: Level, before: TimeStep, terminated: Tensor, truncated: Tensor) -> TimeStep:
     """A level's flags and `alive`, once the living have ended as the last two arguments say."""
     done, own_terminated, own_truncated = level.flags
-    alive = before[level.alive] if level.has_alive else ~before[done]
-    new = {
-        key: rules.end_flag(before[key], alive, align(cause, level.shape))
-        if may_be_set(cause)
-        else before[key]  # The same, and on a large batch many times faster.
-        for key, cause in ((own_terminated, terminated), (own_truncated, truncated))
-    }
+    alive, new = before[level.alive] if level.has_alive else ~before[done], {}
+    for key, cause in (own_terminated, terminated), (own_truncated, truncated):
+        new[key] = before[key]
+        if may_be_set(cause):  # If not, the result is the same, and on a large batch is slow.
+            new[key] = rules.end_flag(before[key], alive, align(cause, level.shape))
     new[done] = rules.is_done(new[own_terminated], new[own_truncated])
     if level.has_alive:
         new[level.alive] = rules.lives_on(alive, new[done])
@@ -433,8 +432,10 @@ def _with_slices(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
 
 def align(mask: Tensor, shape: torch.Size) -> Tensor:
     """`mask` matched to `shape` from the left. Dimensions that `shape` lacks are ORed away."""
+    if (have := mask.shape) == shape:
+        return mask
     plan = _alignment if is_dynamo_compiling() else _known_alignment
-    reduce_from, target = plan(mask.shape, shape)
+    reduce_from, target = plan(have, shape)
     if reduce_from is not None:
         mask = mask.flatten(reduce_from).any(-1)
     return mask if target is None else mask.view(*target) if target else mask.view(())

@@ -93,8 +93,9 @@ class ActionRule:
 
     def passes_quick_check(self, action: Tensor) -> bool:
         """NumPy is several times faster than torch on small arrays. NaN fails too."""
-        values = action.numpy().reshape(-1)
-        return bool(self.low <= values[values.argmin()] and values[values.argmax()] <= self.high)
+        values = action.numpy()
+        least, most = values.item(values.argmin()), values.item(values.argmax())
+        return bool(self.low <= least and most <= self.high)
 
     def faults(self, action: Tensor) -> Tensor:
         bad: Tensor = ~((action >= self.low) & (action <= self.high))

@@ -84,6 +84,8 @@ class Boundary(NotState):
         whole = [top.shape for top in tree.tops] == [tree.row_shape]
         self._row_done = tree.tops[0].done if whole else None
         self._cancelled: Tensor | None = None  # endings that a wrapper of TorchRL's has cleared
+        # The last such flag that was read and found false. An engine never writes to one.
+        self._none_ended: Tensor | None = None
         # What an input doesn't hand on to the next input.
         self._spent = {*layout.outputs, *((*path, RESET) for path in layout.nodes)}
 
@@ -151,9 +153,15 @@ class Boundary(NotState):
         ended = (
             current[self._row_done] if self._row_done else finished_rows(self.layout.tree, current)
         )
-        return ended if may_be_set(ended) else None
+        if ended is not self._none_ended:
+            if may_be_set(ended):
+                return ended
+            self._none_ended = ended
+        return None
 
     def some_ended(self, current: TimeStep) -> bool:
+        if self._row_done:
+            return self.ended_rows(current) is not None
         return any(may_be_set(current[top.done]) for top in self.layout.tree.tops)
 
     def read_inputs(
@@ -183,13 +191,15 @@ class Boundary(NotState):
         """Add "next" to `data`, or write it to `out`, and return the next input."""
         current, given, step_mask = self._read_step(data)
         inputs, stepping = self.read_inputs(given, current, step_mask)
-        after, first, masks = self.run(self.step_then_reset, inputs, stepping, step_mask)
+        after, first, masks = self._run(self.step_then_reset, inputs, stepping, step_mask)
         # Most steps have no ending to pass down, and most endings are gone after the reset.
         lasting = stepping is not None or self.layout.tree.has_middle
         may_be_done = lasting or masks.ends_episodes()
         donated = self.engine.donates_next and first is not after and stepping is None
         if may_be_done:
             after = with_endings(self.layout.tree, after)
+        elif self._row_done:
+            self._none_ended = after[self._row_done]
         if out is not None:
             out.write(after)
         else:
@@ -337,8 +347,7 @@ class Boundary(NotState):
             if flag is not None and (flag.shape, flag.dtype) == (specs[key].shape, torch.bool)
         }
 
-    @outside_inference
-    def run(self, call: Callable[..., Result], *args: Any) -> Result:
+    def _run(self, call: Callable[..., Result], *args: Any) -> Result:
         before = self.engine.current
         try:
             return call(*args)
@@ -350,6 +359,8 @@ class Boundary(NotState):
             if isinstance(error, WorkerError) and error._failed_share:
                 self._interrupted = Interrupted(partial(call, *args), before, error._failed_share)
             raise
+
+    run = outside_inference(_run)
 
     def _possible_now(self, masks: Masks) -> Masks | None:
         """`masks`, or None if they cover everything and no partial reset could be made."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
@@ -140,7 +141,7 @@ class ForeignEngine(Engine):
                 if self._resets_agents_alone(masks, path):
                     lone[(*path, RESET)] = mask
         data = self._pack(given) if given else None
-        with must_be_read(lone, self.env):
+        with must_be_read(lone, self.env) if lone else nullcontext():
             data = internals.call_reset(self.env, data, **args.kwargs)
         self.current = self._reader.after_reset(
             data, None if self._trusted else masks, self.current, args.data

@@ -12,6 +12,7 @@ from marl_envs.core.keys import NEXT, STEP, TimeStep
 from marl_envs.core.masks import Masks, with_endings
 from marl_envs.env.boundary import Boundary
 from marl_envs.env.inputs import take_step_mask
+from marl_envs.env.packing import copied
 from marl_envs.env.storage import Destination, Storage, is_dense
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
@@ -26,7 +27,7 @@ class Loop:
     def __init__(self, env: Any, policy: Policy, data: TensorDictBase) -> None:
         self.env, self.data, self._policy = env, data, policy
         self._boundary: Boundary = env._boundary
-        self._ahead = {key: (NEXT, *key) for key in self._boundary.layout.outputs}
+        self._ahead = [(NEXT, *key) for key in self._boundary.layout.outputs]
         self._inputs: TimeStep = {}
 
     def record(
@@ -75,8 +76,8 @@ class Loop:
         result = self._policy(self.data)
         return self.data if result is self.data else self.data.update(result)
 
-    def step(self, step_mask: Tensor | None) -> TimeStep:
-        """A flat transition. Its tensors are the engine's and the policy's: copy what you keep."""
+    def step(self, step_mask: Tensor | None, to_keep: bool) -> TimeStep:
+        """A flat transition, not to be written to. Unless it is `to_keep`, a policy still may."""
         boundary, data = self._boundary, self.act()
         layout = boundary.layout
         if self.env._is_stock("step"):
@@ -85,12 +86,14 @@ class Loop:
             after = boundary.step_flat(inputs, own_mask if step_mask is None else step_mask)
             if layout.tree.has_middle or boundary.some_ended(after):
                 after = with_endings(layout.tree, after)
-            transition = {**inputs, **{key: after[name] for name, key in self._ahead.items()}}
+            transition = copied(inputs) if to_keep else dict(inputs)
+            transition.update(zip(self._ahead, map(after.__getitem__, layout.outputs), strict=True))
             if boundary.has_undeclared:
                 transition.update({(NEXT, *key): value for key, value in after.items()})
         else:
             data = self.env.step(data if step_mask is None else data.set(STEP, step_mask))
-            inputs = transition = boundary.packer.unpack(data.exclude(STEP))
+            inputs = boundary.packer.unpack(data.exclude(STEP))
+            transition = copied(inputs) if to_keep else inputs
         self._inputs = inputs
         return transition
 

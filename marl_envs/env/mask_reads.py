@@ -26,7 +26,7 @@ _COPIES = (torch.clone, Tensor.clone)
 @contextmanager
 def must_be_read(masks: dict[Key, Tensor], env: EnvBase) -> Iterator[None]:
     """Under TorchRL's wrappers the inner env must read them too: a transform's look is no proof."""
-    inner = internals.innermost(env) if masks else env
+    inner = internals.innermost(env)
 
     def for_inner(data: TensorDictBase | None) -> AbstractContextManager[None]:
         given = {key: None if data is None else data.get(nested_key(key), None) for key in masks}
@@ -35,8 +35,7 @@ def must_be_read(masks: dict[Key, Tensor], env: EnvBase) -> Iterator[None]:
     with ExitStack() as stack:
         if inner is not env and not isinstance(inner, internals.EnvHooks):
             stack.enter_context(internals.around_reset(inner, for_inner))
-        if masks:
-            stack.enter_context(_reading(masks, env))
+        stack.enter_context(_reading(masks, env))
         yield
 
 

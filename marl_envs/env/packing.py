@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import lru_cache, partial
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from marl_envs.core.internals import clone_all, entries, shallow_copy, unchecked_tensordict
 from marl_envs.core.keys import NEXT, ROOT, Key, TimeStep, is_under
@@ -40,28 +43,39 @@ class Packer:
         self._declared = set(
             _also_under_next({**layout.outputs, **layout.actions, **layout.states})
         )
-        # For each node, the keys of the tensors that it is known to have; `ROOT` to pass one over.
-        self._keys: dict[Key, dict[Any, Key]] = {path: {} for path in self._nodes}
-        for key in (*self._declared, *skip):
-            self._keys.setdefault(key[:-1], {})[key[-1]] = ROOT if key in skip else key
-        self._plans: dict[tuple[Key, ...], list[_Build]] = {}
+        self._skipped = {path: {k[-1] for k in skip if k[:-1] == path} for path in self._nodes}
+        self._keys: dict[Key, dict[Any, Key]] = {path: {} for path in self._nodes}  # by name
+        for key in self._declared:
+            self._keys.setdefault(key[:-1], {})[key[-1]] = key
+        self._plans: dict[tuple[Key, ...], Callable[[list[Any]], TensorDictBase]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_plans": {}}
 
     def pack(self, time_step: TimeStep) -> TensorDictBase:
         return self.pack_values(tuple(time_step), list(time_step.values()))
 
     def pack_values(self, keys: tuple[Key, ...], values: list[Any]) -> TensorDictBase:
         """`values` is used up."""
-        plan = self._plans.get(keys)
-        if plan is None:
+        build = self._plans.get(keys)
+        if build is None:
+            plan: list[_Build] = []
+            self._plan(ROOT, {key: at for at, key in enumerate(keys)}, self._nodes[ROOT], plan)
+            if is_dynamo_compiling():
+                return self._follow(plan, values)
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            plan = []
-            self._plan(ROOT, {key: at for at, key in enumerate(keys)}, self._nodes[ROOT], plan)
-            self._plans[keys] = plan
+            is_plain = not (self._agent_dims or self._classes)
+            build = self._plans[keys] = (
+                _as_expression(plan, len(keys), self._device)
+                if is_plain
+                else partial(self._follow, plan)
+            )
+        return build(values)
+
+    def _follow(self, plan: list[_Build], values: list[Any]) -> TensorDictBase:
         for places, size, agents, dim in plan:
-            source = {}
-            for name, at in places:  # A comprehension would cost a call.
-                source[name] = values[at]
+            source = {name: values[at] for name, at in places}
             data = unchecked_tensordict(source, size, self._device)
             if agents:
                 parts = zip(agents, data.unbind(dim), strict=True)
@@ -79,11 +93,11 @@ class Packer:
         if path in self._agent_dims:
             self._unpack_agents(data, path, time_step)
             return time_step
-        known = self._keys[path]
+        known, skipped = self._keys[path], self._skipped[path]
         for name, value in entries(data):
-            key = known.get(name)
-            if key == ROOT:
+            if name in skipped:
                 continue
+            key = known.get(name)
             if key and type(value) is Tensor:
                 time_step[key] = value
                 continue
@@ -133,6 +147,29 @@ class Packer:
         agents = tuple(self._plan((*path, index), places, size, plan) for index in range(count))
         plan.append(_Build(tuple(zip(names, found, strict=True)), size, agents, dim or 0))
         return len(places) + len(plan) - 1
+
+
+def _as_expression(
+    plan: list[_Build], count: int, device: torch.device
+) -> Callable[[list[Any]], TensorDictBase]:
+    """Nested dict displays take half the time of loops. No key's text goes into the code."""
+    known: dict[str, Any] = {"new": unchecked_tensordict, "device": device}
+
+    def constant(value: Any) -> str:
+        known[name := f"c{len(known)}"] = value
+        return name
+
+    parts = [f"values[{at}]" for at in range(count)]
+    for build in plan:
+        items = ", ".join(f"{constant(name)}: {parts[at]}" for name, at in build.places)
+        parts.append(f"new({{{items}}}, {constant(build.batch_size)}, device)")
+    function: Callable[[list[Any]], TensorDictBase] = eval(_code(parts[-1]), known)
+    return function
+
+
+@lru_cache(maxsize=256)
+def _code(expression: str) -> CodeType:
+    return compile(f"lambda values: {expression}", "<packing>", "eval")
 
 
 def copied(time_step: dict[Any, Tensor]) -> dict[Any, Tensor]:

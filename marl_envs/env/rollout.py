@@ -18,6 +18,7 @@ from marl_envs.env import internals
 from marl_envs.env.boundary import Boundary
 from marl_envs.env.in_torchrl import pass_endings_down
 from marl_envs.env.loop import Loop, Policy
+from marl_envs.env.packing import copied
 from marl_envs.env.storage import Storage
 
 Callback = Callable[[EnvBase, TensorDictBase], Any]
@@ -108,7 +109,7 @@ def _until_done(
     running = torch.ones(layout.tree.row_shape, dtype=torch.bool, device=layout.device)
     step_mask, loop.data = None, loop.data.copy()
     for count in range(1, max_steps + 1):
-        data = boundary.packer.pack({key: x.clone() for key, x in loop.step(step_mask).items()})
+        data = boundary.packer.pack(copied(loop.step(step_mask, to_keep=False)))
         if break_when_all_done:
             data.set("mask", running.squeeze(-1))
         steps.append(data.to(storing_device) if storing_device else data)

@@ -12,10 +12,9 @@ from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, exploration_type, set_exploration_type
 
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import NEXT, Key, TimeStep, show, whole_number
+from marl_envs.core.keys import Key, TimeStep, show, whole_number
 from marl_envs.core.layout import Layout
 from marl_envs.core.seeding import digest
-from marl_envs.env.packing import copied
 from marl_envs.episodes.padding import finish_padding
 from marl_envs.episodes.play import (
     DEFAULT_MAX_STEPS,
@@ -87,7 +86,7 @@ def iter_episodes(
                 set_exploration_type(exploration_type() or ExplorationType.RANDOM),
             ):
                 recording = Recording(
-                    ours._boundary.layout, play(ours, policy, quota, seed, played)
+                    ours._boundary.layout, play(ours, policy, quota, seed, played, to_keep=True)
                 )
             played += len(recording.lengths)
             yield recording.result(padded)
@@ -96,19 +95,20 @@ def iter_episodes(
 
 
 class Recording:
-    """The steps that count, gathered a few at a time so that the others don't pile up."""
+    """The steps that count, gathered a few at a time so that the others don't pile up.
+
+    The moments must come from a play whose transitions are `to_keep`.
+    """
 
     def __init__(self, layout: Layout, moments: Iterable[Moment]) -> None:
         self._layout = layout
         self._chunks: dict[Key, list[Tensor]] = {}
         self._places: list[Any] = []
         waiting: list[Moment] = []
-        idle, results = 0, {(NEXT, *key) for key in layout.outputs}
+        idle = 0
         for moment in moments:
             idle = int(np.count_nonzero(moment.episode == IDLE)) + (idle if waiting else 0)
-            # A policy may write to its tensors again. Those of the env's step never change.
-            given = {key: x for key, x in moment.transition.items() if key not in results}
-            waiting.append(moment._replace(transition={**moment.transition, **copied(given)}))
+            waiting.append(moment)
             spoilt = len(moment.spoilt)
             if spoilt or len(waiting) == _STEPS_A_CHUNK or idle > 8 * len(moment.episode):
                 self._keep(waiting)

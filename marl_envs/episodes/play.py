@@ -105,11 +105,14 @@ def play(
     first_episode: int = 0,
     on_start: Callable[[torch.Tensor], None] | None = None,
     on_reset: Callable[[], None] | None = None,
+    *,
+    to_keep: bool = False,
 ) -> Iterator[Moment]:
     """With a seed, episode `j` starts from stream `first_episode + j`, whichever row plays it.
 
     `on_start` gets the streams of the rows that are about to be reset, `(*B, 1)`, with `IDLE` for
-    the others. `on_reset` follows the first reset. A transition has the policy's own tensors.
+    the others. `on_reset` follows the first reset. Unless transitions are `to_keep`, they have
+    the policy's own tensors.
     """
     boundary = env._boundary
     act, seat = (
@@ -125,10 +128,10 @@ def play(
         return torch.from_numpy(values.reshape(tree.row_shape)).to(layout.device)
 
     def flat(mask: torch.Tensor) -> NDArray[np.bool_]:
-        return mask.cpu().numpy().reshape(-1)
+        return mask.numpy(force=True).reshape(-1)
 
     def stepping(counted: NDArray[np.bool_]) -> torch.Tensor | None:
-        return shaped(counted) if layout.can_freeze and not counted.all() else None
+        return shaped(counted) if layout.can_freeze and _count(counted) < rows else None
 
     def start_in(free: NDArray[np.bool_]) -> NDArray[np.bool_]:
         nonlocal started
@@ -138,15 +141,15 @@ def play(
             episode[starting] = turn[starting]
             turn[starting] += rows
         else:
-            count = quota.still_to_start(started, steps, int((episode != IDLE).sum()))
+            count = quota.still_to_start(started, steps, _count(episode != IDLE))
             starting = free & (free.cumsum() <= count)
-            episode[starting] = started + np.arange(starting.sum())
-        started += int(starting.sum())
+            episode[starting] = started + np.arange(_count(starting))
+        started += _count(starting)
         seed_starts(starting)
         return starting
 
     def seed_starts(starting: NDArray[np.bool_]) -> None:
-        if not starting.any():
+        if not (seat or on_start or seed is not None) or not _count(starting):
             return
         numbers = first_episode + episode
         if seat:
@@ -164,24 +167,23 @@ def play(
     loop = Loop(env, act, env.reset())
     if on_reset:
         on_reset()
-    counted, nobody = episode != IDLE, episode[:0]
-    running, step_mask = int(counted.sum()), stepping(counted)
+    counted, nobody, none_ended = episode != IDLE, episode[:0], np.zeros(rows, bool)
+    running, step_mask = _count(counted), stepping(counted)
     while running:
-        transition, current = loop.step(step_mask), boundary.engine.current
-        ended = flat(ended_rows(tree, current))
-        some_ended = np.count_nonzero(ended)
+        transition, current = loop.step(step_mask, to_keep), boundary.engine.current
+        ended = flat(ended_rows(tree, current)) if boundary.some_ended(current) else none_ended
         masks = spawn_masks(tree, current, current, step_mask) if layout.spawning else tree.nothing
         steps += running
-        ending = ended & counted
-        if not some_ended or (layout.can_freeze and not ending.any()):
+        ending = ended if ended is none_ended else ended & counted
+        if ended is none_ended or not _count(ending if layout.can_freeze else ended):
             yield Moment(transition, episode, time, ending, nobody)
             time = time + counted
         else:
-            faulted = flat(current[(FAULTED,)]) if (FAULTED,) in current else ended & False
+            faulted = flat(current[(FAULTED,)]) if (FAULTED,) in current else none_ended
             lost = counted & faulted
             finished = and_not(ending, lost)
             yield Moment(transition, episode, time, finished, episode[lost])
-            steps -= int((time[lost] + 1).sum())
+            steps -= int(lost @ (time + 1))
             time, episode = (
                 (time + 1) * rules.takes_step(counted, ended),
                 np.where(finished, IDLE, episode),
@@ -192,7 +194,7 @@ def play(
             whole = requested_masks(tree, {(): shaped(restart)})
             masks = whole.joined(masks)
             counted = episode != IDLE
-            running, step_mask = int(counted.sum()), stepping(counted)
+            running, step_mask = _count(counted), stepping(counted)
         if time[longest := time.argmax()] >= quota.max_steps:
             raise ContractError(
                 f"Episode {episode[longest]} has not ended after {quota.max_steps} steps. "
@@ -200,6 +202,11 @@ def play(
             )
         loop.reset(masks, step_mask is not None or tree.has_middle)
     boundary.mark_played_out()
+
+
+def _count(flags: NDArray[np.bool_]) -> int:
+    """Several times faster than `sum` or `any`, for a batch's rows."""
+    return int(np.count_nonzero(flags))
 
 
 @contextlib.contextmanager

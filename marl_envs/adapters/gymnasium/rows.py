@@ -55,10 +55,11 @@ class RowsEngine(SingleEnvs, SingleAgentEngine):
     def step_rows(self, rows: Array, actions: Arrays) -> Arrays:
         arrays, envs, leaf = self.observations(), self._envs, self.leaves[0]
         # The usual observation, one array of the declared form, is stored with no further call.
-        plain = None if leaf.route or self.infos else np.ndarray
+        array = np.ndarray
+        plain = None if leaf.route or self.infos else array
         target, shape, dtype = arrays[leaf.key], leaf.shape, leaf.dtype
         chosen = self.actions.by_row(list(actions.values()))
-        rewards, terminations, truncations = [], [], []
+        results: list[Any] = []
         for row in rows.tolist():
             seen, reward, terminated, truncated, info = envs[row].step(chosen[row])
             # At once, since envs may share or reuse their arrays.
@@ -66,10 +67,8 @@ class RowsEngine(SingleEnvs, SingleAgentEngine):
                 target[row] = seen
             else:
                 self.write_row(arrays, row, seen, info)
-            rewards.append(reward.copy() if type(reward) is np.ndarray else reward)
-            terminations.append(terminated)
-            truncations.append(truncated)
-        return {**arrays, **self.results(rows, rewards, terminations, truncations)}
+            results += reward.copy() if type(reward) is array else reward, terminated, truncated
+        return {**arrays, **self.results(rows, results[::3], results[1::3], results[2::3])}
 
     def render(self, row: int) -> Image:
         env = self._envs[row]
