@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ from torchrl.data import (
 )
 
 from marl_envs import ContractError, Group, InputError, KernelEnv
+from marl_envs.testing import compile_for_cuda
 
 both_ways = pytest.mark.parametrize("debug", [False, True], ids=["compiled", "debug"])
 
@@ -458,3 +460,104 @@ def test_each_part_of_an_index_wraps_once_and_is_checked_by_itself(y):
         expected[0, 0] = 2 * start[y, x] + start[y, 2]
         expected[y, x] += 100
         assert (env.variables["grid"].numpy() == expected).all()
+
+
+def overlaps(row):
+    way, x, m = row.options.way, row.x, row.m
+    if way == 0:
+        m[:] -= m[0]
+    elif way == 1:
+        x[1:] += x[:-1]
+    elif way == 2:
+        m += m.T
+    elif way == 3:
+        x *= x[::-1]
+    elif way == 4:
+        x += x
+        m[:, 0] /= m[:, 1]
+    elif way == 5:
+        np.subtract(x[:-1], x[1:], x[1:])
+    elif way == 6:
+        np.multiply(m[::-1], m.T, m)
+    elif way == 7:
+        x -= x[:1]
+    elif way == 8:
+        x[row.order] = x
+
+
+def sums_in_place(row):
+    x = row.x
+    x[1:] += x[:-1]
+
+
+def test_an_operand_that_overlaps_its_result_is_read_first_as_in_numpy():
+    start = {"x": np.array([3.0, 1, 4, 2]), "m": np.arange(1.0, 10).reshape(3, 3) ** 2 % 11}
+    order = np.array([1, 2, 3, 0])
+    env = small(overlaps, variables=start, constants={"order": order}, options={"way": 0})
+    for way in range(9):
+        env.step(env.rand_action(env.reset(options={"way": way})))
+        plain = {name: x.copy() for name, x in start.items()}
+        if way == 8:
+            plain["x"][order] = start["x"]
+        else:
+            overlaps(SimpleNamespace(**plain, options=SimpleNamespace(way=way)))
+        for name, expected in plain.items():
+            assert (env.variables[name].numpy() == expected).all(), way
+    assert ".entry" in compile_for_cuda(small(sums_in_place, variables=start))
+
+
+def masks(row):
+    way, grid, two, three = row.options.way, row.grid, row.two, row.three
+    if way == 0:
+        grid[two] += 1
+        grid[..., three] += 2
+        grid[1, three] = grid[:, three].sum()
+    elif way == 1:
+        grid[0][two] = 1
+    elif way == 2:
+        grid[0, 0] = grid[:, two].sum()
+    elif way == 3:
+        grid[..., two] = 1
+    elif way == 4:
+        grid[0, 0] = grid[three].sum()
+    elif way == 5:
+        line = grid[0]
+        line += grid[:, 0]
+    elif way == 6:
+        line = grid[:, 0]
+        line += grid[0]
+    elif way == 7:
+        grid[0, 0] = (grid[0] + grid[:, 0]).sum()
+    elif way == 8:
+        np.add(grid[0], grid[:, 0], grid[1])
+    elif way == 9:
+        grid[0, 0] = np.where(two, grid[0], grid[1]).sum()
+    elif way == 10:
+        grid[0][three] = grid[1]
+
+
+@both_ways
+def test_a_mask_or_an_operand_of_the_wrong_length_raises(debug):
+    constants = {"two": [True, False], "three": [True, True, False]}
+    settings = {"variables": {"grid": np.zeros((2, 3))}, "constants": constants}
+    env = small(masks, options={"way": 0}, debug=debug, **settings)
+    step(env)
+    assert env.variables["grid"][0].tolist() == [[3, 3, 1], [10, 10, 0]]
+    for way in range(1, 11):
+        data = env.rand_action(env.reset(options={"way": way}))
+        with pytest.raises((IndexError, ValueError)):
+            env.step(data)
+            pytest.fail(f"way {way}")
+
+
+def subtracts(row):
+    row.x[0] = int(row.bytes[0]) - int(row.bytes[1])
+    row.x[1] = int(-2.7) + int(row.bytes[0] > 0) + int(np.int8(-3))
+    row.x[2] = abs(int(np.uint32(row.bytes[0])) - int(np.uint16(row.bytes[1])))
+
+
+@both_ways
+def test_int_gives_a_signed_number(debug):
+    variables = {"x": np.zeros(3), "bytes": np.array([1, 200], np.uint8)}
+    step(env := small(subtracts, variables=variables, debug=debug))
+    assert env.variables["x"][0].tolist() == [-199, -4, 199]

@@ -1,4 +1,7 @@
-"""Finds one number in an array. Hooks mostly do that, and Numba takes twice the code for it."""
+"""Indices into arrays: the checks that NumPy makes, and the way to one number.
+
+Hooks mostly pick single numbers, and Numba takes twice the code for that.
+"""
 
 from __future__ import annotations
 
@@ -39,6 +42,33 @@ def address(context: Any, builder: Any, array: tuple[Any, Any], index: tuple[Any
     strides = [member("strides", dim) for dim in range(kind.ndim) if kind.layout == "A"]
     data = member("data")
     return cgutils.get_item_pointer2(context, builder, data, shape, strides, kind.layout, places)
+
+
+def check_masks(context: Any, builder: Any, array: tuple[Any, Any], index: tuple[Any, Any]) -> None:
+    """Numba takes a mask that is too short as if the rest were false."""
+    parts = _parts(index[0])
+    if not isinstance(array[0], types.Array) or not any(map(_is_mask, parts)):
+        return
+    is_tuple = isinstance(index[0], types.BaseTuple)
+    given = cgutils.unpack_tuple(builder, index[1], len(parts)) if is_tuple else [index[1]]
+    spans = [x.ndim if _is_mask(x) else int(x not in (types.none, types.ellipsis)) for x in parts]
+    shape, dim = _shape(context, builder, *array), 0
+    for part, value, span in zip(parts, given, spans, strict=True):
+        own = _shape(context, builder, part, value) if _is_mask(part) else []
+        for size, wanted in zip(own, shape[dim:], strict=False):
+            with cgutils.if_unlikely(builder, builder.icmp_signed("!=", size, wanted)):
+                message = "a boolean index must be as long as the dimension that it selects from"
+                context.call_conv.return_user_exc(builder, IndexError, (message,))
+        dim += len(shape) - sum(spans) if part == types.ellipsis else span
+
+
+def _is_mask(part: Any) -> bool:
+    return isinstance(part, types.Array) and part.dtype == types.boolean
+
+
+def _shape(context: Any, builder: Any, kind: Any, value: Any) -> list[Any]:
+    shape = context.make_array(kind)(context, builder, value).shape
+    return list(cgutils.unpack_tuple(builder, shape, kind.ndim))
 
 
 def _parts(index: Any) -> list[Any]:

@@ -7,11 +7,14 @@ once, for the whole step, is several times quicker.
 from __future__ import annotations
 
 import operator
+from contextlib import ExitStack
+from itertools import product
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 import numba
+import numpy as np
 from numba import types
 from numba.core import callconv, cgutils, codegen, compiler, cpu, ir, lowering, typed_passes
 from numba.core.compiler_machinery import FunctionPass, register_pass
@@ -19,6 +22,7 @@ from numba.core.errors import TypingError
 from numba.np.arrayobj import load_item, store_item
 
 from marl_envs.authoring.kernel.compiler import elements, slices
+from marl_envs.authoring.kernel.compiler.integers import SignedInts
 from marl_envs.authoring.kernel.compiler.row_type import ESCAPE, RowType
 
 # A row's arrays have no reference count. With the test inlined, nothing is left of these calls.
@@ -102,6 +106,7 @@ class _Context(cpu.CPUContext):
 class _Lower(lowering.Lower):
     def setup_function(self, fndesc: Any) -> None:
         super().setup_function(fndesc)
+        self._instead: dict[str, Any] = {}  # variables' values, within one expression
         self.function.attributes.add("alwaysinline")
         self.context.__class__ = _Context  # It is a copy, made for this function.
 
@@ -118,6 +123,36 @@ class _Lower(lowering.Lower):
             others = [x for x in libraries[known[1] :] if not isinstance(x, Library)]
             self.library.needs.append(Need(inst.loc, list(symbols)[known[0] :], others))
 
+    def lower_expr(self, resty: Any, expr: Any) -> Any:
+        results, operands = self._in_place(expr)
+        with ExitStack() as stack:
+            for result, operand in product(results, operands):
+                if operand.name not in (x.name for x in results):
+                    both = self._typed(result), self._typed(operand)
+                    apart = slices.apart_from(self.context, self.builder, *both)
+                    self._instead = {**self._instead, operand.name: stack.enter_context(apart)}
+            value = super().lower_expr(resty, expr)
+        self._instead = {}
+        return value
+
+    def loadvar(self, name: str) -> Any:
+        return self._instead[name] if name in self._instead else super().loadvar(name)
+
+    def _in_place(self, expr: Any) -> tuple[list[Any], list[Any]]:
+        """The arrays that `a += b` or `np.add(a, b, out)` writes to, and those that it reads."""
+        results, operands = [], []
+        if expr.op == "inplace_binop":
+            results, operands = [expr.lhs], [expr.rhs]
+        elif expr.op == "call":
+            function = getattr(self.typeof(expr.func.name), "typing_key", None)
+            if isinstance(function, np.ufunc) and function.signature is None:
+                given = [*expr.args, *(value for _, value in expr.kws)]
+                results, operands = given[function.nin :], given[: function.nin]
+        return self._arrays(results), self._arrays(operands)
+
+    def _arrays(self, variables: list[Any]) -> list[Any]:
+        return [x for x in variables if isinstance(self.typeof(x.name), types.Array)]
+
     def lower_getitem(self, resty: Any, expr: Any, value: Any, index: Any, signature: Any) -> Any:
         context, builder, array = self.context, self.builder, self.typeof(value.name)
         if elements.is_element(array, self.typeof(index.name)):
@@ -125,6 +160,7 @@ class _Lower(lowering.Lower):
             number = load_item(context, builder, array, place)
             return context.cast(builder, number, array.dtype, resty)
         if not isinstance(array, types.NumpyFlatType):
+            elements.check_masks(context, builder, self._typed(value), self._typed(index))
             return super().lower_getitem(resty, expr, value, index, signature)
         item = self._call(operator.getitem, *self._flat_place(value, index))
         return context.cast(builder, item[1], item[0], resty)
@@ -146,6 +182,7 @@ class _Lower(lowering.Lower):
                 both = zip(view, self._typed(value), strict=True)
                 slices.assign(self.context, self.builder, self.func_ir.func_id.func.on_cpu, *both)
                 return self.decref(*view)
+        elements.check_masks(self.context, self.builder, self._typed(target), self._typed(index))
         return super().lower_setitem(target, index, value, signature)
 
     def lower_dynamic_raise(self, inst: Any) -> None:
@@ -247,6 +284,8 @@ class _Compiler(compiler.CompilerBase):
             (_Lowering if kind is typed_passes.NativeLowering else kind, text)
             for kind, text in passes.passes
         ]
+        inference = [kind for kind, _ in passes.passes].index(typed_passes.NopythonTypeInference)
+        passes.passes.insert(inference, (SignedInts, "signed ints"))
         passes.add_pass_after(_CheckRows, typed_passes.NopythonTypeInference)
         passes.finalize()
         return [passes]

@@ -1,4 +1,4 @@
-"""`a[:] = b` as a loop of our own.
+"""`a[:] = b` as a loop of our own, and NumPy's rule for operands that overlap their result.
 
 Numba's version formats its error message in compiled code, which takes seconds to compile, and
 needs an allocator that a GPU lacks.
@@ -6,7 +6,9 @@ needs an allocator that a GPU lacks.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -65,8 +67,7 @@ def assign(
 
 def _assign_array(context: Any, builder: Any, target: _Array, source: _Array) -> None:
     source = _broadcast(context, builder, source, target.shape)
-    extents = (_extent(context, builder, x) for x in (target, source))
-    overlap = arrayobj.extents_may_overlap(context, builder, *next(extents), *next(extents))
+    overlap = _overlap(context, builder, target, source)
     with builder.if_else(overlap, likely=False) as (overlapping, apart):
         with apart:
             _copy(context, builder, target, source)
@@ -75,7 +76,9 @@ def _assign_array(context: Any, builder: Any, target: _Array, source: _Array) ->
                 addresses = (builder.ptrtoint(x.data, WORD) for x in (target, source))
                 _copy(context, builder, target, source, builder.icmp_unsigned(">", *addresses))
             with no:
-                _copy_by_way_of_heap(context, builder, target, source)
+                between = _copy_on_heap(context, builder, source)
+                _copy(context, builder, target, between)
+                _free(builder, between.data)
 
 
 def _from_tuple(context: Any, builder: Any, kind: Any, value: Any, dtype: Any) -> _Array:
@@ -89,7 +92,9 @@ def _from_tuple(context: Any, builder: Any, kind: Any, value: Any, dtype: Any) -
     return _Array(array, data, [WORD(len(kind))], [WORD(context.get_abi_sizeof(item))])
 
 
-def _broadcast(context: Any, builder: Any, source: _Array, shape: Sequence[Any]) -> _Array:
+def _broadcast(
+    context: Any, builder: Any, source: _Array, shape: Sequence[Any], message: str = _MISMATCH
+) -> _Array:
     lacking = len(shape) - len(source.shape)
     sizes = [*[WORD(1)] * lacking, *source.shape]
     wanted = [*[WORD(1)] * -lacking, *shape]
@@ -99,7 +104,7 @@ def _broadcast(context: Any, builder: Any, source: _Array, shape: Sequence[Any])
         with cgutils.if_unlikely(
             builder, builder.and_(repeats, builder.icmp_signed("!=", size, WORD(1)))
         ):
-            context.call_conv.return_user_exc(builder, ValueError, (_MISMATCH,))
+            context.call_conv.return_user_exc(builder, ValueError, (message,))
         strides[at] = builder.select(repeats, WORD(0), strides[at])
     return source._replace(shape=shape, strides=strides[len(strides) - len(shape) :])
 
@@ -149,22 +154,55 @@ def _copy(
         arrayobj.store_item(context, builder, target.kind, value, pointers[0])
 
 
-def _copy_by_way_of_heap(context: Any, builder: Any, target: _Array, source: _Array) -> None:
+@contextmanager
+def apart_from(
+    context: Any, builder: Any, result: tuple[Any, Any], operand: tuple[Any, Any]
+) -> Iterator[Any]:
+    """Gives `operand`, or a copy if writing `result` could change what has yet to be read.
+
+    Each is a type and a value. Numba's `a += b` reads `b` while it writes `a`, and past the end of
+    a `b` that is too short.
+    """
+    target, source = (_Array.of(context, builder, *x) for x in (result, operand))
+    _broadcast(context, builder, source, target.shape, "an operand does not fit its result's shape")
+    overlap = _overlap(context, builder, target, source)
+    if (target.kind.dtype, target.kind.ndim) == (source.kind.dtype, source.kind.ndim):
+        own, other = ((x.data, *x.shape, *x.strides) for x in (target, source))
+        differs = (builder.icmp_unsigned("!=", *pair) for pair in zip(own, other, strict=True))
+        overlap = builder.and_(overlap, reduce(builder.or_, differs))
+    array = context.make_array(source.kind)(context, builder, operand[1])
+    with builder.if_then(overlap, likely=False):
+        copy = _copy_on_heap(context, builder, source)
+        array.data, array.strides = copy.data, cgutils.pack_array(builder, copy.strides, WORD)
+    yield array._getvalue()
+    with builder.if_then(overlap, likely=False):
+        _free(builder, array.data)
+
+
+def _overlap(context: Any, builder: Any, one: _Array, other: _Array) -> Any:
+    extents = (*_extent(context, builder, one), *_extent(context, builder, other))
+    return arrayobj.extents_may_overlap(context, builder, *extents)
+
+
+def _copy_on_heap(context: Any, builder: Any, source: _Array) -> _Array:
     """For the rare `a[:] = a[::-1]`. CUDA has `malloc` and `free` too."""
-
-    def function(name: str, result: Any, argument: Any) -> Callable[[Any], Any]:
-        kind = ir.FunctionType(result, [argument])
-        declared = cgutils.get_or_insert_function(builder.module, kind, name)
-        return lambda value: builder.call(declared, [value])
-
-    strides = [_itemsize(context, source)]
-    for size in reversed(source.shape):
-        strides.insert(0, builder.mul(strides[0], size))
-    room = function("malloc", ADDRESS, WORD)(builder.add(strides[0], WORD(1)))
+    strides, size = list(source.strides), _itemsize(context, source)
+    dims = range(len(strides))
+    for dim in dims if source.kind.layout == "F" else reversed(dims):
+        strides[dim], size = size, builder.mul(size, source.shape[dim])
+    room = _call(builder, "malloc", ADDRESS, builder.add(size, WORD(1)))
     with cgutils.if_unlikely(builder, cgutils.is_null(builder, room)):
         message = "No memory is left for a copy between overlapping slices. Use a scratch array."
         context.call_conv.return_user_exc(builder, MemoryError, (message,))
-    between = source._replace(data=builder.bitcast(room, source.data.type), strides=strides[1:])
-    _copy(context, builder, between, source)
-    _copy(context, builder, target, between)
-    function("free", ir.VoidType(), ADDRESS)(room)
+    copy = source._replace(data=builder.bitcast(room, source.data.type), strides=strides)
+    _copy(context, builder, copy, source)
+    return copy
+
+
+def _free(builder: Any, data: Any) -> None:
+    _call(builder, "free", ir.VoidType(), builder.bitcast(data, ADDRESS))
+
+
+def _call(builder: Any, name: str, result: Any, argument: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [argument])
