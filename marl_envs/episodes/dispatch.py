@@ -26,6 +26,7 @@ from marl_envs.episodes.shapes import packer_for
 from marl_envs.episodes.shares import AgentShares, Shares, is_in_group
 
 _MOST_PACKERS = 1024
+_APART = " agents_apart=True gives it groups of one agent. If it needs them whole, leave that out."
 
 
 class _Form(NamedTuple):
@@ -151,7 +152,11 @@ class Dispatcher:
                 fresh = fresh | align(first, values.shape)
             inputs[key] = values.masked_fill(fresh, 0)
         packer = self._packer_for(len(shares.rows[at]))
-        result = packer.unpack(player.act(packer.pack(inputs)))
+        try:
+            result = packer.unpack(player.act(packer.pack(inputs)))
+        except Exception as error:
+            error.add_note(f"Raised by the policy {player.name!r}.{_APART if self._apart else ''}")
+            raise
         outputs = dict(_leaves({k: x for k, x in result.items() if k in memory or k not in given}))
         if self._apart:
             _require_by_agent(player, outputs, self._apart)

@@ -92,6 +92,9 @@ def test_what_belongs_to_no_single_agent_is_refused():
     env = TransformedEnv(Bidding(2), transforms.InitTracker())
     with pytest.raises(InputError, match="'a' wrote 'value', which is no single agent's"):
         env.rollout(2, Seats(env, {"a": at_root}, agents_apart=True))
+    with pytest.raises(IndexError) as caught:
+        env.rollout(2, Seats(env, {"a": lambda x: x["players"][:, 1]}, agents_apart=True))
+    assert "the policy 'a'. agents_apart=True gives it groups of one" in caught.value.__notes__[-1]
     for other in Bidding(2, {"red": 2, "blue": 2}), Unlike([2, 3]):
         with pytest.raises(InputError, match="needs an env with one group"):
             Seats(other, {"a": None}, agents_apart=True)
