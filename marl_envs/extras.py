@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import shlex
+import sys
 from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,12 @@ def require(module: str, extra: str) -> Any:
             f"This needs {module}, which can't be imported ({error}). Install it with: "
             f"{install_command(extra)}"
         ) from error
+
+
+def loaded_classes(module: str, *names: str) -> tuple[type, ...]:
+    """Those that an optional package has. If nobody has imported it, they have no instances."""
+    found = vars(sys.modules[module]) if module in sys.modules else {}
+    return tuple(found[name] for name in names if name in found)
 
 
 def install_command(extra: str) -> str:

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from marl_envs.adapters.base import SimulatorEngine
-from marl_envs.adapters.spaces import Array, numpy_dtype
+from marl_envs.adapters.spaces import Array
 from marl_envs.core import rules
 from marl_envs.core.engine import NO_ARGS, ResetArgs
 from marl_envs.core.keys import DONE, ROOT, Key, TimeStep
 from marl_envs.core.layout import Layout, Specs
 from marl_envs.core.masks import Masks
 from marl_envs.core.state import Rows
+from marl_envs.env.memory import numpy_dtype
 
 # A time step as arrays, each with one leading dimension of rows, even for a batch size of ().
 Arrays = dict[Key, Array]

@@ -14,12 +14,9 @@ from torchrl.data import TensorSpec, Unbounded
 from marl_envs.adapters.space_specs import WIDER, spaces, spec_of, start_of
 from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import Key, show
+from marl_envs.env.memory import numpy_dtype
 
 Array = NDArray[Any]
-
-
-def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
-    return torch.empty(0, dtype=dtype).numpy().dtype
 
 
 class Leaf:

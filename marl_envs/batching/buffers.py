@@ -16,9 +16,7 @@ from torchrl.data import NonTensor
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import STEP, Key, TimeStep
 from marl_envs.core.layout import Layout, Specs
-from marl_envs.env.memory import cloner
-
-_CACHE_LINE = 64
+from marl_envs.env.memory import CACHE_LINE, cloner
 
 
 class Place(NamedTuple):
@@ -48,7 +46,7 @@ def plan_for(layout: Layout) -> Plan:
             if not isinstance(spec, NonTensor):
                 places[key] = Place(end, spec.shape, spec.dtype)
                 size = spec.shape.numel() * spec.dtype.itemsize
-                end += math.ceil(size / _CACHE_LINE) * _CACHE_LINE
+                end += math.ceil(size / CACHE_LINE) * CACHE_LINE
         return places
 
     optional = {**layout.optional_inputs, (STEP,): layout.step_mask_spec}

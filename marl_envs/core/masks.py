@@ -91,7 +91,7 @@ class DoneTree:
         self.nothing = Masks(self, {})
         self._agent_dims = agent_dims
         self._owners: dict[Key, Level | None] = {}
-        self.views: dict[tuple[Key, torch.Size], int] = {}  # what `view_of` has given
+        self._views: dict[tuple[Key, torch.Size], int] = {}
         self._kinds: dict[object, int] = {}
 
     def owner(self, key: Key) -> Level | None:
@@ -103,12 +103,14 @@ class DoneTree:
 
     def view_of(self, key: Key, shape: torch.Size) -> int:
         """A number that is the same for values over which any mask is fitted in the same way."""
+        if view := self._views.get((key, shape)):
+            return view
         level = self.owner(key)
         agents = tuple(key[: at + 1] for at, part in enumerate(key) if isinstance(part, int))
         lead = shape[: len(level.shape if level else self.row_shape) - 1]
         exact = agents or level is None or level.shape != (*lead, 1)
         kind = level and level.path, agents, shape if exact else (lead, len(shape))
-        view = self.views[key, shape] = self._kinds.setdefault(kind, len(self._kinds) + 1)
+        view = self._views[key, shape] = self._kinds.setdefault(kind, len(self._kinds) + 1)
         return view
 
     def top(self, key: Key) -> Level | None:
@@ -169,7 +171,7 @@ class Masks:
 
     def over(self, key: Key, shape: torch.Size) -> Tensor | None:
         """Where the value at `key` starts afresh, ready to broadcast over `shape`."""
-        view = self.tree.views.get((key, shape)) or self.tree.view_of(key, shape)
+        view = self.tree.view_of(key, shape)
         if view not in self._views:
             level = self.tree.owner(key)
             mask = self.rows() if level is None else self.covering(level.path)
@@ -219,7 +221,7 @@ def can_look(value: Tensor) -> bool:
 
 def may_be_set(mask: Tensor) -> bool:
     """False if `mask` is known to be all false."""
-    if not mask.is_cpu or is_dynamo_compiling():
+    if not can_look(mask):
         return True
     flags = mask.numpy().tobytes()
     return flags != bytes(len(flags))

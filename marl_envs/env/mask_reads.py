@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import MethodWrapperType
 from typing import Any
 
 import torch
@@ -60,8 +61,8 @@ class _Reads(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        # A shape or a dtype says nothing of the values.
-        if self.unread and (isinstance(result, Tensor) or not _is_attribute(func)):
+        # An attribute, such as the shape, says nothing of the values.
+        if self.unread and (isinstance(result, Tensor) or not isinstance(func, MethodWrapperType)):
             used = set(map(id, _flat((args, list((kwargs or {}).values())))))
             for key in [key for key, own in self.unread.items() if used & set(map(id, own))]:
                 if func in _COPIES:
@@ -69,10 +70,6 @@ class _Reads(TorchFunctionMode):
                 else:
                     del self.unread[key]
         return result
-
-
-def _is_attribute(func: Any) -> bool:
-    return getattr(func, "__name__", "") == "__get__"
 
 
 def _flat(value: Any) -> list[Any]:

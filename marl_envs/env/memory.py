@@ -21,12 +21,16 @@ _LARGE = 2**17  # bytes; the allocator itself reuses smaller blocks
 _LARGE_FOR_A_STEP = 2**20
 # A kernel writes some outputs past the caches. Such memory should not come back as another output.
 _LARGE_FOR_A_KERNEL = 2**18
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _STEPS_IN_USE = 3  # by a loop that keeps none: the last, this one, and one that is being dropped
 _BLOCKS_IN_USE = 2 * _STEPS_IN_USE  # A transition and the next input have tensors of one size.
 _ONE_THREAD = range(2**15 + 1, 2**21)  # elements; below these, torch uses one thread itself
 
 Allocator = Callable[[], list[Tensor]]
+
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
 
 
 def cpu_allocator(forms: Iterable[tuple[torch.Size, torch.dtype]]) -> Allocator:
@@ -36,8 +40,7 @@ def cpu_allocator(forms: Iterable[tuple[torch.Size, torch.dtype]]) -> Allocator:
         if shape.numel() * dtype.itemsize < _LARGE_FOR_A_KERNEL:
             small.append((tuple(shape), torch.empty(shape, device="meta").stride(), dtype))
         else:
-            kind = torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
-            large.append((at, _Recycler(shape, kind, _STEPS_IN_USE)))
+            large.append((at, _Recycler(shape, numpy_dtype(dtype), _STEPS_IN_USE)))
 
     def allocate() -> list[Tensor]:
         tensors = [*starmap(empty_on_cpu, small)]
@@ -108,8 +111,8 @@ class _Recycler:
 
     def _block(self) -> NDArray[Any]:
         # NumPy asks for huge pages, which saves most of the time that first writes take.
-        room = np.empty(math.prod(self._shape) * self._dtype.itemsize + _CACHE_LINE, np.uint8)
-        return np.ndarray(self._shape, self._dtype, room, -room.ctypes.data % _CACHE_LINE)
+        room = np.empty(math.prod(self._shape) * self._dtype.itemsize + CACHE_LINE, np.uint8)
+        return np.ndarray(self._shape, self._dtype, room, -room.ctypes.data % CACHE_LINE)
 
 
 class Memory:

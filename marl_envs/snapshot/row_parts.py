@@ -143,7 +143,7 @@ class RowWriter:
 
 _TIED = (
     "The simulator keeps its rows together, so it can be copied only as a whole. Give each row an "
-    "env of its own, as in SerialEnv(rows, lambda: from_gymnasium(one_env()))."
+    "env of its own: SerialEnv(rows, factory), with a factory that makes an env of one row."
 )
 _OPAQUE = (
     "{} has state that can't be split into rows. If no row depends on it, name it in "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,17 +20,17 @@ from marl_envs.adapters.spaces import leaves_of
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import OBSERVATION
 from marl_envs.env.base import Env
-from marl_envs.extras import require
+from marl_envs.extras import loaded_classes, require
 
 # Gymnasium's vector wrappers that go wrong when only some rows are reset, or change the results'
 # form, with what to do instead.
 _REFUSED_WRAPPERS = {
-    "NormalizeObservation": "Use a transform such as VecNormV2",
-    "NormalizeReward": "Use a transform such as VecNormV2",
-    "RecordEpisodeStatistics": "Use the RewardSum and StepCounter transforms",
-    "RecordVideo": "Wrap a single env",
-    "DictInfoToList": "Leave it out",
-    "ArrayConversion": "Leave it out",
+    ("stateful_observation", "NormalizeObservation"): "Use a transform such as VecNormV2",
+    ("stateful_reward", "NormalizeReward"): "Use a transform such as VecNormV2",
+    ("common", "RecordEpisodeStatistics"): "Use the RewardSum and StepCounter transforms",
+    ("rendering", "RecordVideo"): "Wrap a single env",
+    ("dict_info_to_list", "DictInfoToList"): "Leave it out",
+    ("array_conversion", "ArrayConversion"): "Leave it out",
 }
 
 
@@ -154,18 +154,18 @@ def _rows(
 def _vector_engine(env: Any, settings: dict[str, Any]) -> SimulatorEngine:
     stock = require("gymnasium.vector", "gymnasium")
     base, size = env.unwrapped, (env.num_envs,)
-    kinds = {kind.__name__ for kind in type(base).__mro__}
     _check_wrappers(env)
-    if "EnvPoolMixin" in kinds:
+    if isinstance(base, loaded_classes("envpool.python.envpool", "EnvPoolMixin")):
         raise InputError("This is an EnvPool pool. Use from_envpool, with no wrapper.")
     if isinstance(base, stock.SyncVectorEnv | stock.AsyncVectorEnv):
         _check_stock(base)
         return vector.VectorEngine(env, **settings)
-    if "AtariVectorEnv" in kinds:
+    if isinstance(base, loaded_classes("ale_py.vector_env", "AtariVectorEnv")):
         return AtariEngine(env, **settings)
-    if type(env).__name__ == "CartPoleVectorEnv" and type(env).__module__.startswith("gymnasium."):
+    if type(env) in loaded_classes("gymnasium.envs.classic_control.cartpole", "CartPoleVectorEnv"):
         return native.CartPoleEngine(env, **settings)
-    if "FunctionalJaxVectorEnv" in kinds:
+    functional = loaded_classes("gymnasium.envs.functional_jax_env", "FunctionalJaxVectorEnv")
+    if isinstance(base, functional):
         return RowsEngine(native.single_envs(env), size, env, **settings)
     # Our own export says so. The trial resets one row, which there may be one agent of several.
     if base.metadata.get("honours_reset_mask") or native.honours_reset_mask(env):
@@ -173,19 +173,15 @@ def _vector_engine(env: Any, settings: dict[str, Any]) -> SimulatorEngine:
     return RowsEngine([native.OneRow(env, row) for row in range(*size)], size, env, **settings)
 
 
-def _wrappers(env: Any) -> Iterator[type]:
-    while env is not env.unwrapped:
-        yield from type(env).__mro__
-        env = env.env
-
-
 def _check_wrappers(env: Any) -> None:
-    for kind in _wrappers(env):
-        if kind.__module__.startswith("gymnasium.") and kind.__name__ in _REFUSED_WRAPPERS:
-            raise InputError(
-                f"The vector wrapper {kind.__name__} can't be used where rows are reset one by "
-                f"one and read as NumPy arrays. {_REFUSED_WRAPPERS[kind.__name__]}."
-            )
+    while env is not env.unwrapped:
+        for (module, name), fix in _REFUSED_WRAPPERS.items():
+            if isinstance(env, loaded_classes(f"gymnasium.wrappers.vector.{module}", name)):
+                raise InputError(
+                    f"The vector wrapper {name} can't be used where rows are reset one by one and "
+                    f"read as NumPy arrays. {fix}."
+                )
+        env = env.env
 
 
 def _check_stock(base: Any) -> None:

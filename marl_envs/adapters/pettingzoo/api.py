@@ -12,6 +12,8 @@ from marl_envs.adapters.rewards import objectives_in
 from marl_envs.adapters.trial import trial
 from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import ACTION_MASK
+from marl_envs.env.internals import overrides
+from marl_envs.extras import loaded_classes
 
 
 def has_api(env: Any) -> bool:
@@ -22,13 +24,15 @@ def has_api(env: Any) -> bool:
 
 def takes_turns(env: Any) -> bool:
     # The class first: a parallel wrapper may pass on the attributes of a turn-based env inside.
-    names = {kind.__name__ for kind in type(env).__mro__}
-    return "ParallelEnv" not in names and callable(getattr(env, "last", None))
+    is_parallel = isinstance(env, loaded_classes("pettingzoo.utils.env", "ParallelEnv"))
+    return not is_parallel and callable(getattr(env, "last", None))
 
 
 def has_own_last(env: Any) -> bool:
     """PettingZoo's `last()` shows `_cumulative_rewards`; another may show anything."""
-    return not getattr(env.last, "__module__", "").startswith("pettingzoo.")
+    stock = loaded_classes("pettingzoo.utils.env", "AECEnv")
+    stock += loaded_classes("pettingzoo.utils.conversions", "parallel_to_aec_wrapper")
+    return all(overrides(env, kind, "last") for kind in stock)
 
 
 def name_of(env: Any) -> str:

@@ -8,14 +8,8 @@ from marl_envs.adapters.pettingzoo.api import name_of
 from marl_envs.adapters.spaces import Leaf, leaves_like, leaves_of
 from marl_envs.core.errors import ContractError
 from marl_envs.core.keys import STATE
-
-# What mpe2 wraps its envs in. None of them changes an observation.
-_PASSIVE = {
-    "aec_to_parallel_wrapper",
-    "OrderEnforcingWrapper",
-    "AssertOutOfBoundsWrapper",
-    "ClipOutOfBoundsWrapper",
-}
+from marl_envs.env.internals import overrides
+from marl_envs.extras import loaded_classes
 
 
 def state_leaves(env: Any) -> list[Leaf]:
@@ -45,11 +39,17 @@ def state_failure(env: Any, error: Exception) -> ContractError:
 
 def state_is_observations(env: Any) -> bool:
     """Whether `state()` would only observe again for each agent, as a stock mpe2 env's does."""
-    while type(env).__module__.startswith("pettingzoo.") and type(env).__name__ in _PASSIVE:
-        env = env.aec_env if "aec_env" in vars(env) else env.env
-    parts = env, getattr(env, "scenario", None)
-    return (
-        all(type(part).__module__.startswith("mpe2.") for part in parts)
-        and getattr(env.state, "__qualname__", "") == "SimpleEnv.state"
-        and getattr(env.observe, "__qualname__", "") == "SimpleEnv.observe"
+    passive = loaded_classes("pettingzoo.utils.conversions", "aec_to_parallel_wrapper")
+    passive += loaded_classes(
+        "pettingzoo.utils.wrappers",
+        "OrderEnforcingWrapper",
+        "AssertOutOfBoundsWrapper",
+        "ClipOutOfBoundsWrapper",
     )
+    while type(env) in passive:
+        env = env.aec_env if "aec_env" in vars(env) else env.env
+    stock = loaded_classes("mpe2._mpe_utils.simple_env", "SimpleEnv")
+    if not isinstance(env, stock) or overrides(env, stock[0], "state", "observe"):
+        return False
+    # A user's scenario might observe with noise, or keep count.
+    return all(type(x).__module__.startswith("mpe2.") for x in (env, vars(env)["scenario"]))

@@ -28,10 +28,8 @@ def address(context: Any, builder: Any, array: tuple[Any, Any], index: tuple[Any
         return builder.extract_value(array[1], [model.get_field_position(name), *inner])
 
     shape = [member("shape", dim) for dim in range(kind.ndim)]
-    is_tuple = isinstance(index[0], types.BaseTuple)
-    given = cgutils.unpack_tuple(builder, index[1], kind.ndim) if is_tuple else [index[1]]
     places, outside = [], []
-    for own, value, size in zip(_parts(index[0]), given, shape, strict=True):
+    for own, value, size in zip(_parts(index[0]), _values(builder, *index), shape, strict=True):
         at = context.cast(builder, value, own, types.intp if own.signed else types.uintp)
         if own.signed:
             at = builder.select(builder.icmp_signed("<", at, at.type(0)), builder.add(at, size), at)
@@ -49,11 +47,9 @@ def check_masks(context: Any, builder: Any, array: tuple[Any, Any], index: tuple
     parts = _parts(index[0])
     if not isinstance(array[0], types.Array) or not any(map(_is_mask, parts)):
         return
-    is_tuple = isinstance(index[0], types.BaseTuple)
-    given = cgutils.unpack_tuple(builder, index[1], len(parts)) if is_tuple else [index[1]]
     spans = [x.ndim if _is_mask(x) else int(x not in (types.none, types.ellipsis)) for x in parts]
     shape, dim = _shape(context, builder, *array), 0
-    for part, value, span in zip(parts, given, spans, strict=True):
+    for part, value, span in zip(parts, _values(builder, *index), spans, strict=True):
         own = _shape(context, builder, part, value) if _is_mask(part) else []
         for size, wanted in zip(own, shape[dim:], strict=False):
             with cgutils.if_unlikely(builder, builder.icmp_signed("!=", size, wanted)):
@@ -73,3 +69,8 @@ def _shape(context: Any, builder: Any, kind: Any, value: Any) -> list[Any]:
 
 def _parts(index: Any) -> list[Any]:
     return list(index) if isinstance(index, types.BaseTuple) else [index]
+
+
+def _values(builder: Any, kind: Any, index: Any) -> list[Any]:
+    is_tuple = isinstance(kind, types.BaseTuple)
+    return list(cgutils.unpack_tuple(builder, index, len(kind))) if is_tuple else [index]

@@ -11,9 +11,9 @@ from numba.core import cgutils
 from marl_envs.authoring.kernel.calls import on_stack
 from marl_envs.authoring.kernel.fields import Home
 from marl_envs.authoring.kernel.program import Program
+from marl_envs.env.memory import CACHE_LINE
 
 WORD, ADDRESS = cgutils.intp_t, cgutils.voidptr_t
-_CACHE_LINE = 64
 
 
 def at_row(builder: Any, start: Any, row: Any, size: int) -> Any:
@@ -54,14 +54,14 @@ def stream_bytes(builder: Any, target: Any, source: Any, count: Any) -> None:
 
 def _stream(builder: Any, target: Any, source: Any, count: Any) -> None:
     """Only whole cache lines can pass, so the two ends are copied as usual."""
-    line, size = ir.VectorType(WORD, _CACHE_LINE // 8).as_pointer(), WORD(_CACHE_LINE)
+    line, size = ir.VectorType(WORD, CACHE_LINE // 8).as_pointer(), WORD(CACHE_LINE)
     head = builder.urem(builder.neg(builder.ptrtoint(target, WORD)), size)
     head = smaller(builder, head, count)
     tail = builder.urem(builder.sub(count, head), size)
     stop = builder.sub(count, tail)
     with cgutils.for_range_slice(builder, head, stop, size) as (at, _):
         to, start = (builder.bitcast(builder.gep(x, [at]), line) for x in (target, source))
-        store = builder.store(builder.load(start, align=1), to, align=_CACHE_LINE)
+        store = builder.store(builder.load(start, align=1), to, align=CACHE_LINE)
         store.set_metadata("nontemporal", builder.module.add_metadata([cgutils.int32_t(1)]))
     move_bytes(builder, target, source, head, 1)
     move_bytes(builder, builder.gep(target, [stop]), builder.gep(source, [stop]), tail, 1)
@@ -72,7 +72,7 @@ def prefetch(builder: Any, start: Any, size: int) -> None:
     """Ask for memory that will be written. Any address will do, since this never faults."""
     kind = ir.FunctionType(ir.VoidType(), [ADDRESS, *[cgutils.int32_t] * 3])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    for offset in range(0, size, _CACHE_LINE):
+    for offset in range(0, size, CACHE_LINE):
         builder.call(
             function, [builder.gep(start, [WORD(offset)]), *map(cgutils.int32_t, (1, 3, 1))]
         )
