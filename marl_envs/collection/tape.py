@@ -67,7 +67,7 @@ class Tape:
             name: values[*path, name]
             if isinstance(value, Tensor)
             else self._nested(value, (*path, name), values, length)
-            for name, value in entries(like)
+            for name, value in entries(like).items()
         }
         size, rank = like.batch_size, self._like.ndim
         return unchecked_tensordict(

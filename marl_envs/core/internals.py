@@ -6,7 +6,7 @@ pins what both assume, and `pyproject.toml` holds the versions.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,13 +30,14 @@ def unchecked_tensordict(
     return data
 
 
-def entries(data: TensorDictBase) -> Iterable[tuple[str, Any]]:
-    items: Iterable[tuple[str, Any]] = (
-        data._tensordict.items()
+def entries(data: TensorDictBase) -> dict[str, Any]:
+    """Not to be written to."""
+    own: dict[str, Any] = (
+        data._tensordict
         if type(data) is TensorDict
-        else data.items(is_leaf=_is_leaf_nontensor)
+        else dict(data.items(is_leaf=_is_leaf_nontensor))
     )
-    return items
+    return own
 
 
 def entry(data: TensorDictBase, name: str) -> Any:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache, partial
+from itertools import filterfalse
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -43,10 +45,10 @@ class Packer:
         self._declared = set(
             _also_under_next({**layout.outputs, **layout.actions, **layout.states})
         )
-        self._skipped = {path: {k[-1] for k in skip if k[:-1] == path} for path in self._nodes}
-        self._keys: dict[Key, dict[Any, Key]] = {path: {} for path in self._nodes}  # by name
-        for key in self._declared:
-            self._keys.setdefault(key[:-1], {})[key[-1]] = key
+        skipped, leaves, nodes = map(_by_parent, (skip, self._declared, self._nodes))
+        self._names = {
+            path: (skipped[path], leaves[path], nodes[path]) for path in {*self._nodes, *leaves}
+        }
         self._plans: dict[tuple[Key, ...], Callable[[list[Any]], TensorDictBase]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -93,18 +95,17 @@ class Packer:
         if path in self._agent_dims:
             self._unpack_agents(data, path, time_step)
             return time_step
-        known, skipped = self._keys[path], self._skipped[path]
-        for name, value in entries(data):
-            if name in skipped:
+        own, (skipped, leaves, nodes) = entries(data), self._names[path]
+        for name in filterfalse(skipped.__contains__, own):
+            value = own[name]
+            if name in leaves and type(value) is Tensor:
+                time_step[leaves[name]] = value
                 continue
-            key = known.get(name)
-            if key and type(value) is Tensor:
-                time_step[key] = value
+            if name in nodes and (type(value) is TensorDict or not isinstance(value, Tensor)):
+                self.unpack(value, nodes[name], time_step)
                 continue
             key, size = (*path, name), self._nodes[path]
-            if key in self._nodes and (type(value) is TensorDict or not isinstance(value, Tensor)):
-                self.unpack(value, key, time_step)
-            elif isinstance(value, Tensor):
+            if isinstance(value, Tensor):
                 fits = data.batch_size == size or value.shape[: len(size)] == size
                 if fits or _matters(key, self._declared):
                     time_step[key] = value
@@ -179,6 +180,14 @@ def copied(time_step: dict[Any, Tensor]) -> dict[Any, Tensor]:
 def _matters(key: Key, declared: set[Key]) -> bool:
     """Whether a key is read by the env, and so must be seen even if its shape is wrong."""
     return key in declared or "reset" in str(key[-1]).lower() or key[-1] == "_step"
+
+
+def _by_parent(keys: Iterable[Key]) -> defaultdict[Key, dict[Any, Key]]:
+    """The keys at each path, by name."""
+    found = defaultdict[Key, dict[Any, Key]](dict)
+    for key in filter(None, keys):
+        found[key[:-1]][key[-1]] = key
+    return found
 
 
 def _also_under_next(table: dict[Key, Any]) -> dict[Key, Any]:

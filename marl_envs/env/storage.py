@@ -155,7 +155,7 @@ class _Node:
     """The form of a TensorDict, whose tensors travel as a flat list."""
 
     def __init__(self, data: TensorDictBase) -> None:
-        own = dict(entries(data))
+        own = entries(data)
         self._size, self._device, self._names = data.batch_size, data.device, own.keys() | set()
         self._leaves = [name for name, value in own.items() if type(value) is Tensor]
         self._nodes = {name: _Node(x) for name, x in own.items() if type(x) is not Tensor}
@@ -164,7 +164,7 @@ class _Node:
         """Add the tensors of `data` to `values`. False if it doesn't have this form."""
         if type(data) is not TensorDict or data.batch_size != self._size:
             return False
-        own = dict(entries(data))
+        own = entries(data)
         if own.keys() != self._names:
             return False
         values += map(own.__getitem__, self._leaves)
@@ -192,4 +192,4 @@ def _is_plain(data: Any) -> bool:
         # Writing into one tensor would chain every step's gradient through all the others.
         return data.layout == torch.strided and not (data.is_nested or data.requires_grad)
     unnamed = type(data) is TensorDict and not any(data.names)
-    return unnamed and all(_is_plain(value) for _, value in entries(data))
+    return unnamed and all(map(_is_plain, entries(data).values()))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tensordict import TensorDictBase
+from torch import is_inference_mode_enabled
 
 from marl_envs.authoring.kernel.engine import KernelEngine
 from marl_envs.core.errors import InputError
@@ -11,7 +12,7 @@ from marl_envs.core.keys import NEXT
 from marl_envs.core.validation import BadAction, conform, form_of
 from marl_envs.env.boundary import Boundary
 from marl_envs.env.inputs import take_step_mask
-from marl_envs.env.modes import outside_inference
+from marl_envs.env.modes import leaving_inference
 from marl_envs.env.storage import Destination
 
 
@@ -24,10 +25,12 @@ class KernelBoundary(Boundary):
         self._forms = {key: form_of(spec, layout.device) for key, spec in layout.actions.items()}
         self._outputs = tuple(layout.outputs)
 
-    @outside_inference
     def step_and_reset(
         self, data: TensorDictBase, out: Destination | None = None
     ) -> TensorDictBase:
+        if is_inference_mode_enabled():  # The decorator would be a twentieth of a small step.
+            with leaving_inference():
+                return self.step_and_reset(data, out)
         engine, given = self.engine, self._unpack_step(data)
         ready = engine.started and not (self.closed or self.workers.pending)
         if not ready or not self._forms.keys() <= given.keys():
@@ -36,7 +39,9 @@ class KernelBoundary(Boundary):
         valid = (
             given if self.fault is None else self._unchecked(given, engine.status, step_mask, None)
         )
-        actions = [conform(valid[key], key, form, InputError) for key, form in self._forms.items()]
+        actions = []
+        for key, form in self._forms.items():
+            actions.append(conform(valid[key], key, form, InputError))
         try:
             values, firsts = engine.step_for_caller(actions, step_mask, out)
         except BadAction:

@@ -21,6 +21,10 @@ _ALIGNMENT = 16
 _MOST_ON_STACK = 512  # bytes of one slot
 _address = Tensor.data_ptr
 
+# `(length, time)`: a step's destinations are `[rows, length, ...]`, and it writes at that time.
+Place = tuple[int, int]
+ONE_STEP = 1, 0
+
 
 class Code(NamedTuple):
     """What is compiled."""
@@ -43,9 +47,7 @@ class Backend(ABC):
     was_captured = False  # A graph may then move the rows at any time, with no call.
     defers = False  # whether faults wait for `take_fault`, as they do in a graph
     takes_unkept = False  # the mode `UNKEPT`
-    takes_columns = False
-    # If it does, a step's destinations are `[rows, length, ...]`, and it writes at one time.
-    length_and_time = 1, 0
+    takes_columns = False  # any `place` but `ONE_STEP`
 
     def __init__(self, code: Code, rows: int) -> None:
         self.code, self.rows = code, rows
@@ -60,7 +62,9 @@ class Backend(ABC):
         """Use these contiguous tensors for the slots with these numbers, from now on."""
 
     @abstractmethod
-    def run(self, mode: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Fault | None:
+    def run(
+        self, mode: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor], place: Place
+    ) -> Fault | None:
         """`inputs` are for the first slots. `outputs` are the destinations of each phase in `mode`.
 
         Both are contiguous. A fault may be deferred to `take_fault`.

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl_envs.authoring.kernel.calls import Backend, Code, Fault, Table
+from marl_envs.authoring.kernel.calls import Backend, Code, Fault, Place, Table
 from marl_envs.authoring.kernel.compiler.cpu_loop import CHECK, RUN, STREAM, loop_of, work_bytes
 from marl_envs.authoring.kernel.phases import STEP
 from marl_envs.core.layout import Specs
@@ -53,7 +53,7 @@ class CpuBackend(Backend):
         sizes = (sum(code.program.slots[at].size for at in own) for own in code.program.outputs)
         phases = zip(STREAM, sizes, LEAST_STREAMED, strict=True)
         self._streams = sum(bit for bit, size, least in phases if rows * size >= least)
-        self._placed: tuple[int, int] | None = None
+        self._placed: Place | None = None
         self._seconds = [0.0, 0.0]  # that the last reset and step would have taken on one thread
 
     def allocator(self, specs: Specs, device: torch.device) -> Allocator:
@@ -62,12 +62,14 @@ class CpuBackend(Backend):
     def bind(self, memory: dict[int, Tensor]) -> None:
         self._table.bind(memory)
 
-    def run(self, mode: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Fault | None:
+    def run(
+        self, mode: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor], place: Place
+    ) -> Fault | None:
         steps = mode & STEP
         mode |= self._streams
         self._table.point_to(inputs, outputs, steps)
-        if self.length_and_time is not self._placed:
-            self._table.words[-2:] = self._placed = self.length_and_time
+        if place != self._placed:
+            self._table.words[-2], self._table.words[-1] = self._placed = place
         seconds, check = self._seconds[steps], CHECK if steps else 0
         if seconds < 2 * LEAST_SECONDS_A_THREAD or (parts := self._parts(seconds)) == 1:
             self._seconds[steps], fault = self._part(mode | check | RUN, 0, 1)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from marl_envs.authoring.group import Group, deciding_groups
 from marl_envs.authoring.kernel import program
-from marl_envs.authoring.kernel.calls import Backend, Code, Fault
+from marl_envs.authoring.kernel.calls import ONE_STEP, Backend, Code, Fault, Place
 from marl_envs.authoring.kernel.declaration import Declaration
 from marl_envs.authoring.kernel.fields import Home
 from marl_envs.authoring.kernel.phases import AUTORESET, OBSERVE, OUTERMOST, RESET, STEP, UNKEPT
@@ -31,7 +31,7 @@ from marl_envs.core.validation import BadAction, conform
 from marl_envs.env.storage import Destination
 
 _address, _contiguous = Tensor.data_ptr, Tensor.contiguous
-_ONE_STEP = Backend.length_and_time
+_FOR_CALLER = STEP | AUTORESET | OUTERMOST
 
 
 class KernelEngine(Engine):
@@ -159,10 +159,9 @@ class KernelEngine(Engine):
             values, place = out.columns, (out.length, out.at)
             out = None
         else:
-            values, place = self._new_after(), _ONE_STEP
+            values, place = self._new_after(), ONE_STEP
         inputs, firsts = self._inputs(actions, step_mask), self._new_first()
-        mode = STEP | AUTORESET | OUTERMOST
-        self._call_for_caller(mode, inputs, values + firsts, step_mask is None, place)
+        self._call_for_caller(_FOR_CALLER, inputs, values + firsts, step_mask is None, place)
         if out is not None:
             out.write(dict(zip(self._after, values, strict=True)))
         return values, firsts
@@ -185,10 +184,10 @@ class KernelEngine(Engine):
         """The compiled call of `step_for_caller` alone, into fixed destinations, for benchmarks."""
         inputs = self._inputs([actions[key] for key in self.layout.actions], None)
         outputs = self._new_after() + self._new_first()
-        mode = STEP | AUTORESET | OUTERMOST
         for _ in range(2):
-            self._call_for_caller(mode, inputs, outputs, True)
-        return partial(self._backend.run, mode | UNKEPT * self._out_of_date, inputs, outputs)
+            self._call_for_caller(_FOR_CALLER, inputs, outputs, True)
+        mode = _FOR_CALLER | UNKEPT * self._out_of_date
+        return partial(self._backend.run, mode, inputs, outputs, ONE_STEP)
 
     def seed(self, seeding: Seeding) -> None:
         with self._changing_clock():
@@ -285,12 +284,13 @@ class KernelEngine(Engine):
         inputs: list[Tensor],
         outputs: list[Tensor],
         every_row: bool,
-        place: tuple[int, int] = _ONE_STEP,
+        place: Place = ONE_STEP,
     ) -> None:
         """A run starts after one such step, which leaves no row waiting with an old observation."""
         if every_row and self._in_a_run:
             self._out_of_date = True
-            self._run(mode | UNKEPT, inputs, outputs, place)
+            if fault := self._backend.run(mode | UNKEPT, inputs, outputs, place):
+                self._raise(fault)
         else:
             self._call(mode, inputs, outputs, place)
             self._in_a_run = every_row and self._may_skip and self._backend.takes_unkept
@@ -300,7 +300,8 @@ class KernelEngine(Engine):
         self._in_a_run = False
         if self._out_of_date and self.started:
             inputs = [*self._unread_actions, self._every_row, *self._no_resets]
-            self._run(RESET | OBSERVE, inputs, self._new_first(), _ONE_STEP)
+            if fault := self._backend.run(RESET | OBSERVE, inputs, self._new_first(), ONE_STEP):
+                self._raise(fault)
         self._out_of_date = False
 
     def _call(
@@ -308,20 +309,14 @@ class KernelEngine(Engine):
         mode: int,
         inputs: list[Tensor],
         outputs: list[Tensor],
-        place: tuple[int, int] = _ONE_STEP,
+        place: Place = ONE_STEP,
     ) -> None:
         self._end_run()
         variables, known = vars(self._env)["variables"].values(), self._variables
         same = len(variables) == len(known) and all(map(is_, variables, known))
         if not same or list(map(_address, known)) != self._addresses:
             self._load_variables()
-        self._run(mode, inputs, outputs, place)
-
-    def _run(
-        self, mode: int, inputs: list[Tensor], outputs: list[Tensor], place: tuple[int, int]
-    ) -> None:
-        self._backend.length_and_time = place
-        if (fault := self._backend.run(mode, inputs, outputs)) is not None:
+        if fault := self._backend.run(mode, inputs, outputs, place):
             self._raise(fault)
 
     def _raise_deferred(self) -> None:

@@ -168,8 +168,9 @@ def _advance(group: Any, _: None, __: None) -> int:
         truncated = rules.end_flag(group.truncated[i], alive, group.reported_truncated[i])
         done = rules.is_done(terminated, truncated)
         alive = rules.lives_on(alive, done)
-        group.terminated[i], group.truncated[i] = terminated, truncated
-        group.done[i], group.alive[i] = done, alive
+        if group.reports_endings:  # If not, they are as they were.
+            group.terminated[i], group.truncated[i] = terminated, truncated
+            group.done[i], group.alive[i] = done, alive
         if group.spawns:
             asked = group.reported_spawn[i] if group.reports_spawn else done
             group.due[i] = rules.spawning(group.due[i], asked, alive, done, group.respawn)

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from marl_envs.authoring.kernel import draws, phases
-from marl_envs.authoring.kernel.calls import Backend, Code, Fault
+from marl_envs.authoring.kernel.calls import Backend, Code, Fault, Place
 from marl_envs.authoring.kernel.fields import Copies, Field, Home, Namespace, Random
 from marl_envs.authoring.kernel.source import Source
 from marl_envs.authoring.streams import ELEMENT_WEIGHT
@@ -32,7 +32,9 @@ class PlainBackend(Backend):
     def bind(self, memory: dict[int, Tensor]) -> None:
         self._memory.update(memory)
 
-    def run(self, mode: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Fault | None:
+    def run(
+        self, mode: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor], place: Place
+    ) -> Fault | None:
         """Tensors on another device are copied to the CPU and back."""
         given = {**self._memory, **dict(enumerate(inputs))}
         tensors, results = {at: x.cpu() for at, x in given.items()}, [x.cpu() for x in outputs]

@@ -255,6 +255,7 @@ class Builder:
             "wanted": self._mark(WANTED, path),
             "spawns": level.spawns,
             "respawn": bool(group.respawn),
+            "reports_endings": any(key in self._declared.flags for key in level.causes),
             "reports_spawn": (*path, SPAWN) in self._declared.flags,
             "decides": level in self._ending.deciders,
             "spawn_salt": _salt(f"spawn {path}"),

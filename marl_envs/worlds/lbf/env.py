@@ -118,10 +118,13 @@ class Foraging(KernelEnv):
     @staticmethod
     def on_step(row: Any) -> None:
         _move(row)
+        if _someone_loads(row):
+            for k in range(len(row.foods)):
+                if row.foods[k, LEVEL] > 0:
+                    _load(row, k)
         row.terminated = True
         for k in range(len(row.foods)):
-            if row.foods[k, LEVEL] > 0 and not _load(row, k):
-                row.terminated = False
+            row.terminated &= row.foods[k, LEVEL] == 0
 
     @staticmethod
     def observe(row: Any) -> None:
@@ -222,18 +225,25 @@ def _move(row: Any) -> None:
             players[i, Y], players[i, X] = targets[i, Y], targets[i, X]
 
 
+def _someone_loads(row: Any) -> bool:
+    found = False
+    for i in range(len(row.players)):
+        found |= row.agent.action[i] == LOAD
+    return found
+
+
 def _loads(row: Any, i: int, k: int) -> Any:
     down, right = row.players[i, Y] - row.foods[k, Y], row.players[i, X] - row.foods[k, X]
     return (down * down + right * right == 1) & (row.agent.action[i] == LOAD)
 
 
-def _load(row: Any, k: int) -> bool:
-    """Pays or fines those who load food `k`. Returns whether they lifted it."""
+def _load(row: Any, k: int) -> None:
+    """Pays or fines those who load food `k`."""
     strength, level = 0, int(row.foods[k, LEVEL])
     for i in range(len(row.players)):
         strength += int(row.players[i, LEVEL]) if _loads(row, i, k) else 0
     if strength == 0:
-        return False
+        return
     share = level / (strength * row.total_food) if row.normalize_reward else float(level)
     for i in range(len(row.players)):
         if _loads(row, i, k):
@@ -242,4 +252,3 @@ def _load(row: Any, k: int) -> bool:
             )
     if strength >= level:
         row.foods[k, LEVEL] = 0
-    return strength >= level

@@ -39,15 +39,15 @@ from marl_envs.authoring.kernel.phases import AUTORESET, RESET, STEP, UNKEPT
 from marl_envs.authoring.kernel.program import Program
 
 # `loop(table, work, mode, start, stop)` returns the first row with a bad action, or -1. The first
-# word of `work` has the row that is running, for the sake of errors. The table ends with
-# `Backend.length_and_time`: the rows of a step's destinations are spaced by the length.
+# word of `work` has the row that is running, for the sake of errors. The table ends with the call's
+# `Place`: the rows of a step's destinations are spaced by the length.
 Loop = Callable[[int, int, int, int, int], int]
 CHECK, RUN = 64, 128  # beside the modes of the phases
 STREAM = 256, 512  # for each phase: its large outputs go past the caches
 
-_HEAD, _BLOCK_BYTES, _MOST_ROWS = 64, 2**15, 64
+_HEAD, _BLOCK_BYTES, _MOST_ROWS = 64, 2**15, 256
 _AHEAD = 2  # rows, for the next input, which `observe` may write at once
-_PREFETCHED = range(32, 2049)  # bytes of one row
+_PREFETCHED = range(128, 2049)  # bytes of one row. The processor fetches smaller ones itself.
 _LEAST_STREAMED = 32  # bytes of one row
 _SIGNATURE = (types.intp,) * 5
 _LOOPS: dict[str, CompileResult] = {}  # whole, since the code has bare addresses of their parts

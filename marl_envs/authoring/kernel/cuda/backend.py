@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl_envs.authoring.kernel.calls import Backend, Code, Fault, Table
+from marl_envs.authoring.kernel.calls import Backend, Code, Fault, Place, Table
 from marl_envs.authoring.kernel.cuda import kernels
 from marl_envs.authoring.kernel.cuda.driver import Driver
 from marl_envs.authoring.kernel.cuda.staging import THREADS, staging_of
@@ -43,7 +43,9 @@ class CudaBackend(Backend):
     def bind(self, memory: dict[int, Tensor]) -> None:
         self._table.bind(memory)
 
-    def run(self, mode: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Fault | None:
+    def run(
+        self, mode: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor], place: Place
+    ) -> Fault | None:
         self._table.point_to(inputs, outputs, mode & STEP)
         self._table.words[kernels.MODE] = mode
         self._driver.launch(self._blocks, self._arguments_address)
