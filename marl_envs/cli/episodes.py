@@ -26,9 +26,7 @@ def run_episodes(env: Env, args: argparse.Namespace, summary: dict[str, Any]) ->
         tally = Tally(layout, args.episodes, progress=None)
         saving = staged(args.out, args.force) if args.out else contextlib.nullcontext()
         with saving as folder, policy_seeded(args.seed):
-            recording = Recording(
-                layout, tally.watch(play(env, None, quota, args.seed, to_keep=True))
-            )
+            recording = Recording(layout, tally.watch(play(env, None, quota, args.seed)))
             episodes = recording.result(padded=True).cpu()
             if folder:
                 write(episodes, folder, args.out)

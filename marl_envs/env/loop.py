@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -12,10 +12,17 @@ from marl_envs.core.keys import NEXT, STEP, TimeStep
 from marl_envs.core.masks import Masks, with_endings
 from marl_envs.env.boundary import Boundary
 from marl_envs.env.inputs import take_step_mask
-from marl_envs.env.packing import copied
 from marl_envs.env.storage import Destination, Storage, is_dense
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
+
+
+class Transition(NamedTuple):
+    inputs: TimeStep  # The policy may write to these later, so whoever keeps them copies them.
+    results: TimeStep  # what goes under "next". Nobody may write to these.
+
+    def flat(self) -> TimeStep:
+        return {**self.inputs, **{(NEXT, *key): value for key, value in self.results.items()}}
 
 
 class Loop:
@@ -27,7 +34,6 @@ class Loop:
     def __init__(self, env: Any, policy: Policy, data: TensorDictBase) -> None:
         self.env, self.data, self._policy = env, data, policy
         self._boundary: Boundary = env._boundary
-        self._ahead = [(NEXT, *key) for key in self._boundary.layout.outputs]
         self._inputs: TimeStep = {}
 
     def record(
@@ -76,26 +82,20 @@ class Loop:
         result = self._policy(self.data)
         return self.data if result is self.data else self.data.update(result)
 
-    def step(self, step_mask: Tensor | None, to_keep: bool) -> TimeStep:
-        """A flat transition, not to be written to. Unless it is `to_keep`, a policy still may."""
+    def step(self, step_mask: Tensor | None) -> tuple[Transition, bool]:
+        """The transition, and whether some episode may have ended."""
         boundary, data = self._boundary, self.act()
         layout = boundary.layout
-        if self.env._is_stock("step"):
-            inputs = boundary.packer.unpack(data)
-            own_mask = take_step_mask(layout, inputs)
-            after = boundary.step_flat(inputs, own_mask if step_mask is None else step_mask)
-            if layout.tree.has_middle or boundary.some_ended(after):
-                after = with_endings(layout.tree, after)
-            transition = copied(inputs) if to_keep else dict(inputs)
-            transition.update(zip(self._ahead, map(after.__getitem__, layout.outputs), strict=True))
-            if boundary.has_undeclared:
-                transition.update({(NEXT, *key): value for key, value in after.items()})
-        else:
+        if not self.env._is_stock("step"):
             data = self.env.step(data if step_mask is None else data.set(STEP, step_mask))
-            inputs = boundary.packer.unpack(data.exclude(STEP))
-            transition = copied(inputs) if to_keep else inputs
-        self._inputs = inputs
-        return transition
+            self._inputs = boundary.packer.unpack(data.exclude(STEP))
+            return Transition(self._inputs, {}), boundary.some_ended(boundary.engine.current)
+        self._inputs = inputs = boundary.packer.unpack(data)
+        own_mask = take_step_mask(layout, inputs)
+        after = boundary.step_flat(inputs, own_mask if step_mask is None else step_mask)
+        if (some_ended := boundary.some_ended(after)) or layout.tree.has_middle:
+            after = with_endings(layout.tree, after)
+        return Transition(inputs, after), some_ended
 
     def reset(self, masks: Masks, may_be_done: bool = True) -> None:
         self.data = self._boundary.apply_masks(masks, self._inputs, may_be_done)

@@ -109,7 +109,7 @@ def _until_done(
     running = torch.ones(layout.tree.row_shape, dtype=torch.bool, device=layout.device)
     step_mask, loop.data = None, loop.data.copy()
     for count in range(1, max_steps + 1):
-        data = boundary.packer.pack(copied(loop.step(step_mask, to_keep=False)))
+        data = boundary.packer.pack(copied(loop.step(step_mask)[0].flat()))
         if break_when_all_done:
             data.set("mask", running.squeeze(-1))
         steps.append(data.to(storing_device) if storing_device else data)

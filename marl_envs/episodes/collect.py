@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,10 @@ from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, exploration_type, set_exploration_type
 
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import Key, TimeStep, show, whole_number
+from marl_envs.core.keys import NEXT, ROOT, Key, TimeStep, show, whole_number
 from marl_envs.core.layout import Layout
 from marl_envs.core.seeding import digest
+from marl_envs.env.packing import copied
 from marl_envs.episodes.padding import finish_padding
 from marl_envs.episodes.play import (
     DEFAULT_MAX_STEPS,
@@ -86,7 +88,7 @@ def iter_episodes(
                 set_exploration_type(exploration_type() or ExplorationType.RANDOM),
             ):
                 recording = Recording(
-                    ours._boundary.layout, play(ours, policy, quota, seed, played, to_keep=True)
+                    ours._boundary.layout, play(ours, policy, quota, seed, played)
                 )
             played += len(recording.lengths)
             yield recording.result(padded)
@@ -95,20 +97,17 @@ def iter_episodes(
 
 
 class Recording:
-    """The steps that count, gathered a few at a time so that the others don't pile up.
-
-    The moments must come from a play whose transitions are `to_keep`.
-    """
+    """The steps that count, gathered a few at a time so that the others don't pile up."""
 
     def __init__(self, layout: Layout, moments: Iterable[Moment]) -> None:
         self._layout = layout
         self._chunks: dict[Key, list[Tensor]] = {}
         self._places: list[Any] = []
-        waiting: list[Moment] = []
+        waiting: list[tuple[Moment, TimeStep]] = []  # each with a copy of its inputs
         idle = 0
         for moment in moments:
-            idle = int(np.count_nonzero(moment.episode == IDLE)) + (idle if waiting else 0)
-            waiting.append(moment)
+            idle = len(moment.episode) - moment.running + (idle if waiting else 0)
+            waiting.append((moment, copied(moment.transition.inputs)))
             spoilt = len(moment.spoilt)
             if spoilt or len(waiting) == _STEPS_A_CHUNK or idle > 8 * len(moment.episode):
                 self._keep(waiting)
@@ -151,22 +150,35 @@ class Recording:
                 for chunks in self._chunks.values():
                     chunks[at] = chunks[at][torch.from_numpy(kept)]
 
-    def _keep(self, moments: list[Moment]) -> None:
-        if not moments:
+    def _keep(self, waiting: list[tuple[Moment, TimeStep]]) -> None:
+        if not waiting:
             return
+        moments, inputs = zip(*waiting, strict=True)
         places = np.concatenate([(x.episode, x.time) for x in moments], 1)
         counted = np.flatnonzero(places[0] != IDLE)
         index = None if len(counted) == places.shape[1] else torch.from_numpy(counted)
         self._places.append(places[:, counted])
-        keys = self._chunks.keys() or moments[0].transition.keys()
-        for key in (key for x in moments for key in keys ^ x.transition.keys()):
-            raise InputError(f"The policy must write {show(key)} on every step, or on none.")
+        results = _by_key([x.transition.results for x in moments], (NEXT,))
+        columns = {**_by_key(inputs, ROOT), **results}
+        _require_same_keys(self._chunks or columns, columns, ROOT)
         rank = len(self._layout.batch_size)
-        for key in list(keys):
-            steps = torch.stack([x.transition[key] for x in moments])
+        for key, values in columns.items():
+            steps = torch.stack(values)
             steps = steps.reshape((places.shape[1], *steps.shape[1 + rank :]))
             self._chunks.setdefault(key, []).append(steps if index is None else steps[index])
-        moments.clear()
+        waiting.clear()
+
+
+def _by_key(steps: Sequence[TimeStep], path: Key) -> dict[Key, list[Tensor]]:
+    """Each key's values over time, under `path`."""
+    for step in steps:
+        _require_same_keys(steps[0], step, path)
+    return {(*path, *key): [*map(itemgetter(key), steps)] for key in steps[0]}
+
+
+def _require_same_keys(one: dict[Key, Any], other: dict[Key, Any], path: Key) -> None:
+    for key in one.keys() ^ other.keys():
+        raise InputError(f"The policy must write {show((*path, *key))} on every step, or on none.")
 
 
 def _placed(steps: Tensor, targets: Tensor, length: int) -> Tensor:

@@ -170,7 +170,7 @@ class Tally:
 
     def _add(self, moment: Moment) -> None:
         episode, counted = moment.episode, moment.episode != IDLE
-        steps = Steps(moment.transition, len(episode))
+        steps = Steps(moment.transition.flat(), len(episode))
         self.sums[episode[counted]] += self.ledger.sums(steps, moment.ended)[counted]
         self.sums[moment.spoilt] = 0
         if len(last := np.flatnonzero(moment.ended)):

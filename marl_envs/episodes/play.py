@@ -18,11 +18,11 @@ from torchrl.envs import EnvBase
 from marl_envs import limits
 from marl_envs.core import rules
 from marl_envs.core.errors import ContractError, InputError, suggest
-from marl_envs.core.keys import FAULTED, TimeStep, whole_number
+from marl_envs.core.keys import FAULTED, whole_number
 from marl_envs.core.masks import ended_rows, requested_masks, spawn_masks
 from marl_envs.core.rules import and_not
 from marl_envs.env.base import Env, require_env
-from marl_envs.env.loop import Loop
+from marl_envs.env.loop import Loop, Transition
 from marl_envs.env.loop import Policy as Policy
 from marl_envs.transforms.env import TransformedEnv
 
@@ -80,11 +80,12 @@ class Quota:
 class Moment(NamedTuple):
     """One step of the batch. The arrays have one entry for each row, by flat index."""
 
-    transition: TimeStep
+    transition: Transition
     episode: NDArray[np.int64]  # numbered from 0; IDLE where none counts
     time: NDArray[np.int64]
     ended: NDArray[np.bool_]
     spoilt: NDArray[np.int64]  # episodes that a worker's fault has cut short; they start again
+    running: int  # the episodes that count
 
 
 def as_ours(env: EnvBase) -> Env:
@@ -105,14 +106,11 @@ def play(
     first_episode: int = 0,
     on_start: Callable[[torch.Tensor], None] | None = None,
     on_reset: Callable[[], None] | None = None,
-    *,
-    to_keep: bool = False,
 ) -> Iterator[Moment]:
     """With a seed, episode `j` starts from stream `first_episode + j`, whichever row plays it.
 
     `on_start` gets the streams of the rows that are about to be reset, `(*B, 1)`, with `IDLE` for
-    the others. `on_reset` follows the first reset. Unless transitions are `to_keep`, they have
-    the policy's own tensors.
+    the others. `on_reset` follows the first reset.
     """
     boundary = env._boundary
     act, seat = (
@@ -122,31 +120,34 @@ def play(
     )
     layout, tree, rows = boundary.layout, boundary.layout.tree, env.batch_size.numel()
     episode, time = np.full(rows, IDLE), np.zeros(rows, dtype=np.int64)
-    started, steps, turn = 0, 0, np.arange(rows)
+    started, steps, calls, turn = 0, 0, 0, np.arange(rows)
+    row_shape, on_cpu = tuple(tree.row_shape), layout.device.type == "cpu"
 
     def shaped(values: NDArray[Any]) -> torch.Tensor:
-        return torch.from_numpy(values.reshape(tree.row_shape)).to(layout.device)
+        tensor = torch.from_numpy(values.reshape(row_shape))
+        return tensor if on_cpu else tensor.to(layout.device)
 
     def flat(mask: torch.Tensor) -> NDArray[np.bool_]:
-        return mask.numpy(force=True).reshape(-1)
+        return mask.numpy(force=not on_cpu).reshape(-1)
 
-    def stepping(counted: NDArray[np.bool_]) -> torch.Tensor | None:
-        return shaped(counted) if layout.can_freeze and _count(counted) < rows else None
+    def stepping(counted: NDArray[np.bool_], running: int) -> torch.Tensor | None:
+        return shaped(counted) if layout.can_freeze and running < rows else None
 
-    def start_in(free: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    def start_in(free: NDArray[np.bool_], running: int) -> tuple[NDArray[np.bool_], int]:
+        """The rows that start an episode, and how many are under way then."""
         nonlocal started
-        starting: NDArray[np.bool_]
         if quota.in_turn:
-            starting = free & (turn < (quota.episodes or 0))
-            episode[starting] = turn[starting]
-            turn[starting] += rows
+            (chosen,) = (free & (turn < (quota.episodes or 0))).nonzero()
+            episode[chosen] = turn[chosen]
+            turn[chosen] += rows
         else:
-            count = quota.still_to_start(started, steps, _count(episode != IDLE))
-            starting = free & (free.cumsum() <= count)
-            episode[starting] = started + np.arange(_count(starting))
-        started += _count(starting)
+            chosen = free.nonzero()[0][: quota.still_to_start(started, steps, running)]
+            episode[chosen] = np.arange(started, started + len(chosen))
+        started += len(chosen)
+        starting = np.zeros(rows, bool)
+        starting[chosen] = True
         seed_starts(starting)
-        return starting
+        return starting, running + len(chosen)
 
     def seed_starts(starting: NDArray[np.bool_]) -> None:
         if not (seat or on_start or seed is not None) or not _count(starting):
@@ -163,39 +164,40 @@ def play(
 
     if seed is not None and first_episode == 0:
         env.set_seed(seed)
-    start_in(episode == IDLE)
+    counted, running = start_in(episode == IDLE, 0)
     loop = Loop(env, act, env.reset())
     if on_reset:
         on_reset()
-    counted, nobody, none_ended = episode != IDLE, episode[:0], np.zeros(rows, bool)
-    running, step_mask = _count(counted), stepping(counted)
+    nobody, none_ended, step_mask = episode[:0], np.zeros(rows, bool), stepping(counted, running)
     while running:
-        transition, current = loop.step(step_mask, to_keep), boundary.engine.current
-        ended = flat(ended_rows(tree, current)) if boundary.some_ended(current) else none_ended
+        (transition, some_ended), current = loop.step(step_mask), boundary.engine.current
+        ended = flat(ended_rows(tree, current)) if some_ended else none_ended
         masks = spawn_masks(tree, current, current, step_mask) if layout.spawning else tree.nothing
         steps += running
-        ending = ended if ended is none_ended else ended & counted
-        if ended is none_ended or not _count(ending if layout.can_freeze else ended):
-            yield Moment(transition, episode, time, ending, nobody)
+        ending = ended & counted if some_ended else ended
+        if not some_ended or not _count(ending if layout.can_freeze else ended):
+            yield Moment(transition, episode, time, ending, nobody, running)
             time = time + counted
         else:
-            faulted = flat(current[(FAULTED,)]) if (FAULTED,) in current else none_ended
+            may_fault = (FAULTED,) in current
+            faulted = flat(current[(FAULTED,)]) if may_fault else none_ended
             lost = counted & faulted
             finished = and_not(ending, lost)
-            yield Moment(transition, episode, time, finished, episode[lost])
-            steps -= int(lost @ (time + 1))
-            time, episode = (
-                (time + 1) * rules.takes_step(counted, ended),
-                np.where(finished, IDLE, episode),
-            )
-            seed_starts(lost)
+            yield Moment(transition, episode, time, finished, episode[lost], running)
+            episode = episode.copy()  # The moment has the old one.
+            episode[finished] = IDLE
+            if may_fault:
+                steps -= int(lost @ (time + 1))
+                seed_starts(lost)
+            time = (time + 1) * rules.takes_step(counted, ended)
+            starting, running = start_in(finished, running - _count(finished))
             # Rows that can't wait play on, and their steps are dropped.
-            restart = start_in(finished) | (faulted if layout.can_freeze else ended)
-            whole = requested_masks(tree, {(): shaped(restart)})
-            masks = whole.joined(masks)
+            restart = starting | (faulted if layout.can_freeze else ended)
+            masks = requested_masks(tree, {(): shaped(restart)}).joined(masks)
             counted = episode != IDLE
-            running, step_mask = _count(counted), stepping(counted)
-        if time[longest := time.argmax()] >= quota.max_steps:
+            step_mask = stepping(counted, running)
+        calls += 1
+        if calls >= quota.max_steps and time[longest := time.argmax()] >= quota.max_steps:
             raise ContractError(
                 f"Episode {episode[longest]} has not ended after {quota.max_steps} steps. "
                 "Give the env a time limit, or raise max_steps."
