@@ -3,7 +3,9 @@
 python -m baselines.mappo lbf/8x8-2p-2f-coop [--gru] [--seed N] [--device cuda]
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -11,9 +13,11 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from baselines.command import command
-from baselines.parts import FORBIDDEN, AgentLayer, clip_gradients, masked_mean, pick
+from baselines.parts import FORBIDDEN, AgentLayer, clip_gradients, masked_mean, side_by_side
 from baselines.runs import Learner, Run, setting
 from baselines.team import Team, View
+
+ADAM = {"eps": 1e-5, "fused": True}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +72,7 @@ class Critic(nn.Module):
         self.own = None if settings.team_reward else AgentLayer(team, width, settings.agent_ids)
         self.second, self.last = nn.Linear(width, width), nn.Linear(width, 1)
 
-    def forward(self, view: TensorDictBase) -> Tensor:
+    def forward(self, view: View | TensorDictBase) -> Tensor:
         state, seen = view["state"], view["observation"]
         hidden = self.world(state).unsqueeze(-2)
         hidden = hidden.relu() if self.own is None else (hidden + self.own(seen)).relu_()
@@ -90,7 +94,7 @@ class MAPPO(Learner):
         # The critic predicts standardised returns. These are running sums of 1, x and x * x.
         self.register_buffer("moments", torch.zeros(3, dtype=torch.float64))
         self.to(settings.device)
-        self.optimizer = torch.optim.Adam(self.parameters(), eps=1e-5, fused=True)
+        self.optimizer = torch.optim.Adam(self.parameters(), **ADAM)
 
     def act(self, view: View, memory: Tensor | None, greedy: bool = False):
         seen = self.scale_observation(view["observation"])
@@ -110,7 +114,9 @@ class MAPPO(Learner):
         mean, deviation = self.return_scale()
         view = view.select("observation", "state")
         parts = view.chunk(min(-(-view.numel() // 1024), len(view)))  # These fit in the cache.
-        return torch.cat([self.critic(part) for part in parts]) * deviation + mean
+        halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+        first, second = side_by_side(*(partial(list, map(self.critic, x)) for x in halves))
+        return torch.cat(first + second) * deviation + mean
 
     @torch.no_grad()
     def estimate(self, steps: TensorDictBase) -> TensorDictBase:
@@ -145,38 +151,53 @@ class MAPPO(Learner):
         mean, deviation = self.return_scale()
         batch["return"] = (batch["return"] - mean) / deviation
 
-    def losses(self, batch: TensorDictBase) -> dict[str, Tensor]:
-        """Only agents that acted count for the policy, and only the living for their own values."""
-        memory = (batch["memory"][0], batch["remembers"]) if self.settings.gru else ()
+    def policy_losses(self, batch: View) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss, and figures for the log. Only agents that acted count."""
+        settings, acts, advantage = self.settings, batch["acts"], batch["advantage"]
+        memory = (batch["memory"][0], batch["remembers"]) if settings.gru else ()
         log_probs, _ = self.actor(batch["observation"], batch["legal"], *memory)
         chosen = log_probs.gather(-1, batch["action"][..., None])[..., 0]
-        ratio = (chosen - batch["log_prob"]).masked_fill(~batch["acts"], 0).exp()
-        clip, advantage = self.settings.clip, batch["advantage"]
-        gain = torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
-        return {
-            "policy_loss": -masked_mean(gain, batch["acts"]),
-            "value_loss": masked_mean((self.critic(batch) - batch["return"]) ** 2, batch["counts"]),
-            "entropy": -masked_mean((log_probs.exp() * log_probs).sum(-1), batch["acts"]),
-        }
+        ratio = (chosen - batch["log_prob"]).where(acts, 0).exp()
+        clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip)
+        loss = -masked_mean(torch.minimum(ratio * advantage, clipped * advantage), acts)
+        entropy = -masked_mean((log_probs.exp() * log_probs).sum(-1), acts)
+        return loss - settings.entropy * entropy, {"policy_loss": loss, "entropy": entropy}
+
+    def value_losses(self, batch: View) -> tuple[Tensor, dict[str, Tensor]]:
+        """Only the living count for their own values."""
+        loss = masked_mean((self.critic(batch) - batch["return"]) ** 2, batch["counts"])
+        return 0.5 * loss, {"value_loss": loss}
 
     def update(self, steps: TensorDictBase) -> dict[str, Tensor]:
         settings, batch = self.settings, self.estimate(steps)
         self.standardize(batch)
         if not settings.gru:  # With no memory, each step is a sequence of its own.
             batch = batch.exclude("remembers", "alive").reshape(1, -1)
-        self.optimizer.param_groups[0]["lr"] = settings.learning_rate * (1 - self.progress)
-        networks = [list(network.parameters()) for network in (self.actor, self.critic)]
-        for _ in range(settings.epochs):
-            order = torch.randperm(batch.shape[1], device=settings.device)
-            for chosen in order.chunk(settings.minibatches):
-                losses = self.losses(pick(batch, 1, chosen))
-                bonus = settings.entropy * losses["entropy"]
-                self.optimizer.zero_grad()
-                (losses["policy_loss"] + 0.5 * losses["value_loss"] - bonus).backward()
-                for network in networks:
-                    clip_gradients(network, 1.0)
-                self.optimizer.step()
-        return {name: loss.detach() for name, loss in losses.items()}
+        size, device = batch.shape[1], settings.device
+        orders = [torch.randperm(size, device=device) for _ in range(settings.epochs)]
+        minibatches = [chosen for x in orders for chosen in x.chunk(settings.minibatches)]
+        for_actor = batch.exclude("state", "return", "counts")
+        for_critic = batch.select("observation", "state", "return", "counts")
+        # The networks share nothing, so each can have a core.
+        policy, value = side_by_side(
+            partial(self.fit, self.actor, self.policy_losses, for_actor, minibatches),
+            partial(self.fit, self.critic, self.value_losses, for_critic, minibatches),
+        )
+        return {"policy_loss": policy["policy_loss"], **value, "entropy": policy["entropy"]}
+
+    def fit(self, network: nn.Module, losses: Callable, batch: TensorDictBase, minibatches: list):
+        """One step of Adam for each tensor of indices. Returns the last figures."""
+        parameters, columns = list(network.parameters()), dict(batch.items())
+        rate = self.settings.learning_rate * (1 - self.progress)
+        optimizer = torch.optim.Adam(parameters, rate, **ADAM)
+        optimizer.state = self.optimizer.state  # which checkpoints keep
+        for chosen in minibatches:
+            loss, figures = losses({name: x.index_select(1, chosen) for name, x in columns.items()})
+            optimizer.zero_grad()
+            loss.backward()
+            clip_gradients(parameters, 1.0)
+            optimizer.step()
+        return {name: x.detach() for name, x in figures.items()}
 
 
 if __name__ == "__main__":

@@ -1,5 +1,9 @@
 """Layers and tensor operations that both baselines use."""
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
@@ -58,3 +62,18 @@ def pick(data: TensorDictBase, dim: int, indices: Tensor) -> TensorDictBase:
     """A minibatch. `index_select` is several times faster than brackets."""
     size = [len(indices) if at == dim else n for at, n in enumerate(data.batch_size)]
     return data.apply(lambda x: x.index_select(dim, indices), batch_size=size)
+
+
+def side_by_side(one: Callable, other: Callable) -> tuple:
+    """The results of both. `other` runs in a second thread, in the caller's grad mode."""
+    later = _second_thread().submit(torch.set_grad_enabled(torch.is_grad_enabled())(other))
+    try:
+        return one(), later.result()
+    finally:
+        wait([later])  # It must not change a network that an interrupted run is saving.
+
+
+@cache
+def _second_thread() -> ThreadPoolExecutor:
+    threads = torch.get_num_threads()  # The matrix library keeps this for each thread.
+    return ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads,))

@@ -114,6 +114,29 @@ def test_what_the_dead_see_and_what_the_idle_do_changes_no_weight(kind, settings
     assert not torch.equal(weights(meddle=partial(change_actions, acts=True)), usual)
 
 
+@pytest.mark.parametrize("gru", [False, True])
+def test_mappos_two_threads_learn_what_one_adam_does_on_the_sum_of_the_losses(gru):
+    learner, steps = played(MAPPO, March(), gru=gru, minibatches=2)
+    model, _ = played(MAPPO, March(), gru=gru, minibatches=2)
+    adam = torch.optim.Adam(model.parameters(), 2e-3, eps=1e-5)
+    for seed in range(3):
+        torch.manual_seed(seed)
+        learner.update(steps)
+        model.standardize(batch := model.estimate(steps))
+        batch = batch if gru else batch.reshape(1, -1)
+        torch.manual_seed(seed)
+        for chosen in (x for _ in range(3) for x in torch.randperm(batch.shape[1]).chunk(2)):
+            part = batch[:, chosen]
+            adam.zero_grad()
+            (model.policy_losses(part)[0] + model.value_losses(part)[0]).backward()
+            for network in model.actor, model.critic:
+                torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+            adam.step()
+    torch.testing.assert_close(learner.state_dict(), model.state_dict(), atol=1e-4, rtol=0)
+    saved, expected = (x.state_dict()["state"] for x in (learner.optimizer, adam))
+    torch.testing.assert_close(saved, expected, atol=1e-3, rtol=1e-3)
+
+
 def test_the_gru_replays_what_it_played_across_batches_episodes_and_deaths():
     env = March()
     learner = MAPPO(Team(env), MAPPO.Settings(env="", gru=True))
