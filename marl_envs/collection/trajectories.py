@@ -7,6 +7,7 @@ from operator import or_
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from tensordict import TensorDictBase
 from torch import Tensor
 
@@ -20,27 +21,6 @@ from marl_envs.env.storage import Destination
 COLLECTOR, IDS = "collector", "traj_ids"
 
 
-def renumbered(ids: Tensor, flags: list[Tensor], counter: Tensor) -> Tensor:
-    """`ids`, with new ones where any of the `flags` is set. It advances `counter`."""
-    if len(flags) > 1 or flags[0].numel() != ids.numel():
-        flags = [reduce(or_, (align(flag, torch.Size((*ids.shape, 1))) for flag in flags))]
-    ended = flags[0]
-    if can_look(ids):
-        rows = ended.numpy().reshape(-1).nonzero()[0]
-        if not len(rows):
-            return ids
-        count, numbers = counter.numpy(), ids.numpy().copy()
-        first = int(count)
-        numbers.reshape(-1)[rows] = np.arange(first, first + len(rows))
-        count[()] = first + len(rows)
-        return torch.from_numpy(numbers)
-    ended = ended.reshape(-1)
-    places = ended.cumsum(0)
-    new = torch.where(ended, places + (counter - 1), ids.reshape(-1))
-    counter += places[-1]
-    return new.view(ids.shape)
-
-
 class NumberingLoop(Loop):
     """Its input has the ids, if `counter` is given."""
 
@@ -52,7 +32,35 @@ class NumberingLoop(Loop):
         self._flags: list[Key] = [top.done for top in env._boundary.layout.tree.tops]
 
     def stepped(self, transition: TensorDictBase, out: Destination | None) -> None:
-        if self.counter is not None:
-            flags = [out.values(x) if out else transition.get((NEXT, *x)) for x in self._flags]
-            own = entry(self.data, COLLECTOR)
-            set_unchecked(own, IDS, renumbered(entry(own, IDS), flags, self.counter))
+        if self.counter is None:
+            return
+        own = entry(self.data, COLLECTOR)
+        ids = entry(own, IDS)
+        if out is not None and can_look(ids):
+            ended = reduce(or_, (out.rows_with(key) for key in self._flags))
+            ids = _renumbered_rows(ids, ended.nonzero()[0], self.counter)
+        else:
+            flags = (out.values(x) if out else transition.get((NEXT, *x)) for x in self._flags)
+            shape = torch.Size((*ids.shape, 1))
+            ids = _renumbered(ids, reduce(or_, (align(x, shape) for x in flags)), self.counter)
+        set_unchecked(own, IDS, ids)
+
+
+def _renumbered(ids: Tensor, ended: Tensor, counter: Tensor) -> Tensor:
+    """`ids`, with new ones for the rows that have `ended`. It advances `counter`."""
+    ended = ended.reshape(-1)
+    places = ended.cumsum(0)
+    new = torch.where(ended, places + (counter - 1), ids.reshape(-1))
+    counter += places[-1]
+    return new.view(ids.shape)
+
+
+def _renumbered_rows(ids: Tensor, rows: NDArray[np.intp], counter: Tensor) -> Tensor:
+    """The same for flat indices, in a third of the time."""
+    if not len(rows):
+        return ids
+    count, numbers = counter.numpy(), ids.numpy().copy()
+    first = count.item()
+    numbers.put(rows, range(first, first + len(rows)))
+    count.fill(first + len(rows))
+    return torch.from_numpy(numbers)

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import NonTensor
@@ -111,12 +113,21 @@ class Destination:
         likes = [_Like(x.shape, x.dtype, layout.device) for x in layout.outputs.values()]
         self._columns = _Columns(likes, len(layout.batch_size), length, memory)
         self.columns = self._columns.all  # contiguous, and in the order of `layout.outputs`
+        self._flags: dict[Key, NDArray[np.bool_]] = {}
 
     def write(self, time_step: TimeStep) -> None:
         copy_each(self._steps[self.at], list(map(time_step.__getitem__, self._places)))
 
     def values(self, key: Key) -> Tensor:
         return self.columns[self._places[key]].select(len(self._layout.batch_size), self.at)
+
+    def rows_with(self, key: Key) -> NDArray[np.bool_]:
+        """On the CPU: for each row, by flat index, whether any of its flags at `key` is set."""
+        if key not in self._flags:
+            shape = self._layout.batch_size.numel(), self.length, -1
+            self._flags[key] = self.columns[self._places[key]].numpy().reshape(shape)
+        flags = self._flags[key]
+        return flags[:, self.at, 0] if flags.shape[2] == 1 else np.any(flags[:, self.at], axis=1)
 
     @cached_property
     def _steps(self) -> list[tuple[Tensor, ...]]:
