@@ -30,9 +30,9 @@ def _parser(kind: type[Learner]) -> argparse.ArgumentParser:
     add("env", nargs="?", help="an id, such as lbf/8x8-2p-2f-coop")
     add("--option", type=_option, action="append", default=[], help="NAME=VALUE, for the env")
     add("--out", type=Path, help="the run's folder (build/runs/ALGORITHM/ID/SEED)")
-    add("--resume", type=Path, metavar="FOLDER", help="go on with that run, as it was set up")
+    add("--resume", type=Path, metavar="FOLDER", help="go on with that run, with its settings")
     add("--episodes", type=int, default=1000, help="to evaluate at the end (1000)")
-    add("--threads", type=int, default=1, help="of torch; a seed's result depends on them (1)")
+    add("--threads", type=int, default=1, help="within each of torch's operations (1)")
     for own in fields(kind.Settings):
         if own.metadata:
             presets = [f"{x}: {y[own.name]}" for x, y in kind.presets.items() if own.name in y]
@@ -83,9 +83,11 @@ def _begin(kind: type[Learner], given: dict, options: list) -> Learner:
 def _resume(kind: type[Learner], given: dict, options: list) -> Learner:
     folder, device = given.pop("resume"), given.pop("device", "cpu")
     if given or options:
-        raise InputError("A resumed run keeps its settings. Only --device can change.")
+        raise InputError(
+            "A resumed run keeps its settings. It takes only --device, --threads and --episodes."
+        )
     learner = load(folder, [kind], device)
-    if learner.progress < 1:
+    if not learner.finished:
         seed = learner.settings.seed + learner.frames  # so as not to replay the first starts
         torch.manual_seed(seed)
         with learner.settings.make_env(learner.settings.rows, seed) as env:

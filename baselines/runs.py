@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
+from statistics import fmean
 from typing import ClassVar
 
 import torch
@@ -69,7 +70,7 @@ class Learner(nn.Module):
     def __init__(self, team: Team, settings: Run) -> None:
         super().__init__()
         self.team, self.settings = team, settings
-        self.frames = 0
+        self.frames, self.reached_target = 0, False
         self.scale_observation = Scale(team.observation_size)
         self.scale_state = Scale(team.state_size)
 
@@ -80,6 +81,10 @@ class Learner(nn.Module):
     @property
     def progress(self) -> float:
         return self.frames / self.settings.frames
+
+    @property
+    def finished(self) -> bool:
+        return self.reached_target or self.progress >= 1
 
     def act(self, view: View, memory: Tensor | None, greedy: bool = False):
         """An `Act`. It explores, unless it is `greedy`."""
@@ -102,7 +107,8 @@ class Learner(nn.Module):
         saved = {"kind": type(self).__name__, "settings": asdict(self.settings)}
         saved |= {"weights": self.state_dict(), "optimizer": self.optimizer.state_dict()}
         unfinished = folder / "checkpoint.tmp"  # so that an interruption spoils no checkpoint
-        torch.save({**saved, "frames": self.frames}, unfinished)
+        saved |= {"frames": self.frames, "reached_target": self.reached_target}
+        torch.save(saved, unfinished)
         unfinished.replace(folder / CHECKPOINT)
 
 
@@ -120,7 +126,7 @@ def load(folder: Path | str, kinds: list[type[Learner]], device: str = "cpu") ->
         learner = kind(Team(env, settings.group), settings)
     learner.load_state_dict(saved["weights"])
     learner.optimizer.load_state_dict(saved["optimizer"])
-    learner.frames = saved["frames"]
+    learner.frames, learner.reached_target = saved["frames"], saved.get("reached_target", False)
     return learner
 
 
@@ -144,17 +150,16 @@ def iterations(learner: Learner, env: EnvBase) -> Iterator[dict[str, float]]:
     """
     settings, player = learner.settings, Player(env, learner.team, learner.team_reward)
     scores: list[float] = []
-    while learner.progress < 1:
+    while not learner.finished:
         shaping = settings.shaping * max(0.0, 1 - 2 * learner.progress)
         steps = player.play(learner.act, settings.steps, shaping)
         ended = steps["episode"][steps["ended"]]
         figures = {**{name: x.mean() for name, x in ended.items()}, **learner.update(steps)}
         learner.frames += steps.numel()
         line = {name: float(x) for name, x in figures.items()}
-        yield {"frames": learner.frames, "episodes": len(ended), **line}
         scores = scores[-RECENT:] + ended.get("won", ended["team_return"]).tolist()
-        if len(scores) >= RECENT and sum(scores) / len(scores) >= settings.target:
-            return
+        learner.reached_target = len(scores) >= RECENT and fmean(scores) >= settings.target
+        yield {"frames": learner.frames, "episodes": len(ended), **line}
 
 
 def train(learner: Learner, env: EnvBase, folder: Path) -> None:

@@ -260,6 +260,8 @@ def test_a_run_stops_at_its_target_and_saves_the_policy_that_reached_it(tmp_path
     run(MAPPO, "test/gambit", out=tmp_path, target=0.8, learning_rate=0.02, minibatches=2, **QUICK)
     log, learner = log_of(tmp_path), runs.load(tmp_path, [MAPPO, QMIX])
     assert learner.frames == int(log[-1]["frames"]) < QUICK["frames"] - 384
+    run(MAPPO, resume=tmp_path)
+    assert log_of(tmp_path) == log and runs.load(tmp_path, [MAPPO]).frames == learner.frames
     assert float(log[0]["won"]) < 0.5 and learner.evaluate(learner.act, 200)["won"].mean() > 0.8
 
 
