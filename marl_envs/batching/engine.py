@@ -187,6 +187,11 @@ class BatchEngine(Engine):
 
     def call(self, method: str, calls: Calls) -> list[Any]:
         """With restarts, a worker that has died is made anew, and is then asked once more."""
+        if name := self.workers.hidden_from:
+            raise InputError(
+                f"{name} looks at the envs in the workers, which have reset their ended rows by "
+                "the time that recv shows it the step. Put that transform inside the workers."
+            )
         replies = self.transport.answers(method, calls)
         if again := {index: args for index, args in calls.items() if index not in replies}:
             lost = self.recovery.recover()

@@ -26,6 +26,7 @@ class Workers:
         self.pending: list[int] = []  # oldest first
         self.failed: set[int] = set()  # raised in a step that was sent, and not reset since
         self.sender: object = None  # stands for the env that the pending steps were sent through
+        self.hidden_from: str | None = None  # a transform that is being shown a step too late
 
     def ready(self, least: int) -> list[int]:
         """The pending workers that have finished, oldest first, once there are `least`."""

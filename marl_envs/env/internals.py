@@ -305,11 +305,14 @@ def takes_undeclared_actions(transform: Transform) -> bool:
     return isinstance(transform, getattr(torchrl.envs.transforms, "MeanActionSelector", ()))
 
 
+# Through these, a transform can affect a step or what a reset is given.
+STEP_METHODS = "_step", "_call", "_inv_call", "_reset_env_preprocess", "_apply_transform"
+
+
 def step_code(transform: Transform) -> dict[str, Any]:
-    """The methods through which a transform can affect a step or what a reset is given."""
-    names = "_step", "_call", "_inv_call", "_reset_env_preprocess", "_apply_transform"
+    """Those of `STEP_METHODS` that a transform has replaced."""
     return {
         name.lstrip("_"): getattr(transform, name)
-        for name in names
+        for name in STEP_METHODS
         if overrides(transform, Transform, name)
     }

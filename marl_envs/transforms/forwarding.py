@@ -5,6 +5,7 @@ Such a transform never cancels an ending, and never looks at the simulator or st
 
 from __future__ import annotations
 
+from enum import Enum, auto
 from typing import Any
 
 from torchrl.envs import Transform, transforms
@@ -31,23 +32,40 @@ _ONLY_ADD_ENDINGS = loaded_classes(
 )
 
 
-def can_forward(transform: Transform) -> bool:
-    """When in doubt, False: that costs a second trip to the workers and is always right."""
+class Safety(Enum):
+    KNOWN = auto()
+    # It only maps tensors, or it changes a safe class. But it might look at the simulator, so
+    # only `send` shows it a step late, and then refuses such a look.
+    LIKELY = auto()
+    UNKNOWN = auto()
+
+
+def safety_of(transform: Transform) -> Safety:
+    """Any but `KNOWN` costs a second trip to the workers, which is always right."""
     declared = getattr(transform, "forwardable", None)
     if declared is not None:
-        return bool(declared)
+        if not declared:
+            return Safety.UNKNOWN
+        return Safety.LIKELY if _changed_since_declared(transform) else Safety.KNOWN
     if transform.enable_inv_on_reset or getattr(transform, "call_before_env_reset", False):
-        return False
+        return Safety.UNKNOWN
     writes_flags = any(as_key(key)[-1] in FLAGS for key in transform.out_keys)
     if writes_flags and type(transform) not in _ONLY_ADD_ENDINGS:
+        return Safety.UNKNOWN
+    code = internals.step_code(transform)
+    unknown = {name for name, method in code.items() if not _is_known(method)}
+    if not code or (not unknown and type(transform) in _KNOWN):
+        return Safety.KNOWN
+    return Safety.LIKELY if unknown <= {"apply_transform"} else Safety.UNKNOWN
+
+
+def _changed_since_declared(transform: Transform) -> bool:
+    if "forwardable" in vars(transform):
         return False
-    return all(_is_harmless(name, code) for name, code in internals.step_code(transform).items())
+    owner = next(kind for kind in type(transform).__mro__ if "forwardable" in vars(kind))
+    return internals.overrides(transform, owner, *internals.STEP_METHODS)
 
 
-def _is_harmless(name: str, method: Any) -> bool:
+def _is_known(method: Any) -> bool:
     function = getattr(method, "__func__", method)
-    if any(function is own for kind in _KNOWN for own in vars(kind).values()):
-        return True
-    # It maps one tensor to another, unless it goes looking for the env.
-    names = set(getattr(getattr(method, "__code__", None), "co_names", ["parent"]))
-    return name == "apply_transform" and not names & {"parent", "container"}
+    return any(function is own for kind in _KNOWN for own in vars(kind).values())

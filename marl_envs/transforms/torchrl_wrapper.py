@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from marl_envs.env.inputs import take_step_mask
 from marl_envs.env.outputs import OutputReader
 from marl_envs.env.packing import Packer, copied
 from marl_envs.snapshot.row_arrays import save_rows
-from marl_envs.transforms.forwarding import can_forward
+from marl_envs.transforms.forwarding import Safety, safety_of
 from marl_envs.transforms.layouts import transformed_layout
 from marl_envs.transforms.waiting_rows import WaitingRows, learns_from_every_row
 
@@ -46,7 +46,8 @@ class TorchRLWrapper(Wrapper):
         self._mortal = [
             x for x in inner.layout.tree.below if x.has_alive and x == levels.get(x.path)
         ]
-        self.forwards = all(can_forward(transform) for transform in transforms)
+        self._safety = list(map(safety_of, transforms))
+        self.forwards = all(safety is Safety.KNOWN for safety in self._safety)
         self._reader = OutputReader(self.layout, self._names)
         self._inner = Packer(inner.layout)
         self._actions = ActionChecker(inner.layout)
@@ -82,18 +83,19 @@ class TorchRLWrapper(Wrapper):
         return given
 
     def send(self, inputs: TimeStep, step_mask: Tensor | None, chosen: list[int]) -> None:
-        for transform in self._transforms:
+        for transform, safety in zip(self._transforms, self._safety, strict=True):
             name = type(transform).__name__
             if learns_from_every_row(transform):
                 raise InputError(
                     f"{name} would learn from the rows that are still waiting. With send, use "
                     "marl_envs.transforms.NormalizeObservation and NormalizeReward."
                 )
-            if not self.forwards and not can_forward(transform):
+            # It may have been declared safe since, on the advice below.
+            if safety is Safety.UNKNOWN and safety_of(transform) is Safety.UNKNOWN:
                 raise InputError(
                     f"send can't take a step past {name}, which may need to see it before the "
-                    "reset. Put that transform inside the workers; or, if it never steps the env "
-                    "or cancels an ending, set `forwardable = True` on it."
+                    "reset. Put that transform inside the workers; or, if it neither uses the "
+                    "simulator nor cancels an ending, set `forwardable = True` on it."
                 )
         with self._sending():
             super().send(inputs, step_mask, chosen)
@@ -113,9 +115,12 @@ class TorchRLWrapper(Wrapper):
         ahead = {key[1:]: value for key, value in inputs.items() if key[0] == NEXT}
         given, data = self._inner.pack(inputs), self._inner.pack(copied({**ahead, **shown}))
         waiting = self._waiting_rows(step_mask)
-        for transform, groups in zip(self._transforms, self._spread, strict=True):
+        parts = zip(self._transforms, self._spread, self._safety, strict=True)
+        for transform, groups, safety in parts:
             before = deaths.flags_of(data, groups) if groups else None
-            data = internals.transform_step(transform, given, data)
+            is_late = self._is_sending and safety is not Safety.KNOWN
+            with self._hiding_simulators(transform) if is_late else nullcontext():
+                data = internals.transform_step(transform, given, data)
             if before:
                 deaths.merge_endings(data, before)
         flags = {key: shown[key].to(layout.device) for key in self.inner.layout.flags}
@@ -186,6 +191,15 @@ class TorchRLWrapper(Wrapper):
             yield
         finally:
             self._is_sending = False
+
+    @contextmanager
+    def _hiding_simulators(self, transform: Transform) -> Iterator[None]:
+        assert self.workers is not None
+        self.workers.hidden_from = type(transform).__name__
+        try:
+            yield
+        finally:
+            self.workers.hidden_from = None
 
     def _rows_that_stepped(
         self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None

@@ -55,6 +55,8 @@ def test_bad_arguments_are_named(make_env, message):
 
 
 class Tenfold(Transform):
+    forwardable = True
+
     def _apply_transform(self, value):
         return value * 10
 
@@ -102,6 +104,56 @@ def test_a_transform_that_looks_at_the_simulator_sees_it_before_the_reset():
 
     env = TransformedEnv(TwoAgentEnv(2), Peek(["observation"], ["observation"]))
     assert [x["next", "observation"].item() for x, _ in run(env, 4)] == [1, 2, 1, 2]
+
+
+def counters(transform):
+    return torch.tensor(list(transform.parent.counter), dtype=torch.float32)[:, None]
+
+
+class PeeksByAHelper(Transform):
+    def _apply_transform(self, value):
+        return counters(self)
+
+
+class PeeksInAKnownClass(theirs.RewardClipping):
+    def __init__(self, *keys):
+        super().__init__(0.0, 1.0, *keys)
+
+    def _apply_transform(self, value):
+        return counters(self)
+
+
+class PeeksUnderADeclaration(Tenfold):
+    def _step(self, data, after):
+        return after.set("reward", counters(self))
+
+
+@pytest.mark.parametrize("batch", [SerialEnv, ParallelEnv])
+@pytest.mark.parametrize("kind", [PeeksByAHelper, PeeksInAKnownClass, PeeksUnderADeclaration])
+def test_no_transform_sees_the_simulator_after_a_reset_that_it_has_not_seen(kind, batch, closing):
+    envs = batch(2, TwoAgentEnv, [{"length": 2}, {"length": 3}])
+    env = closing(TransformedEnv(envs, kind(["reward"], ["reward"])))
+    seen = [flat(x, "next", "reward") for x, _ in run(env, 7)]
+    assert seen == [[t % 2 + 1, t % 3 + 1] for t in range(7)]
+    env.send(env.rand_action(env.reset()))
+    with pytest.raises(InputError, match=f"{kind.__name__} looks at the envs in the workers"):
+        env.recv(2)
+    assert flat(run(env, 1)[0][0], "next", "reward") == [1, 1]
+
+
+def test_send_takes_a_transform_that_only_maps_tensors():
+    class Doubled(Transform):
+        def _apply_transform(self, value):
+            return 2 * value
+
+    envs = SerialEnv(2, TwoAgentEnv, [{"length": 2}, {"length": 3}])
+    env, seen = TransformedEnv(envs, Doubled(["observation"], ["observation"])), []
+    data = env.reset()
+    for _ in range(7):
+        env.send(env.rand_action(data))
+        transition, data, _ = env.recv(2)
+        seen.append(flat(transition, "next", "observation"))
+    assert seen == [[2 * (t % 2 + 1), 2 * (t % 3 + 1)] for t in range(7)]
 
 
 SAME_AS_TORCHRL = {
