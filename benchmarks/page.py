@@ -77,7 +77,7 @@ def draw():
     axes.axvline(1, color="0.3", linewidth=1, linestyle=":")
     axes.invert_yaxis()
     axes.margins(x=0.1)
-    axes.set_xlabel("times as fast as the peer, on the CPU")
+    axes.set_xlabel("times as fast as the peer, on the CPU; the dotted line is the peer")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(CHART, dpi=110)
 

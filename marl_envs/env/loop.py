@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -99,3 +100,13 @@ class Loop:
 
     def reset(self, masks: Masks, may_be_done: bool = True) -> None:
         self.data = self._boundary.apply_masks(masks, self._inputs, may_be_done)
+
+
+def warn_if_replaced(data: TensorDictBase, name: str) -> None:
+    """For a key that a result is about to get, beside those of the steps."""
+    if name in data:
+        warnings.warn(
+            f"The result's {name!r} replaces the one that the env or the policy wrote. Give that "
+            "one another name to keep it.",
+            stacklevel=2,
+        )

@@ -17,7 +17,7 @@ from marl_envs.core.masks import ended_rows, spawn_masks
 from marl_envs.env import internals
 from marl_envs.env.boundary import Boundary
 from marl_envs.env.in_torchrl import pass_endings_down
-from marl_envs.env.loop import Loop, Policy
+from marl_envs.env.loop import Loop, Policy, warn_if_replaced
 from marl_envs.env.packing import copied
 from marl_envs.env.storage import Storage
 
@@ -108,9 +108,12 @@ def _until_done(
     layout, steps = boundary.layout, []
     running = torch.ones(layout.tree.row_shape, dtype=torch.bool, device=layout.device)
     step_mask, loop.data = None, loop.data.copy()
+    inherited = "mask" in loop.data and ("mask",) not in layout.observed  # from the last rollout
     for count in range(1, max_steps + 1):
         data = boundary.packer.pack(copied(loop.step(step_mask)[0].flat()))
         if break_when_all_done:
+            if not inherited:
+                warn_if_replaced(data, "mask")
             data.set("mask", running.squeeze(-1))
         steps.append(data.to(storing_device) if storing_device else data)
         current = boundary.engine.current

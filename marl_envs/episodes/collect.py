@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -16,8 +16,9 @@ from marl_envs.core.errors import InputError
 from marl_envs.core.keys import NEXT, ROOT, Key, TimeStep, show, whole_number
 from marl_envs.core.layout import Layout
 from marl_envs.core.seeding import digest
+from marl_envs.env.loop import warn_if_replaced
 from marl_envs.env.packing import copied
-from marl_envs.episodes.padding import finish_padding
+from marl_envs.episodes.padding import MASK, finish_padding
 from marl_envs.episodes.play import (
     DEFAULT_MAX_STEPS,
     IDLE,
@@ -133,11 +134,12 @@ class Recording:
         time_step: TimeStep = {}
         while self._chunks:
             key = next(iter(self._chunks))
-            steps = torch.cat(self._chunks.pop(key))
+            steps = _joined(torch.cat, self._chunks.pop(key), key)
             time_step[key] = _placed(steps, targets, size.numel()).reshape(
                 (*size, *steps.shape[1:])
             )
         data = packer_for(layout, size).pack(time_step)
+        warn_if_replaced(data, MASK if padded else "episode")
         if padded:
             return finish_padding(data, lengths)
         return data.set("episode", torch.repeat_interleave(lengths)).refine_names("time")
@@ -163,7 +165,7 @@ class Recording:
         _require_same_keys(self._chunks or columns, columns, ROOT)
         rank = len(self._layout.batch_size)
         for key, values in columns.items():
-            steps = torch.stack(values)
+            steps = _joined(torch.stack, values, key)
             steps = steps.reshape((places.shape[1], *steps.shape[1 + rank :]))
             self._chunks.setdefault(key, []).append(steps if index is None else steps[index])
         waiting.clear()
@@ -174,6 +176,14 @@ def _by_key(steps: Sequence[TimeStep], path: Key) -> dict[Key, list[Tensor]]:
     for step in steps:
         _require_same_keys(steps[0], step, path)
     return {(*path, *key): [*map(itemgetter(key), steps)] for key in steps[0]}
+
+
+def _joined(join: Callable[[list[Tensor]], Tensor], values: list[Tensor], key: Key) -> Tensor:
+    try:
+        return join(values)
+    except RuntimeError as error:
+        error.add_note(f"That is {show(key)}, which must have the same shape on every step.")
+        raise
 
 
 def _require_same_keys(one: dict[Key, Any], other: dict[Key, Any], path: Key) -> None:

@@ -83,6 +83,8 @@ class Span(NamedTuple):
         if names != state.objects.keys() or not first["rows"].keys() <= state.rows.keys():
             raise InputError("The snapshot is of an env with other transforms or wrappers.")
         rows = {name: self._frame(name, cut, layout, state.rows) for name in first["rows"]}
+        for name in rows.keys() & {"options", "next_options"}:
+            rows[name] = _with_own_options(rows[name], state.rows["next_options"])
         objects = dict(state.objects)
         time_steps = [x for time_step in state.rows.values() for x in time_step.values()]
         arguments = (
@@ -107,3 +109,13 @@ class Span(NamedTuple):
             if like is not None and (like.shape, like.dtype) != (value.shape, value.dtype):
                 raise InputError(f"The snapshot's {key} doesn't have this env's shape and dtype.")
         return time_step
+
+
+def _with_own_options(saved: dict[Any, Tensor], own: dict[Any, Tensor]) -> dict[Any, Tensor]:
+    """A reset option that the env has gained since the snapshot keeps its value."""
+    for name in saved.keys() - own.keys():
+        raise InputError(
+            f"The snapshot is of another env: it has the reset option {name!r}, and this env has "
+            f"{list(own) or 'none'}. Make this env with the same options."
+        )
+    return {name: saved[name] if name in saved else value.clone() for name, value in own.items()}

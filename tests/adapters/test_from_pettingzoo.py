@@ -108,6 +108,17 @@ def test_all_of_mpe2(name, continuous):
     assert [set(own) for own in lengths] == [{1}, {2}]
 
 
+@pytest.mark.parametrize("replaced", ["state", "observe"])
+def test_the_state_is_right_when_a_method_is_replaced_on_one_of_mpe2s_wrappers(replaced):
+    game = import_module("mpe2.simple_tag_v4").parallel_env()
+    holder = game if replaced == "state" else game.aec_env
+    stock = getattr(holder, replaced)
+    setattr(holder, replaced, lambda *agent: stock(*agent) + 100)
+    env = from_pettingzoo(game)
+    state = env.step(env.rand_action(env.reset()))["next", "state"]
+    np.testing.assert_allclose(state.numpy(), game.state())
+
+
 def test_the_state_of_a_wrapped_mpe2_env_is_not_taken_from_its_observations():
     class Doubled(pettingzoo.utils.BaseParallelWrapper):
         def step(self, actions):

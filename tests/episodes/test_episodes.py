@@ -400,3 +400,42 @@ def test_the_command_evaluates_and_saves(tmp_path, capsys):
         out.name
     ]
     assert command("--out", tmp_path, "--force") == command("--frames", 9) == 2
+
+
+def writing(env, values):
+    """A policy that adds `values(step)` to random actions."""
+    steps = iter(range(1000))
+    return lambda data: env.rand_action(data).update(values(next(steps)))
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("mask", lambda env, policy: collect_episodes(env, policy, 2)),
+        ("episode", lambda env, policy: collect_episodes(env, policy, 2, padded=False)),
+        ("mask", lambda env, policy: env.rollout(9, policy, break_when_all_done=True)),
+    ],
+)
+def test_a_key_that_the_result_replaces_is_warned_of(name, call):
+    env = CountingEnv([2, 4], 2)
+    with pytest.warns(UserWarning, match=f"result's '{name}' replaces"):
+        call(env, writing(env, lambda _: {name: torch.ones(2, 3)}))
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_mask_of_the_last_rollout_is_replaced_in_silence():
+    env = CountingEnv([3, 5], 2)
+    last = env.step_mdp(env.rollout(1, break_when_all_done=True)[:, -1])
+    rest = env.rollout(9, auto_reset=False, tensordict=last, break_when_all_done=True)
+    assert "mask" in last and rest["mask"].sum(-1).tolist() == [2, 4]
+
+
+@pytest.mark.parametrize("change", [1, 32])  # within a chunk of steps, and between two
+def test_a_policys_output_that_changes_form_is_named(change):
+    env = CountingEnv([40, 40], 2)
+    grows = writing(env, lambda step: {"h": torch.ones(2, 1 + (step >= change))})
+    with pytest.raises(RuntimeError, match="'h', which must have the same shape"):
+        collect_episodes(env, grows, 2)
+    late = writing(env, lambda step: {"h": torch.ones(2)} if step >= change else {})
+    with pytest.raises(InputError, match="write 'h' on every step, or on none"):
+        collect_episodes(env, late, 2)

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torchrl.envs
 from support import Walk, flat, run, same
+from support.small_kernel import small
 from torchrl.data import Categorical, Unbounded
 
 from marl_envs import (
@@ -372,3 +373,19 @@ def test_numbas_containers_are_state():
         own.table[n] = 1.5
     other.load_state_dict(env.state_dict())
     assert (list(other.queue), dict(other.table)) == ([7, 7], {7: 1.5})
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_unknown_reset_option_is_refused_and_one_that_was_not_saved_keeps_its_value(compiled):
+    def started(**options):
+        env = small(options=options) if compiled else CountingEnv([2, 3], options=options)
+        env.reset()
+        return env
+
+    few, more = started(goal=1), started(goal=2, pace=5)
+    with pytest.raises(InputError, match="has the reset option 'pace'"):
+        few.load_state_dict(more.state_dict())
+    more.load_state_dict(few.state_dict())
+    for _ in range(2):
+        assert {x: set(y.tolist()) for x, y in more.options.items()} == {"goal": {1}, "pace": {5}}
+        more.reset()

@@ -46,7 +46,7 @@ def state_is_observations(env: Any) -> bool:
         "AssertOutOfBoundsWrapper",
         "ClipOutOfBoundsWrapper",
     )
-    while type(env) in passive:
+    while type(env) in passive and vars(env).keys().isdisjoint(("state", "observe", "step")):
         env = env.aec_env if "aec_env" in vars(env) else env.env
     stock = loaded_classes("mpe2._mpe_utils.simple_env", "SimpleEnv")
     if not isinstance(env, stock) or overrides(env, stock[0], "state", "observe"):
