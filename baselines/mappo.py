@@ -42,7 +42,7 @@ class Actor(nn.Module):
         self.last.weight.data *= 0.01  # The first policy is nearly uniform.
         self.last.bias.data.zero_()
 
-    def forward(self, observation: Tensor, legal: Tensor, memory=None, remembers=None):
+    def forward(self, observation: Tensor, legal: Tensor | None, memory=None, remembers=None):
         """Log-probabilities, and the last memory. Inputs are `[time, row, agent, ...]`."""
         hidden = self.first(observation).relu()
         if isinstance(self.second, nn.GRUCell):
@@ -56,7 +56,7 @@ class Actor(nn.Module):
         # With the actions first: a softmax over a short last dimension is several times slower.
         logits = torch.addmm(self.last.bias[:, None], self.last.weight, hidden.flatten(0, -2).T)
         logits = logits.view(-1, *hidden.shape[:-1])
-        if self.has_masks:
+        if self.has_masks and legal is not None:
             logits = logits.where(legal.movedim(-1, 0), FORBIDDEN)
         return logits.log_softmax(0).movedim(0, -1), memory
 
@@ -153,11 +153,12 @@ class MAPPO(Learner):
 
     def policy_losses(self, batch: View) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss, and figures for the log. Only agents that acted count."""
-        settings, acts, advantage = self.settings, batch["acts"], batch["advantage"]
+        settings, acts, advantage = self.settings, batch.get("acts"), batch["advantage"]
         memory = (batch["memory"][0], batch["remembers"]) if settings.gru else ()
-        log_probs, _ = self.actor(batch["observation"], batch["legal"], *memory)
+        log_probs, _ = self.actor(batch["observation"], batch.get("legal"), *memory)
         chosen = log_probs.gather(-1, batch["action"][..., None])[..., 0]
-        ratio = (chosen - batch["log_prob"]).where(acts, 0).exp()
+        change = chosen - batch["log_prob"]
+        ratio = (change if acts is None else change.where(acts, 0)).exp()
         clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip)
         loss = -masked_mean(torch.minimum(ratio * advantage, clipped * advantage), acts)
         entropy = -masked_mean((log_probs.exp() * log_probs).sum(-1), acts)
@@ -165,7 +166,7 @@ class MAPPO(Learner):
 
     def value_losses(self, batch: View) -> tuple[Tensor, dict[str, Tensor]]:
         """Only the living count for their own values."""
-        loss = masked_mean((self.critic(batch) - batch["return"]) ** 2, batch["counts"])
+        loss = masked_mean((self.critic(batch) - batch["return"]) ** 2, batch.get("counts"))
         return 0.5 * loss, {"value_loss": loss}
 
     def update(self, steps: TensorDictBase) -> dict[str, Tensor]:
@@ -176,8 +177,10 @@ class MAPPO(Learner):
         size, device = batch.shape[1], settings.device
         orders = [torch.randperm(size, device=device) for _ in range(settings.epochs)]
         minibatches = [chosen for x in orders for chosen in x.chunk(settings.minibatches)]
+        # A mask that leaves nothing out would only cost time.
+        batch = batch.exclude(*(x for x in ("acts", "counts", "legal") if batch[x].all()))
         for_actor = batch.exclude("state", "return", "counts")
-        for_critic = batch.select("observation", "state", "return", "counts")
+        for_critic = batch.select("observation", "state", "return", "counts", strict=False)
         # The networks share nothing, so each can have a core.
         policy, value = side_by_side(
             partial(self.fit, self.actor, self.policy_losses, for_actor, minibatches),

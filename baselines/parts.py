@@ -1,8 +1,8 @@
 """Layers and tensor operations that both baselines use."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
+from multiprocessing.pool import ThreadPool
 
 import torch
 from tensordict import TensorDictBase
@@ -46,16 +46,19 @@ class AgentLayer(nn.Linear):
         return hidden if self.places is None else hidden + self.places
 
 
-def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+def masked_mean(values: Tensor, mask: Tensor | None) -> Tensor:
+    """With no mask, all count."""
+    if mask is None:
+        return values.sum() / values.numel()
     return torch.where(mask, values, 0).sum() / mask.sum().clamp(min=1)
 
 
 def clip_gradients(parameters: list[nn.Parameter], most: float) -> None:
     """As `clip_grad_norm_`, in a third of its time for a few small tensors."""
     gradients = [x.grad.view(-1) for x in parameters]
-    factor = (most / (torch.cat(gradients).norm() + 1e-6)).clamp_(max=1)
-    for gradient in gradients:
-        gradient.mul_(factor)
+    factor = most / (torch.linalg.vector_norm(torch.cat(gradients)) + 1e-6)
+    if not factor.is_cpu or factor < 1:  # A look costs nothing on the CPU.
+        torch._foreach_mul_(gradients, factor.clamp_(max=1))
 
 
 def pick(data: TensorDictBase, dim: int, indices: Tensor) -> TensorDictBase:
@@ -66,14 +69,14 @@ def pick(data: TensorDictBase, dim: int, indices: Tensor) -> TensorDictBase:
 
 def side_by_side(one: Callable, other: Callable) -> tuple:
     """The results of both. `other` runs in a second thread, in the caller's grad mode."""
-    later = _second_thread().submit(torch.set_grad_enabled(torch.is_grad_enabled())(other))
+    later = _second_thread().apply_async(torch.set_grad_enabled(torch.is_grad_enabled())(other))
     try:
-        return one(), later.result()
+        return one(), later.get()
     finally:
-        wait([later])  # It must not change a network that an interrupted run is saving.
+        later.wait()  # It must not change a network that an interrupted run is saving.
 
 
 @cache
-def _second_thread() -> ThreadPoolExecutor:
-    threads = torch.get_num_threads()  # The matrix library keeps this for each thread.
-    return ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads,))
+def _second_thread() -> ThreadPool:
+    """A daemon, since VMAS steps more slowly beside other threads."""
+    return ThreadPool(1, torch.set_num_threads, [torch.get_num_threads()])

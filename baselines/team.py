@@ -41,7 +41,9 @@ class Team:
         """What networks get. The dead see zeros. With no global state, observations are joined."""
         own, shape = dict(data.get(self.group).items()), (*data.batch_size, self.agents)
         alive = own["alive"].view(shape) if alive is None else alive
-        seen = own["observation"].reshape(*shape, -1).where(alive[..., None], 0)
+        seen = own["observation"].reshape(*shape, -1)
+        if not (alive.is_cpu and alive.all()):
+            seen = seen.where(alive[..., None], 0)
         legal = own.get("action_mask")
         return {
             "observation": seen,
