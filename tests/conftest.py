@@ -1,14 +1,20 @@
 import gc
 import os
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 
 # Ray would otherwise start a cluster with its own defaults if a test called it with none running.
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+# JAX then keeps its compiled code from run to run, as our kernels do. A size makes it take a lock.
+os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parents[1] / "build" / "jax")
+os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(2**30)
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
 
 torch.set_num_threads(1)
+gc.set_threshold(50_000)  # Most collections would find nothing.
 
 
 @pytest.hookimpl(wrapper=True)
@@ -38,3 +44,15 @@ def closing():
     yield keep
     for env in envs:
         env.close(raise_if_closed=False)
+
+
+@pytest.fixture
+def three_threads(monkeypatch):
+    """Every call of a kernel is shared. Threads that stayed would slow later tests of VMAS."""
+    from marl_envs.authoring.kernel import cpu
+
+    monkeypatch.setattr(cpu, "LEAST_SECONDS_A_THREAD", 1e-9)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    yield
+    cpu._pool().shutdown()
+    cpu._pool.cache_clear()

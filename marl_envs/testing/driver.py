@@ -129,6 +129,8 @@ class Driver:
         """The first key and row at which the time steps differ, and both values."""
         for key in keys or self.layout.outputs:
             if key in one and key in other and key[-1] not in _RUNNING_COUNTS:
+                if one[key].device == other[key].device and torch.equal(one[key], other[key]):
+                    continue
                 bad = self.differing(one[key], other[key])
                 for row in (bad if rows is None else bad & rows).nonzero().flatten().tolist():
                     mine, theirs = self.by_row(one[key])[row], self.by_row(other[key])[row]

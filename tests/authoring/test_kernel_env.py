@@ -27,7 +27,6 @@ from marl_envs import (
     MultiAgentEnv,
     TransformedEnv,
 )
-from marl_envs.authoring.kernel import cpu
 
 GROUPS = {
     ("team", "red"): Group(
@@ -197,10 +196,9 @@ def run(env, steps=20):
     return env.rollout(steps, break_when_any_done=False)
 
 
-def test_threads_change_no_result(monkeypatch):
+def test_threads_change_no_result(request):
     expected = run(Compiled((37,)))
-    monkeypatch.setattr(cpu, "LEAST_SECONDS_A_THREAD", 1e-9)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    request.getfixturevalue("three_threads")
     assert (run(Compiled((37,))) == expected).all()
     assert any(thread.name.startswith("marl_envs kernel") for thread in threading.enumerate())
 

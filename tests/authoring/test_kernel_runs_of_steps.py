@@ -186,11 +186,9 @@ def test_a_subclass_may_use_the_name_variables_before_init():
 
 @pytest.mark.parametrize("rows", [1, 3, 65, 203])
 @pytest.mark.parametrize("least", [(0, 0), (0, 2**40), (2**40, 0)])
-def test_outputs_that_pass_the_caches_are_the_same(monkeypatch, rows, least):
+def test_outputs_that_pass_the_caches_are_the_same(monkeypatch, three_threads, rows, least):
     """A row of observations has 60 bytes, so blocks and threads' parts start within cache lines."""
     monkeypatch.setattr(cpu, "LEAST_STREAMED", least)
-    monkeypatch.setattr(cpu, "LEAST_SECONDS_A_THREAD", 1e-9)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
 
     def play(env):
         torch.manual_seed(0)

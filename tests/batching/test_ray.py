@@ -33,10 +33,7 @@ from marl_envs import (
 from marl_envs.batching.ray import chunks
 from marl_envs.testing import CountingEnv
 
-pytestmark = [
-    pytest.mark.xdist_group("ray"),  # One cluster serves them all.
-    pytest.mark.filterwarnings("ignore:.*(weight synchronization|not an nn.Module)"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:.*(weight synchronization|not an nn.Module)")
 ONWARDS = {"break_when_any_done": False}
 
 

@@ -56,10 +56,13 @@ class Player:
     def returned(self, name, data):
         for path, value in leaves(data, name):
             assert path in self.tracks, f"{path} was not there when the sample was stored"
+            stored = self.given(path)
+            if value.dtype == stored.dtype and torch.equal(value, stored):  # ten times as quick
+                continue
             slack = self.tolerance if value.is_floating_point() else 0
-            where = f"{path}, number {self.used[path]}"
+            where = f"{path}, number {self.used[path] - 1}"
             torch.testing.assert_close(
-                value, self.given(path), atol=slack, rtol=slack, msg=lambda x, w=where: f"{w}: {x}"
+                value, stored, atol=slack, rtol=slack, msg=lambda x, w=where: f"{w}: {x}"
             )
 
     def require_finished(self):

@@ -39,8 +39,8 @@ def run(env, steps, data=None):
 def same(one, other):
     keys = set(one.keys(True, True))
     assert keys == set(other.keys(True, True))
-    differing = [key for key in keys if not (one.select(key) == other.select(key)).all()]
-    assert not differing
+    # The comparison key by key is slow, and is only there to name them.
+    assert (one == other).all(), [x for x in keys if not (one.select(x) == other.select(x)).all()]
     return True
 
 

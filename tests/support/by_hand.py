@@ -58,7 +58,8 @@ def assert_same(ours, theirs, atol=0):
             assert_same(ours[str(name)], part, atol)
     else:
         assert ours.shape == np.shape(theirs)
-        np.testing.assert_allclose(ours.numpy(), np.asarray(theirs), rtol=0, atol=atol)
+        if not np.array_equal(ours.numpy(), theirs):  # ten times as quick
+            np.testing.assert_allclose(ours.numpy(), np.asarray(theirs), rtol=0, atol=atol)
 
 
 def mask(*values):

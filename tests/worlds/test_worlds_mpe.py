@@ -78,7 +78,7 @@ def chasing_actions(env, generator):
 
 
 def close(ours, theirs):
-    np.testing.assert_allclose(ours.numpy(), theirs, rtol=0, atol=1e-4)
+    assert ours.shape == np.shape(theirs) and np.abs(ours.numpy() - theirs).max() <= 1e-4
 
 
 def compare(name, rows=3, steps=40, debug=False, stage=None, **options):

@@ -15,7 +15,7 @@ import sys
 import sysconfig
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -104,6 +104,11 @@ class Source:
                 self._visit(own)
 
 
+@lru_cache(maxsize=1024)
+def _instructions(code: types.CodeType) -> list[dis.Instruction]:
+    return [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+
+
 def _uses(function: types.FunctionType) -> Iterator[tuple[tuple[str, ...], Any]]:
     """Each outside value that `function` loads: by its name, or by way of modules and classes."""
     code = function.__code__
@@ -113,7 +118,7 @@ def _uses(function: types.FunctionType) -> Iterator[tuple[tuple[str, ...], Any]]
         "LOAD_DEREF": {name: cell.cell_contents for name, cell in cells},
     }
     for part in _with_inner(code):
-        steps = [x for x in dis.get_instructions(part) if x.opname != "EXTENDED_ARG"]
+        steps = _instructions(part)
         for at, step in enumerate(steps):
             if step.opname not in scopes or step.argval not in scopes[step.opname]:
                 continue
