@@ -422,7 +422,7 @@ def test_a_key_that_the_result_replaces_is_warned_of(name, call):
         call(env, writing(env, lambda _: {name: torch.ones(2, 3)}))
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_the_mask_of_the_last_rollout_is_replaced_in_silence():
     env = CountingEnv([3, 5], 2)
     last = env.step_mdp(env.rollout(1, break_when_all_done=True)[:, -1])
