@@ -8,6 +8,7 @@ import pytest
 import torch
 import vmas
 from support import flat, run, same
+from support.marks import slow_among
 from torchrl.envs import MarlGroupMapType, VmasEnv, check_env_specs
 
 from marl_envs import InputError, from_vmas, list_envs, make
@@ -33,7 +34,7 @@ def test_every_scenario_is_listed():
     assert len(SCENARIOS) == 41
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("scenario", slow_among(SCENARIOS, "road_traffic", "sampling"))
 def test_groups_and_specs_are_torchrls(scenario):
     env, peer = make(f"vmas/{scenario}", 2, max_steps=2), VmasEnv(scenario, num_envs=2)
     assert env.group_map == peer.group_map

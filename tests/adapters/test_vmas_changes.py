@@ -7,6 +7,7 @@ import pytest
 import torch
 import vmas
 from support import run, same
+from support.marks import slow_among
 
 from marl_envs import from_vmas, make
 from marl_envs.adapters.vmas.catalogue import scenario_files
@@ -116,7 +117,7 @@ def test_a_changed_tensor_is_not_wiped_and_a_snapshot_knows_of_the_change():
 
 
 @pytest.mark.filterwarnings("ignore:Force limits")
-@pytest.mark.parametrize("scenario", scenario_files())
+@pytest.mark.parametrize("scenario", slow_among(scenario_files(), "road_traffic", "sampling"))
 def test_settings_do_not_depend_on_the_seed_and_playing_changes_nothing(scenario):
     env, other = (make(f"vmas/{scenario}", 2, seed=seed, max_steps=2) for seed in (0, 1))
     engine = env._boundary.engine

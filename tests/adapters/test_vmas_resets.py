@@ -6,6 +6,7 @@ import pytest
 import torch
 import vmas
 from support import run, same
+from support.marks import slow_among
 from torch.overrides import TorchFunctionMode
 
 from marl_envs import from_vmas, make
@@ -20,7 +21,7 @@ def steps(env, actions):
     return [env.step(action.clone())["next"] for action in actions]
 
 
-@pytest.mark.parametrize("scenario", scenario_files())
+@pytest.mark.parametrize("scenario", slow_among(scenario_files(), "road_traffic", "sampling"))
 def test_other_rows_go_on_as_if_there_had_been_no_reset(scenario):
     # How many numbers football's scripted team draws depends on the state of every row.
     options = {"ai_red_agents": False} if scenario == "football" else {}
@@ -36,7 +37,7 @@ def test_other_rows_go_on_as_if_there_had_been_no_reset(scenario):
         assert same(got[~MASK], expected[~MASK])
 
 
-@pytest.mark.parametrize("scenario", scenario_files())
+@pytest.mark.parametrize("scenario", slow_among(scenario_files(), "road_traffic", "sampling"))
 def test_a_frozen_row_keeps_its_world(scenario):
     env = make(f"vmas/{scenario}", 3, seed=0)
     data = run(env, 1)[-1][1]

@@ -425,6 +425,7 @@ report()
 """
 
 
+@pytest.mark.slow
 def test_the_cache_survives_damage_and_a_module_with_a_standard_name(tmp_path):
     (tmp_path / "turtle.py").write_text("SPEED = 1\ndef speed():\n    return 10 * SPEED\n")
     (tmp_path / "main.py").write_text(SCRIPT)

@@ -16,6 +16,7 @@ from support import BATCHES, TwoAgentEnv, Walk, counting, flat, run, same
 from support.async_envs import Worded, steering
 from support.faulty_envs import SEEN, Count
 from support.lives_env import KINDS, Lives, LivesRow
+from support.marks import half_slow
 from support.stacks import Opaque, assert_rows, build, masks_for, random_stack
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
@@ -46,7 +47,7 @@ def stack_with_workers(rng):
             return layers, limit
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", half_slow(40))
 def test_every_row_equals_its_model(seed, closing):
     rng = random.Random(seed)
     paths = rng.sample([("red",), ("army", "left", "scouts"), ("army", "guns")], rng.randint(1, 2))

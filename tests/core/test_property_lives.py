@@ -6,10 +6,11 @@ import random
 import pytest
 import torch
 from support.lives_env import KINDS, Lives, LivesRow
+from support.marks import half_slow
 from support.stacks import assert_rows, build, masks_for, random_stack
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", half_slow(100))
 def test_every_row_equals_its_model(seed, closing):
     rng = random.Random(seed)
     paths = rng.sample(

@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from support.marks import half_slow
 from support.stacks import assert_rows, build, masks_for, random_stack
 from support.tree_env import TreeEnv, TreeRow
 
@@ -21,7 +22,7 @@ def random_tree(rng):
     return tree
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", half_slow(120))
 def test_every_row_equals_its_model(seed, closing):
     rng = random.Random(seed)
     tree, (layers, limit) = random_tree(rng), random_stack(rng)

@@ -5,10 +5,13 @@ import torch
 from stored import snapshots
 from stored.snapshots import ARCHIVE, CASES, TOLERANCE
 from stored.tape import Player, read
+from support.marks import slow_among
 from tensordict import TensorDict
 
 import marl_envs
 from marl_envs.transforms import InitTracker, RewardSum, StepCounter
+
+LONGEST = "vmas, joint_passage", "vmas, sampling"
 
 
 def load_and_replay(name, env, tmp_path, archive=ARCHIVE):
@@ -20,7 +23,7 @@ def load_and_replay(name, env, tmp_path, archive=ARCHIVE):
     tape.require_finished()
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", slow_among(list(CASES), *LONGEST))
 def test_a_snapshot_goes_on_as_it_did(name, closing, tmp_path):
     env = closing(CASES[name].build(seed=4))
     if CASES[name].frozen:
@@ -37,7 +40,7 @@ def test_on_another_number_of_workers(name, other, closing, tmp_path):
     load_and_replay(name, closing(CASES[name].others[other](seed=4)), tmp_path)
 
 
-@pytest.mark.parametrize("name", snapshots.IN_FORMAT_2)
+@pytest.mark.parametrize("name", slow_among(snapshots.IN_FORMAT_2, *LONGEST))
 def test_a_snapshot_in_format_2_goes_on_as_it_did(name, closing, tmp_path):
     env = closing(CASES[name].build(seed=4))
     if CASES[name].frozen:

@@ -101,7 +101,7 @@ def test_other_broken_envs_fail(factory, message):
 LENGTHS = [(1, 4, 6, 5), (6, 2, 5, 1), (5, 5, 5, 5)]
 
 
-@pytest.mark.parametrize("lengths", LENGTHS, ids=str)
+@pytest.mark.parametrize("lengths", slow_except(LENGTHS, LENGTHS[0]), ids=str)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_it_fails_whatever_its_lengths(fault, lengths):
     rule = re.match(r"Specs|Rule \S+", FAULTS[fault])[0]

@@ -11,6 +11,7 @@ import pytest
 import tianshou.env
 import torch
 from support.isaac_stand_in import Direct
+from support.marks import slow_among
 from support.painter import Painter
 
 import marl_envs
@@ -85,7 +86,7 @@ def same(first, second):
 
 
 @pytest.mark.filterwarnings("error:The frame lacks")
-@pytest.mark.parametrize("id", SCENARIOS)
+@pytest.mark.parametrize("id", slow_among(SCENARIOS, "vmas/road_traffic", "vmas/sampling"))
 def test_every_vmas_scenario_shows_its_agents_and_keeps_its_state(id):
     env = make(id, 2, seed=0)
     env.reset()

@@ -8,12 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from support.marks import slow_among
 
 import marl_envs
 from marl_envs import CallOrderError, InputError
 from marl_envs.worlds import catalogue
 
 IDS = catalogue.examples()
+FURTHER_PARTICLES = "mpe/simple_adversary", "mpe/simple_push", "mpe/simple_reference"
 
 
 def make(id, *args, **settings):
@@ -21,7 +23,7 @@ def make(id, *args, **settings):
     return marl_envs.make(id, *args, **size, **settings)
 
 
-@pytest.mark.parametrize("id", IDS)
+@pytest.mark.parametrize("id", slow_among(IDS, *FURTHER_PARTICLES))
 def test_it_keeps_the_rules(id):
     limits = {"arena": 40, "lbf": 15, "overcooked": 15, "rware": 15, "smax": 25}
     marl_envs.check_env(partial(make, id, 5, max_steps=limits.get(id.partition("/")[0])))
