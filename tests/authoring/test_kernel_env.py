@@ -203,6 +203,25 @@ def test_threads_change_no_result(request):
     assert any(thread.name.startswith("marl_envs kernel") for thread in threading.enumerate())
 
 
+def counts_or_raises(row):
+    row.n += 1
+    if row.x[0] > 0:
+        raise ValueError("marked")
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 29, 30, 101])
+def test_threads_step_each_row_once_and_name_the_first_that_raises(three_threads, rows):
+    env = small(counts_or_raises, size=rows)
+    for first in range(rows):
+        env.rollout(3)
+        assert env.variables["n"].tolist() == [3] * rows
+        data = env.rand_action(env.current_input())
+        env.variables["x"][first::2] = 1
+        with pytest.raises(ValueError, match="marked") as caught:
+            env.step(data)
+        assert caught.value.__notes__ == [f"Raised in row {first} of Small."]
+
+
 def test_a_replaced_variable_is_checked_and_used():
     env = Compiled((4,))
     data = env.rand_action(env.reset())
