@@ -97,11 +97,17 @@ class Dispatcher:
             who = self._policies, len(players), guests, self.layout.device
             shares = AgentShares(*who, self._apart) if self._apart else Shares(*who)
             self._shares = None if shares.guests else shares
+        results = {
+            at: (self._random(at, shares, data), {})
+            if players[at].is_random
+            else self._run(at, shares, given)
+            for at in shares.rows
+        }
         written: dict[Key, dict[int, Tensor]] = {}
-        for at in shares.rows:
-            is_random = players[at].is_random
-            outputs = self._random(at, shares, data) if is_random else self._run(at, shares, given)
-            self._file(at, shares, outputs, written)
+        for at, (outputs, unchanged) in results.items():
+            # Where one policy overwrites the caller's entry, another may write just what it held.
+            also = {k: x for k, x in unchanged.items() if any(k in y for y, _ in results.values())}
+            self._file(at, shares, outputs | also, written)
         self._starting[:], self._known = False, len(players)
         return data.update(self._packer.pack(self._merged(shares, written)))
 
@@ -133,8 +139,8 @@ class Dispatcher:
         drawn = self._packer.unpack(self._at_random(data.copy()))
         return {key: shares.take(at, key, self._by_row(drawn[key])) for key in self._actions}
 
-    def _run(self, at: int, shares: Shares, given: TimeStep) -> TimeStep:
-        """The policy's outputs, with the memory that it was given, for its own rows."""
+    def _run(self, at: int, shares: Shares, given: TimeStep) -> tuple[TimeStep, TimeStep]:
+        """The policy's outputs, with its memory, and the caller's entries that it left alone."""
         player, memory = self._players[at], self._memories[at]
         only_declared = player.keeps_to_in_keys and self._is_plain
         inputs = {
@@ -157,12 +163,19 @@ class Dispatcher:
         except Exception as error:
             error.add_note(f"Raised by the policy {player.name!r}.{_APART if self._apart else ''}")
             raise
-        outputs = dict(_leaves({k: x for k, x in result.items() if k in memory or k not in given}))
+        unchanged = {
+            key: result[key]
+            for key in (given.keys() - self._from_env) & inputs.keys() & result.keys()
+            if _is_copy(result[key], shares.take(at, key, given[key]))
+        }
+        envs = given.keys() & self._from_env
+        own = {k: x for k, x in result.items() if k in memory or not (k in envs or k in unchanged)}
+        outputs = dict(_leaves(own))
         if self._apart:
             _require_by_agent(player, outputs, self._apart)
         if at not in shares.guests:
             self._memories[at] = self._remembered(at, shares, outputs)
-        return outputs
+        return outputs, unchanged
 
     def _remembered(self, at: int, shares: Shares, outputs: TimeStep) -> TimeStep:
         """A policy gets back what it wrote, as it would from the env if it played alone."""
@@ -254,6 +267,14 @@ def _require_by_agent(player: Player, outputs: TimeStep, group: Key) -> None:
                 f"The policy {player.name!r} wrote {show(key)}, which is no single agent's. Have "
                 f"it write in {show(group)} alone, or leave out agents_apart=True."
             )
+
+
+def _is_copy(value: Any, old: Tensor) -> bool:
+    """It may be on another device, or in another dtype."""
+    if not isinstance(value, Tensor) or value.shape != old.shape:
+        return False
+    old = old.to(value)
+    return bool(((value == old) | (value.isnan() & old.isnan())).all())
 
 
 def _leaves(values: TimeStep) -> Iterator[tuple[Key, Tensor]]:

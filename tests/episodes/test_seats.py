@@ -435,3 +435,53 @@ def test_mistakes_in_use_are_named():
     env = CountingEnv([2])
     with pytest.raises(InputError, match="is recurrent, and needs"):
         evaluate(env, Seats(env, {"a": recurrent(2)}))
+
+
+LOG_PROB = ("players", "log_prob")
+
+
+def noting(number, way):
+    """Bids its number, and notes that plus one, in one of the ways that policies write."""
+
+    def note(action):
+        return action + 1.0
+
+    def act(data):
+        data = bid(number)(data.clone() if way == "on a copy" else data)
+        return data.set(LOG_PROB, note(data[ACTION]), inplace=way == "in place")
+
+    if way == "declared":
+        choose = TensorDictModule(
+            lambda x: torch.full(x.shape[:-1], number), [("players", "observation")], [ACTION]
+        )
+        return TensorDictSequential(choose, TensorDictModule(note, [ACTION], [LOG_PROB]))
+    return act
+
+
+@pytest.mark.parametrize("agents_apart", [False, True])
+@pytest.mark.parametrize("size", [(2,), (2, 3)])
+@pytest.mark.parametrize("way", ["declared", "anew", "on a copy", "in place"])
+def test_what_an_earlier_policy_left_in_the_data_is_overwritten(way, size, agents_apart):
+    env = tracked(Bidding(size, seed=0))
+    start = env.reset().set(LOG_PROB, torch.ones(*size, 2))  # what one of them would write
+    policies = {name: noting(at, way) for at, name in enumerate("abc")}
+    seats = Seats(env, policies, agents_apart=agents_apart)
+    data = env.rollout(30, seats, tensordict=start, auto_reset=False, break_when_any_done=False)
+    assert data[ACTION].unique().tolist() == [0, 1, 2]
+    assert torch.equal(data[LOG_PROB], data[ACTION] + 1.0)
+
+
+def test_a_callers_key_that_policies_only_copy_stays_the_callers():
+    seen = []
+
+    def copying(data):
+        seen.append(data["heat"].clone())
+        return bid(0)(data.clone())
+
+    env = tracked(Bidding(3, seed=0))
+    seats, data = Seats(env, {"a": copying}, record=[]), env.reset()
+    for step in range(12):
+        heat = torch.tensor([step, torch.nan, -step])
+        transition, data = env.step_and_maybe_reset(seats(data.set("heat", heat.clone())))
+        for shown in seen[-1], transition["heat"]:
+            torch.testing.assert_close(shown, heat, equal_nan=True)
