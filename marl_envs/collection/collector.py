@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from typing import Any, Literal
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import set_exploration_type
 
 from marl_envs.collection import capture as graphs
+from marl_envs.collection.bookmark import Bookmark
 from marl_envs.collection.capture import CapturedLoop, NotCapturable
 from marl_envs.collection.internals import CollectorHooks
-from marl_envs.collection.trajectories import NumberingLoop
+from marl_envs.collection.trajectories import NumberingLoop, renumber
 from marl_envs.core.errors import InputError
 from marl_envs.env.base import Env
 from marl_envs.env.loop import Policy
@@ -53,6 +57,7 @@ class Collector(CollectorHooks):
         outside_inference(super().__init__)(create_env_fn, policy, **kwargs)
         self.capture, self._memory = capture, Memory()
         self._captured: CapturedLoop | None = None
+        self._bookmark = Bookmark(self.env, self.policy)
         if capture is True or (capture and graphs.has_graphs(self.env_device)):
             try:
                 if obstacle := self._needs_torchrls_loop():
@@ -73,30 +78,24 @@ class Collector(CollectorHooks):
     @outside_inference
     def rollout(self) -> TensorDictBase:
         """One batch, before `postproc`."""
-        if self._needs_torchrls_loop():
-            return self._torchrls_rollout(_by_value)
-        env, length = self.env, self.frames_per_batch
-        with torch.no_grad(), set_exploration_type(self.exploration_type):
-            self._start_batch()
-            at_random = self._acts_at_random
-            data = self._next_input.exclude(*env.reset_keys).to(env.device)  # `reset` leaves them.
-            counter = self._next_id.to(env.device) if self.track_traj_ids else None
-            loop = NumberingLoop(env, env.rand_action if at_random else self._act, data, counter)
-            try:
-                if self._captured is None or at_random:
-                    batch = loop.record(Storage(length, memory=self._memory), length)
-                    self._memory.release()
-                else:
-                    batch = self._captured.record(loop, self._go_on_eagerly)
-            finally:
-                self._next_input = loop.data
-                if loop.counter is not None:
-                    self._next_id.copy_(loop.counter)
-            return self._as_torchrls(batch)
+        self._catch_up()
+        at_random, theirs = self._acts_at_random, self._needs_torchrls_loop()
+        try:
+            batch = self._torchrls_rollout(_by_value) if theirs else self._own_rollout(at_random)
+        except BaseException:
+            if not self.closed:  # Steps are lost, and no trajectory may span the gap.
+                self._renumber(np.ones(self.env.batch_size.numel(), bool))
+                self._bookmark.set()
+            raise
+        if at_random:
+            self._bookmark.pass_over(batch)
+        self._bookmark.set()
+        return batch
 
     def state_dict(self) -> dict[str, Any]:
         """TorchRL's, with the env's snapshot, the policy's next input and torch's generators."""
-        state: dict[str, Any] = super().state_dict()
+        self._catch_up()
+        state: dict[str, Any] = deepcopy(super().state_dict())  # It has the live weights.
         try:
             if not isinstance(self.env, Env):
                 raise InputError(
@@ -122,6 +121,8 @@ class Collector(CollectorHooks):
         """Go on from a `state_dict()`. It also sets torch's global generators."""
         if not self._has_policy_state and "policy_state_dict" not in state_dict:
             kwargs.setdefault("strict", False)  # TorchRL's would ask a function for its weights.
+        self._catch_up()
+        self._bookmark.pass_over(None)  # The state may be from before the policy's first step.
         super().load_state_dict(state_dict, **kwargs)
         self._start_iterating_anew()
         if "next_input" in state_dict:
@@ -136,6 +137,35 @@ class Collector(CollectorHooks):
                 torch.cuda.set_rng_state(generators[str(device)].cpu(), device)
         elif isinstance(self.env, Env) and "format" in state_dict.get("env_state_dict", ()):
             self._next_input.update(self.env.current_input())
+        self._bookmark.set()
+
+    def _own_rollout(self, at_random: bool) -> TensorDictBase:
+        env, length = self.env, self.frames_per_batch
+        with torch.no_grad(), set_exploration_type(self.exploration_type):
+            self._start_batch()
+            data = self._next_input.exclude(*env.reset_keys).to(env.device)  # `reset` leaves them.
+            counter = self._next_id.to(env.device) if self.track_traj_ids else None
+            loop = NumberingLoop(env, env.rand_action if at_random else self._act, data, counter)
+            try:
+                if self._captured is None or at_random:
+                    batch = loop.record(Storage(length, memory=self._memory), length)
+                    self._memory.release()
+                else:
+                    batch = self._captured.record(loop, self._go_on_eagerly)
+            finally:
+                self._next_input = loop.data
+                if loop.counter is not None:
+                    self._next_id.copy_(loop.counter)
+            return self._as_torchrls(batch)
+
+    @outside_inference
+    def _catch_up(self) -> None:
+        if (moved := self._bookmark.reopen(self._next_input)).any():
+            self._renumber(moved)
+
+    def _renumber(self, rows: NDArray[np.bool_]) -> None:
+        if self.track_traj_ids:
+            renumber(self._next_input, rows, self._next_id)
 
     def _gpus(self) -> set[torch.device]:
         return {x for x in (self.env_device, self.policy_device) if x and x.type == "cuda"}

@@ -44,6 +44,18 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
     frames_per_batch: int  # of one row
     _carrier: TensorDictBase
 
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        """After an error, TorchRL's shuts down and closes the env, which then can't be saved."""
+        if self._holds_episodes_back:
+            yield from super().__iter__()
+            return
+        self._iteration_started = True
+        try:
+            yield from self.iterator()
+        except (Exception, KeyboardInterrupt):
+            self._start_iterating_anew()
+            raise
+
     def _init_policy(self, policy: Any, factory: Any, env: Any, trusted: bool | None) -> Any:
         """TorchRL passes a function the observations that it names. Any other gets them all."""
         if trusted is None and isinstance(policy, FunctionType | MethodType | partial):

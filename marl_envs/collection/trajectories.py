@@ -46,6 +46,12 @@ class NumberingLoop(Loop):
         set_unchecked(own, IDS, ids)
 
 
+def renumber(data: TensorDictBase, rows: NDArray[np.bool_], counter: Tensor) -> None:
+    """Start new trajectories in those rows of a next input."""
+    ids, chosen = data[COLLECTOR, IDS], torch.as_tensor(rows, device=counter.device)
+    data[COLLECTOR, IDS] = _renumbered(ids.to(counter.device), chosen, counter).to(ids.device)
+
+
 def _renumbered(ids: Tensor, ended: Tensor, counter: Tensor) -> Tensor:
     """`ids`, with new ones for the rows that have `ended`. It advances `counter`."""
     ended = ended.reshape(-1)

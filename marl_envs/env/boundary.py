@@ -66,6 +66,7 @@ class Boundary(NotState):
         self.workers = engine.workers or Workers(1)
         self.mailbox: Any = None  # for `send` and `recv`, from their first use
         self.notes = RowNotes()
+        self.left_by: object = None  # a collector's mark, which lasts until the env is next used
         self.closed = self.failed = False
         self.fault: Tensor | None = None  # if set, a bad action only makes this true
         self._why_not = _NOT_RESET
@@ -236,6 +237,7 @@ class Boundary(NotState):
 
     def mark_healthy(self) -> None:
         self.failed, self._interrupted, self._why_not = False, None, _NOT_RESET
+        self.left_by = None
 
     def mark_played_out(self) -> None:
         """Whoever was stepping the env before now holds an input that is out of date."""
@@ -331,6 +333,7 @@ class Boundary(NotState):
 
     def _step_and_spawn(self, inputs: TimeStep, stepping: Tensor | None, due: TimeStep) -> TimeStep:
         """A caller that never resets agents gets the lives that were `due` one step late."""
+        self.left_by = None
         after = self.run(self.engine.step, inputs, stepping)
         late = spawn_masks(self.layout.tree, due, after, stepping) if self._spawning else None
         if not late:
@@ -421,7 +424,7 @@ class Boundary(NotState):
         self, values: list[Any], given: TimeStep, part: Subset | None = None
     ) -> TensorDictBase:
         """`values`, in the order of `layout.observed`, become the caller's."""
-        keys = self._observed
+        keys, self.left_by = self._observed, None
         for key, value in given.items():
             if key not in self._spent and key[0] != NEXT:
                 keys += (key,)

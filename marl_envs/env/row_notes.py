@@ -1,10 +1,30 @@
-"""What a policy keeps for each row outside the env, so that `copy_rows` takes it along."""
+"""What a policy keeps for each row outside the env, which `copy_rows` and collectors see to."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+from tensordict import TensorDictBase
 from torch import Tensor
+
+
+class FollowsRows(ABC):
+    """A policy that keeps such notes, as a collector sees it."""
+
+    @abstractmethod
+    def _place(self) -> Any:
+        """Where it is in each row's episode."""
+
+    @abstractmethod
+    def _return_to(self, place: Any, moved: NDArray[np.bool_]) -> None:
+        """Go on from there, and start afresh in the rows that have `moved` without it."""
+
+    @abstractmethod
+    def _mark_absent(self, batch: TensorDictBase) -> None:
+        """Say in a batch of random actions that it had no part in them."""
 
 
 class RowNotes:

@@ -173,24 +173,31 @@ class Dispatcher:
         outputs = dict(_leaves(own))
         if self._apart:
             _require_by_agent(player, outputs, self._apart)
+        for key, value in list(outputs.items()):  # Later steps have the memory, so this one must.
+            if key[0] == NEXT and key[1:] not in outputs and self._is_memory(player, key[1:]):
+                outputs[key[1:]] = torch.zeros_like(value)
         if at not in shares.guests:
             self._memories[at] = self._remembered(at, shares, outputs)
         return outputs, unchanged
 
     def _remembered(self, at: int, shares: Shares, outputs: TimeStep) -> TimeStep:
         """A policy gets back what it wrote, as it would from the env if it played alone."""
-        layout, player, memory = self.layout, self._players[at], dict(self._memories[at])
+        player, memory = self._players[at], dict(self._memories[at])
         for key, value in outputs.items():
             own = key[1:] if key[0] == NEXT else key
             if key[0] != NEXT and (NEXT, *key) in outputs:
                 continue
             if own not in memory:
-                if own in layout.actions or own in layout.observed or not player.may_read(own):
+                if not self._is_memory(player, own):
                     continue
                 memory[own] = value.new_zeros((self._rows, *shares.row_shape(value)))
             self._written.add(own)
             memory[own] = shares.put(at, memory[own], value.detach())
         return memory
+
+    def _is_memory(self, player: Player, key: Key) -> bool:
+        layout = self.layout
+        return key not in layout.actions and key not in layout.observed and player.may_read(key)
 
     def _file(
         self, at: int, shares: Shares, outputs: TimeStep, written: dict[Key, dict[int, Tensor]]

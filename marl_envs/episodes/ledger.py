@@ -31,6 +31,7 @@ from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Level
 from marl_envs.episodes.results import Estimate, Evaluation, Score
 from marl_envs.episodes.roster import POLICY, Roster, agent_names
+from marl_envs.episodes.seating import NOBODY
 
 Array = NDArray[Any]
 
@@ -205,7 +206,7 @@ class Ledger:
                 returns[name] = torch.from_numpy(figures[..., 0].copy())
                 if players.shape[2] == 1:
                     seated[name] = torch.from_numpy(players[..., 0].copy())
-                for index in np.unique(players).tolist():
+                for index in np.unique(players[players != NOBODY]).tolist():
                     played = (players == index).any(2)
                     by_policy[policies[index]][name] = _policy_score(
                         figures, account.agents, played

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
@@ -19,17 +20,17 @@ from marl_envs.core.masks import align
 from marl_envs.core.seeding import digest
 from marl_envs.env import internals
 from marl_envs.env.base import Env
-from marl_envs.env.row_notes import NotesLink
+from marl_envs.env.row_notes import FollowsRows, NotesLink
 from marl_envs.episodes.dispatch import Dispatcher
 from marl_envs.episodes.lineups import Lineups
 from marl_envs.episodes.padding import MASK
 from marl_envs.episodes.play import IDLE, IS_INIT, ByEpisode, Numbers, Policy, as_ours
 from marl_envs.episodes.player import Player
 from marl_envs.episodes.roster import POLICY, Roster
-from marl_envs.episodes.seating import Seating, with_copies
+from marl_envs.episodes.seating import NOBODY, Seating, with_copies
 
 
-class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode):
+class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode, FollowsRows):
     """A policy that gives each agent or group one of several policies, anew in each episode.
 
     Each policy runs on the rows in which it has a seat, as one flat batch, and has a recurrent
@@ -83,7 +84,7 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode):
         self._dispatcher = Dispatcher(ours._boundary.layout, self._players, at_random, agents_apart)
         self._rows = ours.batch_size.numel()
         self._upcoming = np.arange(self._rows)  # each row's next episode
-        self._plays = 0
+        self._plays = self._loads = 0
         self._link = NotesLink(ours._boundary.notes)
 
     @property
@@ -156,6 +157,9 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode):
         if self._link.notes.copies and self._dispatcher.seated.any():
             seating = self._with_copies(self._link.notes.copies)
         return {
+            "names": self.names,
+            "modules": self._owners_of_modules(),
+            "seed": self._seed,
             "upcoming": torch.tensor(self._upcoming),
             "plays": self._plays,
             "policies": torch.tensor(seating.policies),
@@ -163,6 +167,7 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode):
         }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
+        _require_order(state.get("modules", []), self._owners_of_modules())
         # From Seats that has never played, or has on another env, only the weights are of use.
         if len(state["upcoming"]) == self._rows and state["policies"].max() >= 0:
             if len(state["memories"]) > len(self._players):
@@ -170,11 +175,35 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode):
                     f"The saved Seats had {len(state['memories'])} policies, and this one has "
                     f"{len(self._players)}. Add the others first, in the same order."
                 )
+            _require_order(state.get("names", []), self.names)
+            self._seed, self._loads = state.get("seed", self._seed), self._loads + 1
             self._upcoming = state["upcoming"].numpy(force=True).copy()
             self._dispatcher.load(state["policies"].numpy(force=True).copy(), state["memories"])
             notes = self._link.notes
             notes.kept, notes.copies = self._dispatcher.seating, {}
         self._plays = state["plays"]
+
+    def _place(self) -> tuple[int, Numbers, Seating]:
+        return self._loads, self._upcoming.copy(), self._dispatcher.seating
+
+    def _return_to(self, place: tuple[int, Numbers, Seating], moved: NDArray[np.bool_]) -> None:
+        loads, upcoming, seating = place
+        if loads == self._loads:  # Episodes that were loaded since then take their place.
+            self._upcoming = upcoming.copy()
+            policies = np.where(moved[:, None], NOBODY, seating.policies)
+            self._dispatcher.load(policies, seating.memories)
+            self._link.notes.kept = self._dispatcher.seating
+
+    def _mark_absent(self, batch: TensorDictBase) -> None:
+        device = batch.device or self._dispatcher.layout.device
+        for path in self._roster.columns:
+            group = batch.get(nested_key(path)) if path else batch
+            group.set(POLICY, torch.full((*group.shape, 1), NOBODY, device=device))
+
+    def _owners_of_modules(self) -> list[str]:
+        """Weights are stored by their place in `policies`."""
+        players = self._players
+        return [x.name for x in players for part in x.parts if isinstance(part, nn.Module)]
 
     def _for_episodes(self, env: Env, seed: int | None) -> tuple[Policy, Callable[[Numbers], None]]:
         """With seats and memories of its own, so that a collector's episodes go on undisturbed."""
@@ -214,3 +243,12 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode):
         if name not in self.names:
             raise InputError(f"There is no policy named {name!r}. {suggest(name, self.names)}")
         return self.names.index(name)
+
+
+def _require_order(saved: list[str], own: list[str]) -> None:
+    """A policy may have been renamed, but one that has moved would get another's state."""
+    if any(name in own and own.index(name) != saved.index(name) for name in saved):
+        raise InputError(
+            f"The saved Seats had its policies in the order {saved}, and this one has {own}. "
+            "Give them in the same order."
+        )

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 from functools import reduce
 from operator import and_
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
@@ -59,6 +61,21 @@ class EpisodeStats:
         self._open_sums = np.zeros((0, self._ledger.width))
         self._closed = np.zeros(0, np.int64)  # the ids that ended in the last batch
         self._may_be_marked = False  # whether all of that batch's rows ended as truncated
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """The episodes under way. Save it beside the collector's state."""
+        return {"ids": torch.tensor(self._open), "sums": torch.tensor(self._open_sums)}
+
+    def load_state_dict(self, state_dict: Mapping[str, torch.Tensor]) -> None:
+        """Go on from a `state_dict()`."""
+        ids, sums = (state_dict[name].numpy(force=True).copy() for name in ("ids", "sums"))
+        if sums.shape[1] != self._ledger.width:
+            raise InputError(
+                "That state is of an env with other agents or rewards. Load it into the "
+                "EpisodeStats of an env like that one."
+            )
+        self.reset()
+        self._open, self._open_sums = ids, sums
 
     def __call__(self, batch: TensorDictBase) -> dict[str, float]:
         """`batch` is `(*B, time)`, one step, or whole episodes. With no ending, "episodes" is 0."""

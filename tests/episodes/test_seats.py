@@ -485,3 +485,40 @@ def test_a_callers_key_that_policies_only_copy_stays_the_callers():
         transition, data = env.step_and_maybe_reset(seats(data.set("heat", heat.clone())))
         for shown in seen[-1], transition["heat"]:
             torch.testing.assert_close(shown, heat, equal_nan=True)
+
+
+def test_a_state_is_refused_by_policies_in_another_order_and_taken_by_renamed_ones():
+    def seats(*names):
+        return Seats(game(), {name: None if name == "random" else actor() for name in names})
+
+    def weights(own):
+        return [x.tolist() for x in own.parameters()]
+
+    saved, swapped, renamed = seats("a", "b", "random"), seats("b", "a"), seats("random", "x", "b")
+    before = weights(swapped)
+    with pytest.raises(InputError, match=r"in the order \['a', 'b'\]"):
+        swapped.load_state_dict(saved.state_dict())
+    assert weights(swapped) == before
+    renamed.load_state_dict(saved.state_dict())
+    assert weights(renamed) == weights(saved)
+    rollout(game(), saved, 2)
+    with pytest.raises(InputError, match="same order"):  # Now it says who sits where.
+        renamed.load_state_dict(saved.state_dict())
+
+    older = saved.state_dict()
+    for name in "names", "modules", "seed":
+        del older["_extra_state"][name]
+    twin = seats("a", "b", "random")
+    twin.load_state_dict(older)
+    assert weights(twin) == weights(saved)
+
+
+def test_whole_episodes_of_a_function_that_writes_its_memory_under_next():
+    def policy(data):
+        data["next", "players", "age"] = data.get(("players", "age"), torch.zeros(len(data), 2)) + 1
+        return bid(0)(data)
+
+    env = Bidding(3, seed=0)
+    data = collect_episodes(env, Seats(env, {"a": policy, "b": policy}), episodes=9)
+    ages = torch.arange(data.shape[1]) * data["mask"]
+    assert torch.equal(data["players", "age"], ages[..., None].expand(-1, -1, 2).float())

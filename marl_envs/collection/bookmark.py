@@ -1,0 +1,63 @@
+"""Where a collector left its env and its policy, which others may use between two batches."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from marl_envs.env.base import Env
+from marl_envs.env.row_notes import FollowsRows
+
+
+class Bookmark:
+    def __init__(self, env: Any, policy: Any) -> None:
+        self._env, self._token = env, object()
+        modules = policy.modules() if isinstance(policy, torch.nn.Module) else ()
+        self._followers = [module for module in modules if isinstance(module, FollowsRows)]
+        self.set()
+
+    def set(self) -> None:
+        if self._sees_env:
+            self._env._boundary.left_by = self._token
+        self._places = [follower._place() for follower in self._followers]
+
+    def pass_over(self, batch: TensorDictBase | None) -> None:
+        """The env has gone on without the policy, which had no part in `batch`."""
+        for follower in self._followers:
+            follower._return_to(follower._place(), np.ones(self._env.batch_size.numel(), bool))
+            if batch is not None:
+                follower._mark_absent(batch)
+
+    def reopen(self, data: TensorDictBase) -> NDArray[np.bool_]:
+        """Make `data` the env's next input again. Returns the rows that others have moved."""
+        env, moved = self._env, np.zeros(self._env.batch_size.numel(), bool)
+        if self._sees_env and env._boundary.left_by is not self._token:
+            if env._boundary.engine.current:  # If not, the step says why.
+                moved = _rows_that_differ(env, data)
+            if moved.any():
+                data.update(env.maybe_reset(env.current_input()))
+        for follower, place in zip(self._followers, self._places, strict=True):
+            follower._return_to(place, moved)
+        self.set()
+        return moved
+
+    @property
+    def _sees_env(self) -> bool:
+        return isinstance(self._env, Env) and self._env._stand_in() is None
+
+
+def _rows_that_differ(env: Env, data: TensorDictBase) -> NDArray[np.bool_]:
+    """By value, so that a run goes on undisturbed once its own snapshot has been loaded back."""
+    unpack, rows = env._boundary.packer.unpack, env.batch_size.numel()
+    held, moved = unpack(data), np.zeros(rows, bool)
+    for key, now in unpack(env.current_input()).items():
+        if isinstance(now, Tensor) and key in held:
+            old = held[key].to(now.device)
+            same = (now == old) | (now.isnan() & old.isnan())
+            moved |= ~same.reshape(rows, now.numel() // rows).all(1).numpy(force=True)
+    return moved

@@ -1,0 +1,214 @@
+"""What happens to an env or a policy between two batches must not make a false transition."""
+
+import pytest
+import torch
+from support import same
+from tensordict.nn import TensorDictModule, TensorDictSequential
+
+from marl_envs import (
+    AgentsAsBatch,
+    CallOrderError,
+    Collector,
+    EpisodeStats,
+    InputError,
+    Seats,
+    SerialEnv,
+    evaluate,
+    make,
+    transforms,
+)
+from marl_envs.testing import CountingEnv
+
+AGE, IDS, WHO = ("agents", "observation"), ("collector", "traj_ids"), ("agents", "policy")
+CALLS = ("agents", "calls")
+both_loops = pytest.mark.parametrize(
+    "options", [{}, {"return_same_td": True}], ids=["ours", "slow"]
+)
+
+
+def counting(lengths=(9, 8, 3)):
+    return CountingEnv(list(lengths), 2).append_transform(transforms.InitTracker())
+
+
+def remembering(data):
+    data[CALLS] = data.get(CALLS, torch.zeros(*data["agents"].shape, 1)) + 1
+    return data.set(("agents", "action"), torch.zeros(data["agents"].shape, dtype=torch.int64))
+
+
+def seated(env, names="abcdef", **options):
+    return Seats(env, dict.fromkeys(names, remembering), **options)
+
+
+def evaluate_and_reset(env, start):
+    evaluate(env, episodes=3)
+    env.reset()
+
+
+# Each with the ages that follow, where they were 5, 5 and 2.
+CHANGES = {
+    "reset": (lambda env, start: env.reset(), [0, 0, 0]),
+    "reset a row": (lambda env, start: env.reset_rows([1]), [5, 0, 2]),
+    "copy a row": (lambda env, start: env.copy_rows(2, [0]), [2, 5, 2]),
+    "load": (lambda env, start: env.load_state_dict(start), [0, 0, 0]),
+    "step": (lambda env, start: env.rand_step(), [6, 6, 0]),
+    "rollout": (lambda env, start: env.rollout(9), [3, 3, 0]),
+    "evaluate": (evaluate_and_reset, [0, 0, 0]),
+}
+
+
+@both_loops
+@pytest.mark.parametrize("name", CHANGES)
+def test_the_collector_goes_on_from_where_the_env_is(name, options):
+    env, (change, ages) = counting(), CHANGES[name]
+    collector = Collector(env, env.rand_action, frames_per_batch=15, **options)
+    start, old = env.state_dict(), collector.next()[IDS].clone()
+    change(env, start)
+    batch = collector.next()
+    assert batch[AGE][:, 0, 0, 0].tolist() == ages
+    assert torch.equal(batch["next", *AGE], batch[AGE] + 1)
+    new = batch[IDS][:, 0]
+    assert (new > old.max()).tolist() == [x != y for x, y in zip(ages, [5, 5, 2], strict=True)]
+    assert len(new.unique()) == 3
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: make("mpe/simple_spread", 3, seed=0, max_steps=7),
+        lambda: SerialEnv(2, lambda: CountingEnv([3, 4], 2)),
+        lambda: AgentsAsBatch(CountingEnv([7, 4], 2, lifetimes=[2, 9])),
+        lambda: CountingEnv(7),
+    ],
+)
+def test_a_run_is_undisturbed_once_its_own_snapshot_is_loaded_back(build):
+    def run(disturbed):
+        env = build()
+        collector = Collector(env, frames_per_batch=5 * env.batch_size.numel())
+        for _ in range(3):
+            torch.manual_seed(0)
+            yield collector.next()
+            if disturbed:
+                state = env.state_dict()
+                env.rollout(2)
+                env.load_state_dict(state)
+
+    assert all(same(x, y) for x, y in zip(run(False), run(True), strict=True))
+
+
+def test_a_kernel_that_was_stepped_by_hand_and_two_collectors_of_one_env():
+    env = make("mpe/simple_spread", 3, seed=0)
+    one, other = (Collector(env, frames_per_batch=6) for _ in range(2))
+    for collector in one, other, one, one, other:
+        env.step_and_maybe_reset(env.rand_action(env.current_input()))
+        expected = env.current_input()["state"]
+        last = collector.next()["next", "state"][:, -1] if collector is one else expected
+        assert torch.equal(other.next()["state"][:, 0], last)
+
+
+def test_the_advice_after_an_evaluation_works():
+    env = counting()
+    collector = Collector(env, frames_per_batch=15)
+    collector.next(), evaluate(env, episodes=3)
+    with pytest.raises(CallOrderError, match=r"Call env\.reset\(\)"):
+        collector.next()
+    env.reset()
+    batch = collector.next()
+    assert batch["is_init"][:, 0].all() and torch.equal(batch["next", *AGE], batch[AGE] + 1)
+
+
+@both_loops
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_after_an_error_a_run_can_be_saved_and_no_trajectory_spans_the_lost_steps(error, options):
+    def collector(errors):
+        def policy(data):
+            if errors and data[AGE].max() == 7:
+                raise errors.pop()
+            return remembering(data)
+
+        return Collector(counting([99, 99]), policy, frames_per_batch=10, **options)
+
+    first, second = collector([error]), collector([])
+    old = first.next()[IDS].clone()
+    with pytest.raises(error):
+        first.next()
+    second.load_state_dict(first.state_dict())
+    for batch in first.next(), second.next():
+        assert batch[AGE][0, :, 0, 0].tolist() == [7, 8, 9, 10, 11]
+        assert batch[IDS].min() > old.max()
+
+
+def test_a_state_keeps_the_weights_that_it_was_taken_with():
+    network = torch.nn.Linear(1, 2)
+    policy = TensorDictSequential(
+        TensorDictModule(network, [AGE], [("agents", "scores")]),
+        TensorDictModule(lambda x: x.argmax(-1), [("agents", "scores")], [("agents", "action")]),
+    )
+    collector = Collector(counting(), policy, frames_per_batch=9)
+    collector.next()
+    state, expected = collector.state_dict(), collector.next()
+    network.weight.data += 1
+    collector.load_state_dict(state)
+    assert same(collector.next(), expected)
+
+
+def test_episode_stats_resume_with_the_collector(tmp_path):
+    def run():
+        env = CountingEnv([4, 5, 7])
+        return Collector(env, frames_per_batch=9), EpisodeStats(env)
+
+    collector, stats = run()
+    stats(collector.next())
+    torch.save([collector.state_dict(), stats.state_dict()], tmp_path / "run.pt")
+    collector, stats = resumed = run()
+    for part, state in zip(resumed, torch.load(tmp_path / "run.pt"), strict=True):
+        part.load_state_dict(state)
+    assert [stats(collector.next())["agents/return"] for _ in range(2)] == [4.5, 5.5]
+    with pytest.raises(InputError, match="other agents"):
+        EpisodeStats(CountingEnv([4], 2)).load_state_dict(stats.state_dict())
+
+
+@both_loops
+def test_random_frames_are_no_policys_and_leave_no_memory(options):
+    env = counting([4, 5, 7])
+    seats = seated(env, "ab")
+    collector = Collector(env, seats, frames_per_batch=18, init_random_frames=18, **options)
+    stats, batch = EpisodeStats(env, seats), collector.next()
+    assert (batch[WHO] == -1).all() and not seats.steps_of("a", batch).any()
+    figures = stats(batch)
+    assert figures["episodes"] == 2 and not any(name.startswith("policy") for name in figures)
+    resumed = Collector(env := counting([4, 5, 7]), seated(env, "ab"), frames_per_batch=18)
+    resumed.load_state_dict(collector.state_dict())
+    batch, twin = collector.next(), resumed.next()
+    assert (batch[WHO] >= 0).all() and (batch[CALLS][:, 0] == 1).all()
+    assert torch.equal(twin[WHO], batch[WHO]) and torch.equal(twin[CALLS], batch[CALLS])
+
+
+@pytest.mark.parametrize("way", ["rollout", "collector"])
+def test_seats_that_play_elsewhere_between_batches_go_on_where_they_were(way):
+    def run(disturbed):
+        env = counting()
+        seats = seated(env)
+        collector = Collector(env, seats, frames_per_batch=12)
+        for _ in range(3):
+            yield collector.next()
+            if disturbed and way == "rollout":
+                counting().rollout(2, seats)
+            elif disturbed:
+                Collector(counting(), seats, frames_per_batch=6).next()
+        resumed = Collector(env := counting(), seated(env, seed=5), frames_per_batch=12)
+        resumed.load_state_dict(collector.state_dict())
+        yield resumed.next() if disturbed else collector.next()
+
+    assert all(same(x, y) for x, y in zip(run(False), run(True), strict=True))
+
+
+def test_seats_follow_a_copied_row_and_start_afresh_in_one_that_moved_without_them():
+    env = counting()
+    collector = Collector(env, seated(env), frames_per_batch=15)
+    old = collector.next()[:, -1]
+    env.copy_rows(2, [0])
+    batch = collector.next()
+    assert torch.equal(batch[WHO][:, 0], old[WHO][[2, 1, 2]])
+    assert batch[CALLS][:, 0, 0, 0].tolist() == [3, 6, 3]
+    env.step_rows(env.rand_action(env.current_input()), [1])
+    assert collector.next()[CALLS][:, 0, 0, 0].tolist() == [2, 1, 2]
