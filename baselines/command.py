@@ -99,4 +99,5 @@ def _report(learner: Learner, episodes: int) -> None:
     print(f"After {learner.frames:,} frames, over {episodes:,} episodes (95% intervals):")
     acts = {"random": at_random, "exploring": learner.act}
     for name, act in {**acts, "greedy": partial(learner.act, greedy=True)}.items():
+        torch.manual_seed(learner.settings.seed)  # so that a checkpoint gives these figures again
         print(f"  {name}: {describe(learner.evaluate(act, episodes))}")

@@ -69,7 +69,7 @@ class LivesEngine(Engine):
             name: value.expand((*layout.batch_size, *value.shape))
             for name, value in options.items()
         }
-        self._next_options = self.options
+        self._next_options, self._defaults = self.options, options
         self._hooks, self._groups, self._max_steps = hooks, groups, max_steps
         self._root, self._levels = layout.tree.levels[ROOT], layout.tree.below
         self._ends_when = ends_when
@@ -138,7 +138,8 @@ class LivesEngine(Engine):
             "ends_when": repr(self._ends_when),
         }
         settings["rewards_after_death"] = self.layout.rewards_after_death
-        return State(rows, {"env": self._hooks}, settings, rows_are_independent=True)
+        objects = {"env": self._hooks}
+        return State(rows, objects, settings, rows_are_independent=True, defaults=self._defaults)
 
     def load_state(self, rows: Rows, objects: dict[str, Any]) -> None:
         self.current = rows["current"]

@@ -21,9 +21,10 @@ class Bookmark:
         self._followers = [module for module in modules if isinstance(module, FollowsRows)]
         self.set()
 
-    def set(self) -> None:
+    def set(self, in_step: bool = True) -> None:
+        """`in_step` says that the collector holds the env's next input."""
         if self._sees_env:
-            self._env._boundary.left_by = self._token
+            self._env._boundary.left_by = self._token if in_step else None
         self._places = [follower._place() for follower in self._followers]
 
     def pass_over(self, batch: TensorDictBase | None) -> None:
@@ -37,7 +38,8 @@ class Bookmark:
         """Make `data` the env's next input again. Returns the rows that others have moved."""
         env, moved = self._env, np.zeros(self._env.batch_size.numel(), bool)
         if self._sees_env and env._boundary.left_by is not self._token:
-            if env._boundary.engine.current:  # If not, the step says why.
+            workers = env._boundary.workers  # An env that can't step will say so itself.
+            if env._boundary.engine.current and not (workers.pending or workers.failed):
                 moved = _rows_that_differ(env, data)
             if moved.any():
                 data.update(env.maybe_reset(env.current_input()))

@@ -85,7 +85,7 @@ class Collector(CollectorHooks):
         except BaseException:
             if not self.closed:  # Steps are lost, and no trajectory may span the gap.
                 self._renumber(np.ones(self.env.batch_size.numel(), bool))
-                self._bookmark.set()
+                self._bookmark.set(in_step=False)
             raise
         if at_random:
             self._bookmark.pass_over(batch)

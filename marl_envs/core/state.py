@@ -24,6 +24,9 @@ class State:
     settings: dict[str, Any] = field(default_factory=dict)  # compared, and never loaded
     rows_are_independent: bool = False  # so it loads on another number of workers
     ignored: frozenset[str] = frozenset()  # attributes that are no state, in any of `objects`
+    defaults: dict[str, Any] = field(
+        default_factory=dict
+    )  # the reset options that it was made with
 
 
 class NotState:

@@ -15,7 +15,7 @@ from marl_envs.core.state import Rows
 from marl_envs.snapshot.load_objects import Restorer
 from marl_envs.snapshot.recut import Cut, Recut
 from marl_envs.snapshot.save_objects import describe
-from marl_envs.snapshot.settings import plain_settings, require_same
+from marl_envs.snapshot.settings import plain_settings, require_same, warn_of_other_defaults
 
 SavedLayer = dict[str, Any]
 
@@ -47,6 +47,7 @@ def _save_part(engine: Engine, backup: bool) -> SavedLayer:
     return {
         "batch_size": list(engine.layout.batch_size),
         "settings": plain_settings(state.settings),
+        "defaults": plain_settings(state.defaults),
         "rows": rows,
         "graph": describe(state.objects, state.ignored, backup),
     }
@@ -98,6 +99,7 @@ class Span(NamedTuple):
         else:
             Recut([part["graph"] for part in self.parts], cut, *arguments).run()
         engine.load_state(rows, objects)
+        warn_of_other_defaults(first.get("defaults", {}), plain_settings(state.defaults))
 
     def _frame(self, name: str, cut: Cut, layout: Layout, live: Rows) -> dict[Any, Tensor]:
         # A part has rewards only if its last call was a step. No later step reads them.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import hashlib
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,6 +34,18 @@ def require_same(saved: Mapping[str, Any], live: Mapping[str, Any], owner: str =
             raise InputError(
                 f"The snapshot is of another env: {owner and f'{owner} with '}{name}={there!r} "
                 f"there, and {name}={here!r} here. Make this env with the same settings."
+            )
+
+
+def warn_of_other_defaults(saved: Mapping[str, Any], live: Mapping[str, Any]) -> None:
+    """Reset options are state, since a curriculum changes them; but they start as arguments."""
+    for name, there in saved.items():
+        if there != (here := live.get(name, there)) and repr(there) != repr(here):
+            warnings.warn(
+                f"This env was made with {name}={here!r}, and the snapshot's with "
+                f"{name}={there!r}. That is a reset option, so the snapshot's values now hold. To "
+                "have your own, call env.set_reset_options after loading.",
+                stacklevel=2,
             )
 
 

@@ -484,3 +484,22 @@ def test_the_disk_cache_serves_other_processes_and_never_stale_code(tmp_path, mo
     assert output() == ["3.0 True", "12.0 True"]
     # The second process goes on to change the helper, and to fork after its threads have run.
     assert output("more") == ["3.0 False", "12.0 False", "15.0 True", "15.0"]
+
+
+@pytest.mark.parametrize("debug", [False, True])
+@pytest.mark.parametrize("size", [4, 300_000])
+def test_an_array_outside_the_hooks_is_read_once(debug, size):
+    def paying(table):
+        pair = table[::2], 0
+
+        def on_step(row):
+            row.a.reward[0], row.a.reward[1] = table[2], pair[0][1]
+
+        return small(on_step, debug=debug)
+
+    tables = np.ones(size), np.ones(size)
+    envs = [paying(table) for table in tables]  # They share their compiled code.
+    tables[0][2] = 5
+    envs.append(paying(tables[0]))
+    rewards = [env.rollout(1)["next", "a", "reward"].unique().tolist() for env in envs]
+    assert rewards == [[1], [1], [5]]

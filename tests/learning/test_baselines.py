@@ -253,7 +253,9 @@ def test_a_run_that_is_killed_or_interrupted_goes_on_from_its_checkpoint(
     after = log_of(tmp_path)
     assert after[:2] == before[:2] and [int(x["frames"]) for x in after] == [24, 48, 72, 96, 120]
     assert {(x["episodes"], x["length"]) for x in after} == {("8", "3.0")}
-    assert "After 120 frames" in capsys.readouterr().out
+    report = capsys.readouterr().out.partition("After 120 frames")[2]
+    run(kind, resume=tmp_path)
+    assert "exploring" in report and capsys.readouterr().out.endswith(report)
 
 
 def test_a_run_stops_at_its_target_and_saves_the_policy_that_reached_it(tmp_path):

@@ -385,7 +385,8 @@ def test_an_unknown_reset_option_is_refused_and_one_that_was_not_saved_keeps_its
     few, more = started(goal=1), started(goal=2, pace=5)
     with pytest.raises(InputError, match="has the reset option 'pace'"):
         few.load_state_dict(more.state_dict())
-    more.load_state_dict(few.state_dict())
+    with pytest.warns(UserWarning, match="made with goal=2, and the snapshot's with goal=1"):
+        more.load_state_dict(few.state_dict())
     for _ in range(2):
         assert {x: set(y.tolist()) for x, y in more.options.items()} == {"goal": {1}, "pace": {5}}
         more.reset()

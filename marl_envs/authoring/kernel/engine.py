@@ -60,7 +60,7 @@ class KernelEngine(Engine):
         uses = {name: Source(hook).names for name, hook in declared.hooks.items()}
         built = program.Builder(declared, groups, layout, ending, uses)
         self.code = Code(declared.name, declared.hooks, built.program)
-        self._env, self._new_backend = env, backend
+        self._env, self._new_backend, self._defaults = env, backend, options
         self._settings: dict[str, Any] = {"max_steps": max_steps, "ends_when": repr(ends_when)}
         self._settings["rewards_after_death"] = layout.rewards_after_death
         for role in "constants", "variables", "scratch":
@@ -213,7 +213,8 @@ class KernelEngine(Engine):
             "options": self.options,
             "next_options": self._tensors(program.NEXT_OPTION),
         }
-        return State(rows, {"env": self._env}, self._settings, rows_are_independent=True)
+        objects, settings = {"env": self._env}, self._settings
+        return State(rows, objects, settings, rows_are_independent=True, defaults=self._defaults)
 
     def load_state(self, rows: Rows, objects: dict[str, Any]) -> None:
         current = rows["current"]

@@ -25,6 +25,8 @@ from marl_envs.core.errors import ContractError, suggest
 
 # Not the author's code. Numba has its own versions of these packages' functions, or none.
 _LIBRARIES = "numba", "numpy", "scipy", "torch"
+# By their values, and for good: compiled code has only the address of a large array.
+_FROZEN: dict[Any, Any] = {}
 
 
 class Source:
@@ -91,7 +93,7 @@ class Source:
                 for name in names[:-1]:  # a stand-in for a module or class, with what is used
                     holder = vars(holder.setdefault(name, types.ModuleType(name)))
                 own = _own_function(value)
-                holder[names[-1]] = value if own is None else wrapped[own]
+                holder[names[-1]] = _frozen(value) if own is None else wrapped[own]
             copy.__globals__.update(scope)
             for name, cell in zip(copy.__code__.co_freevars, copy.__closure__ or (), strict=True):
                 cell.cell_contents = scope.get(name)
@@ -227,9 +229,25 @@ def _copy(function: types.FunctionType) -> types.FunctionType:
     code = function.__code__
     cells = tuple(types.CellType() for _ in code.co_freevars)
     scope = {"__builtins__": __builtins__, "__name__": __name__}
-    copy = types.FunctionType(code, scope, None, function.__defaults__, cells)
-    copy.__kwdefaults__ = function.__kwdefaults__
+    copy = types.FunctionType(code, scope, None, _frozen(function.__defaults__), cells)
+    if function.__kwdefaults__:
+        copy.__kwdefaults__ = {name: _frozen(x) for name, x in function.__kwdefaults__.items()}
     return copy
+
+
+def _frozen(value: Any) -> Any:
+    """`value`, with copies of its arrays that nobody can change."""
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), map(_frozen, value)) if _has_arrays(value) else value
+    if not isinstance(value, np.ndarray):
+        return value
+    copy = value.copy()
+    copy.flags.writeable = False
+    return _FROZEN.setdefault(_describe(copy), copy)
+
+
+def _has_arrays(values: tuple[Any, ...]) -> bool:
+    return any(isinstance(value, np.ndarray) for value in _flattened(values))
 
 
 def _describe(value: Any) -> Any:

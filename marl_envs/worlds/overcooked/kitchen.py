@@ -77,7 +77,8 @@ def _lines(text: Any) -> list[str]:
     if not isinstance(text, str) or len(text.strip().splitlines()) < 3:
         raise InputError(
             f"layout must be a text of three or more lines, one for each row of the kitchen; got "
-            f"{text!r}. For a file, give Path(name).read_text()."
+            f"{text!r}. For a file, give Path(name).read_text(), or in a shell "
+            '--option "layout=$(cat name)".'
         )
     given = [line.rstrip() for line in text.removeprefix("\ufeff").splitlines()]
     used = [at for at, line in enumerate(given) if line]
