@@ -33,7 +33,7 @@ class Collector(CollectorHooks):
 
     Args:
         create_env_fn: an env, or a function that makes one.
-        policy: takes and returns a TensorDict. None acts at random.
+        policy: takes and returns a TensorDict. None acts at random, within any action masks.
         capture: whether to replay each step as a CUDA graph. "auto" does so for an env on CUDA, and
             warns once if it can't. True raises instead.
         kwargs: TorchRL's, such as `frames_per_batch` and `total_frames`.
@@ -78,19 +78,25 @@ class Collector(CollectorHooks):
     @outside_inference
     def rollout(self) -> TensorDictBase:
         """One batch, before `postproc`."""
+        if self.pre_collect_hook is not None:
+            self.pre_collect_hook()
         self._catch_up()
         at_random, theirs = self._acts_at_random, self._needs_torchrls_loop()
         try:
             batch = self._torchrls_rollout(_by_value) if theirs else self._own_rollout(at_random)
         except BaseException:
-            if not self.closed:  # Steps are lost, and no trajectory may span the gap.
-                self._renumber(np.ones(self.env.batch_size.numel(), bool))
-                self._bookmark.set(in_step=False)
+            self._lose_batch()
             raise
         if at_random:
             self._bookmark.pass_over(batch)
         self._bookmark.set()
         return batch
+
+    def reset(self, index: Any = None, **kwargs: Any) -> None:
+        """Start new episodes in the rows at `index`, or in all."""
+        if index is not None:  # It refreshes the other rows' input, which would hide any change.
+            self._catch_up()
+        super().reset(index, **kwargs)
 
     def state_dict(self) -> dict[str, Any]:
         """TorchRL's, with the env's snapshot, the policy's next input and torch's generators."""
@@ -121,6 +127,7 @@ class Collector(CollectorHooks):
         """Go on from a `state_dict()`. It also sets torch's global generators."""
         if not self._has_policy_state and "policy_state_dict" not in state_dict:
             kwargs.setdefault("strict", False)  # TorchRL's would ask a function for its weights.
+        has_run = self._has_run
         self._catch_up()
         self._bookmark.pass_over(None)  # The state may be from before the policy's first step.
         super().load_state_dict(state_dict, **kwargs)
@@ -137,6 +144,8 @@ class Collector(CollectorHooks):
                 torch.cuda.set_rng_state(generators[str(device)].cpu(), device)
         elif isinstance(self.env, Env) and "format" in state_dict.get("env_state_dict", ()):
             self._next_input.update(self.env.current_input())
+        elif self._holds_episodes_back and has_run:  # The starts of its episodes have been dropped.
+            self.reset()
         self._bookmark.set()
 
     def _own_rollout(self, at_random: bool) -> TensorDictBase:
@@ -160,8 +169,18 @@ class Collector(CollectorHooks):
 
     @outside_inference
     def _catch_up(self) -> None:
-        if (moved := self._bookmark.reopen(self._next_input)).any():
+        if not (moved := self._bookmark.reopen(self._next_input)).any():
+            return
+        if self._holds_episodes_back:  # It gives whole episodes only.
+            super().reset(torch.from_numpy(moved).view(self.env.batch_size))
+        else:
             self._renumber(moved)
+
+    def _lose_batch(self) -> None:
+        """No trajectory may span the gap."""
+        if not self.closed:
+            self._renumber(np.ones(self.env.batch_size.numel(), bool))
+            self._bookmark.set(in_step=False)
 
     def _renumber(self, rows: NDArray[np.bool_]) -> None:
         if self.track_traj_ids:

@@ -18,7 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from marl_envs.core.internals import copy_each
-from marl_envs.core.keys import as_key
+from marl_envs.core.keys import ACTION_MASK, as_key
+from marl_envs.env.base import Env
 from marl_envs.env.loop import Policy
 
 
@@ -54,10 +55,16 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
             yield from self.iterator()
         except (Exception, KeyboardInterrupt):
             self._start_iterating_anew()
+            self._lose_batch()  # Also if it was whole, and `postproc` or a hook has raised.
             raise
+
+    def _lose_batch(self) -> None:
+        raise NotImplementedError
 
     def _init_policy(self, policy: Any, factory: Any, env: Any, trusted: bool | None) -> Any:
         """TorchRL passes a function the observations that it names. Any other gets them all."""
+        if policy is None and factory is None and isinstance(env, Env) and _has_masks(env):
+            policy = env.rand_action  # TorchRL's random policy would make illegal moves.
         if trusted is None and isinstance(policy, FunctionType | MethodType | partial):
             names = list(signature(policy).parameters)
             trusted = (len(names) == 1 and names[0] not in env.observation_spec) or None
@@ -90,12 +97,12 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
     def _torchrls_rollout(self, wrap: Callable[[Policy], Policy]) -> TensorDictBase | None:
         if not self._has_whole_batch:
             self._final_rollout, self._has_whole_batch = self._final_rollout.clone(), True
-        policy = self._wrapped_policy
-        self._wrapped_policy_maybe_compiled = wrap(policy)
+        policy, hook = self._wrapped_policy, self.pre_collect_hook  # The hook has run already.
+        self._wrapped_policy_maybe_compiled, self.pre_collect_hook = wrap(policy), None
         try:
             return super().rollout()
         finally:
-            self._wrapped_policy_maybe_compiled = policy
+            self._wrapped_policy_maybe_compiled, self.pre_collect_hook = policy, hook
 
     def _fresh_batches(self) -> Iterator[TensorDictBase]:
         """TorchRL's `iterator` with no replay buffer, less its copy of each batch."""
@@ -112,8 +119,6 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
         return batch
 
     def _start_batch(self) -> None:
-        if self.pre_collect_hook is not None:
-            self.pre_collect_hook()
         if self.reset_at_each_iter:
             self._carrier.update(self.env.reset())
             self._start_new_trajectories()
@@ -159,6 +164,10 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
         return bool(self._should_use_random_frames())
 
     @property
+    def _has_run(self) -> bool:
+        return bool(self._frames)
+
+    @property
     def _has_policy_state(self) -> bool:
         return hasattr(self, "_policy_w_state_dict")
 
@@ -173,6 +182,10 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
     @property
     def _fills_buffer(self) -> bool:
         return self.replay_buffer is not None and not self._ignore_rb
+
+
+def _has_masks(env: Env) -> bool:
+    return any(ACTION_MASK in as_key(key) for key in env.observation_spec.keys(True, True))
 
 
 class Watcher(TorchDispatchMode):

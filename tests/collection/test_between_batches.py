@@ -1,7 +1,10 @@
 """What happens to an env or a policy between two batches must not make a false transition."""
 
+import inspect
+
 import pytest
 import torch
+import torchrl.collectors
 from support import same
 from tensordict.nn import TensorDictModule, TensorDictSequential
 
@@ -24,6 +27,11 @@ CALLS = ("agents", "calls")
 both_loops = pytest.mark.parametrize(
     "options", [{}, {"return_same_td": True}], ids=["ours", "slow"]
 )
+
+
+def needs(option):
+    known = inspect.signature(torchrl.collectors.Collector.__init__).parameters
+    return pytest.mark.skipif(option not in known, reason=f"this TorchRL has no {option}")
 
 
 def counting(lengths=(9, 8, 3)):
@@ -212,3 +220,66 @@ def test_seats_follow_a_copied_row_and_start_afresh_in_one_that_moved_without_th
     assert batch[CALLS][:, 0, 0, 0].tolist() == [3, 6, 3]
     env.step_rows(env.rand_action(env.current_input()), [1])
     assert collector.next()[CALLS][:, 0, 0, 0].tolist() == [2, 1, 2]
+
+
+@needs("pre_collect_hook")
+@both_loops
+def test_a_hook_that_resets_the_env_is_seen_and_runs_once_a_batch(options):
+    env, calls = counting(), []
+
+    def hook():
+        calls.append(env.reset_rows([0]))
+
+    collector = Collector(env, frames_per_batch=6, pre_collect_hook=hook, **options)
+    batches = [collector.next().clone() for _ in range(3)]
+    assert len(calls) == 3 and len({int(x[IDS][0, 0]) for x in batches}) == 3
+    assert all(x[AGE][0, :, 0, 0].tolist() == [0, 1] for x in batches)
+
+
+@both_loops
+def test_no_trajectory_spans_a_batch_that_postproc_loses(options):
+    def postproc(batch):
+        if batch[AGE].min() == 2:
+            raise ValueError("lost")
+        return batch
+
+    collector = Collector(counting([99, 99]), frames_per_batch=4, postproc=postproc, **options)
+    old = collector.next()[IDS].clone()
+    with pytest.raises(ValueError, match="lost"):
+        collector.next()
+    assert collector.next()[IDS].min() > old.max()
+
+
+def test_a_partial_reset_of_the_collector_hides_no_step_by_hand():
+    env = counting([9, 9, 9])
+    collector = Collector(env, frames_per_batch=6)
+    old = collector.next()[IDS]
+    env.step_rows(env.rand_action(env.current_input()), [0])
+    collector.reset(index=[1])
+    batch = collector.next()[:, 0]
+    assert batch[AGE][:, 0, 0].tolist() == [3, 0, 2]
+    assert batch[IDS][0] > old.max() and batch[IDS][2] == old[2, 0]
+
+
+@needs("trajs_per_batch")
+@pytest.mark.filterwarnings("ignore:.*(starts new episodes|no simulator state|traj_format)")
+@pytest.mark.parametrize("way", ["step", "load"])
+def test_whole_episodes_stay_whole(way):
+    env = counting([4, 5, 7])
+    collector = Collector(env, frames_per_batch=6, trajs_per_batch=1)
+    collector.next()
+    env.rand_step() if way == "step" else collector.load_state_dict(collector.state_dict())
+    for _ in range(6):
+        ages = collector.next()[AGE][..., 0, 0].flatten().tolist()
+        assert ages in [list(range(n)) for n in (4, 5, 7)]
+
+
+@both_loops
+def test_no_policy_makes_no_illegal_move(options):
+    env = make("games/connect_four", 16, seed=0)
+    players = Collector(env, frames_per_batch=16 * 100, **options).next()["player"]
+    legal = players["action_mask"].gather(-1, players["action"].unsqueeze(-1))
+    assert (
+        legal[players["acting"]].all()
+        and not players["action_mask"][players["acting"][..., 0]].all()
+    )
