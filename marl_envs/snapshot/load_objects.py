@@ -30,7 +30,13 @@ from marl_envs.snapshot.objects import (
 )
 from marl_envs.snapshot.row_arrays import find_arrays
 from marl_envs.snapshot.save_objects import Node
-from marl_envs.snapshot.settings import plain_settings, require_same, settings_of
+from marl_envs.snapshot.settings import (
+    details_of,
+    plain_settings,
+    require_same,
+    settings_of,
+    warn_of_other_details,
+)
 
 _MISSING: Any = object()
 _DTYPES = {name: x for name, x in vars(torch).items() if isinstance(x, torch.dtype)}
@@ -124,6 +130,7 @@ class Restorer:
                 items.append((name, item))
         if roles:
             require_same(saved, settings_of(holder), node["class"])
+            warn_of_other_details(node.get("details", {}), details_of(holder), node["class"])
             fixed = [getattr(holder, x) for x, role in roles.items() if role == "settings"]
             self._constants += [array for _, array in find_arrays(fixed, torch.Size())]
         return items

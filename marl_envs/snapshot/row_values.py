@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import warnings
 from collections import deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -44,6 +45,7 @@ class RowValues:
         self.settings: dict[str, Any] = dict(state.settings)
         self.opaque: list[str] = []  # state that can't be split into rows, or even seen
         self._fixed = [x for time_step in state.rows.values() for x in time_step.values()]
+        self._bases: dict[str, Any] = {}  # arrays of no row that are state, and so may change
         # Each value comes with those that led to it, so that aliases are found and cycles end.
         self._queue: deque[tuple[str, Any, Any, Any, bool, frozenset[int]]] = deque()
         for name, value in state.objects.items():
@@ -69,7 +71,19 @@ class RowValues:
                 results = aliases.written([arrays[at] for at in own], results)
             for at, result in zip(own, results, strict=True):
                 if result is not arrays[at]:
+                    self._warn_if_cut_off(list(values)[at], arrays[at])
                     replace_array(places[at].container, places[at].name, result)
+
+    def _warn_if_cut_off(self, path: str, array: Any) -> None:
+        """It may be a slice of a table that must not change, or a field that must follow it."""
+        for name, base in self._bases.items() if aliases.is_writable(array) else ():
+            if base.shape != array.shape and aliases.overlapping([array, base]):
+                warnings.warn(
+                    f"{path} was a view of {name}, which belongs to no row. copy_rows has given it "
+                    "memory of its own, so a write to one no longer shows in the other. Put the "
+                    f"rows first in {name}; or, if it is constant, declare it in settings.",
+                    stacklevel=2,
+                )
 
     def _visit(
         self, path: str, container: Any, name: Any, value: Any, declared: bool, way: frozenset[int]
@@ -96,6 +110,7 @@ class RowValues:
         else:
             self.others[path] = array
             self._fixed.append(array)
+            self._bases[path] = array
 
     def _children(
         self, path: str, holder: Any, kind: str
@@ -109,6 +124,9 @@ class RowValues:
         self.settings[f"the class of {path}"] = class_name(holder)
         kept = [getattr(holder, name) for name, role in roles.items() if role != "per_row"]
         self._fixed += [array for _, array in find_arrays(kept, torch.Size())]
+        for name in (name for name, role in roles.items() if role == "shared"):
+            for _, array in find_arrays([getattr(holder, name)], torch.Size()):
+                self._bases[f"{path}.{name}"] = array
         if isinstance(holder, VecNorm | VecNormV2):  # Running statistics, whatever their shape.
             return
         if isinstance(holder, TimeMaxPool):  # Its buffers have time first.

@@ -21,7 +21,7 @@ from marl_envs.snapshot.objects import (
     kind_of,
     roles_of,
 )
-from marl_envs.snapshot.settings import settings_of
+from marl_envs.snapshot.settings import details_of, settings_of
 
 Node = dict[str, Any]
 
@@ -66,7 +66,9 @@ def describe(objects: dict[str, Any], ignored: Container[str], backup: bool = Fa
         if node["kind"] is None:
             raise InputError(
                 f"The env can't be saved: {path} is a {class_name(value)}, whose state lies "
-                "outside Python's attributes, tensors and NumPy arrays."
+                "outside Python's attributes, tensors and NumPy arrays of numbers. In an env of "
+                "your own, keep it in those; or, if it is no state, name it in "
+                "declare_state(ignored=...)."
             )
         if node["kind"] == "tensor":
             node.update(data=value.detach().to("cpu", copy=True), on_cpu=value.is_cpu)
@@ -85,6 +87,8 @@ def describe(objects: dict[str, Any], ignored: Container[str], backup: bool = Fa
                 node["maxlen"] = value.maxlen
             if node["kind"] == "object" and roles_of(value):
                 node["settings"] = settings_of(value)
+                if details := details_of(value):
+                    node["details"] = details
         nodes.append(node)
     numbered = [at for at, node in enumerate(nodes) if "data" in node]
     for group in overlapping([found[at][0] for at in numbered]):

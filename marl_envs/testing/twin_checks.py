@@ -159,7 +159,10 @@ def snapshots(twins: Twins, steps: list[Step]) -> None:
     except InputError as error:
         raise Untested(f"optional, and not supported ({error})") from None
     resumed.data = resumed.env.current_input()
-    fix = "Keep state in attributes, not in closures or globals."
+    fix = (
+        "Keep state in attributes, not in closures or globals. Clone a constant or an argument "
+        "before you keep it as state, since a load writes into it."
+    )
     words = "Snapshots", "as in the run that was saved", fix
     for step in steps[len(half) :]:
         got = resumed.step(step.number, actions=step.before)

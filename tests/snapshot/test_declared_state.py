@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pygame
@@ -390,3 +391,45 @@ def test_an_unknown_reset_option_is_refused_and_one_that_was_not_saved_keeps_its
     for _ in range(2):
         assert {x: set(y.tolist()) for x, y in more.options.items()} == {"goal": {1}, "pace": {5}}
         more.reset()
+
+
+class Config:
+    def __init__(self, **values):
+        vars(self).update(values, itself=self)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x: Config(gravity=x),
+        lambda x: {"physics": [Config(inner=Config(gravity=torch.tensor([x])))]},
+        lambda x: torch.sin if x == 1 else torch.cos,
+    ],
+)
+def test_an_object_among_the_settings_that_differs_gives_a_warning(form):
+    def started(value):
+        env = CountingEnv([2, 3])
+        env.config = form(value)
+        env.declare_state(settings=["config"])
+        env.reset()
+        return env
+
+    saved = started(1).state_dict()
+    with warnings.catch_warnings(action="error"):
+        started(1).load_state_dict(saved)
+    with pytest.warns(UserWarning, match=r"had other settings: config.*(1|sin).* there"):
+        started(10).load_state_dict(saved)
+
+
+@pytest.mark.parametrize("role", [None, "shared", "settings"])
+def test_copy_rows_says_when_it_cuts_a_view_off_from_state_of_no_row(role):
+    env = CountingEnv([2, 3, 4])
+    env.body = torch.arange(6).view(2, 3)
+    env.place = env.body[1]
+    env.declare_state(**{role: ["body"]} if role else {})
+    env.reset()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        env.copy_rows(0, [2])
+    assert env.place.tolist() == [3, 4, 3] and env.body[1].tolist() == [3, 4, 5]
+    said = ["place was a view of CountingEnv.body" in str(x.message) for x in caught]
+    assert said == [True] * (role != "settings")
