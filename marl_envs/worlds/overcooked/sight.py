@@ -18,15 +18,18 @@ from marl_envs.worlds.overcooked.kitchen import (
     SIGN,
     Kitchen,
     amount,
+    ingredient,
 )
+
+_HELD = 5  # A cook has a channel for its place and four for its facing, and then its item.
 
 
 def channels(kinds: int) -> tuple[int, int, int, int, int]:
     """Where the blocks after one's own start: other cooks, fixtures, items, recipe, timer.
 
-    An item has `2 + kinds` channels, and a cook has 5 and an item.
+    An item has `2 + kinds` channels.
     """
-    others = 7 + kinds
+    others = _HELD + 2 + kinds
     items = 2 * others + PILE + kinds
     return others, 2 * others, items, items + 2 + kinds, items + 2 * (2 + kinds)
 
@@ -43,26 +46,26 @@ def sight_constants(kitchen: Kitchen, indicates: bool) -> dict[str, Any]:
 def look(row: Any, observations: Any, whole: Any) -> None:
     _draw_kitchen(row, whole)
     for i in range(len(observations)):
-        out, top, left = observations[i], 0, 0
+        out = observations[i]
         if row.sight:
-            top, left = row.place[i, 0] - row.sight, row.place[i, 1] - row.sight
             KernelEnv.crop(whole, row.place[i, 0], row.place[i, 1], out)
+            _draw_cooks(row, i, row.place[i, 0] - row.sight, row.place[i, 1] - row.sight, out)
         else:
             out[:] = whole
-        for k in range(len(row.in_order)):
+            _draw_cooks(row, i, 0, 0, out)
+        for k in range(len(row.in_order) - 1):
             if row.channel[i, k] != k:
-                _move_ingredient(row, k, row.channel[i, k], whole, top, left, out)
-        _draw_cooks(row, i, row.channel[i], top, left, out)
-    _draw_cooks(row, 0, row.in_order, 0, 0, whole)
+                _move_ingredients(row.channel[i], out)
+                break
+    _draw_cooks(row, 0, 0, 0, whole)
 
 
 def _draw_kitchen(row: Any, out: Any) -> None:
     _, _, items, recipe, timer = channels(len(row.in_order))
     out[:] = row.empty_kitchen
     for y in range(out.shape[0]):
-        for x in range(out.shape[1]):
-            if row.items[y, x]:
-                _draw_item(row.items[y, x], row.in_order, out[y, x], items)
+        for x in range(out.shape[1]):  # Empty cells too, since a processor can't predict which.
+            _draw_item(row, row.items[y, x], out[y, x], items)
     for k in range(len(row.displays)):
         y, x = row.displays[k, 0], row.displays[k, 1]
         if row.fixtures[y, x] == POT:
@@ -70,29 +73,34 @@ def _draw_kitchen(row: Any, out: Any) -> None:
         elif row.fixtures[y, x] == HATCH:
             out[y, x, -1] = row.served
         elif row.fixtures[y, x] == SIGN or row.timers[y, x] > 0:
-            _draw_item(row.recipe, row.in_order, out[y, x], recipe)
+            _draw_item(row, row.recipe, out[y, x], recipe)
 
 
-def _move_ingredient(row: Any, k: int, to: int, whole: Any, top: int, left: int, out: Any) -> None:
-    """Show ingredient `k` in the channels of ingredient `to`."""
-    _, fixtures, items, recipe, _ = channels(len(row.in_order))
-    for y in range(max(top, 0), min(top + out.shape[0], whole.shape[0])):
-        for x in range(max(left, 0), min(left + out.shape[1], whole.shape[1])):
-            for first in fixtures + PILE, items + 2, recipe + 2:
-                out[y - top, x - left, first + to] = whole[y, x, first + k]
-
-
-def _draw_cooks(row: Any, me: int, channel: Any, top: int, left: int, out: Any) -> None:
+def _draw_cooks(row: Any, me: int, top: int, left: int, out: Any) -> None:
     """`out` has the part of the kitchen whose first cell is `(top, left)`."""
     for i in range(len(row.held)):
         y, x = row.place[i, 0] - top, row.place[i, 1] - left
         if 0 <= y < out.shape[0] and 0 <= x < out.shape[1]:
-            cell, first = out[y, x], 0 if i == me else channels(len(channel))[0]
+            cell, first = out[y, x], 0 if i == me else channels(len(row.in_order))[0]
             cell[first] = cell[first + 1 + row.facing[i]] = 1
-            _draw_item(row.held[i], channel, cell, first + 5)
+            _draw_item(row, row.held[i], cell, first + _HELD)
 
 
-def _draw_item(item: int, channel: Any, cell: Any, first: int) -> None:
+def _draw_item(row: Any, item: int, cell: Any, first: int) -> None:
     cell[first], cell[first + 1] = item & PLATE != 0, item & COOKED != 0
-    for k in range(len(channel)):
-        cell[first + 2 + channel[k]] = amount(item, k)
+    for k in range(len(row.in_order)):
+        cell[first + 2 + k] = amount(item, k)
+
+
+def _move_ingredients(channel: Any, out: Any) -> None:
+    """Show each ingredient `k` in the channels of ingredient `channel[k]`."""
+    others, fixtures, items, recipe, _ = channels(len(channel))
+    for first in _HELD + 2, others + _HELD + 2, fixtures + PILE, items + 2, recipe + 2:
+        for y in range(out.shape[0]):
+            for x in range(out.shape[1]):
+                amounts, item = out[y, x, first : first + len(channel)], 0
+                for k in range(len(channel)):
+                    item += int(amounts[k]) * ingredient(int(channel[k]))
+                if item:
+                    for k in range(len(channel)):
+                        amounts[k] = amount(item, k)
