@@ -6,6 +6,7 @@ pins what both assume, and `pyproject.toml` holds the versions.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,19 @@ from torchrl.data import TensorSpec
 
 # Takes a shape and strides as tuples, and a dtype. It costs half of `torch.empty`.
 empty_on_cpu = _empty_strided_cpu
+
+
+def _renew_thread_pool() -> None:
+    """After a fork, torch renews it with no lock, so two threads that start envs can clash.
+
+    A larger pool would start threads in every child, and torch's OpenMP isn't safe there anyway.
+    """
+    if torch.get_num_threads() == 1:
+        torch.set_num_threads(1)
+
+
+os.register_at_fork(after_in_child=_renew_thread_pool)
+_renew_thread_pool()  # The fork may have come first.
 
 
 def unchecked_tensordict(

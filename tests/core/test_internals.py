@@ -2,6 +2,8 @@
 
 import ast
 import inspect
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -89,3 +91,31 @@ def test_private_names_of_other_packages_stay_in_one_module():
     namesakes = ("pool.py", "_send"), ("pool.py", "_recv"), ("cpu_loop.py", "_reduce")
     uses = [use for use in uses if use not in namesakes]
     assert {name for name, _ in uses} == {"internals.py"}, uses
+
+
+THREADS_AFTER_A_FORK = """
+import os, sys, threading, torch, torchrl.collectors, marl_envs
+from concurrent.futures import ThreadPoolExecutor
+
+def start(_):
+    together.wait()
+    return mask.nonzero().item()
+
+torch.set_num_threads(2)
+torch.set_num_threads(1)
+together, mask = threading.Barrier(8), torch.tensor([False, True])
+if sys.argv[1] == "before":
+    marl_envs.Env
+for _ in range(30):
+    if not (child := os.fork()):
+        marl_envs.Env
+        os._exit(list(ThreadPoolExecutor(8).map(start, range(8))) != [1] * 8)
+    assert not os.waitpid(child, 0)[1]
+"""
+
+
+@pytest.mark.parametrize("loaded", ["before", "after"])
+def test_threads_can_start_on_torch_together_in_a_forked_process(loaded):
+    command = [sys.executable, "-c", THREADS_AFTER_A_FORK, loaded]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
