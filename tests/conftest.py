@@ -1,7 +1,9 @@
 import gc
 import os
+import random
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -28,8 +30,11 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def _same_global_seed():
+def _same_seeds(monkeypatch):
+    """Envs with no seed still differ from each other, but not from one run to the next."""
     torch.manual_seed(0)
+    source = SimpleNamespace(randbits=random.Random(0).getrandbits)
+    monkeypatch.setattr("marl_envs.core.seeding.secrets", source)
 
 
 @pytest.fixture

@@ -62,7 +62,7 @@ def test_groups_and_specs_are_torchrls(scenario):
 )
 def test_each_episode_is_what_vmas_gives_from_the_same_start(scenario, options):
     env = from_vmas(vmas.make_env(scenario, 3, max_steps=4, seed=0, **options))
-    check_env_specs(env, return_contiguous=False)
+    check_env_specs(env, return_contiguous=False, break_when_any_done=False)
     data = env.reset()
     env.simulator.steps += torch.arange(3)
     ends = torch.zeros(3)

@@ -203,9 +203,9 @@ def test_a_users_transform_must_start_what_it_keeps():
     ],
 )
 def test_all_together_pass_both_checkers(base):
-    check_env_specs(
-        TransformedEnv(base(), [*everything(), t.TeamReward()]), return_contiguous=False
-    )
+    env = TransformedEnv(base(), [*everything(), t.TeamReward()])
+    # With a lazy stack, TorchRL's checker counts on three steps.
+    check_env_specs(env, return_contiguous=False, break_when_any_done=False)
     assert "seeds" in check_env(lambda: TransformedEnv(base(), everything())).passed
 
 

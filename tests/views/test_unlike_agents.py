@@ -44,7 +44,7 @@ def test_masks_of_fewer_dimensions_reach_a_lazy_stack(batch, parts, closing):
     env = closing(
         TransformedEnv(batch(1, lambda: Unlike([9, 9])) if batch else Unlike([9, 9]), parts())
     )
-    check_env_specs(env, return_contiguous=False)
+    check_env_specs(env, return_contiguous=False, break_when_any_done=False)
     assert sums(run(env, 1)[-1][1]) == [[3, 5], [3, 5]]
     assert sums(env.reset({"_reset": torch.tensor([True, False]).view(env.batch_size)})) == [
         [0, 0],
