@@ -35,7 +35,7 @@ from marl_envs.worlds.overcooked.kitchen import (
 )
 from marl_envs.worlds.overcooked.layouts import LAYOUTS
 from marl_envs.worlds.overcooked.picture import picture
-from marl_envs.worlds.overcooked.sight import channels, look, sight_constants
+from marl_envs.worlds.overcooked.sight import channels, ingredient_count, look, sight_constants
 from marl_envs.worlds.render import one_row
 
 INTERACT, ACTIONS = 5, 6
@@ -122,7 +122,6 @@ class Overcooked(KernelEnv):
                 "rooms": kitchen.rooms,
                 "recipes": kitchen.recipes,
                 "sight": int(sight),
-                "in_order": np.arange(kinds, dtype=np.int8),
                 "shuffled": _shuffled(op_ingredient_permutations, kinds),
                 "random_places": switch("random_agent_positions", random_agent_positions),
                 "random_items": switch("random_reset", random_reset),
@@ -197,7 +196,7 @@ def _any_recipe(row: Any) -> Any:
 
 
 def _any_ingredient(row: Any) -> int:
-    return ingredient(row.random.integers(len(row.in_order)))
+    return ingredient(row.random.integers(ingredient_count(row)))
 
 
 def _shuffle_channels(row: Any) -> None:
@@ -319,7 +318,7 @@ def _use_pot(row: Any, i: int, y: int, x: int) -> None:
     if soup & COOKED or row.timers[y, x] > 0:
         return
     count = 0
-    for k in range(len(row.in_order)):
+    for k in range(ingredient_count(row)):
         count += amount(soup, k)
     if held != 0 and not held & PLATE and count < POT_SIZE:
         row.held[i], row.items[y, x], count = 0, soup + held, count + 1

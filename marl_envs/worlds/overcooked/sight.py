@@ -34,6 +34,11 @@ def channels(kinds: int) -> tuple[int, int, int, int, int]:
     return others, 2 * others, items, items + 2 + kinds, items + 2 * (2 + kinds)
 
 
+def ingredient_count(row: Any) -> int:
+    """From a shape, which the compiler knows, so that it unrolls the loops over ingredients."""
+    return len(row.shuffled)
+
+
 def sight_constants(kitchen: Kitchen, indicates: bool) -> dict[str, Any]:
     fixtures, (_, first, _, _, timer) = kitchen.fixtures, channels(kitchen.ingredients)
     empty = np.zeros((*fixtures.shape, timer + 1 + indicates), np.uint8)
@@ -53,7 +58,7 @@ def look(row: Any, observations: Any, whole: Any) -> None:
         else:
             out[:] = whole
             _draw_cooks(row, i, 0, 0, out)
-        for k in range(len(row.in_order) - 1):
+        for k in range(ingredient_count(row) - 1):  # The last can't have moved alone.
             if row.channel[i, k] != k:
                 _move_ingredients(row.channel[i], out)
                 break
@@ -61,7 +66,7 @@ def look(row: Any, observations: Any, whole: Any) -> None:
 
 
 def _draw_kitchen(row: Any, out: Any) -> None:
-    _, _, items, recipe, timer = channels(len(row.in_order))
+    _, _, items, recipe, timer = channels(ingredient_count(row))
     out[:] = row.empty_kitchen
     for y in range(out.shape[0]):
         for x in range(out.shape[1]):  # Empty cells too, since a processor can't predict which.
@@ -81,14 +86,14 @@ def _draw_cooks(row: Any, me: int, top: int, left: int, out: Any) -> None:
     for i in range(len(row.held)):
         y, x = row.place[i, 0] - top, row.place[i, 1] - left
         if 0 <= y < out.shape[0] and 0 <= x < out.shape[1]:
-            cell, first = out[y, x], 0 if i == me else channels(len(row.in_order))[0]
+            cell, first = out[y, x], 0 if i == me else channels(ingredient_count(row))[0]
             cell[first] = cell[first + 1 + row.facing[i]] = 1
             _draw_item(row, row.held[i], cell, first + _HELD)
 
 
 def _draw_item(row: Any, item: int, cell: Any, first: int) -> None:
     cell[first], cell[first + 1] = item & PLATE != 0, item & COOKED != 0
-    for k in range(len(row.in_order)):
+    for k in range(ingredient_count(row)):
         cell[first + 2 + k] = amount(item, k)
 
 
