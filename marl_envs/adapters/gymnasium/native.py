@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import secrets
 from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any, ClassVar
@@ -17,6 +16,7 @@ from marl_envs.adapters.single_agent import SingleAgentEngine
 from marl_envs.adapters.spaces import Array, leaves_of
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ACTION, OBSERVATION
+from marl_envs.core.seeding import checked_seed
 from marl_envs.env.render import Image
 from marl_envs.extras import require
 
@@ -85,7 +85,7 @@ class OneRow:
                 "with num_envs=."
             ) from error
         self._row, self._same_step = row, resets_in_step(env)
-        self.first_seed: int | None = secrets.randbits(31)  # The copies share a random state.
+        self.first_seed: int | None = checked_seed(None)  # The copies share a random state.
 
     def reset(self, seed: int | None, **options: Any) -> tuple[Any, Any]:
         seed = self.first_seed if seed is None else seed
