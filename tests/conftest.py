@@ -54,10 +54,10 @@ def closing():
 @pytest.fixture
 def three_threads(monkeypatch):
     """Every call of a kernel is shared. Threads that stayed would slow later tests of VMAS."""
-    from marl_envs.authoring.kernel import cpu
+    from marl_envs.authoring.kernel import cpu, threads
 
     monkeypatch.setattr(cpu, "LEAST_SECONDS_A_THREAD", 1e-9)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     yield
-    cpu._pool().shutdown()
-    cpu._pool.cache_clear()
+    threads._pool().shutdown()
+    threads._pool.cache_clear()

@@ -61,7 +61,7 @@ def checked(hook: Callable[[Any], Any]) -> Any:
 
 def bad_actions(row: Any, mode: int) -> Any:
     """Not 0 if the row would take an action that its spec forbids."""
-    return each(row.actions, _is_bad, None, None) if _takes_step(row, mode) else 0
+    return each(row.actions, _is_bad, None, None) & int(_takes_step(row, mode))
 
 
 def run_phase(row: Any, phase: int, mode: int) -> bool:
@@ -88,7 +88,7 @@ def run_phase(row: Any, phase: int, mode: int) -> bool:
 
 
 def _takes_step(row: Any, mode: int) -> Any:
-    return mode & STEP != 0 and rules.takes_step(row.step_mask, mode & OUTERMOST != 0 and row.done)
+    return (mode & STEP != 0) & rules.takes_step(row.step_mask, (mode & OUTERMOST != 0) & row.done)
 
 
 def _starts(row: Any, mode: int, due: Any, selected: Any) -> Any:

@@ -45,6 +45,9 @@ Loop = Callable[[int, int, int, int, int], int]
 CHECK, RUN = 64, 128  # beside the modes of the phases
 STREAM = 256, 512  # for each phase: its large outputs go past the caches
 
+# So many rows of 4-byte numbers fill whole cache lines. Streaming is slow where it splits a line.
+ALIGNED_ROWS = 16
+
 _HEAD, _BLOCK_BYTES, _MOST_ROWS = 64, 2**15, 256
 _AHEAD = 2  # rows, for the next input, which `observe` may write at once
 _PREFETCHED = range(128, 2049)  # bytes of one row. The processor fetches smaller ones itself.
@@ -55,7 +58,8 @@ _LOOPS: dict[str, CompileResult] = {}  # whole, since the code has bare addresse
 
 def block_rows(program: Program) -> int:
     size = sum(slot.size for slot in program.slots if slot.home is Home.STATE)
-    return max(1, min(_MOST_ROWS, _BLOCK_BYTES // size))
+    rows = max(1, min(_MOST_ROWS, _BLOCK_BYTES // size))
+    return rows - rows % ALIGNED_ROWS or 1 << (rows.bit_length() - 1)
 
 
 def work_bytes(program: Program) -> int:
@@ -165,12 +169,9 @@ class _Emitter:
         for place, at in enumerate(program.outputs[0], len(program.slots)):
             addresses[place] = at_row(builder, addresses[place], time, program.slots[at].size)
         with builder.if_then(has_bits(builder, mode, CHECK)):
-            starts = {at: addresses[at] for at in self._tensors}
-            with cgutils.for_range(builder, stop, start) as rows:
-                row = open_row(builder, program, starts, rows.index)
-                bad = self._call(builder, "bad_actions", row, mode)
-                with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, bad)):
-                    self._context.call_conv.return_value(builder, rows.index)
+            bad = self._first_bad_row(builder, addresses, mode, start, stop)
+            with cgutils.if_unlikely(builder, builder.icmp_signed("<", bad, stop)):
+                self._context.call_conv.return_value(builder, bad)
         with builder.if_then(has_bits(builder, mode, RUN)):
             blocks = cgutils.for_range_slice(builder, start, stop, WORD(self._block))
             with blocks as (first, _):
@@ -179,6 +180,19 @@ class _Emitter:
                 self._run_block(builder, addresses, work_area, mode, first, size, spacing)
             builder.fence("seq_cst")
         return WORD(-1)
+
+    def _first_bad_row(
+        self, builder: Any, addresses: list[Any], mode: Any, start: Any, stop: Any
+    ) -> Any:
+        """Or `stop`. With no way out of the loop, it checks several rows at once."""
+        starts = {at: addresses[at] for at in self._tensors}
+        first = cgutils.alloca_once_value(builder, stop)
+        with cgutils.for_range(builder, stop, start) as rows:
+            row = open_row(builder, self._program, starts, rows.index)
+            bad = cgutils.is_not_null(builder, self._call(builder, "bad_actions", row, mode))
+            own = builder.select(bad, rows.index, stop)
+            builder.store(smaller(builder, own, builder.load(first)), first)
+        return builder.load(first)
 
     def _run_block(
         self,
