@@ -92,9 +92,13 @@ def check_env(factory: Callable[[], EnvBase], *, max_steps: int = 500) -> Report
                     f"they never ended in {len(steps)} steps; give the env a time limit, or raise "
                     "max_steps"
                 )
-            report.warnings += filter(None, [remarks.deserted(run, steps)])
             for name, of_run in _OF_THE_RUN.items():
                 attempt(name, partial(of_run, run, steps))
+            twin = twins.start()
+            for one in run, twin:  # A start is what `on_reset` most often takes from a constant.
+                one.reset()
+            found = remarks.deserted(run, steps), remarks.borrowed(run, twin)
+            report.warnings += filter(None, found)
             for name, of_twins in _OF_TWINS.items():
                 twins.close()
                 attempt(name, partial(of_twins, twins, steps))

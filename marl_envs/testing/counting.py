@@ -41,12 +41,12 @@ class CountingEnv(MultiAgentEnv):
         lengths = torch.as_tensor(lengths)
         group = Group(n_agents, Unbounded(1), Categorical(num_actions), respawn=respawn)
         super().__init__({"agents": group}, lengths.shape, **kwargs)
-        self.lengths = lengths.to(self.device).unsqueeze(-1)
+        self.lengths = lengths.to(self.device, copy=True).unsqueeze(-1)
         self.lifetimes = None
         if lifetimes is not None:
             if torch.as_tensor(lifetimes).shape not in ((n_agents,), (*lengths.shape, n_agents)):
                 raise InputError(f"lifetimes needs one number for each of {n_agents} agents.")
-            self.lifetimes = torch.as_tensor(lifetimes).to(self.device).unsqueeze(-1)
+            self.lifetimes = torch.as_tensor(lifetimes).to(self.device, copy=True).unsqueeze(-1)
         self.age = torch.zeros((*lengths.shape, n_agents, 1), device=self.device)
         self.count = torch.zeros_like(self.lengths)
         self.one = torch.ones_like(self.count)

@@ -1,13 +1,17 @@
-"""What a recorded run shows that breaks no rule, but is seldom meant."""
+"""What an env's run shows that breaks no rule, but is seldom meant."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
+from marl_envs.authoring.env import MultiAgentEnv
 from marl_envs.core.keys import TimeStep
 from marl_envs.core.masks import Level
+from marl_envs.env.render import without_transforms
 from marl_envs.env.specs import groups_of
+from marl_envs.snapshot.aliases import is_writable, overlapping
+from marl_envs.snapshot.row_arrays import find_arrays
 from marl_envs.testing.driver import Driver, Step
 
 _MOST_ROWS = 8
@@ -47,6 +51,24 @@ def deserted(run: Driver, steps: list[Step]) -> str | None:
         f"Nobody is alive, and nobody is to come, on {int(empty.sum())} steps of {listed(rows)}, "
         f"from step {first} on. End the episode there: pass ends_when='all', or set the root's "
         "'terminated'."
+    )
+
+
+def borrowed(run: Driver, twin: Driver) -> str | None:
+    """A warning, if two envs keep their rows' state in the same memory."""
+    envs = [without_transforms(x.env) for x in (run, twin)]
+    if run.rows == 1 or not isinstance(envs[0], MultiAgentEnv):
+        return None
+    own, others = ([*find_arrays(env, env.batch_size)] for env in envs)
+    groups = overlapping([array for _, array in own + others])
+    shared = [own[x[0]] for x in groups if x[0] < len(own) <= x[-1]]
+    names = [".".join(map(str, path)) for path, array in shared if is_writable(array)]
+    if not names:
+        return None
+    return (
+        f"Envs from this factory share the memory of {', '.join(names)}, so a load or copy_rows in "
+        "one would change the others. Clone a constant or an argument before you keep it as state; "
+        "or, if it never changes, name it in declare_state(settings=...)."
     )
 
 

@@ -168,6 +168,16 @@ def test_an_ended_row_is_copied_as_ended_and_can_be_overwritten():
     assert flat(env.rand_step(data), "next", "agents", "reward") == [1, 0, 1]
 
 
+@pytest.mark.parametrize("array", [torch.tensor, np.array])
+def test_the_counting_env_leaves_its_arguments_alone(array):
+    lengths, lifetimes = array([3, 4, 5]), array([[1, 2], [3, 4], [5, 6]])
+    env = CountingEnv(lengths, 2, lifetimes=lifetimes)
+    env.reset()
+    env.copy_rows([0], [2])
+    assert env.lengths.flatten().tolist() == [3, 4, 3]
+    assert lengths.tolist() == [3, 4, 5] and lifetimes.tolist() == [[1, 2], [3, 4], [5, 6]]
+
+
 def test_recurrent_state_goes_along_while_statistics_and_life_ids_do_not():
     gru = GRUModule(2, 3, in_key="observation", out_key="scores")
     greedy = TensorDictModule(lambda scores: scores.argmax(-1), ["scores"], ["action"])

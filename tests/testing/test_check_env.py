@@ -13,7 +13,15 @@ from support.plain_env import Plain
 from tensordict import TensorDict
 from torchrl.data import Categorical, Composite, Unbounded
 
-from marl_envs import AgentsAsBatch, ContractError, InputError, check_env, list_envs, make
+from marl_envs import (
+    AgentsAsBatch,
+    ContractError,
+    InputError,
+    TransformedEnv,
+    check_env,
+    list_envs,
+    make,
+)
 from marl_envs.cli.main import main
 from marl_envs.testing import CountingEnv
 from marl_envs.testing.driver import Driver
@@ -175,6 +183,27 @@ def test_rows_that_play_on_with_nobody_are_warned_of():
     with pytest.warns(UserWarning, match=r"Nobody is alive.* 2 steps of row 1, from step 4 on"):
         report = check_env(lambda: CountingEnv([3, 5], 2, lifetimes=[1, 3]), max_steps=5)
     assert "warning   Nobody is alive" in str(report)
+
+
+class Borrower(CountingEnv):
+    """Keeps its caller's `lengths`, and from each reset on, a view of `start`."""
+
+    def __init__(self, lengths, start, keep):
+        super().__init__(lengths)
+        self.lengths, self.start = keep(lengths).unsqueeze(-1), start
+        self.keep = keep
+        self.declare_state(settings=["start"])
+
+    def on_reset(self, mask):
+        super().on_reset(mask)
+        self.goals = {"first": self.keep(self.start)[:, 0]}
+
+
+def test_state_that_envs_of_one_factory_share_is_warned_of():
+    borrower = partial(Borrower, torch.tensor([2, 3, 4]), torch.ones(3, 2))
+    with pytest.warns(UserWarning, match=r"share the memory of lengths, goals.first, so"):
+        check_env(lambda: TransformedEnv(borrower(torch.detach)))
+    assert not check_env(partial(borrower, torch.clone)).warnings
 
 
 def test_an_empty_row_is_no_warning_while_somebody_may_come():
