@@ -53,11 +53,8 @@ def closing():
 
 @pytest.fixture
 def three_threads(monkeypatch):
-    """Every call of a kernel is shared. Threads that stayed would slow later tests of VMAS."""
-    from marl_envs.authoring.kernel import cpu, threads
+    """Every call of a kernel is shared."""
+    from marl_envs.authoring.kernel import cpu
 
     monkeypatch.setattr(cpu, "LEAST_SECONDS_A_THREAD", 1e-9)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    yield
-    threads._pool().shutdown()
-    threads._pool.cache_clear()

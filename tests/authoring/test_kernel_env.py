@@ -8,7 +8,6 @@ import pickle
 import random
 import subprocess
 import sys
-import threading
 
 import numba
 import numpy as np
@@ -27,6 +26,7 @@ from marl_envs import (
     MultiAgentEnv,
     TransformedEnv,
 )
+from marl_envs.authoring.kernel import threads
 
 GROUPS = {
     ("team", "red"): Group(
@@ -199,8 +199,9 @@ def run(env, steps=20):
 def test_threads_change_no_result(request):
     expected = run(Compiled((37,)))
     request.getfixturevalue("three_threads")
+    threads._pool.cache_clear()
     assert (run(Compiled((37,))) == expected).all()
-    assert any(thread.name.startswith("marl_envs kernel") for thread in threading.enumerate())
+    assert len(threads._pool().threads) == 2
 
 
 def counts_or_raises(row):

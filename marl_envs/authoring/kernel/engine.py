@@ -290,19 +290,16 @@ class KernelEngine(Engine):
         """A run starts after one such step, which leaves no row waiting with an old observation."""
         if every_row and self._in_a_run:
             self._out_of_date = True
-            if fault := self._backend.run(mode | UNKEPT, inputs, outputs, place):
-                self._raise(fault)
+            self._run(mode | UNKEPT, inputs, outputs, place)
         else:
             self._call(mode, inputs, outputs, place)
             self._in_a_run = every_row and self._may_skip and self._backend.takes_unkept
-        self._copy = {}
 
     def _end_run(self) -> None:
         self._in_a_run = False
         if self._out_of_date and self.started:
             inputs = [*self._unread_actions, self._every_row, *self._no_resets]
-            if fault := self._backend.run(RESET | OBSERVE, inputs, self._new_first(), ONE_STEP):
-                self._raise(fault)
+            self._run(RESET | OBSERVE, inputs, self._new_first(), ONE_STEP)
         self._out_of_date = False
 
     def _call(
@@ -317,7 +314,14 @@ class KernelEngine(Engine):
         same = len(variables) == len(known) and all(map(is_, variables, known))
         if not same or list(map(_address, known)) != self._addresses:
             self._load_variables()
-        if fault := self._backend.run(mode, inputs, outputs, place):
+        self._run(mode, inputs, outputs, place)
+
+    def _run(self, mode: int, inputs: list[Tensor], outputs: list[Tensor], place: Place) -> None:
+        """Until the call is through, the env needs a reset. An interrupt may leave rows behind."""
+        started, self.started, self._copy = self.started, False, {}
+        fault = self._backend.run(mode, inputs, outputs, place)
+        self.started = started
+        if fault:
             self._raise(fault)
 
     def _raise_deferred(self) -> None:
