@@ -54,6 +54,8 @@ class Collector(CollectorHooks):
     ) -> None:
         if capture != "auto" and not isinstance(capture, bool):
             raise InputError(f"capture must be True, False or 'auto'; got {capture!r}.")
+        if kwargs.get("frames_per_batch", 1) <= 0:
+            raise InputError(f"frames_per_batch must be above 0; got {kwargs['frames_per_batch']}.")
         outside_inference(super().__init__)(create_env_fn, policy, **kwargs)
         self.capture, self._memory = capture, Memory()
         self._captured: CapturedLoop | None = None
@@ -110,7 +112,10 @@ class Collector(CollectorHooks):
                 )
             self.env._boundary.require_open()  # It has none if TorchRL's step runs it.
             if self._holds_episodes_back:
-                raise InputError("The episodes that trajs_per_batch holds back can't be saved.")
+                raise InputError(
+                    "The unfinished episodes that trajs_per_batch or replay_write_mode holds back "
+                    "can't be saved."
+                )
             state["env_state_dict"] = self.env.state_dict()
         except InputError as error:
             warnings.warn(f"{error} So a resumed run starts new episodes.", stacklevel=2)
@@ -124,13 +129,18 @@ class Collector(CollectorHooks):
 
     @outside_inference
     def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
-        """Go on from a `state_dict()`. It also sets torch's global generators."""
+        """Go on from a `state_dict()`. It also sets torch's global generators.
+
+        One whose env or policy doesn't fit is refused, and changes nothing.
+        """
         if not self._has_policy_state and "policy_state_dict" not in state_dict:
             kwargs.setdefault("strict", False)  # TorchRL's would ask a function for its weights.
         has_run = self._has_run
         self._catch_up()
-        self._bookmark.pass_over(None)  # The state may be from before the policy's first step.
-        super().load_state_dict(state_dict, **kwargs)
+        with self._policy_put_back_on_error():
+            self._bookmark.pass_over(None)  # The state may be from before the policy's first step.
+            self._load_policy(state_dict, **kwargs)  # First, since the env's load can't be undone.
+            super().load_state_dict(state_dict, **kwargs)
         self._start_iterating_anew()
         if "next_input" in state_dict:
             data = self.env.current_input()

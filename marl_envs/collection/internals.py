@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from copy import deepcopy
 from functools import partial
-from inspect import signature
+from inspect import GEN_CLOSED, getgeneratorstate, signature
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -17,10 +18,13 @@ from torch.distributions import Distribution
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from marl_envs.core.errors import InputError
 from marl_envs.core.internals import copy_each
 from marl_envs.core.keys import ACTION_MASK, as_key
+from marl_envs.core.validation import conform
 from marl_envs.env.base import Env
 from marl_envs.env.loop import Policy
+from marl_envs.transforms.env import TransformedEnv
 
 
 class _Older:
@@ -44,11 +48,13 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
 
     frames_per_batch: int  # of one row
     _carrier: TensorDictBase
+    _episodes: Generator[TensorDictBase, None, None] | None = None
 
     def __iter__(self) -> Iterator[TensorDictBase]:
         """After an error, TorchRL's shuts down and closes the env, which then can't be saved."""
         if self._holds_episodes_back:
-            yield from super().__iter__()
+            for batch in self._whole_episodes():  # noqa: UP028, since `yield from` would close it
+                yield batch
             return
         self._iteration_started = True
         try:
@@ -58,13 +64,23 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
             self._lose_batch()  # Also if it was whole, and `postproc` or a hook has raised.
             raise
 
+    def _whole_episodes(self) -> Iterator[TensorDictBase]:
+        """One iterator for all loops, since the episodes under way are lost with it."""
+        if self._episodes is not None and getgeneratorstate(self._episodes) == GEN_CLOSED:
+            if self._frames < self.total_frames and not self.closed:
+                self.reset()
+            self._episodes = None
+        self._episodes = self._episodes or super().__iter__()
+        return self._episodes
+
     def _lose_batch(self) -> None:
         raise NotImplementedError
 
     def _init_policy(self, policy: Any, factory: Any, env: Any, trusted: bool | None) -> Any:
         """TorchRL passes a function the observations that it names. Any other gets them all."""
-        if policy is None and factory is None and isinstance(env, Env) and _has_masks(env):
-            policy = env.rand_action  # TorchRL's random policy would make illegal moves.
+        if policy is None and factory is None and _has_masks(env):
+            # TorchRL's random policy would make illegal moves.
+            policy = (env if isinstance(env, Env) else TransformedEnv(env)).rand_action
         if trusted is None and isinstance(policy, FunctionType | MethodType | partial):
             names = list(signature(policy).parameters)
             trusted = (len(names) == 1 and names[0] not in env.observation_spec) or None
@@ -135,8 +151,32 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
             if value is None:
                 batch.set(key, like.new_zeros(like.shape))
             elif isinstance(like, Tensor) and value.dtype != like.dtype:
-                batch.set(key, value.to(like.dtype))
+                form, source = (value.shape, like.dtype, value.device), "As on the first step, "
+                batch.set(key, conform(value, as_key(key), form, InputError, source))
         return self._maybe_set_truncated(batch.refine_names(..., "time"))
+
+    @contextmanager
+    def _policy_put_back_on_error(self) -> Iterator[None]:
+        """A module that refuses a state has already taken the weights that fit."""
+        before = deepcopy(self._policy_w_state_dict.state_dict()) if self._has_policy_state else {}
+        try:
+            yield
+        except BaseException:
+            if self._has_policy_state:
+                self._policy_w_state_dict.load_state_dict(before)
+            raise
+
+    def _load_policy(self, state: Mapping[str, Any], **kwargs: Any) -> None:
+        """The policy's part of TorchRL's `load_state_dict`."""
+        wanted = "policy_state_dict" in state
+        if wanted != self._has_policy_state and (wanted or kwargs.get("strict", True)):
+            raise InputError(
+                f"The state has {'a' if wanted else 'no'} policy's weights, and this collector's "
+                f"policy has {'none' if wanted else 'some'}. To load the rest, leave "
+                "'policy_state_dict' out and pass strict=False."
+            )
+        if wanted:
+            self._policy_w_state_dict.load_state_dict(state["policy_state_dict"], **kwargs)
 
     def _act(self, data: TensorDictBase) -> TensorDictBase:
         with self._weight_update_lock:
@@ -184,7 +224,7 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
         return self.replay_buffer is not None and not self._ignore_rb
 
 
-def _has_masks(env: Env) -> bool:
+def _has_masks(env: Any) -> bool:
     return any(ACTION_MASK in as_key(key) for key in env.observation_spec.keys(True, True))
 
 

@@ -169,7 +169,7 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode, FollowsRows):
     def set_extra_state(self, state: dict[str, Any]) -> None:
         _require_order(state.get("modules", []), self._owners_of_modules())
         # From Seats that has never played, or has on another env, only the weights are of use.
-        if len(state["upcoming"]) == self._rows and state["policies"].max() >= 0:
+        if len(state["upcoming"]) == self._rows and state["upcoming"].max() >= self._rows:
             if len(state["memories"]) > len(self._players):
                 raise InputError(
                     f"The saved Seats had {len(state['memories'])} policies, and this one has "

@@ -5,8 +5,10 @@ import inspect
 import pytest
 import torch
 import torchrl.collectors
+import torchrl.envs
 from support import same
 from tensordict.nn import TensorDictModule, TensorDictSequential
+from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 from marl_envs import (
     AgentsAsBatch,
@@ -274,9 +276,100 @@ def test_whole_episodes_stay_whole(way):
         assert ages in [list(range(n)) for n in (4, 5, 7)]
 
 
-@both_loops
-def test_no_policy_makes_no_illegal_move(options):
-    env = make("games/connect_four", 16, seed=0)
+@needs("trajs_per_batch")
+@pytest.mark.filterwarnings("ignore:.*traj_format")
+def test_whole_episodes_go_on_from_one_loop_to_the_next():
+    def ages(batch):
+        return batch[AGE][..., 0, 0].flatten().tolist()
+
+    def collector(**options):
+        return Collector(counting([4, 5, 7]), frames_per_batch=6, trajs_per_batch=1, **options)
+
+    expected, broken = [ages(x) for x in collector(total_frames=60)], collector()
+    assert len(expected) > 9
+    assert [ages(next(iter(broken)) if at % 3 else broken.next()) for at in range(9)] == expected[
+        :9
+    ]
+
+    extended = collector(total_frames=18)
+    assert len(list(extended)) == 2
+    extended.total_frames = 60
+    assert {tuple(ages(x)) for x in extended} == {tuple(range(n)) for n in (4, 5, 7)}
+
+
+@needs("replay_write_mode")
+def test_whole_episodes_reach_a_replay_buffer_from_several_loops():
+    buffer = ReplayBuffer(storage=LazyTensorStorage(200))
+    options = {"replay_buffer": buffer, "replay_write_mode": "trajectory"}
+    collector = Collector(counting([4, 5, 7]), frames_per_batch=6, **options)
+    for _ in range(7):
+        next(iter(collector))
+    lengths = 4, 5, 7, 4, 5, 4, 7
+    assert buffer[:][AGE][:, 0, 0].tolist() == [age for n in lengths for age in range(n)]
+
+
+def scoring(width=4, lengths=(9, 8, 3), weights=True):
+    net = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, width))
+    policy = TensorDictSequential(
+        TensorDictModule(net, [AGE], [("agents", "scores")]),
+        TensorDictModule(
+            lambda x: x.argmax(-1) % 2, [("agents", "scores")], [("agents", "action")]
+        ),
+    )
+    env = counting(lengths)
+    return Collector(env, policy if weights else remembering, frames_per_batch=2 * len(lengths))
+
+
+@pytest.mark.parametrize("other", [{"width": 5}, {"lengths": (9, 8)}, {"weights": False}], ids=str)
+def test_a_state_that_is_refused_changes_nothing(other):
+    source = scoring(**other)
+    for _ in range(3):
+        source.next()
+    batches = []
+    for disturbed in False, True:
+        torch.manual_seed(1)
+        collector = scoring()
+        collector.next()
+        if disturbed:
+            with pytest.raises((RuntimeError, InputError), match=r"size mismatch|rows|weights"):
+                collector.load_state_dict(source.state_dict())
+        batches.append(collector.next())
+    assert same(*batches)
+
+
+def test_seats_go_back_to_a_state_from_the_random_frames():
+    env = counting([2, 3, 2])
+    collector = Collector(env, seated(env), frames_per_batch=12, init_random_frames=12)
+    collector.next()
+    state = collector.state_dict()
+    first = [collector.next()[WHO] for _ in range(2)]
+    collector.load_state_dict(state)
+    assert all(torch.equal(x, collector.next()[WHO]) for x in first)
+
+
+def test_an_output_that_outgrows_its_first_dtype_is_refused():
+    rate = 1
+    collector = Collector(
+        counting(), lambda x: remembering(x).set("rate", torch.full((3,), rate)), frames_per_batch=6
+    )
+    rate = 2.0
+    assert collector.next()["rate"].tolist() == [[2, 2]] * 3
+    rate = 0.75
+    with pytest.raises(InputError, match=r"'rate' must hold torch.int64.* 0.75"):
+        collector.next()
+
+
+@pytest.mark.parametrize(
+    ("wrap", "options"),
+    [
+        (lambda new: new(), {}),
+        (lambda new: new(), {"return_same_td": True}),
+        (lambda new: torchrl.envs.TransformedEnv(new(), torchrl.envs.StepCounter()), {}),
+        (lambda new: torchrl.envs.SerialEnv(2, new), {}),
+    ],
+)
+def test_no_policy_makes_no_illegal_move(wrap, options):
+    env = wrap(lambda: make("games/connect_four", 16, seed=0))
     players = Collector(env, frames_per_batch=16 * 100, **options).next()["player"]
     legal = players["action_mask"].gather(-1, players["action"].unsqueeze(-1))
     assert (

@@ -259,6 +259,11 @@ def test_only_a_policy_with_memory_is_warned_of_missing_transforms():
         Collector(Walk(3), CASES["recurrent"]()[1], frames_per_batch=6)
 
 
+def test_a_batch_of_no_frames_is_refused():
+    with pytest.raises(InputError, match="frames_per_batch must be above 0"):
+        Collector(*walk(), frames_per_batch=0)
+
+
 def test_capture_is_refused_on_the_cpu_only_if_it_is_demanded():
     with pytest.raises(InputError, match=r"not on CUDA\. Pass capture=False"):
         Collector(*walk(), frames_per_batch=6, capture=True)

@@ -328,6 +328,7 @@ def test_the_default_recipes_are_all_that_can_be_cooked():
         ({"layout": SMALL, "recipes": [0, 0, 0]}, r"such as \[\[0, 0, 0\]\]"),
         ({"layout": SMALL, "recipes": []}, "list of recipes"),
         ({"layout": SMALL, "op_ingredient_permutations": [0, 1]}, r"ingredients, \[0\]"),
+        ({"layout": SMALL, "op_ingredient_permutations": np.arange(2)}, r"; got \[0, 1\]"),
         ({"layout": SMALL, "agent_view_size": 0}, "1 or more"),
         ({"layout": SMALL, "shaping": float("nan")}, "finite"),
     ],

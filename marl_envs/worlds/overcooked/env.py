@@ -180,6 +180,7 @@ class Overcooked(KernelEnv):
 def _shuffled(chosen: Any, kinds: int) -> Any:
     """Whether each ingredient is among the chosen ones."""
     chosen = [] if chosen is None else chosen
+    chosen = chosen.tolist() if isinstance(chosen, np.ndarray | torch.Tensor) else chosen
     if not isinstance(chosen, Sequence) or any(k not in range(kinds) for k in chosen):
         raise InputError(
             f"op_ingredient_permutations must be a list of some of the layout's ingredients, "
