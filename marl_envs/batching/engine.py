@@ -30,7 +30,7 @@ from marl_envs.core.pending import Sent, Workers
 from marl_envs.core.seeding import Seeding
 from marl_envs.snapshot.layers import Span
 
-# A step's result, the next input if anything was reset, and the rows that took part.
+# A step's result, the next input unless that is the same, and the rows that took part.
 _Stepped = tuple[TimeStep, TimeStep | None, Tensor | None]
 
 
@@ -124,6 +124,13 @@ class BatchEngine(Engine):
     def step_and_reset(self, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
         return self._outcome(*self._step(inputs, step_mask, then_reset=True))
 
+    def step_and_reset_with_copies(
+        self, inputs: TimeStep, step_mask: Tensor | None
+    ) -> tuple[Outcome, TimeStep]:
+        as_shards_show = not (self._lost or self._ahead)
+        outcome = self._outcome(*self._step(inputs, step_mask, True, with_copies=as_shards_show))
+        return outcome, self.transport.take_copies()
+
     def send(self, inputs: TimeStep, step_mask: Tensor | None, chosen: list[int]) -> None:
         woken = self._stepping(step_mask)
         self.transport.send(inputs, woken, then_reset=True)
@@ -205,11 +212,17 @@ class BatchEngine(Engine):
     def close(self) -> None:
         self.transport.close()
 
-    def _step(self, inputs: TimeStep, step_mask: Tensor | None, then_reset: bool) -> _Stepped:
+    def _step(
+        self,
+        inputs: TimeStep,
+        step_mask: Tensor | None,
+        then_reset: bool,
+        with_copies: bool = False,
+    ) -> _Stepped:
         woken = self._stepping(step_mask)
         # Empty until the step is through, so that an exception leaves the batch in need of a reset.
         self._before, self.current = self.current or self._before, {}
-        after, first = self.transport.step(inputs, woken, then_reset)
+        after, first = self.transport.step(inputs, woken, then_reset, with_copies)
         return self._completed(after, first, step_mask, woken, self._everyone, then_reset)
 
     def _completed(

@@ -39,6 +39,8 @@ class Ticket:
 class Pool(ABC):
     """A worker has one message at a time. Subclasses start workers and carry the messages."""
 
+    shares_memory = False  # whether workers write to the buffers themselves
+
     def __init__(self, factories: Sequence[PackedFactory], settings: PoolSettings) -> None:
         self._factories, self._settings = factories, settings
         self.dead: dict[int, WorkerError] = {}

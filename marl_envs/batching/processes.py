@@ -20,6 +20,8 @@ from marl_envs.batching.pool import INTERRUPTED, Pool, PoolSettings
 
 
 class ProcessPool(Pool):
+    shares_memory = True
+
     def __init__(
         self, factories: Sequence[PackedFactory], settings: PoolSettings, start_method: str | None
     ) -> None:
@@ -35,7 +37,7 @@ class ProcessPool(Pool):
         )
 
     def allocate(self, plan: Plan) -> Buffers:
-        self._plan, self._memory = plan, allocate(plan.size)
+        self._plan, self._memory = plan, allocate(plan)
         self._release = weakref.finalize(self, os.close, self._memory)
         return Buffers(mmap.mmap(self._memory, plan.size), plan)
 

@@ -13,6 +13,7 @@ from torchrl.data import NonTensor
 
 from marl_envs.batching import channel
 from marl_envs.batching.buffers import Region, plan_for
+from marl_envs.batching.pages import Lender, Role
 from marl_envs.batching.pool import Pool, Ticket
 from marl_envs.batching.transport import Calls, Transport
 from marl_envs.core.errors import CallOrderError, WorkerError
@@ -25,6 +26,7 @@ _MENDED_BY_RESTART = "reset", "seed", "seed_episodes", "set_options"
 
 class RemoteTransport(Transport):
     _failures: dict[int, WorkerError]
+    _lender: Lender | None = None
     _cut = False  # whether a step has raised, which the same call can then finish
 
     def __init__(self, count: int, make_pool: Callable[[], Pool]) -> None:
@@ -40,8 +42,10 @@ class RemoteTransport(Transport):
     def start(self, layout: Layout) -> None:
         super().start(layout)
         self._pool.rows_each = self.layouts[0].batch_size.numel()
-        plan = plan_for(layout)
+        # A restart reads what a worker last wrote, so that must always lie in one place.
+        plan = plan_for(layout, with_pages=self._pool.shares_memory and not self.survives)
         self._buffers = self._pool.allocate(plan)
+        self._lender = Lender(self._buffers.memory, plan.paged) if plan.paged else None
         for index in range(self._count):
             self._pool.attach(index)
         inputs = {**layout.actions, **layout.optional_inputs}
@@ -65,19 +69,25 @@ class RemoteTransport(Transport):
 
     def refresh(self, method: str, calls: Calls) -> TimeStep:
         self._cut = False
+        self._end_loan()
         for index, loose in zip(calls, self.call(method, calls), strict=True):
             self._loose_current[index] = loose or self._loose_current[index]
             self._steps.pop(index, None)
-        return self._read(self._buffers.first, self._loose_current)
+        return self._read(self._buffers.first, {}, self._loose_current)
 
     def step(
-        self, inputs: TimeStep, rows: dict[int, Tensor | None], then_reset: bool
+        self, inputs: TimeStep, rows: dict[int, Tensor | None], then_reset: bool, with_copies: bool
     ) -> tuple[TimeStep, TimeStep | None]:
         if self._cut:
             self._require_workers(rows, patient=False)
             self._cut = False
             return self.receive(rows)
-        self.send(inputs, rows, then_reset)
+        if self._lender and then_reset and len(rows) == self._count:
+            self._require_workers(rows, patient=False)
+            self._lender.lend(with_copies and self.layout.device.type == "cpu")
+            self._post(inputs, rows, then_reset)
+        else:
+            self.send(inputs, rows, then_reset)
         try:
             self._pool.wait([self._steps[index] for index in rows], self.survives)
         except WorkerError as error:
@@ -86,17 +96,13 @@ class RemoteTransport(Transport):
             raise
         return self.receive(rows)
 
+    def take_copies(self) -> TimeStep:
+        return self._lent(Role.COPY)
+
     def send(self, inputs: TimeStep, rows: dict[int, Tensor | None], then_reset: bool) -> None:
         self._require_workers(rows, self.survives)
-        if any(mask is not None for mask in rows.values()):
-            inputs = {**inputs, (STEP,): self._step_mask(rows)}
-        self._buffers.write_inputs(inputs, None if len(rows) == self._count else list(rows))
-        messages = dict.fromkeys(rows, channel.STEP_AND_RESET if then_reset else channel.STEP)
-        if self._has_loose:
-            keys = [key for key in self._loose_inputs if key in inputs]
-            loose = {index: {key: inputs[key][index] for key in keys} for index in rows}
-            messages = {i: channel.framed(("step", (own, then_reset))) for i, own in loose.items()}
-        self._steps.update(self._pool.post(messages))
+        self._end_loan()
+        self._post(inputs, rows, then_reset)
 
     def ready(self, shards: list[int], least: int) -> list[int]:
         self._require_workers((), patient=True)
@@ -115,8 +121,10 @@ class RemoteTransport(Transport):
                 was_reset |= shard_reset
             else:
                 was_reset |= ticket.reply == channel.STEPPED_AND_RESET
-        first = self._read(self._buffers.first, self._loose_current) if was_reset else None
-        return self._read(self._buffers.after, loose_after), first
+        first, pages = None, self._lent(Role.FIRST)
+        if was_reset or pages:
+            first = self._read(self._buffers.first, pages, self._loose_current)
+        return self._read(self._buffers.after, self._lent(Role.AFTER), loose_after), first
 
     def take_failures(self) -> dict[int, WorkerError]:
         failures, self._failures = {**self._pool.dead, **self._failures}, {}
@@ -136,6 +144,18 @@ class RemoteTransport(Transport):
         if self._owner == os.getpid():
             self._pool.close()
             vars(self).pop("_buffers", None)
+            self._lender = None
+
+    def _post(self, inputs: TimeStep, rows: dict[int, Tensor | None], then_reset: bool) -> None:
+        if any(mask is not None for mask in rows.values()):
+            inputs = {**inputs, (STEP,): self._step_mask(rows)}
+        self._buffers.write_inputs(inputs, None if len(rows) == self._count else list(rows))
+        messages = dict.fromkeys(rows, channel.STEP_AND_RESET if then_reset else channel.STEP)
+        if self._has_loose:
+            keys = [key for key in self._loose_inputs if key in inputs]
+            loose = {index: {key: inputs[key][index] for key in keys} for index in rows}
+            messages = {i: channel.framed(("step", (own, then_reset))) for i, own in loose.items()}
+        self._steps.update(self._pool.post(messages))
 
     def _ask(self, method: str, calls: Calls, patient: bool) -> dict[int, Ticket]:
         if method == "seed" and len(calls) == self._count:
@@ -186,8 +206,16 @@ class RemoteTransport(Transport):
                 mask[index] = own
         return mask
 
-    def _read(self, region: Region, loose: list[TimeStep]) -> TimeStep:
-        time_step = region.read()
+    def _lent(self, role: Role) -> TimeStep:
+        return self._lender.take(role) if self._lender else {}
+
+    def _end_loan(self) -> None:
+        if self._lender and self._lender.has_loan:
+            self._require_workers(range(self._count), patient=True)
+            self._lender.recall(self._buffers.first.views)
+
+    def _read(self, region: Region, pages: TimeStep, loose: list[TimeStep]) -> TimeStep:
+        time_step = region.read(pages)
         if self.layout.device.type != "cpu":
             time_step = {key: value.to(self.layout.device) for key, value in time_step.items()}
         for key in loose[0] if all(loose) else ():

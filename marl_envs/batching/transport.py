@@ -43,10 +43,14 @@ class Transport(ABC):
         """Have some shards "reset" or "load", and return the current time step of all."""
 
     def step(
-        self, inputs: TimeStep, rows: dict[int, Tensor | None], then_reset: bool
+        self, inputs: TimeStep, rows: dict[int, Tensor | None], then_reset: bool, with_copies: bool
     ) -> tuple[TimeStep, TimeStep | None]:
         self.send(inputs, rows, then_reset)
         return self.receive(rows)
+
+    def take_copies(self) -> TimeStep:
+        """After a step `with_copies`: those that the shards have made of the next input."""
+        return {}
 
     @abstractmethod
     def send(self, inputs: TimeStep, rows: dict[int, Tensor | None], then_reset: bool) -> None:
@@ -58,7 +62,7 @@ class Transport(ABC):
 
     @abstractmethod
     def receive(self, shards: Collection[int]) -> tuple[TimeStep, TimeStep | None]:
-        """The result, and the next input if anything was reset. Other shards' rows are junk."""
+        """The result, and the next input unless that is the same. Other shards' rows are junk."""
 
     def take_failures(self) -> dict[int, WorkerError]:
         """The shards that have failed, unless that was raised and has been dealt with."""

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 
 from marl_envs.batching import channel
-from marl_envs.batching.buffers import Buffers, Plan
+from marl_envs.batching.buffers import Plan, ShardBuffers
 from marl_envs.batching.factories import PackedFactory
 from marl_envs.batching.host import Failure, Host
 
@@ -77,7 +77,7 @@ def _serve(connection: socket.socket, index: int, host: Host) -> None:
     if not descriptors:
         return
     plan: Plan = channel.loads(channel.read_message(connection))
-    host.tensors = Buffers(mmap.mmap(descriptors[0], plan.size), plan, index)
+    host.tensors = ShardBuffers(mmap.mmap(descriptors[0], plan.size), plan, index)
     os.close(descriptors[0])
     listener = channel.Listener(connection)
     while (command := listener.next_byte()) not in (b"", channel.CLOSE):

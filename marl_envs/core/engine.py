@@ -46,7 +46,7 @@ class Outcome(NamedTuple):
     """A step, and the reset that followed it."""
 
     after: TimeStep  # with rewards and the true last observations
-    first: TimeStep  # the next input; `after` itself if nothing was reset
+    first: TimeStep  # the next input; it may be `after` itself if nothing was reset
     masks: Masks
 
 
@@ -61,7 +61,7 @@ class Engine(NotState, ABC):
     current: TimeStep  # the latest time step; empty until the first reset, and after a failure
     workers: Workers | None = None  # if there is a batch at or below this layer that has `send`
     resets_apart = False  # `step_and_reset` is no more than a step and then a reset
-    donates_next = False  # After a reset, it keeps no tensor of the `Outcome`'s step.
+    donates_next = False  # It keeps no tensor of an `Outcome`'s `after`, unless that is `first`.
     seeding = Seeding(None)  # the latest, in a simulator whose streams may be beyond saving
     skipped: Tensor | None = None  # the rows whose latest step a transform here or below skipped
 
@@ -77,6 +77,12 @@ class Engine(NotState, ABC):
         after = self.step(inputs, step_mask)
         masks = automatic_masks(self.layout.tree, after, step_mask)
         return Outcome(after, self.reset(masks) if masks else after, masks)
+
+    def step_and_reset_with_copies(
+        self, inputs: TimeStep, step_mask: Tensor | None
+    ) -> tuple[Outcome, TimeStep]:
+        """`step_and_reset`, and copies of the tensors of `first` that it can make cheaply."""
+        return self.step_and_reset(inputs, step_mask), {}
 
     def step_and_reset_into(
         self, inputs: TimeStep, step_mask: Tensor | None, after: TimeStep, first: TimeStep

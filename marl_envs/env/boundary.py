@@ -192,9 +192,12 @@ class Boundary(NotState):
         """Add "next" to `data`, or write it to `out`, and return the next input."""
         current, given, step_mask = self._read_step(data)
         inputs, stepping = self.read_inputs(given, current, step_mask)
-        after, first, masks = self._run(self.step_then_reset, inputs, stepping, step_mask)
         # Most steps have no ending to pass down, and most endings are gone after the reset.
-        lasting = stepping is not None or self.layout.tree.has_middle
+        if lasting := stepping is not None or self.layout.tree.has_middle:
+            outcome, copies = self._run(self.step_then_reset, inputs, stepping, step_mask), None
+        else:
+            outcome, copies = self._run(self.engine.step_and_reset_with_copies, inputs, None)
+        after, first, masks = outcome
         may_be_done = lasting or masks.ends_episodes()
         donated = self.engine.donates_next and first is not after and stepping is None
         if may_be_done:
@@ -206,7 +209,11 @@ class Boundary(NotState):
         else:
             values = list(after.values()) if donated else self._clone(tuple(after.values()))
             set_unchecked(data, NEXT, self.pack_next(tuple(after), values, given))
-        return self.next_input(first, given, may_be_done=lasting)
+        if not copies:
+            return self.next_input(first, given, may_be_done=lasting)
+        rest = iter(self._clone(tuple(first[key] for key in self._observed if key not in copies)))
+        values = [copies[key] if key in copies else next(rest) for key in self._observed]
+        return self.pack_next_input(values, given)
 
     def reset(self, data: TensorDictBase | None, keep: bool, **kwargs: Any) -> TensorDictBase:
         """With `keep`, the result also has the input's other keys."""

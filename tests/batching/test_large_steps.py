@@ -1,0 +1,202 @@
+"""Steps so large that workers write them to pages which the caller then holds."""
+
+import os
+import random
+import signal
+import threading
+
+import pytest
+import torch
+from support import run, same, step
+from support.faulty_envs import Armed
+from torchrl.data import Categorical, Unbounded
+
+from marl_envs import (
+    Collector,
+    Group,
+    MultiAgentEnv,
+    ParallelEnv,
+    SerialEnv,
+    TransformedEnv,
+    WorkerError,
+    make,
+    transforms,
+)
+
+SEEN = ("agent", "observation")
+WIDE = 2**14
+
+
+class Wide(Armed, MultiAgentEnv):
+    """Episodes of random lengths. Its state is of a type that NumPy lacks."""
+
+    def __init__(self):
+        state = Unbounded(2 * WIDE, dtype=torch.bfloat16)
+        super().__init__({"agent": Group(2, Unbounded(WIDE), Categorical(3))}, 2, state=state)
+        self.x, self.start = torch.zeros(2, 2), torch.zeros(2, 1)
+
+    def on_reset(self, mask):
+        self.start = torch.where(mask[:, None], self.random.uniform(-1, 1, 1), self.start)
+        self.x = torch.where(mask[:, None], self.start, self.x)
+
+    def on_step(self, actions):
+        self.tick("on_step")
+        self.x = self.x + actions["agent"] - 1
+        return {"agent": {"reward": self.x}, "terminated": self.x.abs().amax(-1) > 2}
+
+    def observe(self):
+        state = self.start.expand(2, 2 * WIDE).bfloat16()
+        return {"agent": self.x[..., None] + torch.arange(WIDE), "state": state}
+
+
+def spread():
+    return make("mpe/simple_spread", 512, max_steps=4)
+
+
+def limited(env):
+    return TransformedEnv(env, [transforms.StepCounter(3), transforms.RewardSum()])
+
+
+def twins(closing, factory, wrap=lambda env: env, **options):
+    envs = (
+        closing(wrap(ParallelEnv(3, factory, **options))),
+        closing(wrap(SerialEnv(3, factory))),
+    )
+    for env in envs:
+        env.set_seed(0)
+    return envs
+
+
+def spoil(data):
+    """A transition and the next input share the action, as in TorchRL."""
+    for value in data.exclude(("agent", "action")).values(True, True):
+        value.fill_(1)
+
+
+def call(env, kind, data, rows, worker):
+    """Everything that the call returns, with the next input last."""
+    if kind == "both":
+        return env.step_and_maybe_reset(data)
+    if kind == "masked":
+        mask = torch.zeros(env.batch_size.numel(), dtype=torch.bool)
+        mask[rows] = True
+        return env.step_and_maybe_reset(data.set("_step", mask.view(3, -1, 1)))
+    if kind == "apart":
+        transition = env.step(data)
+        return transition, env.maybe_reset(env.step_mdp(transition.clone()))
+    if kind == "reset":
+        return (env.reset_rows(rows),)
+    if kind == "send":
+        each = env.batch_size[1]
+        env.send(data[worker : worker + 1], torch.arange(worker * each, (worker + 1) * each)[None])
+        return *env.recv()[:2], env.current_input()
+    env.load_state_dict(env.state_dict())
+    return (env.current_input(),)
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, limited], ids=["bare", "transformed"])
+@pytest.mark.parametrize("factory", [Wide, spread])
+def test_any_run_of_calls_equals_one_process_whatever_the_caller_keeps_or_changes(
+    closing, monkeypatch, factory, wrap
+):
+    if factory is Wide:  # Its flags too, which are often the same tensors as in the last step.
+        monkeypatch.setattr("marl_envs.batching.buffers.LEAST_BYTES", 1)
+    env, twin = twins(closing, factory, wrap)
+    draw, kept = random.Random(0), []
+    data, _ = env.reset(), twin.reset()
+    kinds = ["both"] * 7 + ["masked", "apart", "reset", "send", "load"]
+    for _ in range(90):
+        data, kind = env.rand_action(data), draw.choice(kinds)
+        rows = draw.sample(range(env.batch_size.numel()), draw.randint(1, 5))
+        args = kind, data.clone(), rows, draw.randrange(3)
+        expected = call(twin, *args)
+        results = call(env, kind, data, *args[2:])
+        assert all(map(same, results, expected))
+        data = results[-1].clone()
+        for result, right in zip(results, expected, strict=True):
+            if draw.random() < 0.3:
+                kept.append((result, right))
+            else:
+                spoil(result)
+                assert all(same(*pair) for pair in kept[-1:])
+        if draw.random() < 0.1:
+            assert all(same(*pair) for pair in kept)
+            kept.clear()
+    env.close()
+    assert all(same(*pair) for pair in kept)
+
+
+def test_a_loop_that_keeps_only_rewards_gets_its_observations_with_no_copy(closing):
+    env = closing(ParallelEnv(2, lambda: make("mpe/simple_spread", 2**14)))
+    memory = torch.frombuffer(env._batch.transport._buffers.memory, dtype=torch.uint8)
+    shared = range(memory.data_ptr(), memory.data_ptr() + len(memory))
+    data, rewards = env.reset(), []
+    for _ in range(12):
+        transition, data = step(env, data)
+        rewards.append(transition["next", "agent", "reward"])
+        assert data[SEEN].data_ptr() in shared and transition["next", *SEEN].data_ptr() in shared
+    assert len({x.data_ptr() for x in rewards}) == 12
+
+
+def test_a_collectors_batches_equal_those_of_one_process(closing):
+    def collect(env):
+        torch.manual_seed(0)
+        return list(Collector(env, frames_per_batch=42, total_frames=126))
+
+    assert all(map(same, *map(collect, twins(closing, Wide))))
+
+
+def test_the_other_workers_go_on_after_one_has_raised(closing):
+    env, twin = twins(closing, Wide)
+    env.arm(env.pid()[1], "raises", 3)
+    data, _ = env.reset(), twin.reset()
+    for at in range(8):
+        data = env.rand_action(data)
+        _, expected = twin.step_and_maybe_reset(data.clone())
+        if at == 2:
+            with pytest.raises(WorkerError, match="ZeroDivisionError"):
+                env.step_and_maybe_reset(data)
+            data = env.reset_rows([2, 3])
+        else:
+            _, data = env.step_and_maybe_reset(data)
+        assert same(data[::2], expected.select(*data.keys(True, True))[::2])
+        start = data[SEEN][..., :1]
+        assert torch.equal(data[SEEN], start + torch.arange(WIDE))
+
+
+def test_a_step_that_was_interrupted_writes_over_nothing_later(closing):
+    env, twin = twins(closing, Wide)
+    env.arm(env.pid()[1], "dawdles", 3)
+    before = run(env, 2)
+    copies = [transition.clone() for transition, _ in before]
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        step(env, before[-1][1])
+
+    def again(env):
+        env.set_seed(1)
+        torch.manual_seed(1)
+        return [x for pair in run(env, 6) for x in pair]
+
+    assert all(map(same, again(env), again(twin)))
+    assert all(map(same, copies, (transition for transition, _ in before)))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_forked_process_has_its_own_copy_of_a_step(closing):
+    env = closing(ParallelEnv(3, Wide))
+    transition, data = step(env, env.reset())
+    dropped, held = transition.pop(("next", *SEEN)).numpy(), data[SEEN].numpy()
+    was_dropped, was_held = dropped.copy(), held.copy()
+    wait, go = os.pipe()
+    if not (child := os.fork()):
+        os.read(wait, 1)
+        held[:] = -1
+        os._exit(int((dropped != was_dropped).any()))
+    del dropped
+    for _ in range(8):
+        data = step(env, data)[1]
+    os.write(go, b"!")
+    assert os.waitpid(child, 0)[1] == 0 and (held == was_held).all()
+    os.close(wait)
+    os.close(go)
