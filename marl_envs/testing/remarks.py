@@ -62,7 +62,7 @@ def borrowed(run: Driver, twin: Driver) -> str | None:
     own, others = ([*find_arrays(env, env.batch_size)] for env in envs)
     groups = overlapping([array for _, array in own + others])
     shared = [own[x[0]] for x in groups if x[0] < len(own) <= x[-1]]
-    names = [".".join(map(str, path)) for path, array in shared if is_writable(array)]
+    names = sorted(".".join(map(str, path)) for path, array in shared if is_writable(array))
     if not names:
         return None
     return (

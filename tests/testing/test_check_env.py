@@ -201,7 +201,7 @@ class Borrower(CountingEnv):
 
 def test_state_that_envs_of_one_factory_share_is_warned_of():
     borrower = partial(Borrower, torch.tensor([2, 3, 4]), torch.ones(3, 2))
-    with pytest.warns(UserWarning, match=r"share the memory of lengths, goals.first, so"):
+    with pytest.warns(UserWarning, match=r"share the memory of goals.first, lengths, so"):
         check_env(lambda: TransformedEnv(borrower(torch.detach)))
     assert not check_env(partial(borrower, torch.clone)).warnings
 
