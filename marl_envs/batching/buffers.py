@@ -17,7 +17,7 @@ from marl_envs.batching.pages import LEAST_BYTES, PAGES_EACH, Paged, Role, Shard
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import STEP, Key, TimeStep
 from marl_envs.core.layout import Layout, Specs
-from marl_envs.env.memory import CACHE_LINE, cloner
+from marl_envs.env.memory import CACHE_LINE, cloner, copy_into
 
 
 class Place(NamedTuple):
@@ -149,7 +149,7 @@ class Buffers:
         if shards is None:
             self.memory[start : start + len(present) * self._shards] = present * self._shards
             for key, view in views.items():
-                view.copy_(inputs[key])
+                copy_into(view, inputs[key])
             return
         for shard in shards:
             at = start + shard * len(present)

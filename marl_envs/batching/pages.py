@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from marl_envs.core.keys import Key, TimeStep
+from marl_envs.env.memory import copy_into
 
 LEAST_BYTES = 2**18  # Below this, a copy costs no more than a loan.
 PAGES_EACH = 4  # A loop holds three steps at most. Unused pages take no memory.
@@ -98,7 +99,7 @@ class Lender:
     def recall(self, home: TimeStep) -> None:
         """Put the current time step back in `home`, where calls of only some shards expect it."""
         for key, value in self.take(Role.FIRST).items():
-            home[key].copy_(value)
+            copy_into(home[key], value)
         for paged in self._plan:
             self._map[paged.mark] = 0
         self._lent = {}

@@ -66,22 +66,32 @@ def _clone_large_apart(memory: Memory, values: tuple[Any, ...]) -> list[Any]:
 
 
 def _clone_large(memory: Memory, value: Any) -> Any:
-    """Torch would copy it in threads, which then spin on the cores that a simulator's own threads
-    or workers need. Up to a few megabytes, one thread is as fast."""
-    if type(value) is not Tensor or not can_look(value):
-        return value.clone()
-    try:
-        array = value.numpy()
-    except (TypeError, RuntimeError):  # NumPy can't show it.
+    if (array := _array_of(value)) is None:
         return value.clone()
     if array.nbytes < _LARGE_FOR_A_STEP:
         return torch.from_numpy(array.copy())
     copy = memory.new(array.shape, value.dtype, value.device)
-    if array.size in _ONE_THREAD:
-        np.copyto(copy.numpy(), array)
-    else:
-        copy.copy_(value)
+    copy_into(copy, value)
     return copy
+
+
+def copy_into(target: Tensor, value: Tensor) -> None:
+    """For a `target` on the CPU. Torch would copy in threads, which then spin on the cores that a
+    simulator's own threads or workers need. Up to a few megabytes, one thread is as fast."""
+    alike = target.numel() in _ONE_THREAD and value.dtype == target.dtype
+    if alike and (array := _array_of(value)) is not None:
+        np.copyto(target.numpy(), array)
+    else:
+        target.copy_(value)
+
+
+def _array_of(value: Any) -> NDArray[Any] | None:
+    if type(value) is not Tensor or not can_look(value):
+        return None
+    try:
+        return value.numpy()
+    except (TypeError, RuntimeError):  # NumPy can't show it.
+        return None
 
 
 class _Lease(np.ndarray):

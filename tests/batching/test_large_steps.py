@@ -2,8 +2,7 @@
 
 import os
 import random
-import signal
-import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +21,7 @@ from marl_envs import (
     make,
     transforms,
 )
+from marl_envs.batching.pool import Pool
 
 SEEN = ("agent", "observation")
 WIDE = 2**14
@@ -164,13 +164,13 @@ def test_the_other_workers_go_on_after_one_has_raised(closing):
         assert torch.equal(data[SEEN], start + torch.arange(WIDE))
 
 
-def test_a_step_that_was_interrupted_writes_over_nothing_later(closing):
+def test_a_step_that_was_interrupted_writes_over_nothing_later(closing, monkeypatch):
     env, twin = twins(closing, Wide)
     env.arm(env.pid()[1], "dawdles", 3)
     before = run(env, 2)
     copies = [transition.clone() for transition, _ in before]
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt), monkeypatch.context() as patch:
+        patch.setattr(Pool, "wait", mock.Mock(side_effect=KeyboardInterrupt))
         step(env, before[-1][1])
 
     def again(env):
