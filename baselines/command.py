@@ -18,8 +18,13 @@ def _option(text: str) -> tuple[str, object]:
     name, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"write it as NAME=VALUE; got {text!r}")
+    if name in ("seed", "device", "num_envs", "num_workers", "batch_size"):
+        raise argparse.ArgumentTypeError(
+            f"{name} is the run's to set, by --seed, --device and --rows, in one process"
+        )
     try:
-        return name, ast.literal_eval(value)
+        is_word = value.lower() in ("true", "false", "none")
+        return name, ast.literal_eval(value.capitalize() if is_word else value)
     except (ValueError, SyntaxError):
         return name, value
 
@@ -58,11 +63,11 @@ def command(kind: type[Learner], words: list[str] | None = None) -> None:
         learner = (
             _resume(kind, given, options) if "resume" in given else _begin(kind, given, options)
         )
+        _report(learner, episodes)
     except (InputError, OSError) as error:
         parser.error(str(error))
     except KeyboardInterrupt:
         sys.exit(130)
-    _report(learner, episodes)
 
 
 def _begin(kind: type[Learner], given: dict, options: list) -> Learner:

@@ -17,7 +17,9 @@ POINTS, COLUMNS = 20, 3
 
 def curve(folder: Path) -> tuple[str, np.ndarray]:
     """The score's name, and up to `POINTS` pairs of frames and the mean since the last pair."""
-    log = np.atleast_1d(np.genfromtxt(folder / "log.csv", delimiter=",", names=True))
+    if not (text := (folder / "log.csv").read_text()):  # It was stopped in its first update.
+        return "team_return", np.zeros((0, 2))
+    log = np.atleast_1d(np.genfromtxt(text.splitlines(), delimiter=",", names=True))
     name, points = "won" if "won" in log.dtype.names else "team_return", []
     for lines in np.array_split(log, POINTS):
         if len(lines := lines[lines["episodes"] > 0]):

@@ -4,6 +4,7 @@ python -m baselines.qmix lbf/8x8-2p-2f-coop [--seed N] [--device cuda]
 """
 
 import copy
+import os
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,7 @@ from baselines.command import command
 from baselines.parts import FORBIDDEN, AgentLayer, pick
 from baselines.runs import Learner, Run, setting
 from baselines.team import Team, View, at_random
+from marl_envs import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +95,12 @@ class QMIX(Learner):
         size = self.settings.memory
         steps = steps.select("now", "after", "action", "reward", "terminated").reshape(-1)[-size:]
         if self.replay is None:
+            each, room = steps.bytes() // len(steps), _half_the_memory(self.settings.device)
+            if size * each > room:
+                raise InputError(
+                    f"The replay buffer would take {size * each / 2**30:,.1f} GiB, which is over "
+                    f"half of the memory. Give --memory {room // each} or less."
+                )
             self.replay = steps.new_zeros(size)
         places = (self.stored + torch.arange(len(steps), device=self.settings.device)) % size
         self.replay[places] = steps
@@ -126,6 +134,12 @@ class QMIX(Learner):
             for target, own in zip(self.target.parameters(), online, strict=True):
                 target.lerp_(own.detach(), settings.tau)
         return {**{name: x.detach() for name, x in losses.items()}, "epsilon": self.epsilon}
+
+
+def _half_the_memory(device: str) -> int:
+    if device.startswith("cuda"):
+        return torch.cuda.get_device_properties(device).total_memory // 2
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
 
 
 if __name__ == "__main__":

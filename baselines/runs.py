@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from statistics import fmean
-from typing import ClassVar
+from typing import ClassVar, TextIO
 
 import torch
 from tensordict import TensorDictBase
@@ -40,7 +39,7 @@ class Run:
     seed: int = setting(0, "for the env and the networks")
     device: str = setting("cpu", "for the env and the networks")
     frames: int = setting(2_000_000, "steps of single rows, in all", 1)
-    target: float = setting(math.inf, "stop at this share of wins, or else team return", -math.inf)
+    target: float = setting(math.inf, "stop at this won, if logged, or else team_return", -math.inf)
     rows: int = setting(256, "copies of the env", 1)
     steps: int = setting(32, "of each row, between updates", 1)
     gamma: float = setting(0.99, "the discount", 0, 1)
@@ -137,10 +136,41 @@ def start(kind: type[Learner], settings: Run, env: EnvBase) -> Learner:
     shaped = learner.team.group, "info", "shaped_reward"
     if settings.shaping and shaped not in env.observation_keys:
         raise InputError(f"{settings.env} has no shaped_reward in its info. Leave shaping at 0.")
-    seen = Player(env, learner.team, learner.team_reward).play(learner.act, WARM_UP_STEPS)["now"]
+    if "shaping" in settings.options:
+        raise InputError("The team's reward leaves out the env's own shaping. Use --shaping.")
+    steps = Player(env, learner.team, team_reward=False).play(learner.act, WARM_UP_STEPS)
+    seen, rewards = steps["now"], steps["reward"]
+    summed = learner.team_reward and "reward" not in env.reward_keys
+    if summed and rewards.any() and not rewards.sum(-1).any():
+        raise InputError(
+            f"The agents of {settings.env} play against each other, so their team's reward is "
+            "always 0. Use MAPPO with --no-team-reward."
+        )
     learner.scale_observation.fit(seen["observation"][seen["alive"]])
     learner.scale_state.fit(seen["state"].flatten(0, 1))
     return learner
+
+
+class RecentScores:
+    """Takes episodes by when they began. The latest to end are often only the quick successes."""
+
+    def __init__(self) -> None:
+        self.time, self.starts, self.scores = 0, torch.zeros(0).long(), torch.zeros(0)
+
+    def mean_after(self, steps: TensorDictBase) -> float:
+        """Of the latest episodes that began before any that still runs. NaN if they are few."""
+        episode, ended = steps["episode"].cpu(), steps["ended"].cpu()
+        starts = self.time + torch.arange(1, len(steps) + 1)[:, None] - episode["length"].long()
+        self.time += len(steps)
+        self.starts = torch.cat([self.starts, starts[ended]])
+        self.scores = torch.cat([self.scores, episode.get("won", episode["team_return"])[ended]])
+        oldest_running = starts[-1].masked_fill(ended[-1], self.time).min()
+        settled = self.starts[self.starts < oldest_running]
+        if len(settled) < RECENT:
+            return math.nan
+        kept = self.starts >= settled.topk(RECENT).values[-1]
+        self.starts, self.scores = self.starts[kept], self.scores[kept]
+        return self.scores[self.starts < oldest_running].mean().item()
 
 
 def iterations(learner: Learner, env: EnvBase) -> Iterator[dict[str, float]]:
@@ -149,7 +179,7 @@ def iterations(learner: Learner, env: EnvBase) -> Iterator[dict[str, float]]:
     Yields a line of the log for each update. An episode's figure is NaN if none ended.
     """
     settings, player = learner.settings, Player(env, learner.team, learner.team_reward)
-    scores: list[float] = []
+    recent = RecentScores()
     while not learner.finished:
         shaping = settings.shaping * max(0.0, 1 - 2 * learner.progress)
         steps = player.play(learner.act, settings.steps, shaping)
@@ -157,8 +187,7 @@ def iterations(learner: Learner, env: EnvBase) -> Iterator[dict[str, float]]:
         figures = {**{name: x.mean() for name, x in ended.items()}, **learner.update(steps)}
         learner.frames += steps.numel()
         line = {name: float(x) for name, x in figures.items()}
-        scores = scores[-RECENT:] + ended.get("won", ended["team_return"]).tolist()
-        learner.reached_target = len(scores) >= RECENT and fmean(scores) >= settings.target
+        learner.reached_target = recent.mean_after(steps) >= settings.target
         yield {"frames": learner.frames, "episodes": len(ended), **line}
 
 
@@ -170,23 +199,27 @@ def train(learner: Learner, env: EnvBase, folder: Path) -> None:
         earlier = [x for x in lines if x["seconds"] and int(x["frames"]) <= learner.frames]
     folder.mkdir(parents=True, exist_ok=True)
     saved = time.perf_counter()
-    began, writer = saved - (float(earlier[-1]["seconds"]) if earlier else 0), None
+    began = saved - (float(earlier[-1]["seconds"]) if earlier else 0)
     total = learner.settings.frames
     bar = tqdm(initial=learner.frames, total=total, unit=" frames", unit_scale=True, disable=None)
     with bar, log.open("w", newline="", buffering=1) as file, _saving(learner, folder):
+        for line in earlier:
+            _append(file, line)
         for line in iterations(learner, env):
-            line["seconds"] = round(time.perf_counter() - began, 2)
-            if writer is None:
-                writer = csv.DictWriter(file, line)
-                writer.writeheader()
-                writer.writerows(earlier)
-            writer.writerow(line)
+            _append(file, {**line, "seconds": round(time.perf_counter() - began, 2)})
             if line["episodes"]:
                 bar.set_postfix({x: line[x] for x in ("team_return", "won") if x in line}, False)
             bar.update(line["frames"] - bar.n)
             if time.perf_counter() - saved > SECONDS_A_CHECKPOINT:
                 learner.save(folder)
                 saved = time.perf_counter()
+
+
+def _append(file: TextIO, line: dict) -> None:
+    writer = csv.DictWriter(file, line)
+    if not file.tell():
+        writer.writeheader()
+    writer.writerow(line)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from torchrl.envs import EnvBase
 
 from marl_envs import InputError
 
+MOST_STEPS = 10_000  # of an episode that is evaluated
 View = dict[str, Tensor]  # While playing, a plain dict is much cheaper than a TensorDict.
 # From a view and the memory: "action" with whatever else the learner keeps, and the next memory.
 Act = Callable[[View, Tensor | None], tuple[dict[str, Tensor], Tensor | None]]
@@ -22,6 +23,8 @@ class Team:
     """The group that learns, by default the first. Any other acts at random."""
 
     def __init__(self, env: EnvBase, group: str = "") -> None:
+        if not env.group_map:
+            raise InputError("The baselines need an env with a group of agents, such as lbf/...")
         self.group = group = group or next(iter(env.group_map))
         if group not in env.group_map:
             raise InputError(f"There is no group {group!r}. Choose from: {list(env.group_map)}.")
@@ -99,6 +102,11 @@ class Player:
         """The figures of each row's first episode. Those that end first would be a biased lot."""
         waiting, ended = torch.ones_like(self.sums[:, 0], dtype=torch.bool), []
         while waiting.any():
+            if len(ended) == MOST_STEPS:
+                raise InputError(
+                    f"An episode has not ended after {MOST_STEPS:,} steps, so the run can't be "
+                    "scored. Train with a limit, such as --option max_steps=100."
+                )
             (step,) = self.play(act, 1)
             ended.append(step["episode"][waiting & step["ended"]])
             waiting &= ~step["ended"]

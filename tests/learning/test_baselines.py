@@ -267,6 +267,48 @@ def test_a_run_stops_at_its_target_and_saves_the_policy_that_reached_it(tmp_path
     assert float(log[0]["won"]) < 0.5 and learner.evaluate(learner.act, 200)["won"].mean() > 0.8
 
 
+def test_a_target_is_not_reached_by_the_quick_successes_that_end_first():
+    class Lottery(MultiAgentEnv):
+        """Half of the episodes pay 1 on their first step, and the others last for ten."""
+
+        def __init__(self):
+            group = Group(1, Unbounded(1), Categorical(2))
+            super().__init__({"team": group}, 2_000, max_steps=10, seed=0)
+
+        def on_reset(self, mask):
+            pass
+
+        def on_step(self, actions):
+            wins = (self.steps == 1) & (self.random.uniform() < 0.5)
+            return {"team": {"reward": wins[:, None]}, "terminated": wins}
+
+        def observe(self):
+            return {"team": 0.0}
+
+    player, recent = Player(env := Lottery(), Team(env), True), runs.RecentScores()
+    means = torch.tensor([recent.mean_after(player.play(at_random, 3)) for _ in range(15)])
+    assert means[:3].isnan().all() and (means[3:] - 0.5).abs().max() < 0.08
+
+
+def test_a_resumed_run_that_stops_in_its_first_update_keeps_its_log(tmp_path, monkeypatch):
+    def stopped_at(frames):
+        def update(self, steps):
+            if self.frames == frames:
+                raise KeyboardInterrupt
+            return {}
+
+        monkeypatch.setattr(MAPPO, "update", update)
+        return pytest.raises(SystemExit, match="130")
+
+    with stopped_at(0):
+        run(MAPPO, "test/gambit", out=tmp_path, rows=4, steps=6, frames=120)
+    assert not len(plot.curve(tmp_path)[1])
+    for _ in range(2):
+        with stopped_at(48):
+            run(MAPPO, resume=tmp_path)
+        assert [x["frames"] for x in log_of(tmp_path)] == ["24", "48"]
+
+
 def test_a_curve_weighs_each_episode_alike(tmp_path, monkeypatch):
     run(MAPPO, "test/gambit", out=tmp_path, rows=2, frames=1)
     lines = ["frames,episodes,team_return", "1,1,4", "2,3,8", "3,0,nan", "4,0,nan", "5,2,9"]
@@ -277,8 +319,11 @@ def test_a_curve_weighs_each_episode_alike(tmp_path, monkeypatch):
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_mistakes_in_a_command(tmp_path, capsys):
-    run(MAPPO, "test/gambit", out=tmp_path, rows=2, frames=1)
+def test_mistakes_in_a_command(tmp_path, capsys, monkeypatch):
+    run(MAPPO, "test/gambit", "--option=forgets=false", out=tmp_path, rows=2, frames=1)
+    assert runs.load(tmp_path, [MAPPO]).settings.options == {"forgets": False}
+    monkeypatch.setattr("baselines.team.MOST_STEPS", 2)
+    monkeypatch.chdir(tmp_path)
     for kind, words, message in [
         (MAPPO, [], "Give an env's id"),
         (MAPPO, ["lbf/8x8-2p-2f-cop"], "Did you mean"),
@@ -287,6 +332,12 @@ def test_mistakes_in_a_command(tmp_path, capsys):
         (MAPPO, ["test/gambit", "--option=forgets"], "NAME=VALUE"),
         (MAPPO, ["test/gambit", "--group=blue"], "no group 'blue'"),
         (MAPPO, ["test/gambit", "--shaping=1"], "no shaped_reward"),
+        (MAPPO, ["overcooked/cramped_room", "--option=shaping=1.0"], "Use --shaping"),
+        (MAPPO, ["test/gambit", "--option=seed=2"], "by --seed"),
+        (MAPPO, ["gymnasium/CartPole-v1", "--rows=2"], "a group of agents"),
+        (QMIX, ["games/connect_four"], "--no-team-reward"),
+        (QMIX, ["test/gambit", f"--memory={10**12}"], "Give --memory"),
+        (MAPPO, ["--resume", tmp_path], "has not ended after 2 steps"),
         (MAPPO, ["test/gambit", "--device=gpu"], "--device"),
         (MAPPO, ["test/gambit", "--out", tmp_path], "has a run already"),
         (MAPPO, ["--resume", tmp_path, "--seed=1"], "keeps its settings"),
