@@ -91,7 +91,11 @@ class LivesEngine(Engine):
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
         if masks is None:
             self.current = zeros(self._seen)
-            masks = Masks(self.layout.tree, {ROOT: ~self._false[ROOT]})
+            try:
+                return self.reset(Masks(self.layout.tree, {ROOT: ~self._false[ROOT]}), args)
+            except BaseException:
+                self.current = {}  # The zeros are no time step.
+                raise
         time_step = self._reset(masks)
         if self._may_start_done:
             time_step = reset_finished(self.layout, self._reset, time_step, masks)

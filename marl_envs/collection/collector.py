@@ -7,9 +7,7 @@ from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from typing import Any, Literal
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import set_exploration_type
 
@@ -18,7 +16,7 @@ from marl_envs.collection.bookmark import Bookmark
 from marl_envs.collection.capture import CapturedLoop, NotCapturable
 from marl_envs.collection.internals import CollectorHooks
 from marl_envs.collection.trajectories import NumberingLoop, renumber
-from marl_envs.core.errors import InputError
+from marl_envs.core.errors import CallOrderError, InputError
 from marl_envs.env.base import Env
 from marl_envs.env.loop import Policy
 from marl_envs.env.memory import Memory
@@ -43,6 +41,8 @@ class Collector(CollectorHooks):
         >>> for batch in marl_envs.Collector(env, frames_per_batch=640, total_frames=1280):
         ...     rewards = batch["next", "agent", "reward"]  # (64, 10, 3, 1)
     """
+
+    _restarts = False  # whether a batch was lost, so that the next must start new episodes
 
     def __init__(
         self,
@@ -73,6 +73,11 @@ class Collector(CollectorHooks):
         self.shutdown(close_env=False, raise_on_error=False)
 
     def iterator(self) -> Iterator[TensorDictBase]:
+        if self.closed:
+            raise CallOrderError(
+                "The collector has been shut down, as an error does with trajs_per_batch. Make a "
+                "new one."
+            )
         fresh = not (self._needs_torchrls_loop() or self._fills_buffer)
         batches: Iterator[TensorDictBase] = self._fresh_batches() if fresh else super().iterator()
         return batches
@@ -82,6 +87,8 @@ class Collector(CollectorHooks):
         """One batch, before `postproc`."""
         if self.pre_collect_hook is not None:
             self.pre_collect_hook()
+        if self._restarts:
+            self.reset()
         self._catch_up()
         at_random, theirs = self._acts_at_random, self._needs_torchrls_loop()
         try:
@@ -98,7 +105,11 @@ class Collector(CollectorHooks):
         """Start new episodes in the rows at `index`, or in all."""
         if index is not None:  # It refreshes the other rows' input, which would hide any change.
             self._catch_up()
+        # TorchRL's writes into the input, which may have a buffer or a weight of the policy.
+        self._next_input = outside_inference(self._next_input.clone)()
         super().reset(index, **kwargs)
+        if index is None:
+            self._restarts = False
 
     def state_dict(self) -> dict[str, Any]:
         """TorchRL's, with the env's snapshot, the policy's next input and torch's generators."""
@@ -121,7 +132,7 @@ class Collector(CollectorHooks):
             warnings.warn(f"{error} So a resumed run starts new episodes.", stacklevel=2)
             return state
         state["next_input"] = self._next_input.reshape(-1).clone().cpu().to_dict()
-        state["next_id"] = int(self._next_id)
+        state["next_id"], state["restarts"] = int(self._next_id), self._restarts
         state["generators"] = {"cpu": torch.get_rng_state()}
         for device in self._gpus():
             state["generators"][str(device)] = torch.cuda.get_rng_state(device)
@@ -148,12 +159,14 @@ class Collector(CollectorHooks):
             data.update(carried.exclude(*data.keys(True, True)).clone())
             self._next_input = data
             self._next_id.fill_(state_dict["next_id"])
+            self._restarts = state_dict.get("restarts", False)
             generators = state_dict["generators"]
             torch.set_rng_state(generators["cpu"].cpu())
             for device in (x for x in self._gpus() if str(x) in generators):
                 torch.cuda.set_rng_state(generators[str(device)].cpu(), device)
         elif isinstance(self.env, Env) and "format" in state_dict.get("env_state_dict", ()):
             self._next_input.update(self.env.current_input())
+            self._restarts = False
         elif self._holds_episodes_back and has_run:  # The starts of its episodes have been dropped.
             self.reset()
         self._bookmark.set()
@@ -183,18 +196,14 @@ class Collector(CollectorHooks):
             return
         if self._holds_episodes_back:  # It gives whole episodes only.
             super().reset(torch.from_numpy(moved).view(self.env.batch_size))
-        else:
-            self._renumber(moved)
+        elif self.track_traj_ids:
+            renumber(self._next_input, moved, self._next_id)
 
     def _lose_batch(self) -> None:
-        """No trajectory may span the gap."""
+        """The policy may have seen a step that the env never took, and statistics have a gap."""
+        self._restarts = True
         if not self.closed:
-            self._renumber(np.ones(self.env.batch_size.numel(), bool))
             self._bookmark.set(in_step=False)
-
-    def _renumber(self, rows: NDArray[np.bool_]) -> None:
-        if self.track_traj_ids:
-            renumber(self._next_input, rows, self._next_id)
 
     def _gpus(self) -> set[torch.device]:
         return {x for x in (self.env_device, self.policy_device) if x and x.type == "cuda"}

@@ -128,7 +128,7 @@ def test_the_advice_after_an_evaluation_works():
 
 @both_loops
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
-def test_after_an_error_a_run_can_be_saved_and_no_trajectory_spans_the_lost_steps(error, options):
+def test_after_an_error_a_run_can_be_saved_and_goes_on_with_new_episodes(error, options):
     def collector(errors):
         def policy(data):
             if errors and data[AGE].max() == 7:
@@ -143,8 +143,78 @@ def test_after_an_error_a_run_can_be_saved_and_no_trajectory_spans_the_lost_step
         first.next()
     second.load_state_dict(first.state_dict())
     for batch in first.next(), second.next():
-        assert batch[AGE][0, :, 0, 0].tolist() == [7, 8, 9, 10, 11]
+        assert batch[AGE][0, :, 0, 0].tolist() == [0, 1, 2, 3, 4]
         assert batch[IDS].min() > old.max()
+    assert first.next()[AGE][0, 0, 0, 0] == 5
+
+
+@pytest.mark.parametrize("options", [{}, {"return_same_td": True}, {"max_frames_per_traj": 50}])
+@pytest.mark.parametrize("with_seats", [False, True])
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_policy_remembers_no_step_that_the_env_refused(options, with_seats, by_hand):
+    bad = []
+
+    def policy(data):
+        data = remembering(data)
+        if bad and data[AGE].max() == 7:
+            data["agents", "action"] += bad.pop()
+        return data
+
+    env = counting([99, 99])
+    collector = Collector(
+        env, Seats(env, {"a": policy}) if with_seats else policy, frames_per_batch=10, **options
+    )
+    collector.reset()
+    collector.next(), bad.append(99)
+    with pytest.raises(InputError, match="action"):
+        collector.next()
+    if by_hand:
+        env.reset()
+    for batch in collector.next().clone(), collector.next():
+        assert torch.equal(batch[CALLS], batch[AGE] + 1)
+        assert torch.equal(batch["next", *AGE], batch[AGE] + 1)
+
+
+def test_no_piece_of_an_episode_counts_as_a_whole_one_after_a_lost_batch():
+    env, errors = CountingEnv([5, 7, 9]), [None, ValueError()]
+
+    def hook(batch):
+        if errors and (error := errors.pop(0)):
+            raise error
+        return batch
+
+    collector, stats = Collector(env, frames_per_batch=9, postproc=hook), EpisodeStats(env)
+    stats(collector.next())
+    with pytest.raises(ValueError):
+        collector.next()
+    assert [stats(collector.next()).get("length") for _ in range(3)] == [None, 5, 8]
+
+
+@pytest.mark.parametrize("index", [None, [0]])
+def test_a_reset_leaves_the_policys_own_tensors_alone(index):
+    action = torch.ones(3, 2, dtype=torch.int64)
+    collector = Collector(
+        counting(), lambda data: data.set(("agents", "action"), action), frames_per_batch=6
+    )
+    collector.next(), collector.reset(index)
+    assert action.all() and collector.next()["agents", "action"].all()
+
+
+@needs("trajs_per_batch")
+def test_a_collector_that_an_error_has_shut_down_says_so():
+    errors = []
+
+    def policy(data):
+        if errors:
+            raise errors.pop()
+        return remembering(data)
+
+    collector = Collector(counting(), policy, frames_per_batch=6, trajs_per_batch=2)
+    errors.append(ValueError())
+    with pytest.raises(ValueError):
+        next(iter(collector))
+    with pytest.raises(CallOrderError, match="shut down"):
+        next(iter(collector))
 
 
 def test_a_state_keeps_the_weights_that_it_was_taken_with():

@@ -179,6 +179,15 @@ def test_the_global_generators_are_seeded_and_put_back_also_after_an_error():
     assert seen[0] == seen[1] != expected[0] and same(env.reset(), twin.reset())
 
 
+@pytest.mark.parametrize("batch", [None, SerialEnv])
+def test_an_env_can_be_reset_after_an_evaluations_first_reset_has_raised(batch):
+    env = TransformedEnv(Count([2, 3]) if batch is None else batch(1, lambda: Count([2, 3])))
+    env.arm(os.getpid(), "raises", 1, "on_reset")
+    with pytest.raises(ZeroDivisionError):
+        evaluate(env, None, 2, seed=0)
+    assert evaluate(env, None, 2, seed=0).lengths.tolist() == [2, 3]
+
+
 @pytest.mark.parametrize("seed", [None, 0])
 def test_options_hold_for_the_evaluation_alone(seed, closing):
     env = closing(Forked(2, lambda: Raid(1)))
