@@ -72,12 +72,11 @@ class Pool(ABC):
                 try:
                     self._owed[index] = ticket
                     self._send(index, message)
-                except BaseException as error:
-                    self._lose(
-                        index, INTERRUPTED if isinstance(error, KeyboardInterrupt) else error
-                    )
-                    if not isinstance(error, Exception):
-                        raise
+                except Exception as error:
+                    self._lose(index, error)
+                except BaseException:
+                    self._cut_off(index, message)
+                    raise
         return tickets
 
     def wait(self, tickets: Collection[Ticket], patient: bool, least: int | None = None) -> None:
@@ -145,8 +144,7 @@ class Pool(ABC):
                 self._lose(index, late)
 
     def _deliver(self, index: int, kind: bytes, message: bytes | None) -> None:
-        ticket = self._owed.pop(index)
-        ticket.open = False
+        ticket = self._owed[index]
         reply = kind if message is None else channel.loads(message)
         if isinstance(reply, Failure):
             trace = f"\n\nIn the worker:\n{reply.trace}"
@@ -155,6 +153,12 @@ class Pool(ABC):
                 ticket.failure.__cause__ = channel.loads(reply.error or b"")
         else:
             ticket.reply = reply
+        ticket.open = False
+        del self._owed[index]  # Last, so that an interrupt never finds a reply half delivered.
+
+    def _cut_off(self, index: int, sending: bytes = b"") -> None:
+        """An interrupt has left it unknown how much of a message or a reply has passed."""
+        self._lose(index, INTERRUPTED)
 
     def _lose(self, index: int, how: str | BaseException) -> None:
         what = how if isinstance(how, str) else self._cause_of_death(index, how)

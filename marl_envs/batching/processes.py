@@ -30,6 +30,8 @@ class ProcessPool(Pool):
         self._handles: dict[int, Handle] = {}  # of the living
         self._poll = select.poll()
         self._index_of: dict[int, int] = {}
+        # For workers that were cut off: the reply that ends the junk, and the latest bytes.
+        self._echoes: dict[int, tuple[bytes, bytes]] = {}
         self._release: weakref.finalize[[int], ProcessPool] | None = None
         # Runs on garbage collection too, and at exit before multiprocessing waits for children.
         self._stop = Finalize(
@@ -65,19 +67,41 @@ class ProcessPool(Pool):
     def _listen(self, seconds: float) -> None:
         for descriptor, _ in self._poll.poll(seconds * 1000):
             index = self._index_of[descriptor]
-            connection = self._handles[index].connection
             try:
-                kind = connection.recv(1)
-                if not kind:
-                    raise EOFError
-                message = channel.read_message(connection) if kind == channel.MESSAGE else None
-            except (EOFError, OSError) as error:
-                self._lose(index, error)
+                self._read(index)
             except BaseException:
-                self._lose(index, INTERRUPTED)
+                self._cut_off(index)
                 raise
-            else:
-                self._deliver(index, kind, message)
+
+    def _read(self, index: int) -> None:
+        connection, is_junk = self._handles[index].connection, index in self._echoes
+        try:
+            data = connection.recv(2**16 if is_junk else 1)
+            if not data:
+                raise EOFError
+            has_message = data == channel.MESSAGE and not is_junk
+            message = channel.read_message(connection) if has_message else None
+        except (EOFError, OSError) as error:
+            return self._lose(index, error)
+        if not is_junk:
+            return self._deliver(index, data, message)
+        echo, latest = self._echoes[index]
+        self._echoes[index] = echo, (latest := (latest + data)[-len(echo) :])
+        if latest == echo:
+            ticket = self._owed[index]
+            ticket.open, ticket.failure = False, self._error(index, INTERRUPTED)
+            del self._echoes[index], self._owed[index]
+
+    def _cut_off(self, index: int, sending: bytes = b"") -> None:
+        """The worker is asked to echo random bytes, and whatever it says before them is dropped."""
+        if (ticket := self._owed.get(index)) is None:
+            return
+        if len(sending) > select.PIPE_BUF or ticket.limit != "timeout":
+            return super()._cut_off(index)  # It may have half a message, or still be starting.
+        token, ticket.open = os.urandom(16), True
+        self._echoes[index] = channel.framed(token), b""
+        with contextlib.suppress(OSError):  # The next wait will find it dead.
+            self._send(index, channel.framed(("echo", (token,))))
 
     def _silent_fault(self, index: int) -> str | None:
         """A dead worker's own children can keep its socket open."""
@@ -94,6 +118,7 @@ class ProcessPool(Pool):
         return f"died with exit code {code}"
 
     def _kill(self, index: int) -> None:
+        self._echoes.pop(index, None)
         if index in self._handles:
             self._poll.unregister(self._handles[index].connection)
             stop({index: self._handles.pop(index)}, patience=0)

@@ -89,6 +89,9 @@ class Shard:
     def apply(self, function: Callable[[EnvBase], Any]) -> Any:
         return function(self.env)
 
+    def echo(self, token: bytes) -> bytes:
+        return token
+
     def close(self) -> None:
         self.engine.close()
 

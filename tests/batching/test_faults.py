@@ -31,8 +31,9 @@ from marl_envs import (
     split_lives,
     transforms,
 )
-from marl_envs.batching import worker
+from marl_envs.batching import channel, worker
 from marl_envs.batching.pool import Pool
+from marl_envs.batching.processes import ProcessPool
 from marl_envs.testing import CountingEnv
 
 
@@ -199,6 +200,27 @@ def test_ctrl_c_never_leaves_a_result_behind(workers, whole_group):
     with pytest.raises(CallOrderError, match="last call failed"):
         env.rand_step(data)
     assert [flat(x, *SEEN) for _, x in run(env, 2)] == [[1] * 3, [2] * 3]
+
+
+@pytest.mark.parametrize("during", ["step", "reset"])
+@pytest.mark.parametrize("happened", [False, True])
+@pytest.mark.parametrize("place", ["_send", "_deliver", "read_message"])
+def test_ctrl_c_in_the_midst_of_a_message_loses_no_worker(place, happened, during, closing):
+    owner = channel if place == "read_message" else ProcessPool
+    env, real, left = closing(ParallelEnv(2, lambda: Count(9))), getattr(owner, place), [1]
+
+    def cut(*args):
+        if not left:
+            return real(*args)
+        left.pop(), happened and real(*args)
+        raise KeyboardInterrupt
+
+    data, pids = env.reset(), env.pid()
+    with mock.patch.object(owner, place, cut), pytest.raises(KeyboardInterrupt):
+        if during == "step":
+            env.rand_step(data)
+        env.reset()
+    assert [flat(x, *SEEN) for _, x in run(env, 2)] == [[1] * 2, [2] * 2] and env.pid() == pids
 
 
 STUCK = """
