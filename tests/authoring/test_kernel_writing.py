@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -316,6 +317,18 @@ def clips_a_number(row):
     row.x[0] = np.clip(row.x[1], 0, 1)  # here
 
 
+def fills_a_diagonal(row):
+    np.fill_diagonal(row.a.action.reshape(2, 1), 1)  # here
+
+
+def writes_flat(row):
+    row.a.action.flat[0] += 1  # here
+
+
+def cleans_in_place(row):
+    np.nan_to_num(row.a.action, copy=False)  # here
+
+
 def yields(row):
     yield row.n  # here
 
@@ -328,6 +341,9 @@ def yields(row):
         (imports, "IMPORT_NAME"),
         (uses_an_unknown_name, "nowhere"),
         (shuffles_an_action, "read-only"),
+        (fills_a_diagonal, "read-only"),
+        (writes_flat, "read-only"),
+        (cleans_in_place, "read-only"),
         (asks_for_a_missing_helper, "Did you mean 'cost'"),
         (uses_a_tensor, "ones"),
         (draws_two, "one number at a time"),
@@ -339,6 +355,57 @@ def test_every_failure_to_compile_has_its_line(hook, message):
     with pytest.raises(ContractError, match=message) as caught:
         small(hook)
     assert line_marked(hook) in str(caught.value)
+
+
+def looks_for_a_target(row):
+    for i in range(len(row.x)):
+        if row.x[i] > 0:
+            found = i
+    row.n = found
+
+
+def takes(row):
+    grid, at = row.x.reshape(1, 2), np.array([row.n])
+    if row.x[0] == 0:
+        row.x[1] = np.take(grid, at, axis=1)[0, 0]
+    elif row.x[0] == 1:
+        row.x[1] = grid.take(row.n, 1)[0]
+    else:
+        row.x[1] = np.take_along_axis(row.x, at, 0)[0]
+
+
+def draws_too_widely(row):
+    row.n = row.random.integers(-(2**62), 2**62 + row.n)
+
+
+@both_ways
+def test_a_local_with_no_value_is_an_error(debug):
+    env = small(looks_for_a_target, debug=debug)
+    data = env.rand_action(env.reset())
+    env.variables["x"][:] = torch.tensor([[1, 0], [1, 1], [0, 1]])
+    env.step(data)
+    assert env.variables["n"].tolist() == [0, 1, 1]
+    env.variables["x"][1] = 0
+    with pytest.raises(UnboundLocalError, match="'found'"):
+        env.step(data)
+    compile_for_cuda(small(looks_for_a_target))
+
+
+@both_ways
+def test_taking_along_an_axis_stays_in_the_row(debug):
+    env = small(takes, debug=debug)
+    for way, index in itertools.product(range(3), [-3, -2, 0, 2]):
+        data = env.rand_action(env.reset())
+        env.variables["x"][:, 0], env.variables["n"][:] = way, index
+        with nullcontext() if index in (-2, 0) else pytest.raises(IndexError):
+            env.step(data)
+            assert env.variables["x"][:, 1].tolist() == [way] * 3
+
+
+@both_ways
+def test_a_range_of_integers_that_would_overflow_is_an_error(debug):
+    with pytest.raises(ValueError, match="high - low"):
+        step(small(draws_too_widely, debug=debug))
 
 
 def test_a_generator_is_no_hook():

@@ -14,7 +14,8 @@ import numpy as np
 from marl_envs.authoring.streams import MIX_FACTORS, MIX_SHIFTS
 
 _FACTORS, _SHIFTS = (tuple(map(np.uint64, values)) for values in (MIX_FACTORS, MIX_SHIFTS))
-_LOW_63 = np.uint64(2**63 - 1)
+_MOST = 2**63 - 1
+_LOW_63 = np.uint64(_MOST)
 
 
 def bits(random: Any) -> Any:
@@ -42,6 +43,8 @@ def integers(random: Any, low: int = 0, high: int | None = None) -> Any:
         start, stop = int(low), int(high)
     if stop <= start:
         raise ValueError("row.random.integers(low, high) needs low < high.")
+    if start < 0 and stop > start + _MOST:
+        raise ValueError("row.random.integers(low, high) needs high - low < 2**63.")
     return random.bits() % (stop - start) + start
 
 

@@ -26,6 +26,7 @@ from numba.extending import intrinsic
 from marl_envs.authoring.kernel import phases
 from marl_envs.authoring.kernel.calls import Code
 from marl_envs.authoring.kernel.compiler import cache as disk
+from marl_envs.authoring.kernel.compiler.numpy_checks import READ_ONLY
 from marl_envs.authoring.kernel.compiler.pipeline import Library, jit
 from marl_envs.authoring.kernel.compiler.reshape import inline_reshapes
 from marl_envs.authoring.kernel.compiler.row_type import PRIMITIVES, RowType
@@ -173,7 +174,7 @@ def _key(*parts: object) -> str:
 def _cause(error: Exception, message: str) -> str:
     """Numba's message, cut down to what an author can use."""
     if re.search(r">>> setitem\(readonly", message):
-        return "This array is read-only in this hook."
+        return READ_ONLY
     if re.search(r">>> choose\(row.random|of type row.random", message):
         return _DRAWS
     if re.search(r">>> clip\((?:float|u?int|Literal)", message):

@@ -19,11 +19,13 @@ from numba import types
 from numba.core import callconv, cgutils, codegen, compiler, cpu, ir, lowering, typed_passes
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.errors import TypingError
+from numba.core.untyped_passes import ReconstructSSA
 from numba.np.arrayobj import load_item, store_item
 
-from marl_envs.authoring.kernel.compiler import elements, slices
+from marl_envs.authoring.kernel.compiler import elements, numpy_checks, slices
 from marl_envs.authoring.kernel.compiler.integers import SignedInts
 from marl_envs.authoring.kernel.compiler.row_type import ESCAPE, RowType
+from marl_envs.authoring.kernel.compiler.unbound import UnboundLocals
 
 # A row's arrays have no reference count. With the test inlined, nothing is left of these calls.
 _COUNTER = """
@@ -124,6 +126,8 @@ class _Lower(lowering.Lower):
             self.library.needs.append(Need(inst.loc, list(symbols)[known[0] :], others))
 
     def lower_expr(self, resty: Any, expr: Any) -> Any:
+        if expr.op == "call":
+            self._check_taken(expr)
         results, operands = self._in_place(expr)
         with ExitStack() as stack:
             for result, operand in product(results, operands):
@@ -137,6 +141,13 @@ class _Lower(lowering.Lower):
 
     def loadvar(self, name: str) -> Any:
         return self._instead[name] if name in self._instead else super().loadvar(name)
+
+    def _check_taken(self, call: Any) -> None:
+        function = getattr(self.typeof(call.func.name), "typing_key", None)
+        if variables := numpy_checks.taken_along_an_axis(call, function):
+            (kind, array), *rest = map(self._typed, variables)
+            kind = kind.this if isinstance(kind, types.BoundFunction) else kind
+            self._call(numpy_checks.require_in_range, (kind, array), *rest)
 
     def _in_place(self, expr: Any) -> tuple[list[Any], list[Any]]:
         """The arrays that `a += b` or `np.add(a, b, out)` writes to, and those that it reads."""
@@ -257,6 +268,7 @@ class _CheckRows(FunctionPass):
     def run_pass(self, state: Any) -> bool:
         type_of = state.typemap
         for block in state.func_ir.blocks.values():
+            numpy_checks.refuse_writes_to_read_only(block, type_of)
             for step in block.find_insts(ir.SetAttr):
                 if isinstance(row := type_of[step.target.name], RowType):
                     is_float = isinstance(type_of[step.value.name], types.Float)
@@ -286,6 +298,8 @@ class _Compiler(compiler.CompilerBase):
         ]
         inference = [kind for kind, _ in passes.passes].index(typed_passes.NopythonTypeInference)
         passes.passes.insert(inference, (SignedInts, "signed ints"))
+        ssa = [kind for kind, _ in passes.passes].index(ReconstructSSA)
+        passes.passes.insert(ssa, (UnboundLocals, "unbound locals"))
         passes.add_pass_after(_CheckRows, typed_passes.NopythonTypeInference)
         passes.finalize()
         return [passes]
