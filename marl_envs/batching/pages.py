@@ -72,6 +72,7 @@ class Lender:
         self._map, self._plan = memory, plan
         self._leases = [_Leases() for _ in plan]  # by page
         self._lent: dict[Role, TimeStep] = {}
+        weakref.finalize(self, _wind_up, memory, plan, self._leases, os.getpid()).atexit = False
 
     @property
     def has_loan(self) -> bool:
@@ -103,6 +104,23 @@ class Lender:
         for paged in self._plan:
             self._map[paged.mark] = 0
         self._lent = {}
+
+
+def _wind_up(memory: mmap.mmap, plan: list[Paged], leases: list[_Leases], owner: int) -> None:
+    """With the batch gone, a tensor that is kept holds its own page, and not all the others."""
+
+    def discard(start: int, size: int) -> None:
+        if os.getpid() == owner and hasattr(mmap, "MADV_REMOVE"):
+            memory.madvise(mmap.MADV_REMOVE, start, size)
+
+    discard(0, plan[0].offsets[0])
+    for paged, own in zip(plan, leases, strict=True):
+        size = paged.offsets[1] - paged.offsets[0]
+        for page, start in enumerate(paged.offsets, 1):
+            if (lease := own.get(page)) is None:
+                discard(start, size)
+            else:
+                weakref.finalize(lease, discard, start, size).atexit = False
 
 
 _Leases = weakref.WeakValueDictionary[int, NDArray[np.uint8]]

@@ -1,7 +1,9 @@
 """Steps so large that workers write them to pages which the caller then holds."""
 
+import gc
 import os
 import random
+import sys
 from unittest import mock
 
 import pytest
@@ -136,6 +138,21 @@ def test_a_loop_that_keeps_only_rewards_gets_its_observations_with_no_copy(closi
         rewards.append(transition["next", "agent", "reward"])
         assert data[SEEN].data_ptr() in shared and transition["next", *SEEN].data_ptr() in shared
     assert len({x.data_ptr() for x in rewards}) == 12
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux gives shared pages back.")
+def test_a_tensor_that_outlives_its_env_holds_only_its_own_memory():
+    with ParallelEnv(2, Wide) as env:
+        descriptor = os.dup(env._batch.transport._pool._memory)
+        data = env.reset()
+        for _ in range(8):
+            data = step(env, data)[1]
+        kept, values = data[SEEN], data[SEEN].clone()
+        assert 512 * os.fstat(descriptor).st_blocks > 6 * kept.nbytes
+    del env, data
+    gc.collect()
+    assert 512 * os.fstat(descriptor).st_blocks == kept.nbytes and torch.equal(kept, values)
+    os.close(descriptor)
 
 
 def test_a_collectors_batches_equal_those_of_one_process(closing):
