@@ -122,6 +122,8 @@ class Collector(CollectorHooks):
                     "TorchRL's, and the env's max_steps in place of max_frames_per_traj."
                 )
             self.env._boundary.require_open()  # It has none if TorchRL's step runs it.
+            if self.env._boundary.failed or self.env._boundary.workers.failed:
+                raise InputError("The env can't be saved, since its last call failed.")
             if self._holds_episodes_back:
                 raise InputError(
                     "The unfinished episodes that trajs_per_batch or replay_write_mode holds back "

@@ -78,6 +78,7 @@ class Dispatcher:
 
     def load(self, policies: Numbers, memories: list[TimeStep]) -> None:
         self._policies, self._shares, device = policies, None, self.layout.device
+        self._starting[:] = False  # A call that raised leaves it set.
         self._memories = [{key: x.to(device) for key, x in own.items()} for own in memories]
         self._written.update(key for memory in self._memories for key in memory)
 

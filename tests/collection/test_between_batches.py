@@ -1,12 +1,14 @@
 """What happens to an env or a policy between two batches must not make a false transition."""
 
 import inspect
+import os
 
 import pytest
 import torch
 import torchrl.collectors
 import torchrl.envs
 from support import same
+from support.faulty_envs import Count
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
@@ -173,6 +175,39 @@ def test_a_policy_remembers_no_step_that_the_env_refused(options, with_seats, by
     for batch in collector.next().clone(), collector.next():
         assert torch.equal(batch[CALLS], batch[AGE] + 1)
         assert torch.equal(batch["next", *AGE], batch[AGE] + 1)
+
+
+def test_a_checkpoint_gives_seats_their_memories_after_an_error_at_an_episodes_start():
+    errors = []
+
+    def policy(data):
+        if errors and data["is_init"].any():
+            raise errors.pop()
+        return remembering(data)
+
+    env = counting([6, 6])
+    collector = Collector(env, Seats(env, {"a": policy}), frames_per_batch=8)
+    collector.next()
+    state = collector.state_dict()
+    errors.append(ValueError())
+    with pytest.raises(ValueError):
+        collector.next()
+    collector.load_state_dict(state)
+    assert collector.next()[CALLS][0, :, 0, 0].tolist() == [5, 6, 1, 2]
+
+
+def test_the_policy_can_be_saved_after_the_env_has_raised():
+    first, second = (Collector(Count([9, 9]), frames_per_batch=4) for _ in range(2))
+    first.env.arm(os.getpid(), "raises", 3)
+    first.next()
+    with pytest.raises(ZeroDivisionError):
+        first.next()
+    with pytest.warns(UserWarning, match="last call failed"):
+        state = first.state_dict()
+    for collector in first, second:
+        with pytest.warns(UserWarning, match="no simulator state"):
+            collector.load_state_dict(state)
+        assert collector.next()[AGE][0, :, 0, 0].tolist() == [0, 1]
 
 
 def test_no_piece_of_an_episode_counts_as_a_whole_one_after_a_lost_batch():
