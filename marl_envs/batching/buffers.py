@@ -17,7 +17,7 @@ from marl_envs.batching.pages import LEAST_BYTES, PAGES_EACH, Paged, Role, Shard
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import STEP, Key, TimeStep
 from marl_envs.core.layout import Layout, Specs
-from marl_envs.env.memory import CACHE_LINE, cloner, copy_into
+from marl_envs.env.memory import CACHE_LINE, cloner, copies_of, copy_into
 
 
 class Place(NamedTuple):
@@ -122,10 +122,9 @@ class Region:
                 pages.get(key, view).copy_(time_step[key])
 
     def read(self, pages: TimeStep) -> TimeStep:
-        if not pages:
-            return dict(zip(self.views, self._clone(self._targets), strict=True))
-        rest = iter(self._clone(tuple(x for key, x in self.views.items() if key not in pages)))
-        return {key: pages[key] if key in pages else next(rest) for key in self.views}
+        views, clone = self.views, self._clone
+        values = copies_of(views, views, pages, clone) if pages else clone(self._targets)
+        return dict(zip(views, values, strict=True))
 
 
 class Buffers:

@@ -29,7 +29,7 @@ from marl_envs.core.rules import and_not
 from marl_envs.core.state import NotState
 from marl_envs.core.validation import ActionChecker
 from marl_envs.env.inputs import read_mask, read_options, take_reset_masks, take_step_mask
-from marl_envs.env.memory import cloner
+from marl_envs.env.memory import cloner, copies_of
 from marl_envs.env.modes import outside_inference
 from marl_envs.env.packing import Packer
 from marl_envs.env.recovery import Interrupted, mended_by
@@ -211,9 +211,7 @@ class Boundary(NotState):
             set_unchecked(data, NEXT, self.pack_next(tuple(after), values, given))
         if not copies:
             return self.next_input(first, given, may_be_done=lasting)
-        rest = iter(self._clone(tuple(first[key] for key in self._observed if key not in copies)))
-        values = [copies[key] if key in copies else next(rest) for key in self._observed]
-        return self.pack_next_input(values, given)
+        return self.pack_next_input(copies_of(self._observed, first, copies, self._clone), given)
 
     def reset(self, data: TensorDictBase | None, keep: bool, **kwargs: Any) -> TensorDictBase:
         """With `keep`, the result also has the input's other keys."""

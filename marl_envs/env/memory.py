@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from itertools import starmap
 from typing import Any
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from marl_envs.core.internals import clone_all, empty_on_cpu
+from marl_envs.core.keys import Key, TimeStep
 from marl_envs.core.masks import can_look
 
 _LARGE = 2**17  # bytes; the allocator itself reuses smaller blocks
@@ -27,6 +28,7 @@ _BLOCKS_IN_USE = 2 * _STEPS_IN_USE  # A transition and the next input have tenso
 _ONE_THREAD = range(2**15 + 1, 2**21)  # elements; below these, torch uses one thread itself
 
 Allocator = Callable[[], list[Tensor]]
+Cloner = Callable[[tuple[Any, ...]], list[Any]]
 
 
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
@@ -51,10 +53,16 @@ def cpu_allocator(forms: Iterable[tuple[torch.Size, torch.dtype]]) -> Allocator:
     return allocate
 
 
-def cloner(shapes: Iterable[torch.Size]) -> Callable[[tuple[Any, ...]], list[Any]]:
+def cloner(shapes: Iterable[torch.Size]) -> Cloner:
     """How to copy a step's values, which have these shapes."""
     some_are_large = any(shape.numel() >= _ONE_THREAD.start for shape in shapes)
     return partial(_clone_large_apart, Memory(_BLOCKS_IN_USE)) if some_are_large else clone_all
+
+
+def copies_of(keys: Collection[Key], values: TimeStep, made: TimeStep, clone: Cloner) -> list[Any]:
+    """A copy for each of `keys`: the one that is `made` already, or else a new one."""
+    rest = iter(clone(tuple(values[key] for key in keys if key not in made)))
+    return [made[key] if key in made else next(rest) for key in keys]
 
 
 def _clone_large_apart(memory: Memory, values: tuple[Any, ...]) -> list[Any]:

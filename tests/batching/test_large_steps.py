@@ -59,9 +59,9 @@ def limited(env):
     return TransformedEnv(env, [transforms.StepCounter(3), transforms.RewardSum()])
 
 
-def twins(closing, factory, wrap=lambda env: env, **options):
+def twins(closing, factory, wrap=lambda env: env):
     envs = (
-        closing(wrap(ParallelEnv(3, factory, **options))),
+        closing(wrap(ParallelEnv(3, factory))),
         closing(wrap(SerialEnv(3, factory))),
     )
     for env in envs:

@@ -15,7 +15,7 @@ import torch
 from marl_envs.batching import channel
 from marl_envs.batching.buffers import Buffers, Plan
 from marl_envs.batching.factories import PackedFactory
-from marl_envs.batching.pool import INTERRUPTED, Pool, PoolSettings, Ticket
+from marl_envs.batching.pool import Pool, PoolSettings, Ticket
 from marl_envs.batching.ray import chunks, cluster
 from marl_envs.batching.ray.actor import Worker
 from marl_envs.batching.ray.payload import BatchSide
@@ -126,7 +126,7 @@ class ActorPool(Pool):
             except Exception as error:
                 self._lose(index, error)
             except BaseException:
-                self._lose(index, INTERRUPTED)
+                self._cut_off(index)
                 raise
             else:
                 self._deliver(index, *channel.unframed(message))
