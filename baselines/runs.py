@@ -39,7 +39,7 @@ class Run:
     seed: int = setting(0, "for the env and the networks")
     device: str = setting("cpu", "for the env and the networks")
     frames: int = setting(2_000_000, "steps of single rows, in all", 1)
-    target: float = setting(math.inf, "stop at this won, if logged, or else team_return", -math.inf)
+    target: float = setting(math.inf, "stop at this share of wins, or else team return", -math.inf)
     rows: int = setting(256, "copies of the env", 1)
     steps: int = setting(32, "of each row, between updates", 1)
     gamma: float = setting(0.99, "the discount", 0, 1)
