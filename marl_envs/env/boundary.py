@@ -87,7 +87,6 @@ class Boundary(NotState):
         self._cancelled: Tensor | None = None  # endings that a wrapper of TorchRL's has cleared
         # The last such flag that was read and found false. An engine never writes to one.
         self._none_ended: Tensor | None = None
-        # What an input doesn't hand on to the next input.
         self._spent = {*layout.outputs, *((*path, RESET) for path in layout.nodes)}
 
     def tensordict(self, data: Any) -> TensorDictBase:
@@ -430,11 +429,14 @@ class Boundary(NotState):
     ) -> TensorDictBase:
         """`values`, in the order of `layout.observed`, become the caller's."""
         keys, self.left_by = self._observed, None
-        for key, value in given.items():
-            if key not in self._spent and key[0] != NEXT:
-                keys += (key,)
-                values.append(value)
+        for key in filter(self._is_handed_on, given):
+            keys += (key,)
+            values.append(given[key])
         return (part or self).packer.pack_values(keys, values)
+
+    def _is_handed_on(self, key: Key) -> bool:
+        """Whether an input's entry goes on to the next input."""
+        return key not in self._spent and key[0] != NEXT
 
 
 _NOT_RESET = "Can't {}: the env has not been reset, or its last call failed. Call env.reset()."

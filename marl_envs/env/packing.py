@@ -21,6 +21,8 @@ from marl_envs.env.specs import as_tensorclasses
 
 _MOST_PLANS = 64
 
+Builder = Callable[[list[Any]], TensorDictBase]
+
 
 class _Build(NamedTuple):
     """One TensorDict to make from a list of values, to which it is then added."""
@@ -49,7 +51,7 @@ class Packer:
         self._names = {
             path: (skipped[path], leaves[path], nodes[path]) for path in {*self._nodes, *leaves}
         }
-        self._plans: dict[tuple[Key, ...], Callable[[list[Any]], TensorDictBase]] = {}
+        self._plans: dict[tuple[Key, ...], Builder] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_plans": {}}
@@ -58,24 +60,23 @@ class Packer:
         return self.pack_values(tuple(time_step), list(time_step.values()))
 
     def pack_values(self, keys: tuple[Key, ...], values: list[Any]) -> TensorDictBase:
-        """`values` is used up."""
         build = self._plans.get(keys)
         if build is None:
-            plan: list[_Build] = []
-            self._plan(ROOT, {key: at for at, key in enumerate(keys)}, self._nodes[ROOT], plan)
-            if is_dynamo_compiling():
-                return self._follow(plan, values)
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-            is_plain = not (self._agent_dims or self._classes)
-            build = self._plans[keys] = (
-                _as_expression(plan, len(keys), self._device)
-                if is_plain
-                else partial(self._follow, plan)
-            )
+            build = self.builder({key: at for at, key in enumerate(keys)}, len(keys))
+            if not is_dynamo_compiling():
+                remember(self._plans, keys, build)
         return build(values)
 
+    def builder(self, places: dict[Key, int], count: int) -> Builder:
+        """What makes a TensorDict from a list of `count` values, with each key's at its place."""
+        plan: list[_Build] = []
+        self._plan(ROOT, places, count, self._nodes[ROOT], plan)
+        if self._agent_dims or self._classes or is_dynamo_compiling():
+            return partial(self._follow, plan)
+        return _as_expression(plan, count, self._device)
+
     def _follow(self, plan: list[_Build], values: list[Any]) -> TensorDictBase:
+        values = list(values)
         for places, size, agents, dim in plan:
             source = {name: values[at] for name, at in places}
             data = unchecked_tensordict(source, size, self._device)
@@ -135,7 +136,7 @@ class Packer:
             time_step.update(agent)
 
     def _plan(
-        self, path: Key, places: dict[Key, int], outer: torch.Size, plan: list[_Build]
+        self, path: Key, places: dict[Key, int], count: int, outer: torch.Size, plan: list[_Build]
     ) -> int:
         """Add the steps that build the TensorDict at `path`, and return its place in the list."""
         if path in places:
@@ -143,16 +144,21 @@ class Packer:
         size, dim = self._nodes.get(path, outer), self._agent_dims.get(path)
         parts = dict.fromkeys(key[len(path)] for key in places if is_under(key, path))
         names = tuple(part for part in parts if isinstance(part, str))
-        found = [self._plan((*path, name), places, size, plan) for name in names]
-        count = 0 if dim is None else size[dim]
-        agents = tuple(self._plan((*path, index), places, size, plan) for index in range(count))
+        found = [self._plan((*path, name), places, count, size, plan) for name in names]
+        indices = range(0 if dim is None else size[dim])
+        agents = tuple(self._plan((*path, index), places, count, size, plan) for index in indices)
         plan.append(_Build(tuple(zip(names, found, strict=True)), size, agents, dim or 0))
-        return len(places) + len(plan) - 1
+        return count + len(plan) - 1
 
 
-def _as_expression(
-    plan: list[_Build], count: int, device: torch.device
-) -> Callable[[list[Any]], TensorDictBase]:
+def remember(plans: dict[tuple[Key, ...], Any], keys: tuple[Key, ...], plan: Any) -> None:
+    """Callers choose the keys, so there may be no end to them."""
+    if len(plans) >= _MOST_PLANS:
+        plans.clear()
+    plans[keys] = plan
+
+
+def _as_expression(plan: list[_Build], count: int, device: torch.device) -> Builder:
     """Nested dict displays take half the time of loops. No key's text goes into the code."""
     known: dict[str, Any] = {"new": unchecked_tensordict, "device": device}
 
@@ -164,7 +170,7 @@ def _as_expression(
     for build in plan:
         items = ", ".join(f"{constant(name)}: {parts[at]}" for name, at in build.places)
         parts.append(f"new({{{items}}}, {constant(build.batch_size)}, device)")
-    function: Callable[[list[Any]], TensorDictBase] = eval(_code(parts[-1]), known)
+    function: Builder = eval(_code(parts[-1]), known)
     return function
 
 

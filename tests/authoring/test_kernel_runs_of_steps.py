@@ -200,3 +200,22 @@ def test_outputs_that_pass_the_caches_are_the_same(monkeypatch, three_threads, r
 
     for ours, plain in zip(play(Noisy(rows)), play(Noisy(rows, debug=True)), strict=True):
         same(ours, plain)
+
+
+def test_an_input_may_bring_other_keys_on_every_step():
+    """The transformed env takes the general path, and has no transform to change anything."""
+    envs = Noisy(), TransformedEnv(Noisy())
+    for env in envs:
+        env.reset()
+    names = ["x", ("a", "x"), ("own", "x"), ("next", "x"), ("next", "a", "x"), ("next", "state")]
+    rng = random.Random(0)
+    for at in range(200):  # more kinds of input than are remembered
+        extra = {x: torch.rand(ROWS, 3) for x in rng.sample(names, rng.randrange(4))}
+        given = [*with_actions(envs[0], rng).items(), *extra.items()]
+        rng.shuffle(given)
+        results = [env.step_and_maybe_reset(dict(given)) for env in envs]
+        assert all(map(same, *results)), at
+        for key, value in extra.items():
+            if key != ("next", "state"):
+                assert torch.equal(results[0][key[0] != "next"][key], value)
+    assert same(*(copy.deepcopy(env).step_and_maybe_reset(dict(given))[1] for env in envs))

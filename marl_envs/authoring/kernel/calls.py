@@ -67,7 +67,8 @@ class Backend(ABC):
     ) -> Fault | None:
         """`inputs` are for the first slots. `outputs` are the destinations of each phase in `mode`.
 
-        Both are contiguous. A fault may be deferred to `take_fault`.
+        Both are contiguous. With `UNKEPT`, `inputs` may stop after the actions: the masks are then
+        those of the call before. A fault may be deferred to `take_fault`.
         """
 
     def take_fault(self) -> Fault | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -85,6 +85,7 @@ class KernelEngine(Engine):
         state = {name: x for name, x in vars(self).items() if name not in _CONNECTED}
         with torch.inference_mode(False):
             state["_memory"] = {name: x.clone() for name, x in self._memory.items()}
+            state["_every_row"] = self._every_row.clone()
             state["_no_resets"] = [x.clone() for x in self._no_resets]
         return state
 
@@ -123,15 +124,13 @@ class KernelEngine(Engine):
 
     def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         values = self._new_after()
-        self._call(
-            STEP, self._inputs(map(inputs.__getitem__, self.layout.actions), step_mask), values
-        )
+        self._call(STEP, self._inputs(self._actions(inputs), step_mask), values)
         self.current = dict(zip(self._after, values, strict=True))
         return self._copy
 
     def step_and_reset(self, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
         values, firsts = self._new_after(), self._new_first()
-        given = self._inputs(map(inputs.__getitem__, self.layout.actions), step_mask)
+        given = self._inputs(self._actions(inputs), step_mask)
         self._call(STEP | AUTORESET, given, values + firsts)
         after = dict(zip(self._after, values, strict=True))
         masks = automatic_masks(self.layout.tree, after, step_mask)
@@ -143,28 +142,25 @@ class KernelEngine(Engine):
     ) -> bool | None:
         if self.layout.device.type != "cpu":
             return None
-        given = self._inputs(map(inputs.__getitem__, self.layout.actions), step_mask)
         outputs = [*map(after.__getitem__, self._after), *map(first.__getitem__, self._first)]
-        self._call_for_caller(STEP | AUTORESET, given, outputs, step_mask is None)
+        self._call_for_caller(STEP | AUTORESET, self._actions(inputs), step_mask, outputs)
         return bool(automatic_masks(self.layout.tree, after, step_mask))
 
     def step_for_caller(
-        self, actions: Sequence[Tensor], step_mask: Tensor | None, out: Destination | None
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """A step and its reset, with no layer above: values of `outputs`, and of `observed`.
+        self, actions: list[Tensor], step_mask: Tensor | None, out: Destination | None
+    ) -> list[Tensor]:
+        """A step and its reset, with no layer above: values of `outputs`, and then of `observed`.
 
-        The actions need only have their specs' forms. The engine keeps none of the results.
+        The actions need only be contiguous, in their specs' forms. The engine keeps no result.
         """
         if out is not None and self._backend.takes_columns:
-            values, place = out.columns, (out.length, out.at)
-            out = None
+            values, place, out = out.columns + self._new_first(), (out.length, out.at), None
         else:
-            values, place = self._new_after(), ONE_STEP
-        inputs, firsts = self._inputs(actions, step_mask), self._new_first()
-        self._call_for_caller(_FOR_CALLER, inputs, values + firsts, step_mask is None, place)
+            values, place = self._new_after() + self._new_first(), ONE_STEP
+        self._call_for_caller(_FOR_CALLER, actions, step_mask, values, place)
         if out is not None:
-            out.write(dict(zip(self._after, values, strict=True)))
-        return values, firsts
+            out.write(dict(zip(self._after, values, strict=False)))
+        return values
 
     def keep_observations(self) -> None:
         """From now on. Whoever holds the variables may change them, and `observe` would see it."""
@@ -182,11 +178,10 @@ class KernelEngine(Engine):
 
     def bare_step(self, actions: TimeStep) -> Callable[[], object]:
         """The compiled call of `step_for_caller` alone, into fixed destinations, for benchmarks."""
-        inputs = self._inputs([actions[key] for key in self.layout.actions], None)
-        outputs = self._new_after() + self._new_first()
+        given, outputs = self._actions(actions), self._new_after() + self._new_first()
         for _ in range(2):
-            self._call_for_caller(_FOR_CALLER, inputs, outputs, True)
-        mode = _FOR_CALLER | UNKEPT * self._out_of_date
+            self._call_for_caller(_FOR_CALLER, given, None, outputs)
+        mode, inputs = _FOR_CALLER | UNKEPT * self._out_of_date, self._inputs(given, None)
         return partial(self._backend.run, mode, inputs, outputs, ONE_STEP)
 
     def seed(self, seeding: Seeding) -> None:
@@ -275,30 +270,33 @@ class KernelEngine(Engine):
         self._store(program.CLOCK, self.clock.state())
         self.clock.load_state(self._tensors(program.CLOCK))
 
-    def _inputs(self, actions: Any, step_mask: Tensor | None) -> list[Tensor]:
+    def _actions(self, inputs: TimeStep) -> list[Tensor]:
+        return [*map(_contiguous, map(inputs.__getitem__, self.layout.actions))]
+
+    def _inputs(self, actions: list[Tensor], step_mask: Tensor | None) -> list[Tensor]:
         mask = self._every_row if step_mask is None else step_mask.contiguous()
-        return [*map(_contiguous, actions), mask, *self._no_resets]
+        return [*actions, mask, *self._no_resets]
 
     def _call_for_caller(
         self,
         mode: int,
-        inputs: list[Tensor],
+        actions: list[Tensor],
+        step_mask: Tensor | None,
         outputs: list[Tensor],
-        every_row: bool,
         place: Place = ONE_STEP,
     ) -> None:
         """A run starts after one such step, which leaves no row waiting with an old observation."""
-        if every_row and self._in_a_run:
+        if step_mask is None and self._in_a_run:
             self._out_of_date = True
-            self._run(mode | UNKEPT, inputs, outputs, place)
+            self._run(mode | UNKEPT, actions, outputs, place)  # The masks are as they were.
         else:
-            self._call(mode, inputs, outputs, place)
-            self._in_a_run = every_row and self._may_skip and self._backend.takes_unkept
+            self._call(mode, self._inputs(actions, step_mask), outputs, place)
+            self._in_a_run = step_mask is None and self._may_skip and self._backend.takes_unkept
 
     def _end_run(self) -> None:
         self._in_a_run = False
         if self._out_of_date and self.started:
-            inputs = [*self._unread_actions, self._every_row, *self._no_resets]
+            inputs = self._inputs(self._unread_actions, None)
             self._run(RESET | OBSERVE, inputs, self._new_first(), ONE_STEP)
         self._out_of_date = False
 
