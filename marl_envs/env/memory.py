@@ -18,10 +18,8 @@ from marl_envs.core.internals import clone_all, empty_on_cpu
 from marl_envs.core.keys import Key, TimeStep
 from marl_envs.core.masks import can_look
 
-_LARGE = 2**17  # bytes; the allocator itself reuses smaller blocks
+_LARGE = 2**17  # bytes. The allocator itself reuses smaller blocks, and leaves gaps between larger.
 _LARGE_FOR_A_STEP = 2**20
-# A kernel writes some outputs past the caches. Such memory should not come back as another output.
-_LARGE_FOR_A_KERNEL = 2**18
 CACHE_LINE = 64
 _STEPS_IN_USE = 3  # by a loop that keeps none: the last, this one, and one that is being dropped
 _BLOCKS_IN_USE = 2 * _STEPS_IN_USE  # A transition and the next input have tensors of one size.
@@ -36,10 +34,13 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 def cpu_allocator(forms: Iterable[tuple[torch.Size, torch.dtype]]) -> Allocator:
-    """The quickest way to new, contiguous tensors of these forms on every step."""
+    """The quickest way to new, contiguous tensors of these forms on every step.
+
+    Each large one has blocks of its own, since a kernel writes some outputs past the caches.
+    """
     small, large = [], []
     for at, (shape, dtype) in enumerate(forms):
-        if shape.numel() * dtype.itemsize < _LARGE_FOR_A_KERNEL:
+        if shape.numel() * dtype.itemsize < _LARGE:
             small.append((tuple(shape), torch.empty(shape, device="meta").stride(), dtype))
         else:
             large.append((at, _Recycler(shape, numpy_dtype(dtype), _STEPS_IN_USE)))
