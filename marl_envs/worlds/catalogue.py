@@ -88,5 +88,7 @@ def _check_options(id: str, scenario: Scenario, names: list[str]) -> None:
     for name in names:
         if name in ("render_mode", "dynamic_rescaling"):
             raise InputError(f"{id} has no option {name!r}: env.render() always gives a frame.")
+        if name not in known and name in scenario.arguments:
+            raise InputError(f"The id {id} sets {name}. For another value, choose another id.")
         if name not in known:
             raise InputError(f"{id} has no option {name!r}. {suggest(name, known)}")

@@ -270,3 +270,8 @@ def test_the_papers_food_stops_one_level_short_unless_all_must_cooperate():
 def test_bad_scenarios_are_refused(id, options, message):
     with pytest.raises(InputError, match=message):
         make(id, **options)
+
+
+def test_an_option_that_the_id_sets_is_refused_as_such():
+    with pytest.raises(InputError, match="choose another id"):
+        make("lbf/8x8-2p-2f", max_num_food=3)

@@ -271,6 +271,14 @@ def test_a_full_pot_of_a_random_start_cooks_once_it_is_touched():
     assert timers == [0, 19, 18]
 
 
+def test_a_reset_refuses_shaping_that_is_no_number():
+    env = marl_envs.make("overcooked/cramped_room", 2)
+    with pytest.raises(ValueError, match="shaping must be a finite"):
+        env.reset(options={"shaping": float("nan")})
+    env.reset(options={"shaping": 0.5})
+    assert env.rand_step()["next", "agent", "reward"].isfinite().all()
+
+
 def test_shaping_adds_the_shaped_reward_and_can_be_faded():
     plain, shaped = (marl_envs.make("overcooked/cramped_room", 64, shaping=x) for x in (0, 0.5))
     for weight in 0.5, 0.125:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -141,6 +142,8 @@ class Overcooked(KernelEnv):
 
     @staticmethod
     def on_reset(row: Any) -> None:
+        if not math.isfinite(row.options.shaping):
+            raise ValueError("The reset option shaping must be a finite number.")
         row.recipe = _any_recipe(row)
         _shuffle_channels(row)
         if row.random_places or row.random_items:

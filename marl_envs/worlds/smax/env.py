@@ -48,6 +48,7 @@ class Smax(KernelEnv):
         use_self_play_reward: only the bonus counts, and the losers pay it.
         enemy_shoots: the script attacks, as well as chasing.
         attack_mode: the script's new target is the "closest" in reach, or a "random" one.
+        scripted_enemy: for `make`. False gives the enemies to a second group of agents.
     """
 
     teams: tuple[str, ...] = ("ally",)
