@@ -154,7 +154,7 @@ def payees(layout: Layout, before: TimeStep, key: Key, shape: torch.Size) -> Ten
         return None
     agents = before[level.alive]
     if level.rewards_after_death:
-        agents = is_paid(agents, before[level.done], True)
+        agents = is_paid(agents, before[level.done], layout.pays_dead(level))
     return layout.tree.fit(agents, key, shape)
 
 

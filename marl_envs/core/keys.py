@@ -23,6 +23,7 @@ TERMINATED = "terminated"
 TRUNCATED = "truncated"
 FLAGS = (DONE, TERMINATED, TRUNCATED)
 ALIVE = "alive"
+DEAD = "dead"
 SPAWNING = "spawning"
 FAULTED = "faulted"
 ACTING = "acting"

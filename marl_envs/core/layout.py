@@ -10,9 +10,10 @@ from torch import Tensor
 from torchrl.data import Bounded, Categorical, NonTensor, TensorSpec, Unbounded
 
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ALIVE, DONE, FLAGS, NEXT, Key, TimeStep, show
+from marl_envs.core.keys import ALIVE, DEAD, DONE, FLAGS, NEXT, Key, TimeStep, show
 from marl_envs.core.lazy import cached_property
 from marl_envs.core.masks import DoneTree, Level
+from marl_envs.core.rules import Flag, lives_on
 from marl_envs.core.state import NotState
 
 Specs = dict[Key, TensorSpec]
@@ -45,6 +46,7 @@ class Layout(NotState):
     whole_rows_only: frozenset[Key] = frozenset()  # levels that can't be reset alone
     spawning: frozenset[Key] = frozenset()  # levels that start lives within an episode
     rewards_after_death: frozenset[Key] = frozenset()  # levels whose dead are paid
+    unpaid_dead: tuple[int, ...] = ()  # but for the agents in these places of a padded group
     bounded: frozenset[Key] = frozenset()  # continuous actions that must keep to their bounds
     signals: frozenset[Key] = frozenset()  # observations that TorchRL code lists as done keys
     classes: dict[Key, type] = field(default_factory=dict)  # of nested data that is a tensorclass
@@ -53,6 +55,10 @@ class Layout(NotState):
     can_freeze: bool = True  # known to honour a false `_step` in any row
     can_wait: bool = True  # can step some rows while others have ended by its own flags
     rows_interact: str = ""  # how the simulator ties its rows together, if it does
+    # For trainers that know a single agent, with one reward.
+    rows_are_agents: bool = False
+    shown_rewards: frozenset[Key] = frozenset()  # rewards that are listed as observations
+    late_deaths: frozenset[Key] = frozenset()  # levels whose "alive" includes their "dead"
 
     @cached_property
     def tree(self) -> DoneTree:
@@ -90,7 +96,36 @@ class Layout(NotState):
 
     @cached_property
     def no_rewards(self) -> TimeStep:
-        return zeros(self.rewards)
+        """Zeros for all that a step pays."""
+        shown = {key: x for key, x in self.observations.items() if key in self.shown_rewards}
+        return zeros({**self.rewards, **shown})
+
+    def pays_dead(self, level: Level) -> Flag:
+        """Whether the dead of `level` are paid: one answer for all, or one for each agent."""
+        return self._paid_places.get(level.path, level.rewards_after_death)
+
+    @cached_property
+    def _paid_places(self) -> dict[Key, Tensor]:
+        padded = [x for x in self.tree.below if x.rewards_after_death and self.unpaid_dead]
+        paid = {x.path: [[i not in self.unpaid_dead] for i in range(x.shape[-2])] for x in padded}
+        return {path: torch.tensor(own, device=self.device) for path, own in paid.items()}
+
+    def living(self, level: Level, time_step: TimeStep) -> Tensor | None:
+        """The agents of `level` that are alive in the simulation; None if the env doesn't say."""
+        alive = time_step.get(level.alive) if level.has_alive else None
+        dead = time_step.get((*level.path, DEAD)) if level.path in self.late_deaths else None
+        return alive if alive is None or dead is None else lives_on(alive, dead)
+
+    def with_meanings_of(self, inner: Layout) -> Layout:
+        """This layout, which was read from specs, with what they can't show of the env inside."""
+        return replace(
+            self,
+            rewards_after_death=inner.rewards_after_death,
+            unpaid_dead=inner.unpaid_dead,
+            rows_are_agents=inner.rows_are_agents,
+            shown_rewards=inner.shown_rewards,
+            late_deaths=inner.late_deaths,
+        )
 
     def stacked(self, layouts: Sequence[Layout], device: torch.device) -> Layout:
         """The layout of a batch of `layouts`, which must agree with this one."""

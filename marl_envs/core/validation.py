@@ -220,8 +220,7 @@ def counted_actions(
     shape, level = layout.actions[key].shape, layout.tree.owner(key)
     counts = None if step_mask is None else align(step_mask, shape)
     if level is not None:
-        present = current.get(level.alive) if level.has_alive else None
-        for mask in present, current.get((*level.path, ACTING)):
+        for mask in layout.living(level, current), current.get((*level.path, ACTING)):
             if mask is not None and mask.dtype == torch.bool:
                 mask = layout.tree.fit(mask, key, shape)
                 counts = mask if counts is None else rules.acts(counts, mask)

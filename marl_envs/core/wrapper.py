@@ -8,18 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from marl_envs.core.engine import (
-    NO_ARGS,
-    Engine,
-    Layers,
-    Outcome,
-    ResetArgs,
-    SavePart,
-    with_frozen_rows,
-)
+from marl_envs.core.engine import NO_ARGS, Engine, Layers, Outcome, ResetArgs, SavePart
 from marl_envs.core.keys import TimeStep
 from marl_envs.core.layout import Layout
-from marl_envs.core.masks import Masks, automatic_masks, finished_rows, may_be_set
+from marl_envs.core.masks import Masks, align, automatic_masks, finished_rows, may_be_set, pick
 from marl_envs.core.pending import Sent
 from marl_envs.core.rules import and_not
 from marl_envs.core.seeding import Seeding
@@ -137,7 +129,8 @@ class Wrapper(Engine):
         waiting = and_not(finished_rows(self.layout.tree, self.current), masks.rows())
         if not may_be_set(waiting):
             return first
-        return with_frozen_rows(self.layout, first, self.current, ~waiting)
+        shown = {key: self.current[key] for key in self.layout.observed}
+        return first | {k: pick(align(waiting, x.shape), x, first[k]) for k, x in shown.items()}
 
     def _lifted(self, outcome: Outcome, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
         after, first, masks = outcome

@@ -168,14 +168,13 @@ def close_env(env: EnvBase) -> None:
             raise
 
 
-def rewards_after_death_in(env: EnvBase) -> frozenset[Key]:
-    """What specs can't show, from the env of ours beneath TorchRL's `TransformedEnv`, if any."""
+def with_meanings_in(env: EnvBase, layout: Layout) -> Layout:
+    """Adds what specs can't show, from an env of ours beneath TorchRL's `TransformedEnv`."""
     while not isinstance(env, internals.EnvHooks):
         if not isinstance(env, TransformedEnv):
-            return frozenset()
+            return layout
         env = env.base_env
-    layout: Layout = env._boundary.layout
-    return layout.rewards_after_death
+    return layout.with_meanings_of(env._boundary.layout)
 
 
 def _layout_of(env: EnvBase) -> Layout:
@@ -190,10 +189,9 @@ def _layout_of(env: EnvBase) -> Layout:
         x.path for x in layout.tree.below if nested_key((*x.path, RESET)) not in env.reset_keys
     ]
     return replace(
-        layout,
+        with_meanings_in(env, layout),
         group_map=dict(own) if isinstance(own, dict) else default_group_map(layout),
         whole_rows_only=frozenset(hidden),
-        rewards_after_death=rewards_after_death_in(env),
         can_freeze=env.batch_size.numel() == 1,
         births_in_step=any(level.has_alive for level in layout.tree.below),
     )

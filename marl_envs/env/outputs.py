@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -12,16 +13,18 @@ from marl_envs.core import rules
 from marl_envs.core.errors import ContractError
 from marl_envs.core.keys import NEXT, RESET, STEP, Key, TimeStep, show
 from marl_envs.core.layout import Layout, zeros
-from marl_envs.core.masks import Level, Masks, complete_flags, keep_cancelled
+from marl_envs.core.masks import Level, Masks, align, complete_flags, keep_cancelled, pick
 from marl_envs.core.validation import conform, form_of
 from marl_envs.env.packing import Packer, copied
 from marl_envs.env.specs import top_signals
 
 
 class OutputReader:
-    def __init__(self, layout: Layout, source: str) -> None:
+    """The entries in `renewed` change with any reset in their row, even of a single agent."""
+
+    def __init__(self, layout: Layout, source: str, renewed: Collection[Key] = ()) -> None:
         self.packer = Packer(layout)
-        self._layout = layout
+        self._layout, self._renewed = layout, renewed
         self._source = f"In what {source} returned, "
         self._blank = zeros({**layout.states, **layout.flags})
         self._forms = {key: form_of(spec, layout.device) for key, spec in layout.outputs.items()}
@@ -51,14 +54,17 @@ class OutputReader:
         """A reset's result within `masks`, and `old` outside them, whatever the code put there."""
         fresh, time_step = self._read(data, None), {}
         for key, spec in self._layout.observed.items():
-            if masks is not None and masks.over(key, spec.shape) is None:
+            mask = None if masks is None else masks.over(key, spec.shape)
+            if masks and key in self._renewed:
+                mask = align(masks.rows(), spec.shape)
+            if masks is not None and mask is None:
                 time_step[key] = old[key]
                 continue
             if key not in fresh:
                 if key not in self._layout.states:
                     raise self._missing(key)
                 fresh[key] = (given or {}).get(key, self._blank[key]).clone()
-            time_step[key] = fresh[key] if masks is None else masks.blend(key, fresh[key], old[key])
+            time_step[key] = fresh[key] if mask is None else pick(mask, fresh[key], old[key])
         self._undeclared = {
             key: value if masks is None else self._blended(key, value, masks, old)
             for key, value in fresh.items()

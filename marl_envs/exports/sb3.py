@@ -11,7 +11,7 @@ from torchrl.envs import EnvBase
 from marl_envs.adapters.space_specs import spaces
 from marl_envs.adapters.spaces import Array
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import TimeStep, show
+from marl_envs.core.keys import ACTING, ACTION_MASK, TimeStep, show
 from marl_envs.core.rules import and_not
 from marl_envs.exports.base import subclass
 from marl_envs.exports.roles import Role
@@ -125,6 +125,8 @@ class SB3Env(RowsExport):
             firsts = by_row(rows_of(self._entries(step.first), ended), len(ended))
             for row, info in zip(ended.tolist(), firsts, strict=True):
                 self.reset_infos[row] = info
+                # These are about the next action, which answers the new observation.
+                infos[row].update({x: info[x] for x in (ACTING, ACTION_MASK) if x in info})
 
     def _options_by_sim(self) -> dict[str, Any]:
         given = self._options

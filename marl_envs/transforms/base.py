@@ -35,7 +35,7 @@ from marl_envs.core.state import DeclaresState, NotState, Rows, State
 from marl_envs.core.wrapper import Wrapper
 from marl_envs.env import specs
 from marl_envs.env.base import Env
-from marl_envs.env.from_torchrl import rewards_after_death_in
+from marl_envs.env.from_torchrl import with_meanings_in
 from marl_envs.env.inputs import take_reset_masks, take_step_mask
 from marl_envs.env.outputs import OutputReader
 from marl_envs.env.packing import Packer
@@ -135,7 +135,7 @@ class Transform(DeclaresState, torchrl.envs.Transform):
     def _parent_layout(self, output_spec: Composite) -> Layout:
         parent = self.parent
         layout = specs.read_layout(parent.input_spec, output_spec, parent.batch_size, parent.device)
-        return replace(layout, rewards_after_death=rewards_after_death_in(parent))
+        return with_meanings_in(parent, layout)
 
     def _tracker_in_container(self) -> Tracker:
         """The copies of this transform in a `parent` share its tracker, as they share the env."""

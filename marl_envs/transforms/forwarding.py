@@ -14,7 +14,7 @@ from marl_envs.core.keys import FLAGS, as_key
 from marl_envs.env import internals
 from marl_envs.extras import loaded_classes
 
-_KNOWN = loaded_classes(
+KNOWN = loaded_classes(
     transforms.__name__,
     *"""
     ActionDiscretizer ActionMask ActionScaling BinarizeReward CatFrames CatTensors CenterCrop
@@ -54,7 +54,7 @@ def safety_of(transform: Transform) -> Safety:
         return Safety.UNKNOWN
     code = internals.step_code(transform)
     unknown = {name for name, method in code.items() if not _is_known(method)}
-    if not code or (not unknown and type(transform) in _KNOWN):
+    if not code or (not unknown and type(transform) in KNOWN):
         return Safety.KNOWN
     return Safety.LIKELY if unknown <= {"apply_transform"} else Safety.UNKNOWN
 
@@ -68,4 +68,4 @@ def _changed_since_declared(transform: Transform) -> bool:
 
 def _is_known(method: Any) -> bool:
     function = getattr(method, "__func__", method)
-    return any(function is own for kind in _KNOWN for own in vars(kind).values())
+    return any(function is own for kind in KNOWN for own in vars(kind).values())

@@ -78,10 +78,11 @@ class _FrameSkip(Wrapper):
         return self.inner.reset(masks, ResetArgs(data, args.kwargs))
 
     def restarted(self, first: TimeStep, masks: Masks | None, args: ResetArgs) -> TimeStep:
-        if masks is not None and self._reviving:
-            # Outside the masks, a death that is shown here may be over beneath.
-            for key in self.layout.observed:
-                if self.layout.tree.owner(key) in self._reviving:
+        layout = self.layout
+        if masks is not None and (self._reviving or layout.shown_rewards):
+            # Outside the masks, a death that is shown here may be over beneath, and pay is a sum.
+            for key in layout.observed:
+                if key in layout.shown_rewards or layout.tree.owner(key) in self._reviving:
                     first = {**first, key: masks.blend(key, first[key], self.current[key])}
         return self._still_waiting(first, masks)
 
@@ -105,7 +106,7 @@ class _FrameSkip(Wrapper):
                 k: x if k in layout.actions else time_step.get(k, x) for k, x in inputs.items()
             }
             after = self._with_deaths_kept(self._once(inputs, step_mask, time_step), time_step)
-            time_step = {**after, **{key: time_step[key] + after[key] for key in layout.rewards}}
+            time_step = after | {key: time_step[key] + after[key] for key in layout.no_rewards}
             if self.skipped is not None:  # The step counts if any of its repeats was taken.
                 taken = torch.ones_like(self.skipped) if step_mask is None else step_mask
                 if self.inner.skipped is not None:

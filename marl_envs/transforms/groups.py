@@ -64,9 +64,8 @@ def row_dims(layout: Layout, key: Key) -> int:
 def present(layout: Layout, time_step: TimeStep, key: Key, shape: torch.Size) -> Tensor | None:
     """The living agents, fitted to the value at `key`; None if the env doesn't say."""
     level = layout.tree.owner(key)
-    if level is None or not level.has_alive:
-        return None
-    return layout.tree.fit(time_step[level.alive], key, shape)
+    living = None if level is None else layout.living(level, time_step)
+    return None if living is None else layout.tree.fit(living, key, shape)
 
 
 def taking_part(

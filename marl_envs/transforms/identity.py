@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
@@ -23,6 +24,12 @@ class AgentId(GroupTransform):
         self.declare_state(settings=["one_hot"])
 
     def _slots(self, layout: Layout) -> list[Slot]:
+        if layout.rows_are_agents:
+            warnings.warn(
+                "Outside AgentsAsBatch each row has one agent, so AgentId gives them all one id. "
+                "Put the transform inside the view.",
+                stacklevel=2,
+            )
         slots = []
         for path in self._paths(layout):
             size = layout.nodes[path]

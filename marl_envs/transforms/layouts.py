@@ -10,11 +10,14 @@ from torchrl.envs import MultiAction, Transform
 from marl_envs.core.keys import ROOT, nested_key, show
 from marl_envs.core.layout import Layout
 from marl_envs.env import internals, specs
+from marl_envs.transforms.spawns import Memories
 
 _WAY_OUT = "Put it in a torchrl.envs.TransformedEnv around this env."
 
 
-def transformed_layout(inner: Layout, transforms: Sequence[Transform]) -> Layout:
+def transformed_layout(
+    inner: Layout, transforms: Sequence[Transform], memories: Memories | None = None
+) -> Layout:
     """Raises `UnfitError` for transforms that only TorchRL's own step can run."""
     inputs, outputs, device = specs.input_spec(inner), specs.output_spec(inner), inner.device
     for transform in transforms:
@@ -36,6 +39,8 @@ def transformed_layout(inner: Layout, transforms: Sequence[Transform]) -> Layout
             # Our specs have all flags and a device, which those of the env may lack.
             raise specs.UnfitError(f"{name} fails on our specs: {error!r}", _WAY_OUT) from error
         device = transform.transform_env_device(device)
+        if memories is not None:
+            memories.note(transform, outputs["full_observation_spec"])
     layout = specs.read_layout(inputs, outputs, inner.batch_size, device)
 
     ends = specs.SpecReader(inner.batch_size).read(outputs["full_done_spec"])
@@ -49,7 +54,7 @@ def transformed_layout(inner: Layout, transforms: Sequence[Transform]) -> Layout
     groups = {nested_key(path) for path in layout.nodes if path}
     keeps_groups = inner.group_map.keys() <= groups
     return replace(
-        layout,
+        layout.with_meanings_of(inner),
         group_map=inner.group_map if keeps_groups else specs.default_group_map(layout),
         options=inner.options,
         whole_rows_only=inner.whole_rows_only | added,

@@ -162,6 +162,8 @@ class NormalizeReward(_Normalizer):
         rewards: Specs = {k: x for k, x in layout.rewards.items() if whole and k == (REWARD,)}
         if not rewards or any(REWARD in key for key in layout.rewards.keys() - rewards.keys()):
             rewards.update(self._entries(layout, layout.rewards, REWARD))
+        if whole:
+            rewards |= {k: x for k, x in layout.observations.items() if k in layout.shown_rewards}
         return [
             Slot(own, as_floats(layout, spec), source=key)
             for key, spec in rewards.items()

@@ -27,6 +27,7 @@ from marl_envs.env.packing import Packer, copied
 from marl_envs.snapshot.row_arrays import save_rows
 from marl_envs.transforms.forwarding import Safety, safety_of
 from marl_envs.transforms.layouts import transformed_layout
+from marl_envs.transforms.spawns import Memories
 from marl_envs.transforms.waiting_rows import WaitingRows, learns_from_every_row
 
 _SKIPPED: Key = ("_skipped",)  # goes with a step's input, from the way down to the way up
@@ -40,7 +41,9 @@ class TorchRLWrapper(Wrapper):
     def __init__(self, inner: Engine, transforms: Sequence[Transform]) -> None:
         self._transforms = list(transforms)
         self._names = ", ".join(type(transform).__name__ for transform in transforms)
-        super().__init__(inner, transformed_layout(inner.layout, transforms))
+        memories = Memories(inner.layout) if inner.layout.tree.below else None
+        super().__init__(inner, transformed_layout(inner.layout, transforms, memories))
+        renewed = memories.renewed_by_spawns(self.layout) if memories else frozenset()
         self._spread = [deaths.groups_spread_over(transform) for transform in transforms]
         levels = self.layout.tree.levels
         self._mortal = [
@@ -48,7 +51,7 @@ class TorchRLWrapper(Wrapper):
         ]
         self._safety = list(map(safety_of, transforms))
         self.forwards = all(safety is Safety.KNOWN for safety in self._safety)
-        self._reader = OutputReader(self.layout, self._names)
+        self._reader = OutputReader(self.layout, self._names, renewed)
         self._inner = Packer(inner.layout)
         self._actions = ActionChecker(inner.layout)
         self._is_sending = False

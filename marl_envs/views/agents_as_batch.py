@@ -18,7 +18,6 @@ from marl_envs.core.keys import (
     NEXT,
     ROOT,
     SPAWNING,
-    TEAM_REWARD,
     Key,
     TimeStep,
     is_under,
@@ -108,6 +107,9 @@ class AgentRows(Wrapper):
             births_in_step=False,
             can_freeze=False,
             rows_interact="its rows are agents, which share simulations",
+            rows_are_agents=True,
+            shown_rewards=frozenset(k for k, x in self._sources.items() if x in old.shown_rewards),
+            late_deaths=frozenset([ROOT] if level.path in old.late_deaths else []),
         )
         super().__init__(inner, layout)
         self._false = layout.flags[(FLAGS[0],)].zero()
@@ -139,12 +141,9 @@ class AgentRows(Wrapper):
         self._active = step_mask
         if step_mask is None:
             return time_step
-        before = self.current
-        if (TEAM_REWARD,) in self.layout.observations:
-            before = {**before, (TEAM_REWARD,): torch.zeros_like(before[(TEAM_REWARD,)])}
         # A waiting row still shows who has come or gone, since its reset depends on that.
         changed = time_step[(ALIVE,)] ^ self.current[(ALIVE,)]
-        shown = with_frozen_rows(self.layout, time_step, before, step_mask)
+        shown = with_frozen_rows(self.layout, time_step, self.current, step_mask)
         shown[(ALIVE,)] = shown[(ALIVE,)] ^ and_not(changed & self.current[(DONE,)], step_mask)
         return shown
 

@@ -72,6 +72,7 @@ class _Padded(Wrapper):
                 nodes.update({key[:end]: self._size for end in range(1, len(key))})
         names = [x for path in groups for x in old.group_map.get(nested_key(path), [])]
         alone = all(path in old.tree.levels and path not in old.whole_rows_only for path in groups)
+        unpaid = [at for x in groups if x not in old.rewards_after_death for at in self._spans[x]]
         layout = replace(
             old,
             nodes=nodes,
@@ -87,6 +88,7 @@ class _Padded(Wrapper):
             whole_rows_only=frozenset([] if alone else [_GROUP]),
             spawning=frozenset([_GROUP] if old.spawning else []),
             rewards_after_death=frozenset([_GROUP] if old.rewards_after_death else []),
+            unpaid_dead=old.unpaid_dead or tuple(unpaid if old.rewards_after_death else ()),
             bounded=frozenset(),
         )
         super().__init__(inner, layout)

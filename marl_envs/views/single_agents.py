@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from marl_envs.core.engine import Engine, ResetArgs, paid
-from marl_envs.core.keys import ACTING, INFO, REWARD, TEAM_REWARD, Key, TimeStep, is_under
+from marl_envs.core.keys import ACTING, DEAD, INFO, REWARD, TEAM_REWARD, Key, TimeStep, is_under
 from marl_envs.core.layout import Layout, flag_spec
 from marl_envs.core.masks import Masks
 from marl_envs.core.rules import and_not
@@ -17,7 +17,6 @@ from marl_envs.core.wrapper import Wrapper
 from marl_envs.env.sampling import masked_actions, never_empty
 from marl_envs.env.specs import groups_of
 
-DEAD = "dead"
 TEAM_INFO = "team_info"
 
 
@@ -72,6 +71,7 @@ class _RootRenamed(Wrapper):
             nodes={path: size for path, size in nodes.items() if path not in emptied},
             observations=observations,
             rewards={key: spec for key, spec in old.rewards.items() if key not in names},
+            shown_rewards=frozenset(names[key] for key in old.rewards if key in names),
         )
         super().__init__(inner, layout)
 
@@ -97,10 +97,14 @@ class _LateDeaths(Wrapper):
         self._levels = [x for x in old.tree.below if x.rewards_after_death and x.has_alive]
         self._masked = masked_actions(old)
         dead = {(*x.path, DEAD): flag_spec(x.shape, old.device) for x in self._levels}
-        observations = {**old.observations, **dead}
-        super().__init__(
-            inner, replace(old, observations=observations, rewards_after_death=frozenset())
+        layout = replace(
+            old,
+            observations={**old.observations, **dead},
+            rewards_after_death=frozenset(),
+            unpaid_dead=(),
+            late_deaths=frozenset(x.path for x in self._levels),
         )
+        super().__init__(inner, layout)
 
     def stepped(self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         time_step = self._deferred(after)
@@ -114,7 +118,8 @@ class _LateDeaths(Wrapper):
     def _deferred(self, time_step: TimeStep) -> TimeStep:
         shown, tree = dict(time_step), self.layout.tree
         for level in self._levels:
-            stays = shown[(*level.path, DEAD)] = time_step[level.done]
+            paid_dead = time_step[level.done] & self.inner.layout.pays_dead(level)
+            stays = shown[(*level.path, DEAD)] = paid_dead
             if level.spawning in time_step:
                 stays = and_not(stays, time_step[level.spawning])
             shown[level.alive] = time_step[level.alive] | stays

@@ -134,3 +134,17 @@ def test_a_vector_reward_is_refused_with_a_fix_that_works():
     _, rewards, _, _, infos = env.step(dict.fromkeys(env.agents, 1))
     assert (rewards["blue_0"], rewards["blue_1"]) == (2, 5)
     assert infos["red_0"]["team_reward"].tolist() == [100, 101]
+
+
+def test_sb3s_info_has_the_turn_and_the_mask_of_the_observation_that_it_comes_with():
+    sb3 = marl_envs.to_sb3(Team([2, 5], turns=True))
+    sb3.reset()
+    for number in range(1, 11):
+        infos = sb3.step(np.ones(6, int))[3]
+        clocks = number % 2, number % 5
+        # The first two agents die on steps 1 and 2.
+        turns = [
+            now % 3 == i and now != 4 and (i == 2 or now <= i) for now in clocks for i in range(3)
+        ]
+        assert [x["acting"].item() for x in infos] == turns
+        assert (np.stack([x["action_mask"] for x in infos]) == sb3.action_masks()).all()
