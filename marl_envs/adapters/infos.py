@@ -11,11 +11,8 @@ from torchrl.data import Unbounded
 
 from marl_envs.adapters.spaces import Array, Leaf, leaves_of
 from marl_envs.core.errors import ContractError, InputError
-from marl_envs.core.keys import Key, as_key
+from marl_envs.core.keys import INFO, INFO_VALID, Key, as_key
 from marl_envs.core.layout import Specs, flag_spec
-
-INFO = "info"
-INFO_VALID = "info_valid"
 
 
 class InfoEntry:

@@ -30,6 +30,7 @@ ACTING = "acting"
 ACTION = "action"
 ACTION_MASK = "action_mask"
 INFO = "info"
+INFO_VALID = "info_valid"  # beside a simulator's "info": which entries it gave
 LIFE_ID = "life_id"
 NEXT_LIFE = 2**32  # what the ids of one place's successive lives differ by
 OBSERVATION = "observation"

@@ -18,6 +18,7 @@ from marl_envs.core import rules
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import (
     INFO,
+    INFO_VALID,
     NEXT,
     REWARD,
     TEAM_REWARD,
@@ -132,6 +133,7 @@ class Ledger:
             self.width += self._accounts[-1].width
         self.groups = [title for account in self._accounts for title in account.titles]
         self._infos = self._info_columns()
+        self._valid = {key: flag for key in self._infos if (flag := _validity(layout, key))}
         self._roster = Roster(layout) if seated else None
         infos = sum(len(names) for names, _ in self._infos.values())
         self.final_width = 2 + infos + (self._roster.size if self._roster else 0)
@@ -184,7 +186,12 @@ class Ledger:
         columns = list(self._episode_causes(steps, at))
         for key, (names, agents) in self._infos.items():
             values = steps[(NEXT, *key)][at].reshape(len(at), agents, len(names))
-            columns.append(values.mean(1, dtype=np.float64))
+            if key in self._valid:
+                given = steps[(NEXT, *self._valid[key])][at].reshape(len(at), agents, 1)
+                with np.errstate(invalid="ignore"):  # NaN where nobody has the entry
+                    columns.append(values.sum(1, np.float64, where=given) / given.sum(1))
+            else:
+                columns.append(values.mean(1, dtype=np.float64))
         for path, seats in self._roster.columns.items() if self._roster else ():
             unlike = path in self._layout.agent_dims
             places = [(*path, agent) for agent in range(len(seats))] if unlike else [path]
@@ -194,6 +201,8 @@ class Ledger:
     def evaluation(self, sums: Array, finals: Array, policies: Sequence[str] = ()) -> Evaluation:
         names = [name for own, _ in self._infos.values() for name in own]
         infos = dict(zip(names, finals[:, 2:].T, strict=False))
+        optional = {name for key in self._valid for name in self._infos[key][0]}
+        given = {k: x[~np.isnan(x)] if k in optional else x for k, x in infos.items()}
         seats = finals[:, 2 + len(names) :].astype(np.int64)
         groups, returns, seated = {}, {}, {}
         by_policy: dict[str, dict[str, Score]] = {name: {} for name in policies}
@@ -219,7 +228,7 @@ class Ledger:
             groups,
             returns,
             torch.from_numpy(sums[:, 0].astype(np.int64)),
-            {name: Estimate.of(values) for name, values in infos.items()},
+            {name: Estimate.of(values) for name, values in given.items() if len(values)},
             {name: torch.from_numpy(values.copy()) for name, values in infos.items()},
             {name: scores for name, scores in by_policy.items() if scores},
             seated,
@@ -298,6 +307,13 @@ class Ledger:
                 names = [name] if size == 1 else [f"{name}[{at}]" for at in range(size)]
                 columns[key] = names, agents.numel() // layout.batch_size.numel()
         return columns
+
+
+def _validity(layout: Layout, key: Key) -> Key | None:
+    """The flag that says whether a simulator gave the info at `key`. One may serve a whole dict."""
+    at = key.index(INFO)
+    flags = ((*key[:at], INFO_VALID, *key[at + 1 : end]) for end in range(len(key), at + 1, -1))
+    return next((flag for flag in flags if flag in layout.observations), None)
 
 
 def _group_score(figures: Array, agents: list[str]) -> Score:

@@ -124,15 +124,34 @@ def _by_agent(data: TensorDictBase, path: Key) -> TensorDictBase:
     # A reset by hand leaves no done flag behind, but shows in these.
     begins = steps.get("is_init", torch.zeros_like(stepped)).reshape(steps.shape) & stepped
     begins[..., 0] = True
-    for ids in per_row(("collector", "traj_ids")), steps.get("life_id", None):
-        if ids is not None:
-            begins[..., 1:] |= ids.reshape(steps.shape).diff() != 0
+    if (ids := per_row(("collector", "traj_ids"))) is not None:
+        renumbered, by_agents = ids.diff() != 0, _agent_done_with_no_reset(data)
+        # In a plain TorchRL env, a collector gives a new id whenever any agent is done.
+        if not rules.and_not(by_agents & stepped[..., 1:], renumbered).any():
+            renumbered = rules.and_not(renumbered, by_agents)
+        begins[..., 1:] |= renumbered
+    if (ids := steps.get("life_id", None)) is not None:
+        begins[..., 1:] |= ids.reshape(steps.shape).diff() != 0
     if (root_done := per_row((NEXT, keys.DONE))) is not None:
         begins[..., 1:] |= (root_done & ended_here)[..., :-1]
     after.setdefault(keys.TRUNCATED, torch.zeros_like(after[keys.DONE]))
     place = torch.arange(rows * steps.shape[1], device=device).view(rows, -1, 1).expand(steps.shape)
     extra = {"row": place // steps.shape[1], "agent": place % steps.shape[1]}
     return steps.update({**extra, "_begins": begins, "_stepped": stepped})
+
+
+def _agent_done_with_no_reset(data: TensorDictBase) -> Tensor:
+    """`[row, 1, time - 1]`: the steps after which some agent is done, and its row goes on."""
+    shape, after = (data.shape[:-1].numel(), data.shape[-1], -1), data[NEXT]
+    found = torch.zeros_like(data["collector", "traj_ids"], dtype=torch.bool).reshape(shape)[:, 1:]
+    for key in map(as_key, after.keys(True, True)):
+        if key[1:] and key[-1] == keys.DONE and key in data.keys(True):
+            done = after[key].reshape(shape)[:, :-1]
+            if keys.DONE in after.keys():  # noqa: SIM118
+                # Only the root's flag resets the row, and that would have cleared the agent's.
+                done = done & data[key].reshape(shape)[:, 1:]
+            found = found | done.bool().any(-1, keepdim=True)
+    return found.transpose(1, 2)
 
 
 def _root_entries(moment: TensorDictBase, group: Key) -> Iterator[tuple[Key, Tensor]]:

@@ -17,6 +17,7 @@ from marl_envs.core.keys import FAULTED, TimeStep
 from marl_envs.core.masks import (
     Masks,
     automatic_masks,
+    birth_masks,
     ended_rows,
     masks_of,
     may_be_set,
@@ -95,17 +96,20 @@ class _FrameSkip(Wrapper):
     def _repeated(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         layout = self.layout
         time_step = self._once(inputs, step_mask, self.current)
+        stopped = self._rows_that_stop(self.current, time_step)
         self.skipped = self.inner.skipped
         for _ in range(self._transform.frame_skip - 1):
-            if may_be_set(ended := ended_rows(layout.tree, time_step)):
-                step_mask = without_rows(step_mask, ended)
+            if may_be_set(stopped):
+                step_mask = without_rows(step_mask, stopped)
                 if not may_be_set(step_mask):
                     break
             # An env with no state of its own reads it from the input.
             inputs = {
                 k: x if k in layout.actions else time_step.get(k, x) for k, x in inputs.items()
             }
-            after = self._with_deaths_kept(self._once(inputs, step_mask, time_step), time_step)
+            after = self._once(inputs, step_mask, time_step)
+            stopped = self._rows_that_stop(time_step, after)
+            after = self._with_deaths_kept(after, time_step)
             time_step = after | {key: time_step[key] + after[key] for key in layout.no_rewards}
             if self.skipped is not None:  # The step counts if any of its repeats was taken.
                 taken = torch.ones_like(self.skipped) if step_mask is None else step_mask
@@ -113,6 +117,15 @@ class _FrameSkip(Wrapper):
                     taken = without_rows(taken, self.inner.skipped)
                 self.skipped = and_not(self.skipped, taken)
         return dict(time_step)
+
+    def _rows_that_stop(self, before: TimeStep, after: TimeStep) -> Tensor:
+        """At an ending; and at a birth, since the newcomer has yet to choose its action."""
+        layout = self.layout
+        ended = ended_rows(layout.tree, after)
+        if layout.births_in_step and layout.can_freeze:
+            born = birth_masks(layout.tree, before, after)
+            return ended | born.rows() if born else ended
+        return ended
 
     def _once(self, inputs: TimeStep, step_mask: Tensor | None, before: TimeStep) -> TimeStep:
         """One step of the inner env. The rows outside `step_mask` show `before`."""

@@ -14,7 +14,7 @@ from torch.utils.dlpack import from_dlpack
 from torchrl.data import Categorical, Unbounded
 
 from marl_envs.adapters.groups import group_layout, groups_by_name, slot
-from marl_envs.adapters.infos import INFO, INFO_VALID, info_entries
+from marl_envs.adapters.infos import info_entries
 from marl_envs.adapters.jaxmarl.families import Transition, family_of
 from marl_envs.adapters.jaxmarl.values import action_spec, by_leaf, leaves, of_agent, spec_like
 from marl_envs.core import rules
@@ -25,6 +25,8 @@ from marl_envs.core.keys import (
     ALIVE,
     DONE,
     FLAGS,
+    INFO,
+    INFO_VALID,
     OBSERVATION,
     REWARD,
     STATE,
