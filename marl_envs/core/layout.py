@@ -56,7 +56,7 @@ class Layout(NotState):
     can_wait: bool = True  # can step some rows while others have ended by its own flags
     rows_interact: str = ""  # how the simulator ties its rows together, if it does
     # For trainers that know a single agent, with one reward.
-    rows_are_agents: bool = False
+    agents_as_rows: int = 0  # if each row is an agent: how many neighbours share a simulation
     shown_rewards: frozenset[Key] = frozenset()  # rewards that are listed as observations
     late_deaths: frozenset[Key] = frozenset()  # levels whose "alive" includes their "dead"
 
@@ -122,7 +122,7 @@ class Layout(NotState):
             self,
             rewards_after_death=inner.rewards_after_death,
             unpaid_dead=inner.unpaid_dead,
-            rows_are_agents=inner.rows_are_agents,
+            agents_as_rows=inner.agents_as_rows,
             shown_rewards=inner.shown_rewards,
             late_deaths=inner.late_deaths,
         )

@@ -339,11 +339,12 @@ def keep_cancelled(level: Level, before: TimeStep, after: TimeStep) -> None:
 
 def cut_short(tree: DoneTree, time_step: TimeStep) -> TimeStep:
     """`time_step`, with every episode truncated."""
-    true = {top.path: torch.ones_like(time_step[top.done]) for top in tree.tops}
-    return {
-        **time_step,
-        **{k: true[top.path] for top in tree.tops for k in (top.done, top.truncated)},
-    }
+    result = dict(time_step)
+    for top in tree.tops:
+        result[top.done] = result[top.truncated] = true = torch.ones_like(time_step[top.done])
+        if top.has_alive:
+            result[top.alive] = ~true
+    return result
 
 
 def derived_ending(

@@ -20,7 +20,7 @@ from marl_envs.env.specs import top_signals
 
 
 class OutputReader:
-    """The entries in `renewed` change with any reset in their row, even of a single agent."""
+    """The entries in `renewed` change with any reset in their simulation, even of one agent."""
 
     def __init__(self, layout: Layout, source: str, renewed: Collection[Key] = ()) -> None:
         self.packer = Packer(layout)
@@ -53,10 +53,11 @@ class OutputReader:
     ) -> TimeStep:
         """A reset's result within `masks`, and `old` outside them, whatever the code put there."""
         fresh, time_step = self._read(data, None), {}
+        touched = self._touched_rows(masks) if masks and self._renewed else None
         for key, spec in self._layout.observed.items():
             mask = None if masks is None else masks.over(key, spec.shape)
-            if masks and key in self._renewed:
-                mask = align(masks.rows(), spec.shape)
+            if touched is not None and key in self._renewed:
+                mask = align(touched, spec.shape)
             if masks is not None and mask is None:
                 time_step[key] = old[key]
                 continue
@@ -71,6 +72,12 @@ class OutputReader:
             if key not in self._forms
         }
         return {**time_step, **self._undeclared}
+
+    def _touched_rows(self, masks: Masks) -> Tensor:
+        rows, agents = masks.rows(), self._layout.agents_as_rows
+        if agents > 1:
+            return rows.reshape(-1, agents).any(1).repeat_interleave(agents).view(rows.shape)
+        return rows
 
     def _blended(self, key: Key, fresh: Any, masks: Masks, old: TimeStep) -> Any:
         """An entry with no spec. Rows that are not reset keep their value, or else get zeros."""

@@ -30,6 +30,7 @@ from marl_envs.core.keys import (
 )
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Level
+from marl_envs.env.specs import groups_of
 from marl_envs.episodes.results import Estimate, Evaluation, Score
 from marl_envs.episodes.roster import POLICY, Roster, agent_names
 from marl_envs.episodes.seating import NOBODY
@@ -125,11 +126,14 @@ class Ledger:
     def __init__(self, layout: Layout, seated: bool) -> None:
         self._layout, self._accounts, self.width = layout, list[_Account](), 1
         named = [key for key in layout.rewards if REWARD in key or TEAM_REWARD in key]
-        keys = named or list(layout.rewards)
+        # Rewards by other names count only where there is none by these.
+        unnamed = [x for x in groups_of(layout) if not any(is_under(key, x) for key in named)]
+        others = [key for key in layout.rewards if any(is_under(key, x) for x in unnamed)]
+        keys = named + others if named else list(layout.rewards)
         if not keys:
             raise InputError("The env declares no reward, so there is nothing to evaluate.")
         for key in keys:
-            self._accounts.append(self._account(key, keys))
+            self._accounts.append(self._account(key, named or keys))
             self.width += self._accounts[-1].width
         self.groups = [title for account in self._accounts for title in account.titles]
         self._infos = self._info_columns()

@@ -97,6 +97,8 @@ class _Options(Wrapper):
                 "An outside simulator declares no reset options, so ResetOptions has no specs to "
                 "show them by. Use env.set_reset_options(...), or evaluate(env, options=...)."
             )
+        if old.agents_as_rows:
+            raise InputError("Reset options belong to simulations: put them inside AgentsAsBatch.")
         if not old.options:
             raise InputError("The env has no reset options. Declare them with options={...}.")
         if root in old.nodes or root in old.outputs:

@@ -24,7 +24,7 @@ class AgentId(GroupTransform):
         self.declare_state(settings=["one_hot"])
 
     def _slots(self, layout: Layout) -> list[Slot]:
-        if layout.rows_are_agents:
+        if layout.agents_as_rows:
             warnings.warn(
                 "Outside AgentsAsBatch each row has one agent, so AgentId gives them all one id. "
                 "Put the transform inside the view.",

@@ -10,7 +10,7 @@ import torch
 from torchrl.data import Composite
 from torchrl.envs import RewardSum, StepCounter, Transform, transforms
 
-from marl_envs.core.keys import ROOT, Key, as_key, is_under
+from marl_envs.core.keys import ALIVE, DEAD, ROOT, Key, as_key, is_under
 from marl_envs.core.layout import Layout
 from marl_envs.env import internals
 from marl_envs.extras import loaded_classes
@@ -54,7 +54,8 @@ class Memories:
     def renewed_by_spawns(self, layout: Layout) -> frozenset[Key]:
         root = layout.tree.levels.get(ROOT)
         own = (key for key in layout.observations if root and layout.tree.owner(key) is root)
-        return frozenset(own) - self._kept - layout.states.keys() - layout.signals
+        with_flags = {(ALIVE,), (DEAD,), *layout.signals}
+        return frozenset(own) - self._kept - layout.states.keys() - with_flags
 
 
 def _maps_its_inputs(transform: Transform) -> bool:

@@ -41,7 +41,8 @@ class TorchRLWrapper(Wrapper):
     def __init__(self, inner: Engine, transforms: Sequence[Transform]) -> None:
         self._transforms = list(transforms)
         self._names = ", ".join(type(transform).__name__ for transform in transforms)
-        memories = Memories(inner.layout) if inner.layout.tree.below else None
+        has_agents = inner.layout.tree.below or inner.layout.agents_as_rows
+        memories = Memories(inner.layout) if has_agents else None
         super().__init__(inner, transformed_layout(inner.layout, transforms, memories))
         renewed = memories.renewed_by_spawns(self.layout) if memories else frozenset()
         self._spread = [deaths.groups_spread_over(transform) for transform in transforms]
@@ -139,9 +140,12 @@ class TorchRLWrapper(Wrapper):
             if may_be_set(after[level.done]):
                 flags = {key: after[key].to(layout.device) for key in level.flags}
                 time_step.update(deaths.erased_deaths(level, flags, time_step))
-        # A shifted reward would pay the dead.
+        # A shifted reward would pay the dead, and for a step that a fault has cut off.
         for key in layout.rewards:
             time_step[key] = paid(layout, key, time_step[key], self.current)
+        if (FAULTED,) in after and may_be_set(after[(FAULTED,)]):
+            sound = ~after[(FAULTED,)].to(layout.device)
+            time_step = with_frozen_rows(layout, time_step, time_step, sound)
         self._restore(waiting)
         if step_mask is not None:
             time_step = with_frozen_rows(layout, time_step, self.current, step_mask)

@@ -107,7 +107,7 @@ class AgentRows(Wrapper):
             births_in_step=False,
             can_freeze=False,
             rows_interact="its rows are agents, which share simulations",
-            rows_are_agents=True,
+            agents_as_rows=size[self._rank :].numel(),
             shown_rewards=frozenset(k for k, x in self._sources.items() if x in old.shown_rewards),
             late_deaths=frozenset([ROOT] if level.path in old.late_deaths else []),
         )
@@ -175,8 +175,8 @@ class AgentRows(Wrapper):
         return time_step
 
     def seed(self, seeding: Seeding) -> None:
-        agents = self._size[self._rank :].numel()
-        self.inner.seed(replace(seeding, first_row=seeding.first_row // agents))
+        first = seeding.first_row // self.layout.agents_as_rows
+        self.inner.seed(replace(seeding, first_row=first))
 
     def _lift(self, time_step: TimeStep, keys: Specs) -> TimeStep:
         level, shape, tree = self._level, self._shape, self.inner.layout.tree

@@ -15,7 +15,9 @@ from support import TwoAgentEnv, Walk, counting, go_right, same
 from support.faulty_envs import Count
 from support.plain_env import Plain
 from support.raid_env import Raid
+from support.team_env import Team
 from torchrl.data import Unbounded
+from torchrl.envs import RenameTransform
 
 from marl_envs import (
     ContractError,
@@ -262,3 +264,10 @@ def test_a_policy_may_write_to_its_tensors_again(style):
     data = collect_episodes(CountingEnv([2, 4], num_actions=9), policy, 3, padded=False)
     assert data[key].flatten().tolist() == [0, 1, 0, 1, 2, 3, 0, 1]
     assert torch.equal(data.get(("next", "note"), data[key]), data[key])
+
+
+def test_a_group_whose_reward_has_another_name_is_still_reported():
+    renaming = RenameTransform([("red", "reward")], [("red", "pay")])
+    result = evaluate(TransformedEnv(Team([3], blue=True), renaming), episodes=3)
+    assert result.returns["red/pay"].tolist() == [[60, 63, 66]] * 3
+    assert result.returns["team"].tolist() == [[600]] * 3

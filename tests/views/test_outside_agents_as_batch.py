@@ -5,10 +5,21 @@ from functools import partial
 import pytest
 import torch
 import torchrl.envs
+from support import same
+from support.ages_env import Ages
 from support.team_env import Team
 from torchrl.envs import FrameSkipTransform
 
-from marl_envs import AgentsAsBatch, FlatBatch, PaddedAgents, SerialEnv, TransformedEnv
+from marl_envs import (
+    AgentsAsBatch,
+    FlatBatch,
+    InputError,
+    PaddedAgents,
+    ParallelEnv,
+    ResetOptions,
+    SerialEnv,
+    TransformedEnv,
+)
 from marl_envs import transforms as t
 
 LENGTHS = (3, 6, 7)
@@ -89,3 +100,33 @@ def test_padding_pays_the_dead_only_of_the_groups_that_ask_for_it(between):
     assert after["dead"].any(1).flatten().tolist() == [True, True, False, False, False]
     shared = played(TransformedEnv(padded(), t.TeamReward()), 4)["next", "agents", "reward"]
     assert shared[0, 2, :, 0].tolist() == [31, 31, 31, 0, 0]
+
+
+def test_all_rows_of_a_simulation_see_a_spawn_through_torchrls_transforms():
+    def scaled(env):
+        return TransformedEnv(env, [torchrl.envs.ObservationNorm(0.0, 2.0, ["state"])])
+
+    inside, outside = played(AgentsAsBatch(scaled(Ages()))), played(scaled(AgentsAsBatch(Ages())))
+    assert same(inside, outside)
+    assert outside["state"][0, :, 2].tolist() == [[0, 4]] * 2
+
+
+class Failing(Team):
+    def on_step(self, actions):
+        assert (self.steps < 2).all()
+        return super().on_step(actions)
+
+
+def test_a_fault_ends_every_life_and_pays_nothing():
+    options = {"on_failure": "restart", "mp_start_method": "fork"}
+    with ParallelEnv(2, [view, lambda: AgentsAsBatch(Failing())], **options) as batch:
+        env = TransformedEnv(batch, torchrl.envs.RewardScaling(1.0, 1.0))
+        data = env.step_and_maybe_reset(env.rand_action(env.reset()))[1]
+        after = env.step_and_maybe_reset(env.rand_action(data))[0]["next"]
+    assert after["faulted"][1].all() and after["alive"][0].all() and after["reward"][0].all()
+    assert not any(after[key][1].any() for key in ("alive", "reward", "team_reward"))
+
+
+def test_reset_options_outside_the_view_are_refused_with_the_way_out():
+    with pytest.raises(InputError, match="inside AgentsAsBatch"):
+        ResetOptions(view(), {"length": 3})
