@@ -57,6 +57,7 @@ class Layout(NotState):
     rows_interact: str = ""  # how the simulator ties its rows together, if it does
     # For trainers that know a single agent, with one reward.
     agents_as_rows: int = 0  # if each row is an agent: how many neighbours share a simulation
+    shared_by_rows: frozenset[Key] = frozenset()  # and the entries that are the simulation's
     shown_rewards: frozenset[Key] = frozenset()  # rewards that are listed as observations
     late_deaths: frozenset[Key] = frozenset()  # levels whose "alive" includes their "dead"
 
@@ -123,6 +124,7 @@ class Layout(NotState):
             rewards_after_death=inner.rewards_after_death,
             unpaid_dead=inner.unpaid_dead,
             agents_as_rows=inner.agents_as_rows,
+            shared_by_rows=inner.shared_by_rows,
             shown_rewards=inner.shown_rewards,
             late_deaths=inner.late_deaths,
         )

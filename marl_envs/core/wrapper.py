@@ -129,7 +129,7 @@ class Wrapper(Engine):
         waiting = and_not(finished_rows(self.layout.tree, self.current), masks.rows())
         if not may_be_set(waiting):
             return first
-        shown = {key: self.current[key] for key in self.layout.observed}
+        shown = {k: x for k, x in self.current.items() if first.get(k, x) is not x}
         return first | {k: pick(align(waiting, x.shape), x, first[k]) for k, x in shown.items()}
 
     def _lifted(self, outcome: Outcome, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:

@@ -108,6 +108,7 @@ class AgentRows(Wrapper):
             can_freeze=False,
             rows_interact="its rows are agents, which share simulations",
             agents_as_rows=size[self._rank :].numel(),
+            shared_by_rows=frozenset(k for k, x in self._sources.items() if x in self._shared),
             shown_rewards=frozenset(k for k, x in self._sources.items() if x in old.shown_rewards),
             late_deaths=frozenset([ROOT] if level.path in old.late_deaths else []),
         )

@@ -130,3 +130,20 @@ def test_a_fault_ends_every_life_and_pays_nothing():
 def test_reset_options_outside_the_view_are_refused_with_the_way_out():
     with pytest.raises(InputError, match="inside AgentsAsBatch"):
         ResetOptions(view(), {"length": 3})
+
+
+class Delayed(torchrl.envs.Transform):
+    """Shows each observation a step late. Outside the mask, its reset gives the wrong one."""
+
+    def _step(self, tensordict, next_tensordict):
+        shown, self.last = self.last, next_tensordict["observation"]
+        return next_tensordict.set("observation", shown)
+
+    def _reset(self, tensordict, tensordict_reset):
+        self.last = tensordict_reset["observation"]
+        return tensordict_reset
+
+
+def test_a_spawn_renews_nothing_that_is_another_agents_own():
+    data = played(TransformedEnv(AgentsAsBatch(Ages()), Delayed()), 7)
+    assert data["observation"][0, 1].flatten().tolist() == [0, 0, 1, 2, 3, 4, 5]
