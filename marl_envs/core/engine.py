@@ -168,13 +168,17 @@ def with_frozen_rows(
     layout: Layout, after: TimeStep, before: TimeStep, step_mask: Tensor
 ) -> TimeStep:
     """`after`, in which the rows that did not step show `before` and earn nothing."""
-    time_step, rewards = dict(after), layout.no_rewards
+    return pick_rows(step_mask, after, {**before, **layout.no_rewards})
+
+
+def pick_rows(rows: Tensor, chosen: TimeStep, other: TimeStep) -> TimeStep:
+    """`chosen`, with the values that `other` has for its keys outside `rows`."""
+    time_step = dict(chosen)
     masks: dict[int, Tensor] = {}  # by rank
-    for key, value in after.items():
-        old = rewards[key] if key in rewards else before.get(key, value)
-        if old is not value:
+    for key, value in chosen.items():
+        if (old := other.get(key, value)) is not value:
             if (rank := value.ndim) not in masks:
-                masks[rank] = align(step_mask, value.shape)
+                masks[rank] = align(rows, value.shape)
             time_step[key] = pick(masks[rank], value, old)
     return time_step
 

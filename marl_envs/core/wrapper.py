@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from marl_envs.core.engine import NO_ARGS, Engine, Layers, Outcome, ResetArgs, SavePart
+from marl_envs.core.engine import NO_ARGS, Engine, Layers, Outcome, ResetArgs, SavePart, pick_rows
 from marl_envs.core.keys import TimeStep
 from marl_envs.core.layout import Layout
-from marl_envs.core.masks import Masks, align, automatic_masks, finished_rows, may_be_set, pick
+from marl_envs.core.masks import Masks, automatic_masks, finished_rows, may_be_set
 from marl_envs.core.pending import Sent
 from marl_envs.core.rules import and_not
 from marl_envs.core.seeding import Seeding
@@ -129,8 +129,7 @@ class Wrapper(Engine):
         waiting = and_not(finished_rows(self.layout.tree, self.current), masks.rows())
         if not may_be_set(waiting):
             return first
-        shown = {k: x for k, x in self.current.items() if first.get(k, x) is not x}
-        return first | {k: pick(align(waiting, x.shape), x, first[k]) for k, x in shown.items()}
+        return pick_rows(~waiting, first, self.current)
 
     def _lifted(self, outcome: Outcome, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
         after, first, masks = outcome

@@ -94,12 +94,11 @@ class _FrameSkip(Wrapper):
         )
 
     def _repeated(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
-        layout = self.layout
-        time_step = self._once(inputs, step_mask, self.current)
-        stopped = self._rows_that_stop(self.current, time_step)
+        layout, before = self.layout, self.current
+        time_step = after = self._once(inputs, step_mask, before)
         self.skipped = self.inner.skipped
         for _ in range(self._transform.frame_skip - 1):
-            if may_be_set(stopped):
+            if may_be_set(stopped := self._rows_that_stop(before, after)):
                 step_mask = without_rows(step_mask, stopped)
                 if not may_be_set(step_mask):
                     break
@@ -107,10 +106,9 @@ class _FrameSkip(Wrapper):
             inputs = {
                 k: x if k in layout.actions else time_step.get(k, x) for k, x in inputs.items()
             }
-            after = self._once(inputs, step_mask, time_step)
-            stopped = self._rows_that_stop(time_step, after)
-            after = self._with_deaths_kept(after, time_step)
-            time_step = after | {key: time_step[key] + after[key] for key in layout.no_rewards}
+            before, after = time_step, self._once(inputs, step_mask, time_step)
+            shown = self._with_deaths_kept(after, before)
+            time_step = shown | {key: before[key] + shown[key] for key in layout.no_rewards}
             if self.skipped is not None:  # The step counts if any of its repeats was taken.
                 taken = torch.ones_like(self.skipped) if step_mask is None else step_mask
                 if self.inner.skipped is not None:

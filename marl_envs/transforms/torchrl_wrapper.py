@@ -12,7 +12,15 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import CatFrames, Transform
 
-from marl_envs.core.engine import Engine, Outcome, ResetArgs, no_row_stepped, paid, with_frozen_rows
+from marl_envs.core.engine import (
+    Engine,
+    Outcome,
+    ResetArgs,
+    no_row_stepped,
+    paid,
+    pick_rows,
+    with_frozen_rows,
+)
 from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import FAULTED, NEXT, RESET, STEP, Key, TimeStep
 from marl_envs.core.layout import Layout
@@ -41,8 +49,8 @@ class TorchRLWrapper(Wrapper):
     def __init__(self, inner: Engine, transforms: Sequence[Transform]) -> None:
         self._transforms = list(transforms)
         self._names = ", ".join(type(transform).__name__ for transform in transforms)
-        has_agents = inner.layout.tree.below or inner.layout.agents_as_rows
-        memories = Memories(inner.layout) if has_agents else None
+        may_spawn = any(x.resettable or x.spawns for x in inner.layout.tree.below)
+        memories = Memories(inner.layout) if may_spawn or inner.layout.agents_as_rows else None
         super().__init__(inner, transformed_layout(inner.layout, transforms, memories))
         renewed = memories.renewed_by_spawns(self.layout) if memories else frozenset()
         self._spread = [deaths.groups_spread_over(transform) for transform in transforms]
@@ -145,7 +153,7 @@ class TorchRLWrapper(Wrapper):
             time_step[key] = paid(layout, key, time_step[key], self.current)
         if (FAULTED,) in after and may_be_set(after[(FAULTED,)]):
             sound = ~after[(FAULTED,)].to(layout.device)
-            time_step = with_frozen_rows(layout, time_step, time_step, sound)
+            time_step = pick_rows(sound, time_step, layout.no_rewards)
         self._restore(waiting)
         if step_mask is not None:
             time_step = with_frozen_rows(layout, time_step, self.current, step_mask)

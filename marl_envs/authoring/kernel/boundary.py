@@ -10,7 +10,7 @@ from torch import is_inference_mode_enabled
 from marl_envs.authoring.kernel.engine import KernelEngine
 from marl_envs.core.errors import InputError
 from marl_envs.core.internals import set_unchecked
-from marl_envs.core.keys import NEXT, STEP, Key
+from marl_envs.core.keys import NEXT, Key
 from marl_envs.core.validation import BadAction, conform, form_of
 from marl_envs.env.boundary import Boundary
 from marl_envs.env.inputs import take_step_mask
@@ -40,7 +40,7 @@ class KernelBoundary(Boundary):
         engine, given = self.engine, self._unpack_step(data)
         if not engine.started or self.closed or self.workers.pending:
             return super().step_and_reset(data, out)  # It knows what to say.
-        step_mask = take_step_mask(self.layout, given) if (STEP,) in given else None
+        step_mask = take_step_mask(self.layout, given)
         if (plan := self._plans.get(keys := tuple(given))) is None:
             if not self.layout.actions.keys() <= given.keys():
                 return super().step_and_reset(data, out)
