@@ -34,10 +34,12 @@ class SimulatorEngine(Engine):
     # The names in a snapshot, with their attributes. Empty if the simulator can't be saved.
     STATE: ClassVar[dict[str, str]] = {}
     takes_options: ClassVar[bool] = False  # Its reset has Gymnasium's `options`.
+    seeds_episodes: ClassVar[bool] = True
     seed_each_episode: bool | None = None  # None: if a trial shows that the simulator needs it
 
     def __init__(self, layout: Layout, seed: int | None) -> None:
-        self.layout, self.current = replace(layout, any_options=self.takes_options), {}
+        layout = replace(layout, any_options=self.takes_options, seeds_episodes=self.seeds_episodes)
+        self.layout, self.current = layout, {}
         self.options: dict[int, dict[str, Any]] = {}  # by row
         self._reseeds: dict[Any, bool] = {}  # by kind of env
         self.count = layout.batch_size.numel()
@@ -54,7 +56,7 @@ class SimulatorEngine(Engine):
             self.seeds = {row: _row_seed(self._seed, first + row) for row in range(self.count)}
 
     def seed_episodes(self, seed: int, streams: Tensor) -> None:
-        if not self.layout.rows_interact:
+        if self.seeds_episodes and not self.layout.rows_interact:
             chosen = enumerate(streams.flatten().tolist())
             self.seeds.update({row: _row_seed(seed, x) for row, x in chosen if x >= 0})
 

@@ -108,6 +108,7 @@ def layout_of(
         reader.agent_dims[path] = len(batch_size)
         reader.nodes.update({(*path, index): batch_size for index in range(len(spec))})
         specs = [declare(own, (*path, i, name), batch_size) for i, own in enumerate(spec)]
+        _require_stackable(specs, path)
         return {key: leaf for own in specs for key, leaf in own.items()}
 
     observations = {} if root.state is None else declare(root.state, (keys.STATE,), batch_size)
@@ -155,6 +156,17 @@ def layout_of(
         spawning=frozenset(path for path, x in groups.items() if x.respawn or x.joins_late),
         rewards_after_death=frozenset(path for path, x in groups.items() if x.rewards_after_death),
     )
+
+
+def _require_stackable(agents: list[Specs], group: Key) -> None:
+    first: Specs = {}
+    for key, spec in (item for own in agents for item in own.items()):
+        other = first.setdefault(name := (*group, *key[len(group) + 1 :]), spec)
+        if (spec.ndim, spec.dtype) != (other.ndim, other.dtype):
+            raise InputError(
+                f"The agents' {show(name)} differ in dtype or in their number of dimensions, which "
+                "TorchRL can't stack. Make those alike, or put the agents in groups of their own."
+            )
 
 
 def _reward_spec(spec: Any, path: Key, size: Sequence[int], device: torch.device) -> TensorSpec:

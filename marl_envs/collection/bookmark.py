@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from tensordict import TensorDictBase
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 
+from marl_envs.core.non_tensors import elements
 from marl_envs.env.base import Env
 from marl_envs.env.row_notes import FollowsRows
 
@@ -42,7 +44,8 @@ class Bookmark:
             if env._boundary.engine.current and not (workers.pending or workers.failed):
                 moved = _rows_that_differ(env, data)
             if moved.any():
-                data.update(env.maybe_reset(env.current_input()))
+                fresh = env.maybe_reset(env.current_input())
+                data.update(fresh.clear_device_() if data.device is None else fresh)
         for follower, place in zip(self._followers, self._places, strict=True):
             follower._return_to(place, moved)
         self.set()
@@ -58,8 +61,14 @@ def _rows_that_differ(env: Env, data: TensorDictBase) -> NDArray[np.bool_]:
     unpack, rows = env._boundary.packer.unpack, env.batch_size.numel()
     held, moved = unpack(data), np.zeros(rows, bool)
     for key, now in unpack(env.current_input()).items():
-        if isinstance(now, Tensor) and key in held:
+        if key not in held:
+            continue
+        if isinstance(now, Tensor):
             old = held[key].to(now.device)
-            same = (now == old) | (now.isnan() & old.isnan())
-            moved |= ~same.reshape(rows, now.numel() // rows).all(1).numpy(force=True)
+            same = ((now == old) | (now.isnan() & old.isnan())).numpy(force=True)
+        elif is_non_tensor(now):
+            same = np.array([*map(np.array_equal, elements(now), elements(held[key]))])
+        else:
+            continue
+        moved |= ~same.reshape(rows, same.size // rows).all(1)
     return moved

@@ -8,13 +8,14 @@ from copy import deepcopy
 from typing import Any, Literal
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torchrl.envs import set_exploration_type
 
 from marl_envs.collection import capture as graphs
 from marl_envs.collection.bookmark import Bookmark
 from marl_envs.collection.capture import CapturedLoop, NotCapturable
 from marl_envs.collection.internals import CollectorHooks
+from marl_envs.collection.next_input import restored_input, stored_input
 from marl_envs.collection.trajectories import NumberingLoop, renumber
 from marl_envs.core.errors import CallOrderError, InputError
 from marl_envs.env.base import Env
@@ -133,7 +134,7 @@ class Collector(CollectorHooks):
         except InputError as error:
             warnings.warn(f"{error} So a resumed run starts new episodes.", stacklevel=2)
             return state
-        state["next_input"] = self._next_input.reshape(-1).clone().cpu().to_dict()
+        state.update(stored_input(self.env, self._next_input))
         state["next_id"], state["restarts"] = int(self._next_id), self._restarts
         state["generators"] = {"cpu": torch.get_rng_state()}
         for device in self._gpus():
@@ -156,10 +157,7 @@ class Collector(CollectorHooks):
             super().load_state_dict(state_dict, **kwargs)
         self._start_iterating_anew()
         if "next_input" in state_dict:
-            data = self.env.current_input()
-            carried = TensorDict(state_dict["next_input"], [data.numel()]).reshape(data.batch_size)
-            data.update(carried.exclude(*data.keys(True, True)).clone())
-            self._next_input = data
+            self._next_input = restored_input(self.env, state_dict)
             self._next_id.fill_(state_dict["next_id"])
             self._restarts = state_dict.get("restarts", False)
             generators = state_dict["generators"]

@@ -7,7 +7,7 @@ pins what both assume, and `pyproject.toml` holds the versions.
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from tensordict.base import _is_leaf_nontensor
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 from torchrl._utils import _make_ordinal_device
 from torchrl.data import TensorSpec
+
+from marl_envs.core.keys import Key, as_key
 
 # Takes a shape and strides as tuples, and a dtype. It costs half of `torch.empty`.
 empty_on_cpu = _empty_strided_cpu
@@ -52,6 +54,11 @@ def entries(data: TensorDictBase) -> dict[str, Any]:
         else dict(data.items(is_leaf=_is_leaf_nontensor))
     )
     return own
+
+
+def leaves(data: TensorDictBase) -> Iterator[tuple[Key, Any]]:
+    """Its tensors at any depth, and its text and other objects too."""
+    return ((as_key(key), x) for key, x in data.items(True, True, is_leaf=_is_leaf_nontensor))
 
 
 def entry(data: TensorDictBase, name: str) -> Any:

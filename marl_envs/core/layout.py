@@ -47,6 +47,7 @@ class Layout(NotState):
     spawning: frozenset[Key] = frozenset()  # levels that start lives within an episode
     rewards_after_death: frozenset[Key] = frozenset()  # levels whose dead are paid
     unpaid_dead: tuple[int, ...] = ()  # but for the agents in these places of a padded group
+    padded_infos: tuple[tuple[Key, bytes], ...] = ()  # with a byte for each element: 0 is padding
     bounded: frozenset[Key] = frozenset()  # continuous actions that must keep to their bounds
     signals: frozenset[Key] = frozenset()  # observations that TorchRL code lists as done keys
     classes: dict[Key, type] = field(default_factory=dict)  # of nested data that is a tensorclass
@@ -54,6 +55,7 @@ class Layout(NotState):
     births_in_step: bool = False  # agents may come alive with no reset
     can_freeze: bool = True  # known to honour a false `_step` in any row
     can_wait: bool = True  # can step some rows while others have ended by its own flags
+    seeds_episodes: bool = True  # `seed_episodes` has an effect, unless `rows_interact`
     rows_interact: str = ""  # how the simulator ties its rows together, if it does
     # For trainers that know a single agent, with one reward.
     agents_as_rows: int = 0  # if each row is an agent: how many neighbours share a simulation
@@ -123,6 +125,8 @@ class Layout(NotState):
             self,
             rewards_after_death=inner.rewards_after_death,
             unpaid_dead=inner.unpaid_dead,
+            padded_infos=inner.padded_infos,
+            seeds_episodes=inner.seeds_episodes,
             agents_as_rows=inner.agents_as_rows,
             shared_by_rows=inner.shared_by_rows,
             shown_rewards=inner.shown_rewards,
@@ -158,6 +162,7 @@ class Layout(NotState):
             can_freeze=all(x.can_freeze for x in layouts),
             any_options=all(x.any_options for x in layouts),
             can_wait=all(x.can_wait for x in layouts),
+            seeds_episodes=all(x.seeds_episodes for x in layouts),
             foreign=any(x.foreign for x in layouts),
             births_in_step=any(x.births_in_step for x in layouts),
         )

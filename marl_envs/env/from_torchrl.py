@@ -193,5 +193,6 @@ def _layout_of(env: EnvBase) -> Layout:
         group_map=dict(own) if isinstance(own, dict) else default_group_map(layout),
         whole_rows_only=frozenset(hidden),
         can_freeze=env.batch_size.numel() == 1,
+        seeds_episodes=env.batch_size.numel() == 1,
         births_in_step=any(level.has_alive for level in layout.tree.below),
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
@@ -241,6 +242,16 @@ def groups_of(layout: Layout) -> list[Key]:
         if flagged or batched:
             groups[flagged[-1] if flagged else batched[0]] = None
     return list(groups)
+
+
+def distinct_names(names: dict[Key, list[str]]) -> list[str]:
+    """All groups' agents in order. A name that two groups use gets the group's in front."""
+    uses = Counter(name for own in names.values() for name in own)
+    return [
+        name if uses[name] == 1 else "/".join(map(str, (*path, name)))
+        for path, own in names.items()
+        for name in own
+    ]
 
 
 def default_group_map(layout: Layout) -> dict[Any, list[str]]:

@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDictBase
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, exploration_type, set_exploration_type
 
 from marl_envs.core.errors import InputError
+from marl_envs.core.internals import entries
 from marl_envs.core.keys import NEXT, ROOT, Key, TimeStep, show, whole_number
 from marl_envs.core.layout import Layout
+from marl_envs.core.non_tensors import moved
 from marl_envs.core.seeding import digest
 from marl_envs.env.loop import warn_if_replaced
 from marl_envs.env.packing import copied
@@ -191,14 +194,11 @@ def _require_same_keys(one: dict[Key, Any], other: dict[Key, Any], path: Key) ->
         raise InputError(f"The policy must write {show((*path, *key))} on every step, or on none.")
 
 
-def _placed(steps: Tensor, targets: Tensor, length: int) -> Tensor:
+def _placed(steps: Any, targets: Tensor, length: int) -> Any:
+    size = (length, *steps.shape[1:])
     if isinstance(steps, Tensor):
-        return steps.new_zeros((length, *steps.shape[1:])).index_copy_(
-            0, targets.to(steps.device), steps
-        )
-    # Text and other data that has no zero: its padding repeats the first step.
-    return steps[
-        torch.zeros(length, dtype=torch.int64).index_copy_(
-            0, targets.cpu(), torch.arange(len(steps))
-        )
-    ]
+        return steps.new_zeros(size).index_copy_(0, targets.to(steps.device), steps)
+    if is_non_tensor(steps):
+        return moved(lambda numbers: _placed(numbers, targets, length), steps)
+    own = {name: _placed(value, targets, length) for name, value in entries(steps).items()}
+    return steps.empty(batch_size=size, names=None).update(own)

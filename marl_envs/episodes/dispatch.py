@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from tensordict import TensorDictBase, is_tensor_collection
+from tensordict import TensorDictBase
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import NEXT, ROOT, Key, TimeStep, as_key, show
+from marl_envs.core.internals import leaves
+from marl_envs.core.keys import NEXT, ROOT, Key, TimeStep, show
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import align
+from marl_envs.core.non_tensors import Numbering, moved
 from marl_envs.core.validation import conform
 from marl_envs.env.packing import Packer
 from marl_envs.env.storage import is_dense
 from marl_envs.episodes.play import IS_INIT, Numbers, Policy
 from marl_envs.episodes.player import Player
 from marl_envs.episodes.roster import POLICY, Roster
-from marl_envs.episodes.seating import NOBODY, Seating
+from marl_envs.episodes.seating import NOBODY, Seating, blank_rows
 from marl_envs.episodes.shapes import packer_for
 from marl_envs.episodes.shares import AgentShares, Shares, is_in_group
 
@@ -33,7 +37,7 @@ class _Form(NamedTuple):
     """What one key of the data holds: its shape in a row, and who alone writes it, if anyone."""
 
     shape: torch.Size
-    dtype: torch.dtype
+    dtype: torch.dtype | None  # None for text and other objects
     writer: str | None
 
 
@@ -115,6 +119,9 @@ class Dispatcher:
     def _by_row(self, value: Tensor) -> Tensor:
         return value.reshape((self._rows, *value.shape[self._rank :]))
 
+    def _by_batch(self, value: Tensor) -> Tensor:
+        return value.view((*self.layout.batch_size, *value.shape[1:]))
+
     def meet_newcomers(self) -> None:
         self._memories += map(self._first_memory, self._players[len(self._memories) :])
 
@@ -157,7 +164,7 @@ class Dispatcher:
                 for agent in (part for part in key if isinstance(part, int)):
                     first = first[:, agent]
                 fresh = fresh | align(first, values.shape)
-            inputs[key] = values.masked_fill(fresh, 0)
+            inputs[key] = moved(partial(Tensor.masked_fill, mask=fresh, value=0), values)
         packer = self._packer_for(len(shares.rows[at]))
         try:
             result = packer.unpack(player.act(packer.pack(inputs)))
@@ -176,7 +183,7 @@ class Dispatcher:
             _require_by_agent(player, outputs, self._apart)
         for key, value in list(outputs.items()):  # Later steps have the memory, so this one must.
             if key[0] == NEXT and key[1:] not in outputs and self._is_memory(player, key[1:]):
-                outputs[key[1:]] = torch.zeros_like(value)
+                outputs[key[1:]] = moved(torch.zeros_like, value)
         if at not in shares.guests:
             self._memories[at] = self._remembered(at, shares, outputs)
         return outputs, unchanged
@@ -191,9 +198,9 @@ class Dispatcher:
             if own not in memory:
                 if not self._is_memory(player, own):
                     continue
-                memory[own] = value.new_zeros((self._rows, *shares.row_shape(value)))
+                memory[own] = blank_rows(value, self._rows, shares.row_shape(value))
             self._written.add(own)
-            memory[own] = shares.put(at, memory[own], value.detach())
+            memory[own] = moved(partial(shares.put, at), memory[own], value)
         return memory
 
     def _is_memory(self, player: Player, key: Key) -> bool:
@@ -206,11 +213,11 @@ class Dispatcher:
         """Check a policy's actions, and put its outputs under their keys in the data."""
         player = self._players[at]
         for key, (shape, dtype) in self._actions.items():
-            if key in outputs:
+            if isinstance(outputs.get(key), Tensor) or (key in outputs and dtype is not None):
                 wanted = shares.part_shape(at, shape), dtype, self.layout.device
                 source = f"From the policy {player.name!r}, "
                 outputs[key] = conform(outputs[key], key, wanted, InputError, source)
-            elif shares.has_seat(at, self._owners_of(key)):
+            elif key not in outputs and shares.has_seat(at, self._owners_of(key)):
                 raise InputError(
                     f"The policy {player.name!r} wrote no {show(key)}, though it has a seat "
                     "there. Seat it elsewhere, or give it as a dict with a policy for each group."
@@ -218,7 +225,8 @@ class Dispatcher:
         for key, value in outputs.items():
             if player.recorded or key in self._needed:
                 writer = None if self._owners_of(key) else player.name
-                form = _Form(shares.row_shape(value), value.dtype, writer)
+                dtype = value.dtype if isinstance(value, Tensor) else None
+                form = _Form(shares.row_shape(value), dtype, writer)
                 if self._forms.setdefault(key, form) != form:
                     key = (*key[:-1], f"{key[-1]}_{player.name}")
                     self._forms[key] = form
@@ -231,9 +239,11 @@ class Dispatcher:
         result = {key: shares.merged(own, self._owners_of(key)) for key, own in written.items()}
         for key in self._forms.keys() - result.keys():
             shape, dtype, _ = self._forms[key]
-            result[key] = torch.zeros((self._rows, *shape), dtype=dtype, device=layout.device)
+            size = self._rows, *shape
+            zeros = torch.zeros(size, dtype=dtype or torch.int64, device=layout.device)
+            result[key] = zeros if dtype else Numbering().objects(zeros)
         if self._rank != 1:
-            result = {key: x.view((*layout.batch_size, *x.shape[1:])) for key, x in result.items()}
+            result = {key: moved(self._by_batch, x) for key, x in result.items()}
         for path, seats in self.roster.columns.items():
             own = self._policies[:, seats.start : seats.stop].reshape(*layout.nodes[path], 1)
             result[(*path, POLICY)] = torch.from_numpy(own.copy()).to(layout.device)
@@ -287,7 +297,7 @@ def _is_copy(value: Any, old: Tensor) -> bool:
 
 def _leaves(values: TimeStep) -> Iterator[tuple[Key, Tensor]]:
     for key, value in values.items():
-        if not isinstance(value, Tensor) and is_tensor_collection(value):
-            yield from (((*key, *as_key(name)), x) for name, x in value.items(True, True))
-        else:
+        if isinstance(value, Tensor) or is_non_tensor(value):
             yield key, value
+        else:
+            yield from (((*key, *name), x) for name, x in leaves(value))

@@ -138,6 +138,7 @@ class Ledger:
         self.groups = [title for account in self._accounts for title in account.titles]
         self._infos = self._info_columns()
         self._valid = {key: flag for key in self._infos if (flag := _validity(layout, key))}
+        self._own = _own_elements(layout, self._infos)
         self._roster = Roster(layout) if seated else None
         infos = sum(len(names) for names, _ in self._infos.values())
         self.final_width = 2 + infos + (self._roster.size if self._roster else 0)
@@ -190,12 +191,11 @@ class Ledger:
         columns = list(self._episode_causes(steps, at))
         for key, (names, agents) in self._infos.items():
             values = steps[(NEXT, *key)][at].reshape(len(at), agents, len(names))
+            given = self._own[key]
             if key in self._valid:
-                given = steps[(NEXT, *self._valid[key])][at].reshape(len(at), agents, 1)
-                with np.errstate(invalid="ignore"):  # NaN where nobody has the entry
-                    columns.append(values.sum(1, np.float64, where=given) / given.sum(1))
-            else:
-                columns.append(values.mean(1, dtype=np.float64))
+                given = given & steps[(NEXT, *self._valid[key])][at].reshape(len(at), agents, 1)
+            with np.errstate(invalid="ignore"):  # NaN where nobody has the entry
+                columns.append(values.sum(1, np.float64, where=given) / given.sum(-2))
         for path, seats in self._roster.columns.items() if self._roster else ():
             unlike = path in self._layout.agent_dims
             places = [(*path, agent) for agent in range(len(seats))] if unlike else [path]
@@ -311,6 +311,15 @@ class Ledger:
                 names = [name] if size == 1 else [f"{name}[{at}]" for at in range(size)]
                 columns[key] = names, agents.numel() // layout.batch_size.numel()
         return columns
+
+
+def _own_elements(layout: Layout, infos: dict[Key, tuple[list[str], int]]) -> dict[Key, Array]:
+    """For each info, `[agent, number]`: false where `PaddedAgents` has filled in a zero."""
+    own = {key: np.ones((agents, len(names)), bool) for key, (names, agents) in infos.items()}
+    for key, marks in layout.padded_infos:
+        if key in own and own[key].size == len(marks):
+            own[key] = np.frombuffer(marks, bool).reshape(own[key].shape)
+    return own
 
 
 def _validity(layout: Layout, key: Key) -> Key | None:

@@ -7,11 +7,14 @@ from typing import Any
 
 import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from marl_envs.core import keys, rules
 from marl_envs.core.errors import InputError, suggest
-from marl_envs.core.keys import NEXT, Key, as_key, nested_key, show
+from marl_envs.core.internals import leaves
+from marl_envs.core.keys import NEXT, ROOT, Key, as_key, nested_key, show
+from marl_envs.core.non_tensors import Numbering
 from marl_envs.episodes.padding import MASK, finish_padding, steps_mask
 from marl_envs.views.single_agents import name_beside
 
@@ -50,7 +53,8 @@ def split_lives(
             "time, pass data.refine_names(..., 'time')."
         )
     path = _group_in(data, group)
-    steps = _by_agent(data, path)
+    numberings: dict[Key, Numbering] = {}
+    steps = _by_agent(data, path, numberings)
     counted, life = _lives(steps)
     if rewards_after_death:
         _credit_the_dead(steps, counted)
@@ -68,7 +72,10 @@ def split_lives(
     mask = steps_mask(lengths)
     padded = steps.new_zeros(mask.shape)
     padded[mask] = steps
-    return finish_padding(padded, lengths)
+    padded = finish_padding(padded, lengths)
+    for key, numbering in numberings.items():
+        padded.set(key, numbering.objects(padded.get(key)))
+    return padded
 
 
 def _group_in(data: TensorDictBase, group: Any) -> Key:
@@ -83,11 +90,16 @@ def _group_in(data: TensorDictBase, group: Any) -> Key:
     return groups[0] if group is None else as_key(group)
 
 
-def _by_agent(data: TensorDictBase, path: Key) -> TensorDictBase:
-    """The group's transitions as `[row, agent, time]`."""
+def _by_agent(data: TensorDictBase, path: Key, numberings: dict[Key, Numbering]) -> TensorDictBase:
+    """The group's transitions as `[row, agent, time]`. Text is numbered, in `numberings`."""
     time, rows = data.shape[-1], data.shape[:-1].numel()
 
-    def own_and_root(moment: TensorDictBase) -> TensorDictBase:
+    def own_and_root(moment: TensorDictBase, place: Key) -> TensorDictBase:
+        def as_tensor(key: Key, value: Any) -> Tensor:
+            if isinstance(value, Tensor):
+                return value
+            return numberings.setdefault((*place, *key), Numbering()).numbers(value)
+
         agents = moment.get(path)
         if isinstance(agents, LazyStackedTensorDict):
             try:
@@ -98,16 +110,19 @@ def _by_agent(data: TensorDictBase, path: Key) -> TensorDictBase:
                 raise InputError(
                     f"The agents of {show(path)} differ in shape. Collect from PaddedAgents(env)."
                 ) from None
-        agents = agents.rename(*[None] * agents.ndim).reshape(rows, time, -1).transpose(1, 2)
+        agents = agents.copy().rename(*[None] * agents.ndim)
+        for key, value in list(leaves(agents)):
+            agents.del_(key).set(key, as_tensor(key, value))
+        agents = agents.reshape(rows, time, -1).transpose(1, 2)
         own = [as_key(key) for key in agents.keys(True, True)]
         for key, value in _root_entries(moment, path):
             if (name := name_beside(key, own)) is not None:
-                value = value.reshape(rows, 1, time, *value.shape[data.ndim :])
+                value = as_tensor(name, value).reshape(rows, 1, time, *value.shape[data.ndim :])
                 agents.set(name, value.expand(*agents.shape, *value.shape[3:]))
         return agents
 
-    steps = own_and_root(data.exclude(NEXT, MASK, keys.STEP))
-    steps[NEXT] = after = own_and_root(data[NEXT])
+    steps = own_and_root(data.exclude(NEXT, MASK, keys.STEP), ROOT)
+    steps[NEXT] = after = own_and_root(data[NEXT], (NEXT,))
     device = after[keys.DONE].device
 
     def per_row(key: Any) -> Tensor | None:
@@ -154,13 +169,12 @@ def _agent_done_with_no_reset(data: TensorDictBase) -> Tensor:
     return found.transpose(1, 2)
 
 
-def _root_entries(moment: TensorDictBase, group: Key) -> Iterator[tuple[Key, Tensor]]:
+def _root_entries(moment: TensorDictBase, group: Key) -> Iterator[tuple[Key, Any]]:
     for name, value in moment.items():
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) or is_non_tensor(value):
             yield (name,), value
         elif name in (keys.STATE, keys.INFO) and name != group[0]:
-            leaves = value.items(True, True) if isinstance(value, TensorDictBase) else ()
-            yield from (((name, *as_key(key)), x) for key, x in leaves if isinstance(x, Tensor))
+            yield from (((name, *key), x) for key, x in leaves(value))
 
 
 def _credit_the_dead(steps: TensorDictBase, counted: Tensor) -> None:

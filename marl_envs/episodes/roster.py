@@ -7,7 +7,7 @@ from typing import Any
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import NEXT, ROOT, Key, is_under, nested_key
 from marl_envs.core.layout import Layout
-from marl_envs.env.specs import groups_of
+from marl_envs.env.specs import distinct_names, groups_of
 
 POLICY = "policy"  # in each group: which policy plays each agent
 
@@ -25,15 +25,14 @@ class Roster:
         if not all(any(is_under(key, path) for path in paths) for key in layout.actions):
             paths.append(ROOT)
         self.columns: dict[Key, range] = {}
-        self.agents: list[str] = []
         self.groups: dict[str, Key] = {}
+        self.size, names = 0, {}
         for path in paths:
             group = "/".join(map(str, path)) or "agent"
-            names = agent_names(layout, path, group, layout.nodes[path][rank:].numel())
-            self.columns[path] = range(len(self.agents), len(self.agents) + len(names))
-            self.agents += names
-            self.groups[group] = path
-        self.size = len(self.agents)
+            names[path] = agent_names(layout, path, group, layout.nodes[path][rank:].numel())
+            self.columns[path] = range(self.size, self.size + len(names[path]))
+            self.size, self.groups[group] = self.columns[path].stop, path
+        self.agents = distinct_names(names)
 
     def sides(self) -> list[str]:
         """Who plays against whom, as far as the env shows: its groups, or one group's agents."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from marl_envs.core.keys import NEXT, Key, is_under
+from marl_envs.core.non_tensors import Numbering, moved
 from marl_envs.episodes.play import Numbers
 
 
@@ -40,7 +41,7 @@ class Shares:
         return value.index_select(0, index) if isinstance(value, Tensor) else value[index]
 
     def put(self, policy: int, whole: Tensor, part: Tensor) -> Tensor:
-        return whole.index_copy(0, self._index[policy].to(part.device), part)
+        return whole.index_copy(0, self._index[policy].to(part.device), part.detach())
 
     def row_shape(self, part: Tensor) -> torch.Size:
         """The shape in one row of the value that a policy has written this part of."""
@@ -49,11 +50,18 @@ class Shares:
     def part_shape(self, policy: int, row_shape: torch.Size) -> torch.Size:
         return torch.Size((len(self.rows[policy]), *row_shape))
 
-    def merged(self, outputs: dict[int, Tensor], owners: range) -> Tensor:
+    def merged(self, outputs: dict[int, Any], owners: range) -> Any:
         """A value for every row, from policies' values for their own rows, with zeros for the rest.
 
         Each of the seats `owners` has its own policy's part. With none, `outputs` has one policy.
         """
+        if not isinstance(next(iter(outputs.values())), Tensor):
+            numbering = Numbering()
+            numbers = {at: numbering.numbers(x) for at, x in outputs.items()}
+            return numbering.objects(self._merged(numbers, owners))
+        return self._merged(outputs, owners)
+
+    def _merged(self, outputs: dict[int, Tensor], owners: range) -> Tensor:
         which, count = (owners, tuple(outputs)), len(owners) or 1
         if which not in self._sources:
             self._sources[which] = self._find_sources(*which)
@@ -96,7 +104,7 @@ class AgentShares(Shares):
 
     def take(self, policy: int, key: Key, value: Any) -> Any:
         if is_in_group(key, self._group):
-            return super().take(policy, key, _apart(value))
+            return super().take(policy, key, moved(_apart, value))
         return value.index_select(0, self._tensor(self.rows[policy]))
 
     def put(self, policy: int, whole: Tensor, part: Tensor) -> Tensor:
@@ -108,8 +116,8 @@ class AgentShares(Shares):
     def part_shape(self, policy: int, row_shape: torch.Size) -> torch.Size:
         return torch.Size((len(self.rows[policy]), 1, *row_shape[1:]))
 
-    def merged(self, outputs: dict[int, Tensor], owners: range) -> Tensor:
-        apart = super().merged(outputs, range(1))
+    def _merged(self, outputs: dict[int, Tensor], owners: range) -> Tensor:
+        apart = super()._merged(outputs, range(1))
         return apart.view(len(apart) // self._agents, *self.row_shape(apart))
 
 

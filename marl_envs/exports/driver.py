@@ -14,7 +14,7 @@ from marl_envs.adapters.spaces import Array
 from marl_envs.core.engine import Outcome
 from marl_envs.core.errors import CallOrderError, InputError
 from marl_envs.core.keys import TimeStep
-from marl_envs.core.masks import Masks, with_endings
+from marl_envs.core.masks import Masks, align, with_endings
 from marl_envs.core.seeding import Seeding, checked_seed
 from marl_envs.env.base import Env, require_env
 from marl_envs.env.boundary import Boundary, Result
@@ -89,19 +89,21 @@ class Driver(Boundary):
     ) -> TimeStep:
         """A trainer's reset, of everything or of `masks`. A list has a seed for each simulation.
 
-        The seed and the options go to the simulations that start a new episode.
+        The seed goes to the simulations that start a new episode, and the options to all in which
+        `masks` has a row.
         """
         self.require_open()
         values = read_options(self.sims.layout, options) if options else {}
-        whole = ~self.sims.layout.step_mask_spec.zero()
+        whole = touched = ~self.sims.layout.step_mask_spec.zero()
         if masks is not None:
             self._require_started("reset only some rows")
             inner = self.engine.inner_masks(masks) if isinstance(self.engine, AgentRows) else masks
             whole = inner.whole_rows() if inner else ~whole
+            touched = align(masks.rows(), whole.shape)
         if seed is not None:
             self._seed(seed, whole)
         if values:
-            self.sims.set_options(values, whole)
+            self.sims.set_options(values, touched)
         first = self.run(self.engine.reset, masks)
         self.mark_healthy()
         return first
@@ -124,7 +126,7 @@ class Driver(Boundary):
             seeds = [(checked_seed(seed), {x: x for x in sims})] if sims else []
         if len(seeds) == 1 and len(seeds[0][1]) == self.sim_count:
             return self.sims.seed(Seeding(seeds[0][0]))
-        if seeds and (layout.rows_interact or (layout.foreign and not layout.can_freeze)):
+        if seeds and (layout.rows_interact or not layout.seeds_episodes):
             raise InputError(
                 "This env takes one seed for all of its rows. Give one number, in a reset of every "
                 "row, and no seed in other resets."

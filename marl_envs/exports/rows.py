@@ -95,11 +95,11 @@ class Rows:
         if not waiting.any():
             after = driver.step_flat(actions, None)
             return self._step(before, after, after)
+        self._warn_of_late_spawns()
         over = self._ended_sims()
         after = driver.step_flat(actions, driver.row_mask(~over) if over.any() else None)
         # A simulation that has only just ended must show its last observations first.
         first = driver.reset_flat(self._masks(waiting & (over | ~self._ended_sims())))
-        self._warn_of_late_spawns()
         step = self._step(before, after, first)
         step.terminated[waiting] = ~self.role.present(first)[waiting]
         step.truncated[waiting] = False
@@ -170,7 +170,7 @@ class Rows:
             if self._warned:
                 warnings.warn(
                     "In NEXT_STEP mode, an agent that respawns at once sits out one step of its "
-                    "simulation, in which its row is reset. SAME_STEP keeps the env's timing.",
+                    "simulation, and earns nothing in it. SAME_STEP keeps the env's timing.",
                     stacklevel=4,
                 )
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torchrl.data import Bounded, Categorical, TensorSpec, Unbounded
+from torchrl.data import Binary, Bounded, Categorical, NonTensor, TensorSpec, Unbounded
 from torchrl.envs import EnvBase
 
 from marl_envs.core import keys
@@ -16,10 +18,11 @@ from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ROOT, Key, TimeStep, is_under, nested_key, show
 from marl_envs.core.layout import Specs, flag_spec, flag_specs
 from marl_envs.core.masks import Masks, automatic_masks, masks_of
+from marl_envs.core.non_tensors import moved
 from marl_envs.core.validation import ActionChecker
 from marl_envs.core.wrapper import Wrapper
 from marl_envs.env.sampling import mask_key, mask_shape
-from marl_envs.env.specs import groups_of
+from marl_envs.env.specs import distinct_names, groups_of
 from marl_envs.views.flat_batch import View
 
 _GROUP: Key = ("agents",)
@@ -44,6 +47,9 @@ class _Placement(NamedTuple):
     place: tuple[slice, ...]
     block: torch.Size  # the shape at `place`
 
+    def taken_from(self, padded: Tensor) -> Tensor:
+        return padded[self.place].reshape(self.shape)
+
 
 class _Padded(Wrapper):
     def __init__(self, inner: Engine) -> None:
@@ -65,12 +71,13 @@ class _Padded(Wrapper):
         observations, actions = self._padded(old.observations), self._padded(old.actions)
         rewards = self._padded(old.rewards)
         flags = {**self._padded(old.flags), **flags}
+        _require_one_form([*observations, *actions, *rewards])
         observations.update(self._masks(observations, actions))
         nodes = {path: size for path, size in old.nodes.items() if self._span(path) is None}
         for key in (*observations, *actions, *rewards, *flags):
             if is_under(key, _GROUP):
                 nodes.update({key[:end]: self._size for end in range(1, len(key))})
-        names = [x for path in groups for x in old.group_map.get(nested_key(path), [])]
+        names = distinct_names({path: old.group_map.get(nested_key(path), []) for path in groups})
         alone = all(path in old.tree.levels and path not in old.whole_rows_only for path in groups)
         unpaid = [at for x in groups if x not in old.rewards_after_death for at in self._spans[x]]
         layout = replace(
@@ -89,6 +96,7 @@ class _Padded(Wrapper):
             spawning=frozenset([_GROUP] if old.spawning else []),
             rewards_after_death=frozenset([_GROUP] if old.rewards_after_death else []),
             unpaid_dead=old.unpaid_dead or tuple(unpaid if old.rewards_after_death else ()),
+            padded_infos=old.padded_infos or self._infos(observations),
             bounded=frozenset(),
         )
         super().__init__(inner, layout)
@@ -98,7 +106,7 @@ class _Padded(Wrapper):
     ) -> tuple[TimeStep, Tensor | None]:
         given = {key: x for key, x in inputs.items() if not is_under(key, _GROUP)}
         for key in self.layout.actions.keys() & self._parts.keys():
-            given.update({x.key: inputs[key][x.place].reshape(x.shape) for x in self._parts[key]})
+            given.update({x.key: moved(x.taken_from, inputs[key]) for x in self._parts[key]})
         # A choice may be in the padded range, and yet not one of this agent's.
         return self._checker.read(given, self.inner.current, step_mask), step_mask
 
@@ -129,10 +137,15 @@ class _Padded(Wrapper):
         for key in wanted:
             joined[key] = self._base[key] if key in self._base else time_step[key]
             if key in self._parts:
-                joined[key] = joined[key].clone()
-                for part in self._parts[key]:
-                    joined[key][part.place] = time_step[part.key].reshape(part.block)
+                values = (time_step[part.key] for part in self._parts[key])
+                joined[key] = moved(partial(self._laid_out, key), *values)
         return joined
+
+    def _laid_out(self, key: Key, *values: Tensor) -> Tensor:
+        padded = self._base[key].clone()
+        for part, value in zip(self._parts[key], values, strict=True):
+            padded[part.place] = value.reshape(part.block)
+        return padded
 
     def _span(self, key: Key) -> tuple[range, Key] | None:
         """The agents that `key` is about, and its name within the padded group."""
@@ -171,10 +184,11 @@ class _Padded(Wrapper):
                 self._part(*x, shape) for x, shape in zip(own.items(), shapes, strict=True)
             ]
             largest = (max(sizes) for sizes in zip(*shapes, strict=True))
-            padded[name] = self._spec(name, own, torch.Size((*self._size, *largest)))
+            padded[name] = spec = self._spec(name, own, torch.Size((*self._size, *largest)))
             # Agents of a group that has no such flag are always there, and always act.
             always = name[1:] in ((keys.ALIVE,), (keys.ACTING,))
-            self._base[name] = torch.full_like(padded[name].zero(), always)
+            dtype = torch.int64 if isinstance(spec, NonTensor) else spec.dtype  # for `moved`
+            self._base[name] = torch.full(spec.shape, always, dtype=dtype, device=self._old.device)
         return padded
 
     def _action_names(self) -> set[Key]:
@@ -192,14 +206,19 @@ class _Padded(Wrapper):
     def _spec(self, name: Key, own: Specs, shape: torch.Size) -> TensorSpec:
         specs, device = list(own.values()), self._old.device
         dtype = specs[0].dtype
-        if all(type(spec) is Categorical for spec in specs):
+        kinds, is_action = {type(spec) for spec in specs}, name in self._action_names()
+        if isinstance(specs[0], NonTensor):
+            return NonTensor(shape, device=device, example_data=specs[0].example_data)
+        if kinds == {Categorical}:
             return Categorical(max(x.space.n for x in specs), shape, dtype=dtype, device=device)
-        if name not in self._action_names():
+        if not is_action:
             return Unbounded(shape, dtype=dtype, device=device)
-        if any(mask_shape(spec) is not None for spec in specs):
+        if kinds == {Binary}:
+            return Binary(shape[-1], shape, dtype=dtype, device=device)
+        if Binary in kinds or any(mask_shape(spec) is not None for spec in specs):
             raise InputError(
-                f"PaddedAgents joins Categorical and continuous actions; {show(name[1:])} is "
-                f"{', '.join(sorted({type(spec).__name__ for spec in specs}))}."
+                "PaddedAgents joins actions that are all Categorical, all Binary or all "
+                f"continuous; {show(name[1:])} is {', '.join(sorted(x.__name__ for x in kinds))}."
             )
         if not all(isinstance(spec, Bounded) for spec in specs):
             return Unbounded(shape, dtype=dtype, device=device)
@@ -220,10 +239,42 @@ class _Padded(Wrapper):
             else:
                 continue
             choices = name in actions and type(spec) is Categorical
-            shape = (*self._size, spec.space.n) if choices else spec.shape
+            shape = (choices and mask_shape(spec, self._rank + 1)) or spec.shape
             mask = torch.zeros(shape, dtype=torch.bool, device=self._old.device)
-            for part in self._parts[name]:
-                own = slice(self._old.actions[part.key].space.n) if choices else None
-                mask[part.place if own is None else (*part.place[: self._rank + 1], own)] = True
+            parts = self._parts[name]
+            if choices:
+                parts = [self._choices(part, len(shape)) for part in parts]
+                if key in self._parts:
+                    self._parts[key] = [x for x in parts if x.key in self._old.observations]
+            for part in parts:
+                mask[part.place] = True
             masks[key], self._base[key] = flag_spec(shape, self._old.device), mask
         return masks
+
+    def _choices(self, action: _Placement, rank: int) -> _Placement:
+        """Where the choices of an action lie, in a mask of so many dimensions."""
+        count = self._old.actions[action.key].space.n
+        block = torch.Size((*action.block[: rank - 1], count))
+        return _Placement(
+            mask_key(action.key), block, (*action.place[: rank - 1], slice(count)), block
+        )
+
+    def _infos(self, observations: Specs) -> tuple[tuple[Key, bytes], ...]:
+        """Which elements of each info are an agent's own, in one row."""
+        found = []
+        for name in filter(self._parts.__contains__, observations):
+            if keys.INFO in name:
+                own = np.zeros(observations[name].shape[self._rank :], bool)
+                for part in self._parts[name]:
+                    own[part.place[self._rank :]] = True
+                found.append((name, own.tobytes()))
+        return tuple(found)
+
+
+def _require_one_form(names: list[Key]) -> None:
+    dicts = {key[:end] for key in names for end in range(len(key))}
+    for name in dicts.intersection(names):
+        raise InputError(
+            f"{show(name[1:])} is a tensor for some agents and a dict for others, which padding "
+            "can't join. Give it one form, or rename one of them with TorchRL's RenameTransform."
+        )

@@ -382,3 +382,32 @@ def test_dropping_the_export_leaves_the_env_open(monkeypatch):
     to_gymnasium(env).reset()
     gc.collect()
     assert env.rollout(2).shape == (2, 2)
+
+
+@pytest.mark.parametrize("id", ["envpool/CartPole-v1", "vmas/simple"])
+@pytest.mark.parametrize("wrap", [lambda env: env, lambda env: env.append_transform(StepCounter())])
+def test_a_seed_that_would_have_no_effect_is_refused(id, wrap):
+    env = to_gymnasium(wrap(make(id, 3)), "SAME_STEP")
+    start = env.reset(seed=1)[0]
+    for seed, options in ([1, 2, 1], None), (5, {"reset_mask": np.array([True, False, False])}):
+        with pytest.raises(InputError, match="one seed for all of its rows"):
+            env.reset(seed=seed, options=options)
+    assert np.array_equal(env.reset(seed=1)[0], start)
+
+
+def test_options_in_a_reset_of_one_agent_are_for_its_simulations_next_episode():
+    inner = CountingEnv([9, 9], 2, respawn=True, options={"goal": 0})
+    env = to_gymnasium(inner, "DISABLED")
+    env.reset()
+    env.reset(options={"goal": 4, "reset_mask": np.array([False, False, True, False])})
+    assert inner.options["goal"].tolist() == [0, 0]
+    env.reset()
+    assert inner.options["goal"].tolist() == [0, 4]
+
+
+def test_a_single_delayed_respawn_is_announced():
+    env = to_gymnasium(CountingEnv([3], 2, lifetimes=[2, 9], respawn=True))
+    env.reset()
+    with pytest.warns(UserWarning, match="sits out one step"):
+        for _ in range(3):
+            env.step(np.zeros(2, int))

@@ -14,6 +14,7 @@ from torchrl.collectors import Collector
 from torchrl.data import Bounded, Categorical, Unbounded
 from torchrl.envs import VmasEnv, check_env_specs
 
+import marl_envs
 from marl_envs import (
     AgentsAsBatch,
     FlatBatch,
@@ -244,3 +245,25 @@ def test_agents_as_batch_refuses_what_it_cannot_show():
 )
 def test_they_pass_check_env(factory):
     assert "untouched rows" in check_env(factory).passed
+
+
+def test_a_collector_of_unlike_agents_resumes_with_each_agents_memory(tmp_path):
+    def policy(data):
+        for width, agent in enumerate(data["pair"].unbind(-1), 1):
+            agent["seen"] = agent.get("seen", torch.zeros(*agent.shape, width)) + 1
+            agent["action"] = (agent["seen"][..., 0] + torch.rand(agent.shape) * 2).long() % 2
+        return data
+
+    def collector():
+        return marl_envs.Collector(Unlike([2, 3, 5]), policy, frames_per_batch=12)
+
+    old, new = collector(), collector()
+    next(iter(old))
+    torch.save(old.state_dict(), tmp_path / "state.pt")
+    expected = next(iter(old))
+    new.load_state_dict(torch.load(tmp_path / "state.pt"))
+    found = next(iter(new))
+    assert found["pair"][..., 1]["seen"][0].tolist() == [[x, x] for x in (5, 6, 7, 8)]
+    for at in range(2):
+        assert same(found["pair"][..., at].contiguous(), expected["pair"][..., at].contiguous())
+    assert torch.equal(found["collector", "traj_ids"], expected["collector", "traj_ids"])

@@ -39,6 +39,7 @@ _GROUP = "player"
 
 class _PoolEngine(ArrayEngine):
     _pool: Pool
+    seeds_episodes = False  # It would take a new pool for each episode.
 
     @property
     def simulator(self) -> Any:
@@ -52,9 +53,6 @@ class _PoolEngine(ArrayEngine):
         super().seed(seeding)
         if self.seeds:
             self._pool.reseed(self.take_seeds())
-
-    def seed_episodes(self, seed: int, streams: Tensor) -> None:
-        """Left out: it would take a new pool for each episode."""
 
     def render(self, row: int) -> Image:
         return guarded_frame("This pool", lambda: self._pool.frame(row))

@@ -154,7 +154,8 @@ class _VmasEngine(Engine):
         with PrivateStream(0, simulator.world.device):  # Some observations are noisy.
             self._agents = Agents(simulator, group_map, one_hot)
         interplay = ROWS_INTERACT.get(self._name or "", "")
-        self.layout = layout = replace(self._agents.layout, rows_interact=interplay)
+        layout = replace(self._agents.layout, rows_interact=interplay, seeds_episodes=False)
+        self.layout = layout
         self.current = {}
         self._resetter = resetter_for(self._name, scenario, self._agents)
         # Our shortcuts are for VMAS's own scenarios, for as long as nobody changes them.

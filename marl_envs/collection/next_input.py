@@ -1,0 +1,41 @@
+"""The policy's next input in a collector's state. Its rows are flat, so it fits any workers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tensordict import TensorDict, TensorDictBase
+
+from marl_envs.core.keys import nested_key
+from marl_envs.env.base import Env
+
+
+def stored_input(env: Env, data: TensorDictBase) -> dict[str, Any]:
+    """Unlike agents' entries can't be stacked, so they are kept by agent."""
+    groups = {nested_key(path): dim for path, dim in env._boundary.layout.agent_dims.items()}
+    by_agent = {
+        group: [_as_dict(agent) for agent in data[group].unbind(dim)]
+        for group, dim in groups.items()
+    }
+    return {"next_input": _as_dict(data.exclude(*groups)), "unlike_agents": by_agent}
+
+
+def restored_input(env: Env, state: Mapping[str, Any]) -> TensorDictBase:
+    """The env's own input, with all else that the policy or the collector had put in it."""
+    data = env.current_input()
+    _add(data, state["next_input"])
+    for group, agents in state.get("unlike_agents", {}).items():
+        for agent, stored in zip(data[group].tensordicts, agents, strict=True):
+            _add(agent, stored)
+    return data
+
+
+def _as_dict(data: TensorDictBase) -> dict[str, Any]:
+    stored: dict[str, Any] = data.reshape(-1).clone().cpu().to_dict()
+    return stored
+
+
+def _add(data: TensorDictBase, stored: Mapping[str, Any]) -> None:
+    carried = TensorDict(stored, [data.numel()]).reshape(data.batch_size)
+    data.update(carried.exclude(*data.keys(True, True)).clone())
