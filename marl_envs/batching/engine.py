@@ -107,7 +107,9 @@ class BatchEngine(Engine):
         if masks is None:
             self._lost, self._ahead = set(), set()
         elif self._ahead or self.workers.pending or self.workers.failed:
-            rows = masks.rows()
+            # A reset may also change rows outside its mask, if they share a simulation.
+            sound = self.workers.rows(self.layout, calls.keys() - self._ahead)
+            rows = ~self.layout.step_mask_spec.zero() if sound is None else masks.rows() | sound
             time_step = {
                 key: pick(align(rows, x.shape), x, old[key]) for key, x in time_step.items()
             }

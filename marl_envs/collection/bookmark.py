@@ -8,10 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from tensordict import TensorDictBase
-from tensordict.utils import is_non_tensor
-from torch import Tensor
 
-from marl_envs.core.non_tensors import elements
+from marl_envs.core.engine import rows_that_differ
 from marl_envs.env.base import Env
 from marl_envs.env.row_notes import FollowsRows
 
@@ -42,7 +40,9 @@ class Bookmark:
         if self._sees_env and env._boundary.left_by is not self._token:
             workers = env._boundary.workers  # An env that can't step will say so itself.
             if env._boundary.engine.current and not (workers.pending or workers.failed):
-                moved = _rows_that_differ(env, data)
+                # By value, so that a run goes on undisturbed once its own snapshot is loaded back.
+                now, held = map(env._boundary.packer.unpack, (env.current_input(), data))
+                moved = rows_that_differ(now, held, len(moved))
             if moved.any():
                 fresh = env.maybe_reset(env.current_input())
                 data.update(fresh.clear_device_() if data.device is None else fresh)
@@ -54,21 +54,3 @@ class Bookmark:
     @property
     def _sees_env(self) -> bool:
         return isinstance(self._env, Env) and self._env._stand_in() is None
-
-
-def _rows_that_differ(env: Env, data: TensorDictBase) -> NDArray[np.bool_]:
-    """By value, so that a run goes on undisturbed once its own snapshot has been loaded back."""
-    unpack, rows = env._boundary.packer.unpack, env.batch_size.numel()
-    held, moved = unpack(data), np.zeros(rows, bool)
-    for key, now in unpack(env.current_input()).items():
-        if key not in held:
-            continue
-        if isinstance(now, Tensor):
-            old = held[key].to(now.device)
-            same = ((now == old) | (now.isnan() & old.isnan())).numpy(force=True)
-        elif is_non_tensor(now):
-            same = np.array([*map(np.array_equal, elements(now), elements(held[key]))])
-        else:
-            continue
-        moved |= ~same.reshape(rows, same.size // rows).all(1)
-    return moved

@@ -7,13 +7,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import Key, TimeStep
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, align, automatic_masks, finished_starts, pick
+from marl_envs.core.non_tensors import elements
 from marl_envs.core.pending import Workers
 from marl_envs.core.rules import is_paid
 from marl_envs.core.seeding import Seeding
@@ -181,6 +185,21 @@ def pick_rows(rows: Tensor, chosen: TimeStep, other: TimeStep) -> TimeStep:
                 masks[rank] = align(rows, value.shape)
             time_step[key] = pick(masks[rank], value, old)
     return time_step
+
+
+def rows_that_differ(one: TimeStep, other: TimeStep, rows: int) -> NDArray[np.bool_]:
+    """By flat index, in the keys that both have. NaN equals NaN."""
+    differ = np.zeros(rows, bool)
+    for key in one.keys() & other.keys():
+        if isinstance(now := one[key], Tensor):
+            old = other[key].to(now.device)
+            same = ((now == old) | (now.isnan() & old.isnan())).numpy(force=True)
+        elif is_non_tensor(now):
+            same = np.array([*map(np.array_equal, elements(now), elements(other[key]))])
+        else:
+            continue
+        differ |= ~same.reshape(rows, same.size // rows).all(1)
+    return differ
 
 
 def reset_finished(

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from operator import and_, or_
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from marl_envs.core import rules
 from marl_envs.core.keys import (
     ALIVE,
     DONE,
+    FAULTED,
     SPAWNING,
     TERMINATED,
     TRUNCATED,
@@ -30,6 +32,7 @@ from marl_envs.core.lazy import cached_property
 from marl_envs.core.rules import and_not
 
 _MANY = 2**15  # elements
+_Rows = TypeVar("_Rows", Tensor, Tensor | None)
 
 
 @dataclass(frozen=True)
@@ -312,6 +315,14 @@ def without_rows(step_mask: Tensor | None, ended: Tensor) -> Tensor:
     """The rows that take a step: those in `step_mask`, or all, that have not `ended`."""
     stepping: Tensor = ~ended if step_mask is None else rules.takes_step(step_mask, ended)
     return stepping
+
+
+def with_faulted(step_mask: _Rows, after: TimeStep) -> _Rows:
+    """The rows that show a step's result. A worker's fault also ends those that were frozen."""
+    faulted = after.get((FAULTED,))
+    if step_mask is None or faulted is None:
+        return step_mask
+    return step_mask | faulted.to(step_mask.device)
 
 
 def complete_flags(

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from marl_envs.core.engine import NO_ARGS, Engine, Layers, Outcome, ResetArgs, SavePart, pick_rows
-from marl_envs.core.keys import TimeStep
+from marl_envs.core.keys import ROOT, TimeStep
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, automatic_masks, finished_rows, may_be_set
 from marl_envs.core.pending import Sent
@@ -131,6 +131,17 @@ class Wrapper(Engine):
             return first
         return pick_rows(~waiting, first, self.current)
 
+    def _by_simulation(self, extra: Masks, ended: Masks) -> Masks:
+        """`extra`, and where it completes `ended` over a simulation's agent rows, all of those.
+
+        The simulation then starts anew, as it does when one reset serves them all.
+        """
+        if (agents := self.layout.agents_as_rows) < 2:
+            return extra
+        rows = extra.rows()
+        whole = ended.rows().reshape(-1, agents).all(1) & rows.reshape(-1, agents).any(1)
+        return Masks(extra.tree, {ROOT: rows | whole.repeat_interleave(agents).view(rows.shape)})
+
     def _lifted(self, outcome: Outcome, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
         after, first, masks = outcome
         self.current = after = self.stepped(after, inputs, step_mask)
@@ -138,7 +149,8 @@ class Wrapper(Engine):
         if self.may_end:
             extra = automatic_masks(self.layout.tree, after, step_mask).without(masks)
             if extra:
-                first, masks = self.reset_inner(extra, NO_ARGS), extra.joined(masks)
+                masks = extra.joined(masks)
+                first = self.reset_inner(self._by_simulation(extra, masks), NO_ARGS)
         if masks:
             self.current = self.restarted(first, masks, NO_ARGS)
         return Outcome(after, self.current, masks)

@@ -13,7 +13,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import NonTensor
 
-from marl_envs.core.engine import Engine, Outcome, with_frozen_rows
+from marl_envs.core.engine import Engine, Outcome, rows_that_differ, with_frozen_rows
 from marl_envs.core.errors import CallOrderError, InputError
 from marl_envs.core.internals import set_unchecked
 from marl_envs.core.keys import NEXT, STEP, Key, TimeStep, show, whole_number
@@ -110,6 +110,7 @@ class Mailbox:
                 f"{self._workers.count} have a step pending. Call env.send() first."
             )
         self._require_ours()
+        self._require_unmoved(boundary.engine)
         chosen = sorted(self._workers.ready(least)[:count])
         after, first, masks = self._outcome or boundary.run(self._receive, boundary.engine, chosen)
         pending[:] = [worker for worker in pending if worker not in chosen]
@@ -160,6 +161,19 @@ class Mailbox:
             raise CallOrderError(
                 "The pending steps were sent through a wrapper of this env, or to the env inside "
                 "it. Call send and recv on the outermost env."
+            )
+
+    def _require_unmoved(self, engine: Engine) -> None:
+        """A slice of a batch steps at once, and the batch may move its rows before `recv`."""
+        if self._outcome is None or (now := engine.current) is self._outcome.first:
+            return
+        # Others' steps pay these rows nothing, which is no move.
+        state = {key: x for key, x in now.items() if key not in self._layout.no_rewards}
+        if rows_that_differ(state, self._outcome.first, self._rows.size).any():
+            self._workers.pending.clear()
+            raise CallOrderError(
+                "The pending step is dropped, since its rows have been stepped or reset through "
+                "another env. Send again, from env.current_input()."
             )
 
     def _chosen(self, rows: Any, workers: Any) -> list[int]:

@@ -13,7 +13,7 @@ from torchrl.envs import FrameSkipTransform, Transform
 
 from marl_envs.core.engine import Engine, Layers, ResetArgs, SavePart, paid, with_frozen_rows
 from marl_envs.core.errors import InputError, WorkerError
-from marl_envs.core.keys import FAULTED, TimeStep
+from marl_envs.core.keys import TimeStep
 from marl_envs.core.masks import (
     Masks,
     automatic_masks,
@@ -21,6 +21,7 @@ from marl_envs.core.masks import (
     ended_rows,
     masks_of,
     may_be_set,
+    with_faulted,
     without_rows,
 )
 from marl_envs.core.rules import and_not
@@ -137,9 +138,7 @@ class _FrameSkip(Wrapper):
                 inner.reset(ended)
             stepping = step_mask | waiting
         after = inner.step(inputs, stepping)
-        # A worker's fault also ends the rows that did not step.
-        shown = step_mask | after[(FAULTED,)] if (FAULTED,) in after else step_mask
-        return with_frozen_rows(self.layout, after, before, shown)
+        return with_frozen_rows(self.layout, after, before, with_faulted(step_mask, after))
 
     def _with_deaths_kept(self, after: TimeStep, before: TimeStep) -> TimeStep:
         """`after`, in which an agent that has died in this step and come back shows its death."""

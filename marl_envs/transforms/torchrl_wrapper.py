@@ -24,7 +24,15 @@ from marl_envs.core.engine import (
 from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import FAULTED, NEXT, RESET, STEP, Key, TimeStep
 from marl_envs.core.layout import Layout
-from marl_envs.core.masks import Masks, masks_of, may_be_set, passed_down, still_ended, without_rows
+from marl_envs.core.masks import (
+    Masks,
+    masks_of,
+    may_be_set,
+    passed_down,
+    still_ended,
+    with_faulted,
+    without_rows,
+)
 from marl_envs.core.state import State
 from marl_envs.core.validation import ActionChecker
 from marl_envs.core.wrapper import Wrapper
@@ -225,9 +233,7 @@ class TorchRLWrapper(Wrapper):
         self.skipped = skipped.to(device) if skipped is not None and may_be_set(skipped) else None
         if self.skipped is not None:
             step_mask = without_rows(step_mask, self.skipped)
-        if step_mask is not None and (FAULTED,) in after:  # A fault also ends rows that waited.
-            step_mask = step_mask | after[(FAULTED,)].to(device)
-        return step_mask
+        return with_faulted(step_mask, after)
 
     def _waiting_rows(self, step_mask: Tensor | None) -> WaitingRows | None:
         if step_mask is None:

@@ -14,6 +14,7 @@ from marl_envs.core.errors import InputError
 from marl_envs.core.keys import (
     ALIVE,
     DONE,
+    FAULTED,
     FLAGS,
     NEXT,
     ROOT,
@@ -34,6 +35,7 @@ from marl_envs.core.masks import (
     masks_of,
     may_be_set,
     with_endings,
+    with_faulted,
 )
 from marl_envs.core.rules import and_not
 from marl_envs.core.seeding import Seeding
@@ -139,12 +141,14 @@ class AgentRows(Wrapper):
         if self.layout.foreign:  # Such an env may go on paying the dead, or the whole team.
             for key in self.layout.rewards:
                 time_step[key] = paid(self.layout, key, time_step[key], self.current)
-        self._active = step_mask
+        self._active = step_mask = with_faulted(step_mask, time_step)
         if step_mask is None:
             return time_step
         # A waiting row still shows who has come or gone, since its reset depends on that.
         changed = time_step[(ALIVE,)] ^ self.current[(ALIVE,)]
         shown = with_frozen_rows(self.layout, time_step, self.current, step_mask)
+        if (FAULTED,) in time_step:  # It is about this step alone.
+            shown[(FAULTED,)] = time_step[(FAULTED,)]
         shown[(ALIVE,)] = shown[(ALIVE,)] ^ and_not(changed & self.current[(DONE,)], step_mask)
         return shown
 

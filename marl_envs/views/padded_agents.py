@@ -17,7 +17,7 @@ from marl_envs.core.engine import Engine, ResetArgs
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ROOT, Key, TimeStep, is_under, nested_key, show
 from marl_envs.core.layout import Specs, flag_spec, flag_specs
-from marl_envs.core.masks import Masks, automatic_masks, masks_of
+from marl_envs.core.masks import Masks, automatic_masks, masks_of, with_faulted
 from marl_envs.core.non_tensors import moved
 from marl_envs.core.validation import ActionChecker
 from marl_envs.core.wrapper import Wrapper
@@ -111,7 +111,7 @@ class _Padded(Wrapper):
         return self._checker.read(given, self.inner.current, step_mask), step_mask
 
     def stepped(self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
-        self._active = step_mask
+        self._active = with_faulted(step_mask, after)
         return self._joined(after, self.layout.outputs)
 
     def masks_from_inner(self, masks: Masks, after: TimeStep) -> Masks:
