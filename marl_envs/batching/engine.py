@@ -144,7 +144,8 @@ class BatchEngine(Engine):
         woken = [index for index in chosen if index in self._woken and index not in self._lost]
         self._before, self.current = self.current, {}
         after, first = self.transport.receive(woken)
-        return self._outcome(*self._completed(after, first, step_mask, woken, chosen, True))
+        outcome = self._outcome(*self._completed(after, first, step_mask, woken, chosen, True))
+        return self._with_idle_rows(outcome, self._before, chosen)
 
     def seed(self, seeding: Seeding) -> None:
         seedings = [seeding.of_child(index, self._rows_each) for index in range(self._count)]

@@ -105,6 +105,16 @@ class Engine(NotState, ABC):
         """The way up, for workers that are ready. All other rows show as frozen."""
         raise NotImplementedError
 
+    def _with_idle_rows(self, outcome: Outcome, before: TimeStep, chosen: list[int]) -> Outcome:
+        """For `receive`. Other workers' rows took no step, so they still show their last pay."""
+        layout = self.layout
+        rows = self.workers.rows(layout, chosen) if self.workers and layout.shown_rewards else None
+        if rows is None:
+            return outcome
+        shown = {key: x for key, x in before.items() if key in layout.shown_rewards}
+        self.current = pick_rows(rows, outcome.first, shown)
+        return outcome._replace(first=self.current)
+
     @abstractmethod
     def seed(self, seeding: Seeding) -> None: ...
 

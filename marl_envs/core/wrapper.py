@@ -84,7 +84,9 @@ class Wrapper(Engine):
         self._sent.add(chosen, self.remembered(inputs), step_mask)
 
     def receive(self, chosen: list[int]) -> Outcome:
-        return self._lifted(self.inner.receive(chosen), *self._sent.take(chosen))
+        before = self.current
+        outcome = self._lifted(self.inner.receive(chosen), *self._sent.take(chosen))
+        return self._with_idle_rows(outcome, before, chosen)
 
     def seed(self, seeding: Seeding) -> None:
         self.inner.seed(seeding)

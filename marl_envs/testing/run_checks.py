@@ -126,7 +126,7 @@ def lives(run: Driver, steps: list[Step]) -> None:
             dead = ~(before[level.alive] | after[level.alive])
             absent |= bool(dead.any())
             unpaid = dead & ~is_paid(
-                before[level.alive], before[level.done], level.rewards_after_death
+                before[level.alive], before[level.done], run.layout.pays_dead(level)
             )
             for key in rewards:
                 paid = tree.fit(unpaid, key, after[key].shape) & (after[key] != 0)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torchrl.envs
 from support.faulty_envs import Count
+from support.team_env import Team
 
 from marl_envs import (
     AgentsAsBatch,
@@ -109,3 +110,20 @@ def test_a_slices_pending_step_is_dropped_once_the_batch_has_moved_its_rows():
         others.recv()
     others.send(others.rand_action(others.current_input()))
     assert others.recv()[1]["agents", "observation"].flatten().tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, lambda env: TransformedEnv(env, t.RewardSum())])
+@pytest.mark.parametrize("inside", [False, True])
+def test_an_idle_worker_keeps_its_input_while_others_step(inside, wrap):
+    sims = partial(Team, (6, 7))
+    env = wrap(
+        SerialEnv(2, lambda: AgentsAsBatch(sims())) if inside else AgentsAsBatch(SerialEnv(2, sims))
+    )
+    data = env.reset().set("action", torch.ones(env.batch_size, dtype=torch.long))
+    env.send(data[:1], workers=[0])
+    paid = env.recv()[1]["team_reward"]
+    env.send(data[1:], workers=[1])
+    env.recv()
+    last_rows = list(range(env.batch_size.numel() // 2, env.batch_size.numel()))
+    for later in env.current_input(), env.reset_rows(last_rows):
+        assert paid.all() and torch.equal(later["team_reward"][:1], paid)
