@@ -103,6 +103,7 @@ class BatchEngine(Engine):
         if lost := self.recovery.recover():
             time_step = self.transport.refresh("reset", {})
             self._lost, self._ahead = self._lost | lost, self._ahead | lost
+        self.recovery.episode_seeds.clear()
         time_step.update(self._healthy)
         if masks is None:
             self._lost, self._ahead = set(), set()
@@ -149,12 +150,14 @@ class BatchEngine(Engine):
 
     def seed(self, seeding: Seeding) -> None:
         seedings = [seeding.of_child(index, self._rows_each) for index in range(self._count)]
-        self.recovery.seedings = seedings
+        self.recovery.seedings, self.recovery.episode_seeds = seedings, []
         self.call("seed", {index: (own,) for index, own in enumerate(seedings)})
 
     def seed_episodes(self, seed: int, streams: Tensor) -> None:
         shards = [index for index, count in enumerate(self._by_shard(streams >= 0)) if count]
         self.call("seed_episodes", {index: (seed, streams[index]) for index in shards})
+        if self.transport.survives:
+            self.recovery.episode_seeds.append((seed, streams))
 
     def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
         calls = {
@@ -191,6 +194,8 @@ class BatchEngine(Engine):
         calls: Calls = {i: ([span.share(i, self._count) for span in spans],) for i in shards}
         time_step = self.transport.refresh("load", calls)
         self.current = {**time_step, **self._healthy} if spans[-1].was_reset else {}
+        if self.transport.survives:
+            self.recovery.loaded = self.current
         if self.transport.survives and (self.layout.options or self.layout.any_options):
             self.recovery.forget_options()
             self.recovery.note_options(self.next_options(), ~self.layout.step_mask_spec.zero())

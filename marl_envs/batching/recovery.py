@@ -12,9 +12,10 @@ from torch import Tensor
 from marl_envs.batching.transport import Transport
 from marl_envs.core.engine import NO_ARGS
 from marl_envs.core.errors import WorkerError
-from marl_envs.core.keys import LIFE_ID, NEXT_LIFE
+from marl_envs.core.keys import LIFE_ID, NEXT_LIFE, TimeStep
 from marl_envs.core.masks import align
 from marl_envs.core.seeding import Seeding, checked_seed, digest
+from marl_envs.snapshot.format import checksum
 
 _log = logging.getLogger("marl_envs")
 
@@ -24,6 +25,8 @@ class Recovery:
         self._transport, self._max_restarts = transport, max_restarts
         self.restarts = [0] * len(transport.layouts)
         self.seedings: list[Seeding] = []
+        self.episode_seeds: list[tuple[int, Tensor]] = []  # for the reset that is to come
+        self.loaded: TimeStep = {}  # from the latest snapshot, which has no count of restarts
         self.orders: list[Any] = [None] * len(transport.layouts)  # to call on each rebuilt env
         self._options: dict[str, tuple[Any, Tensor]] = {}  # values, and the rows that have one
 
@@ -39,6 +42,13 @@ class Recovery:
 
     def forget_options(self) -> None:
         self._options.clear()
+
+    def return_to(self, seedings: list[Seeding], restarts: list[int]) -> None:
+        """Go back to earlier seeds. A shard that was restarted since then has lost its stream."""
+        self.seedings = seedings
+        for index, count in enumerate(restarts):
+            if count != self.restarts[index]:
+                self._seed_afresh(index)
 
     def recover(self) -> set[int]:
         """The shards whose episodes were lost. With no restarts, those that raised are reset."""
@@ -60,16 +70,22 @@ class Recovery:
         lives = self._lives_so_far(index)
         if not self._transport.rebuild(index):
             return False
-        seeding = self.seedings[index]
-        fresh = digest(checked_seed(seeding.seed), "restart", self.restarts[index]) % 2**31
-        place = Seeding(None, seeding.first_row, first_life=lives)
-        for own in place, Seeding(fresh, seeding.first_row):
-            self._transport.call("seed", {index: (own,)})
+        place = Seeding(None, self.seedings[index].first_row, first_life=lives)
+        self._transport.call("seed", {index: (place,)})
+        self._seed_afresh(index)
+        for seed, streams in self.episode_seeds:
+            self._transport.call("seed_episodes", {index: (seed, streams[index])})
         for name, (value, rows) in self._options.items():
             self._transport.call("set_options", {index: ({name: value[index]}, rows[index])})
         if self.orders[index] is not None:
             self._transport.answers("apply", {index: (self.orders[index],)})
         return True
+
+    def _seed_afresh(self, index: int) -> None:
+        """A resumed run counts restarts from 0 again, so what it has loaded keeps its seeds new."""
+        seeding, resumed = self.seedings[index], [checksum(self.loaded)] if self.loaded else []
+        fresh = digest(checked_seed(seeding.seed), "restart", self.restarts[index], *resumed)
+        self._transport.call("seed", {index: (Seeding(fresh % 2**31, seeding.first_row),)})
 
     def _lives_so_far(self, index: int) -> int:
         """The most that any of the shard's places has had, by its last published ids."""

@@ -212,7 +212,9 @@ class Env(internals.EnvHooks):
         if self in TEMPLATES:
             return SharedBuffers(super().state_dict())
         self._boundary.require_consistent("save it")
-        return snapshot.take(self._boundary.engine)
+        saved = snapshot.take(self._boundary.engine)
+        self._boundary.notes.note_save(saved["checksum"])
+        return saved
 
     @outside_inference
     def load_state_dict(self, state_dict: Any, **kwargs: Any) -> None:
@@ -243,6 +245,7 @@ class Env(internals.EnvHooks):
             raise
         boundary.mark_healthy()
         boundary.workers.failed.clear()
+        boundary.notes.note_load(saved.get("checksum", ""))
 
     def fake_tensordict(self) -> TensorDictBase:
         """A transition of zeros, with every key and shape of a real one."""

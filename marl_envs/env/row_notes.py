@@ -33,6 +33,19 @@ class RowNotes:
     def __init__(self) -> None:
         self.kept: Any = None  # for all rows, by the policy that played last; never written to
         self.copies: dict[int, tuple[Any, int]] = {}  # since then, by row: a `kept`, and its row
+        self._saved: dict[str, dict[int, tuple[Any, int]]] = {}  # `copies`, by checksum
+
+    def settle(self, kept: Any) -> None:
+        """The policy has taken the copies over."""
+        self.kept, self.copies, self._saved = kept, {}, {}
+
+    def note_save(self, checksum: str) -> None:
+        if self.copies:
+            self._saved[checksum] = dict(self.copies)
+
+    def note_load(self, checksum: str) -> None:
+        """A load undoes the copies that were made after its snapshot."""
+        self.copies = dict(self._saved.get(checksum, {}))
 
     def copy(self, source: RowNotes, rows: Tensor, to: Tensor) -> None:
         if any(x.kept is not None or x.copies for x in (self, source)):

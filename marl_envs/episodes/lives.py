@@ -28,7 +28,8 @@ def split_lives(
 
     - "mask": false in the padding.
     - "row", "agent": the flat index of the life's row, and its place in the group.
-    - "ended": false for a life that goes on after `data`. Its last step is marked as truncated.
+    - "ended": false for a life that goes on after `data`, or that a worker's fault has cut short.
+      Its last step is marked as truncated.
     - ("next", "team_reward"): the root's reward, if the env has one beside the group's.
 
     What is paid after an agent's death, until its next life or the episode's end, is added to the

@@ -143,7 +143,7 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode, FollowsRows):
             copies = {row: x for row, x in notes.copies.items() if not starting[row]}
             seating = self._with_copies(copies)
             dispatcher.load(seating.policies, seating.memories)
-            notes.copies.clear()
+            notes.settle(seating)
         if len(rows := (starting | ~dispatcher.seated).nonzero()[0]):
             dispatcher.seat(rows, self._lineups.draw(self._seed, self._upcoming[rows]))
             self._upcoming[rows] += self._rows
@@ -179,8 +179,7 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode, FollowsRows):
             self._seed, self._loads = state.get("seed", self._seed), self._loads + 1
             self._upcoming = state["upcoming"].numpy(force=True).copy()
             self._dispatcher.load(state["policies"].numpy(force=True).copy(), state["memories"])
-            notes = self._link.notes
-            notes.kept, notes.copies = self._dispatcher.seating, {}
+            self._link.notes.settle(self._dispatcher.seating)
         self._plays = state["plays"]
 
     def _place(self) -> tuple[int, Numbers, Seating]:

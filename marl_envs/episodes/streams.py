@@ -24,6 +24,8 @@ from marl_envs.env.modes import outside_inference
 from marl_envs.episodes.options import ResetOptions
 from marl_envs.episodes.play import policy_seeded
 from marl_envs.snapshot.layers import load_layers, save_layers
+from marl_envs.snapshot.objects import GENERATORS, STATE, generator_state, set_generator
+from marl_envs.snapshot.row_arrays import walk
 from marl_envs.views.flat_batch import View
 
 Undo = Callable[[], object]
@@ -101,11 +103,14 @@ def _global_generators() -> Undo:
 def _streams(env: EnvBase) -> Iterator[Undo]:
     if isinstance(env, AuthoredEnv | ResetOptions):
         yield _clock(env._boundary.engine)
+    if isinstance(env, AuthoredEnv):
+        own = (x for *_, x in walk(env, lambda _: False, STATE) if isinstance(x, GENERATORS))
+        yield from (partial(set_generator, x, generator_state(x)) for x in own)
     if isinstance(env, View | torchrl.envs.TransformedEnv):
         yield from _streams(env.base_env)
     elif isinstance(env, BatchEnv):
         recovery = env._batch.recovery
-        yield partial(setattr, recovery, "seedings", recovery.seedings)
+        yield partial(recovery.return_to, recovery.seedings, list(recovery.restarts))
         env._for_each_inner(_hold)
         yield partial(env._for_each_inner, _release)
     elif not isinstance(env, AuthoredEnv):

@@ -105,6 +105,8 @@ class RslRlEnv(Export):
         # An empty place keeps the flags of its last life, and has no value to bootstrap from.
         time_outs = rules.and_not(rules.implied_truncated(done, terminated), absent)
         extras = {"time_outs": time_outs, "absent": absent}
+        if (keys.FAULTED,) in after:
+            extras[keys.FAULTED] = self._column(after[keys.FAULTED,]).clone()
         if _VALID not in after or after[_VALID].all():
             extras["final_obs"] = self._observations(after)
         self._lengths = torch.where(done, 0, self._lengths + 1)

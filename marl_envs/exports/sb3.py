@@ -11,7 +11,7 @@ from torchrl.envs import EnvBase
 from marl_envs.adapters.space_specs import spaces
 from marl_envs.adapters.spaces import Array
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ACTING, ACTION_MASK, TimeStep, show
+from marl_envs.core.keys import ACTING, ACTION_MASK, FAULTED, TimeStep, show
 from marl_envs.core.rules import and_not
 from marl_envs.exports.base import subclass
 from marl_envs.exports.roles import Role
@@ -118,7 +118,7 @@ class SB3Env(RowsExport):
             info["terminal_observation"], info[_CUT] = observation, is_cut
             if is_absent:
                 info[ABSENT] = True
-            else:
+            elif not np.any(info.get(FAULTED)):
                 info["episode"] = {"r": total, "l": length, "t": elapsed}
         self._returns[ended] = self._lengths[ended] = 0
         if self._has_entries:

@@ -6,9 +6,10 @@ import enum
 import random
 import sys
 import warnings
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Container
-from functools import reduce
+from functools import cached_property, reduce
+from inspect import getattr_static
 from typing import Any
 
 import numpy as np
@@ -21,15 +22,17 @@ from marl_envs.snapshot import aliases, internals
 from marl_envs.snapshot.libraries import DRAWING, container_kind, holds_sprites, module_of
 from marl_envs.snapshot.objects import (
     class_name,
+    container_attributes,
     fixed_label,
     items_of,
     kind_of,
     refill,
     roles_of,
     set_generator,
+    set_seed_sequence,
 )
 from marl_envs.snapshot.row_arrays import find_arrays
-from marl_envs.snapshot.save_objects import Node
+from marl_envs.snapshot.save_objects import DEFAULTS, Node
 from marl_envs.snapshot.settings import (
     details_of,
     plain_settings,
@@ -39,6 +42,7 @@ from marl_envs.snapshot.settings import (
 )
 
 _MISSING: Any = object()
+_BARE_CONTAINERS = "dict", "OrderedDict", "Counter", "_StringOnlyDict", "list", "set"
 _DTYPES = {name: x for name, x in vars(torch).items() if isinstance(x, torch.dtype)}
 
 
@@ -61,7 +65,7 @@ class Restorer:
         self._live: dict[int, Any] = {0: objects}
         self._claimed = {id(objects)}
         self._reached, self._is_reached = [0], {0}
-        self._attributes: set[int] = set()  # dicts in which torch keeps a module's attributes
+        self._attributes: set[int] = set()  # dicts that hold an object's attributes
         self.shared: set[int] = set()  # nodes under attributes that are declared as shared
         self._unlike: list[tuple[Node, str]] = []
         self._targets: dict[int, Any] = {}
@@ -113,6 +117,9 @@ class Restorer:
             if isinstance(holder, torch.nn.Module) and key in internals.MODULE_CONTENTS:
                 self._attributes.add(item[1])
             paired.append((key, item, live))
+        if "attributes" in node and (attributes := container_attributes(holder)) is not None:
+            self._pair(node["attributes"], attributes, number in self.shared)
+            self._attributes.add(node["attributes"][1])
         return paired
 
     def _state_items(self, node: Node, holder: Any) -> list[Any]:
@@ -208,7 +215,9 @@ class Restorer:
             return np.random.RandomState() if name == "RandomState" else random.Random()
         if kind == "deque":
             return deque(maxlen=node["maxlen"])
-        if kind != "object" and name in ("dict", "OrderedDict", "_StringOnlyDict", "list", "set"):
+        if name == "defaultdict" and node.get("default"):
+            return defaultdict(DEFAULTS[node["default"]])
+        if kind != "object" and name in _BARE_CONTAINERS:
             return _find_class(node["module"], name, (dict, list, set), node)()
         if kind == "list" and node["module"].partition(".")[0] == "pygame":
             vector: Any = _find_class(node["module"], name, object, node)
@@ -283,15 +292,20 @@ def _cannot_rebuild(node: Node) -> InputError:
 
 
 def _fill(node: Node, target: Any, items: list[tuple[Any, Any]], are_attributes: bool) -> None:
-    """Attributes that the snapshot lacks stay: a later release of the class may need them."""
+    """Attributes that the snapshot lacks stay, but for caches: a later class may need them."""
     kind = node["kind"]
     if kind == "random":
+        if "sequence" in node:
+            set_seed_sequence(target, node["sequence"])
         set_generator(target, node["state"])
     elif kind == "object":
+        for name, _ in list(items_of(target)):
+            if isinstance(getattr_static(type(target), name, None), cached_property):
+                del vars(target)[name]
         vars(target).update(items)
     elif kind == "dict":
         if not are_attributes:
             target.clear()
-        target.update(items)
+        target.update(dict(items))  # A Counter would count the pairs.
     elif "items" in node:
         refill(target, [item for _, item in items])

@@ -159,6 +159,14 @@ def items_of(
     ]
 
 
+def container_attributes(value: Any) -> dict[str, Any] | None:
+    """Those of a container of someone's own class, which may have state beside its items."""
+    if not isinstance(value, _CONTAINERS) or type(value).__module__ == "collections":
+        return None
+    attributes = getattr(value, "__dict__", None)
+    return None if attributes is value else attributes
+
+
 def has_places(value: Any) -> bool:
     """Whether it has children that are state, and can be looked up again, as a set's can't."""
     kind: type = type(value)
@@ -185,6 +193,20 @@ def generator_state(generator: Any) -> Any:
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def seed_sequence(generator: Any) -> dict[str, Any] | None:
+    """What a NumPy generator's `spawn` draws on, which is no part of its state."""
+    if not isinstance(generator, np.random.Generator):
+        return None
+    own = generator.bit_generator.seed_seq
+    return dict(own.state) if isinstance(own, np.random.SeedSequence) else None
+
+
+def set_seed_sequence(generator: np.random.Generator, sequence: dict[str, Any]) -> None:
+    """It is read-only, but for the constructor. Set the generator's state afterwards."""
+    bits = generator.bit_generator
+    type(bits).__init__(bits, np.random.SeedSequence(**sequence))
 
 
 def set_generator(generator: Any, state: Any) -> None:

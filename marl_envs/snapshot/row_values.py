@@ -51,11 +51,14 @@ class RowValues:
         for name, value in state.objects.items():
             path = class_name(value) if kind_of(value) == "object" else name
             self._queue.append((path, state.objects, name, value, False, frozenset()))
+        self._lists: list[str] = []  # with as many items as there are rows
+        self._numbers: list[str] = []  # those of `others` that are no text
         while self._queue:
             self._visit(*self._queue.popleft())
 
     def write(self, rows: Tensor, values: dict[str, Tensor]) -> None:
         """Give the `rows` these values. In place, unless that would change something else too."""
+        self._warn_of_lists()
         places = [self.per_row[path] for path in values]
         arrays, new = [place.array for place in places], list(values.values())
         unchanged = [x.array for path, x in self.per_row.items() if path not in values]
@@ -74,6 +77,17 @@ class RowValues:
                     self._warn_if_cut_off(list(values)[at], arrays[at])
                     replace_array(places[at].container, places[at].name, result)
 
+    def _warn_of_lists(self) -> None:
+        unsure = [*self._numbers, *(self.per_row.keys() - self.declared)]
+        for path in self._lists:
+            if any(own.startswith(f"{path}[") for own in unsure):
+                warnings.warn(
+                    f"{path} has as many items as there are rows, and copy_rows copies only within "
+                    "arrays. If an item is a row's, make the list an array with the rows first. If "
+                    "not, name it in declare_state, as shared or as per_row.",
+                    stacklevel=2,
+                )
+
     def _warn_if_cut_off(self, path: str, array: Any) -> None:
         """It may be a slice of a table that must not change, or a field that must follow it."""
         for name, base in self._bases.items() if aliases.is_writable(array) else ():
@@ -90,6 +104,7 @@ class RowValues:
     ) -> None:
         if isinstance(value, bool | int | float | str | np.generic):
             self.others[path] = value
+            self._numbers += [path] * (not isinstance(value, str))
         if fixed_label(value) is not None or id(value) in way:
             return
         kind = "tuple" if isinstance(value, tuple) else kind_of(value)
@@ -98,6 +113,8 @@ class RowValues:
         elif kind == "random" or (kind is None and not is_plain(value)):
             self.opaque.append(f"{path}, a {class_name(value)},")
         elif kind in ("tuple", "list", "deque", "dict", "object"):
+            if way and kind == "list" and len(value) == self._size.numel() > 1:
+                self._lists.append(path)
             way |= {id(value)}
             for child in self._children(path, value, kind):
                 self._queue.append((*child[:4], declared or child[4], way))
@@ -111,6 +128,7 @@ class RowValues:
             self.others[path] = array
             self._fixed.append(array)
             self._bases[path] = array
+            self._numbers.append(path)
 
     def _children(
         self, path: str, holder: Any, kind: str

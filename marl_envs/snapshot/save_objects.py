@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections import defaultdict
 from collections.abc import Container
 from typing import Any
 
@@ -15,15 +16,18 @@ from marl_envs.snapshot.aliases import overlapping, views_of
 from marl_envs.snapshot.libraries import DRAWING, holds_sprites, module_of
 from marl_envs.snapshot.objects import (
     class_name,
+    container_attributes,
     fixed_label,
     generator_state,
     items_of,
     kind_of,
     roles_of,
+    seed_sequence,
 )
 from marl_envs.snapshot.settings import details_of, settings_of
 
 Node = dict[str, Any]
+DEFAULTS: dict[str, Any] = {x.__name__: x for x in (bool, int, float, str, list, dict, set)}
 
 
 def describe(objects: dict[str, Any], ignored: Container[str], backup: bool = False) -> list[Node]:
@@ -76,6 +80,8 @@ def describe(objects: dict[str, Any], ignored: Container[str], backup: bool = Fa
             node["data"] = torch.from_numpy(value.copy())
         elif node["kind"] == "random":
             node["state"] = _plain(generator_state(value))
+            if sequence := seed_sequence(value):
+                node["sequence"] = _plain(sequence)
         else:
             if not isinstance(value, DeclaresState):  # Those are never made anew.
                 node["module"] = module_of(type(value))
@@ -83,6 +89,11 @@ def describe(objects: dict[str, Any], ignored: Container[str], backup: bool = Fa
                 [encode(key, path), encode(item, _path(node, key, at, item))]
                 for at, (key, item) in enumerate(items_of(value, ignored))
             ]
+            if attributes := container_attributes(value):
+                node["attributes"] = encode(attributes, f"{path}.__dict__")
+            if isinstance(value, defaultdict):
+                factory = value.default_factory
+                node["default"] = next((k for k, x in DEFAULTS.items() if x is factory), None)
             if node["kind"] == "deque":
                 node["maxlen"] = value.maxlen
             if node["kind"] == "object" and roles_of(value):
@@ -110,4 +121,6 @@ def _path(holder: Node, key: Any, at: int, item: Any) -> str:
 def _plain(state: Any) -> Any:
     if isinstance(state, dict):
         return {name: _plain(part) for name, part in state.items()}
-    return state.tolist() if isinstance(state, np.ndarray) else state
+    if isinstance(state, list | tuple):
+        return type(state)(map(_plain, state))
+    return state.tolist() if isinstance(state, np.ndarray | np.generic) else state

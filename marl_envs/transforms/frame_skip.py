@@ -11,13 +11,23 @@ import torch
 from torch import Tensor
 from torchrl.envs import FrameSkipTransform, Transform
 
-from marl_envs.core.engine import Engine, Layers, ResetArgs, SavePart, paid, with_frozen_rows
+from marl_envs.core.engine import (
+    Engine,
+    Layers,
+    ResetArgs,
+    SavePart,
+    no_row_stepped,
+    paid,
+    pick_rows,
+    with_frozen_rows,
+)
 from marl_envs.core.errors import InputError, WorkerError
-from marl_envs.core.keys import TimeStep
+from marl_envs.core.keys import FAULTED, TimeStep
 from marl_envs.core.masks import (
     Masks,
     automatic_masks,
     birth_masks,
+    cut_short,
     ended_rows,
     masks_of,
     may_be_set,
@@ -108,6 +118,8 @@ class _FrameSkip(Wrapper):
                 k: x if k in layout.actions else time_step.get(k, x) for k, x in inputs.items()
             }
             before, after = time_step, self._once(inputs, step_mask, time_step)
+            if (FAULTED,) in after:  # An episode that was over by then has lost nothing.
+                after = with_frozen_rows(layout, after, before, ~ended_rows(layout.tree, before))
             shown = self._with_deaths_kept(after, before)
             time_step = shown | {key: before[key] + shown[key] for key in layout.no_rewards}
             if self.skipped is not None:  # The step counts if any of its repeats was taken.
@@ -115,6 +127,9 @@ class _FrameSkip(Wrapper):
                 if self.inner.skipped is not None:
                     taken = without_rows(taken, self.inner.skipped)
                 self.skipped = and_not(self.skipped, taken)
+        if (FAULTED,) in time_step and may_be_set(faulted := time_step[(FAULTED,)]):
+            lost = cut_short(layout.tree, no_row_stepped(layout, self.current))
+            return pick_rows(~faulted, time_step, {**lost, (FAULTED,): faulted})
         return dict(time_step)
 
     def _rows_that_stop(self, before: TimeStep, after: TimeStep) -> Tensor:

@@ -1,0 +1,162 @@
+"""State in the forms that ordinary Python gives it. Each run is compared with one that went on."""
+
+import warnings
+from collections import Counter, defaultdict
+from functools import cached_property, partial
+
+import numpy as np
+import pytest
+import torch
+from torchrl.data import Categorical, Unbounded
+
+from marl_envs import Collector, Group, MultiAgentEnv, Seats, SerialEnv, evaluate
+from marl_envs.testing import CountingEnv
+from marl_envs.transforms import InitTracker
+
+
+class Shows(MultiAgentEnv):
+    """Observes what `number` returns, which is asked once a step."""
+
+    def __init__(self, rows=3):
+        super().__init__({"agent": Group(1, Unbounded(1), Categorical(2))}, rows, max_steps=3)
+        self.x = torch.zeros(rows)
+
+    def on_reset(self, mask):
+        pass
+
+    def on_step(self, actions):
+        self.x = torch.zeros_like(self.x) + self.number()
+        return {"agent": {"reward": 0}}
+
+    def observe(self):
+        return {"agent": self.x[:, None, None]}
+
+
+class Counts(Shows):
+    def __init__(self, rows=3):
+        super().__init__(rows)
+        self.visits, self.made_later = Counter(), {}
+
+    def number(self):
+        self.visits["cell"] += 1
+        self.made_later.setdefault("counter", Counter())["cell"] += 10
+        self.made_later.setdefault("table", defaultdict(int))[self.visits["cell"] % 8] += 100
+        return sum(sum(own.values()) for own in (self.visits, *self.made_later.values()))
+
+
+class Queue(list):
+    taken = 0
+
+
+class Subclassed(Shows):
+    def __init__(self, rows=3):
+        super().__init__(rows)
+        self.queue = Queue([1, 2])
+
+    def number(self):
+        self.queue.taken += 1
+        return self.queue.taken
+
+
+class Cached(Shows):
+    def __init__(self, rows=3):
+        super().__init__(rows)
+        self.level = 0
+
+    @cached_property
+    def prize(self):
+        return 10 * self.level
+
+    def on_reset(self, mask):
+        self.level += 1
+        vars(self).pop("prize", None)
+
+    def number(self):
+        return self.prize
+
+
+class Spawns(Shows):
+    def __init__(self, rows=3):
+        super().__init__(rows)
+        self.rng = np.random.default_rng()
+
+    def number(self):
+        return self.rng.spawn(1)[0].random() + self.rng.random()
+
+
+def seen(env, steps):
+    data = env.rollout(steps, tensordict=env.current_input(), auto_reset=False, **ROLL)
+    return data["next", "agent", "observation"].flatten().tolist()
+
+
+ROLL = {"break_when_any_done": False}
+
+
+@pytest.mark.parametrize("fresh", [False, True])
+@pytest.mark.parametrize("kind", [Counts, Subclassed, Cached, Spawns])
+def test_a_run_goes_on_as_it_did(kind, fresh, tmp_path):
+    env = kind()
+    env.rollout(3, **ROLL)
+    env.reset()
+    env.save_snapshot(tmp_path / "run.pt")
+    expected = seen(env, 8)
+    resumed = kind() if fresh else env
+    for _ in range(2):
+        resumed.load_snapshot(tmp_path / "run.pt")
+        assert seen(resumed, 8) == expected and len(set(expected)) > 2
+
+
+def test_a_containers_attributes_load_on_more_workers():
+    env, split = Subclassed(4), SerialEnv(2, partial(Subclassed, 2))
+    env.rollout(2)
+    saved = SerialEnv(1, lambda: env)
+    saved.rollout(2)
+    split.load_state_dict(saved.state_dict())
+    assert [queue.taken for queue in split.queue] == [4, 4]
+
+
+def test_a_seeded_evaluation_puts_an_envs_own_generators_back():
+    class Draws(Shows):
+        def __init__(self):
+            super().__init__()
+            self.rngs = {"numpy": np.random.default_rng(0), "torch": torch.Generator()}
+
+        def number(self):
+            return self.rngs["numpy"].random() + torch.rand(1, generator=self.rngs["torch"])
+
+    env, twin = Draws(), Draws()
+    evaluate(env, episodes=6, seed=1)
+    for own in env, twin:
+        own.reset()
+    assert seen(env, 4) == seen(twin, 4)
+
+
+@pytest.mark.parametrize("item", [float, lambda x: np.full(3, x), lambda x: {"at": np.full(2, x)}])
+def test_copy_rows_warns_of_a_list_by_row_until_it_is_declared(item):
+    env = CountingEnv([9] * 3)
+    env.places, env.names = [item(x) for x in range(3)], ["a", "b", "c"]
+    env.reset()
+    with pytest.warns(UserWarning, match="CountingEnv.places has as many items") as caught:
+        env.copy_rows(0, [1])
+    assert len(caught) == 1
+    env.declare_state(shared=["places"])
+    with warnings.catch_warnings(action="error"):
+        env.copy_rows(0, [1])
+
+
+@pytest.mark.parametrize("copied_first", [False, True])
+def test_a_load_undoes_only_the_later_copies_of_seats(copied_first):
+    def always(choice):
+        return lambda data: data.set(("agents", "action"), torch.full((len(data), 1), choice))
+
+    env = CountingEnv([20] * 8).append_transform(InitTracker())
+    collector = Collector(env, Seats(env, {"a": always(0), "b": always(1)}), frames_per_batch=8)
+    expected = collector.next()["agents", "action"].flatten().tolist()
+    other = expected.index(1 - expected[0])
+    if copied_first:
+        env.copy_rows(other, [0])
+        expected[0] = expected[other]
+    saved = env.state_dict()
+    env.copy_rows(other, list(range(8)))
+    env.load_state_dict(saved)
+    assert collector.next()["agents", "action"].flatten().tolist() == expected
