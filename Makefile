@@ -4,7 +4,7 @@ PACKAGES := import sysconfig; print(sysconfig.get_path('purelib'))
 OLDEST_TESTS := tests/core tests/env tests/transforms tests/collection/test_collector.py \
 	tests/exports/test_to_benchmarl.py
 
-.PHONY: demo test test-slow test-oldest lint bench gpu check-install
+.PHONY: demo test test-slow test-oldest lint bench gpu gpu-tests gpu-bench check-install
 
 demo: .venv/base
 	$(BIN)/marl-envs run mpe/simple_spread --envs 4096 --frames 4096000 --seed 0
@@ -31,9 +31,16 @@ bench: .venv/installed
 
 # Compares CUDA with the CPU, and then with JaxMARL. With no GPU, it says so and fails.
 gpu: .venv/installed
-	MARL_ENVS_TEST_DEVICE=cuda $(BIN)/python -m pytest tests/gpu
-	$(BIN)/python -m benchmarks.gpu
-	$(BIN)/python -m benchmarks.gpu_collection
+	$(MAKE) gpu-tests gpu-bench PYTHON=$(BIN)/python
+
+# Its two halves install nothing, for a machine with no network whose Python has the packages.
+gpu-tests:
+	@$(PYTHON) -c "import torch; torch.cuda.is_available() or exit('These tests need an NVIDIA GPU.')"
+	MARL_ENVS_TEST_DEVICE=cuda $(PYTHON) -m pytest -n auto --maxprocesses 8 tests/gpu
+
+gpu-bench:
+	$(PYTHON) -m benchmarks.gpu
+	$(PYTHON) -m benchmarks.gpu_collection
 
 # Slow: installs the wheel, the git URL and each extra into new environments. CHECKS picks some.
 check-install:

@@ -14,6 +14,7 @@ import marl_envs
 from benchmarks.jaxmarl_peer import SCAN_STEPS, jaxmarl
 from benchmarks.timing import HEADER, Result, duration, medians, seconds_a_call, stepper
 from benchmarks.worlds import SPREAD, staggered
+from marl_envs.collection.capture import graph_of
 
 TARGET, GAME_TARGET = 3, 2
 GAMES = "overcooked/cramped_room", "smax/2s3z", "hanabi/full"
@@ -26,13 +27,12 @@ def captured(step, device):
     """
     if device.type == "cpu":
         return step
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = step()
+    results = []
+    graph = graph_of(lambda: results.append(step()), device)
 
     def replay():
-        graph.replay()
-        return results
+        graph()
+        return results[0]
 
     return replay
 

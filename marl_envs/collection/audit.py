@@ -12,7 +12,9 @@ from torch import Tensor
 from marl_envs.collection.internals import Watcher
 
 _aten = torch.ops.aten
-_INDEXING = {_aten.index.Tensor, _aten.index_put.default, _aten.index_put_.default}
+_PUTTING = {_aten.index_put.default, _aten.index_put_.default}
+_INDEXING = {_aten.index.Tensor, *_PUTTING}
+_COPYING = {_aten._to_copy.default, _aten.copy_.default, *_PUTTING}
 _READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -49,12 +51,15 @@ class Audit:
         else:
             self.trace.append((operation, *map(self._describe, arguments)))
             old = set(map(_base, given))
+            old.update(x.data_ptr() for x in arguments if isinstance(x, torch.UntypedStorage))
         for result in made:
             if _base(result) not in old:
                 self._made[_base(result)] = len(self.trace)
         self._kept += given + made
 
     def _describe(self, value: Any) -> Any:
+        if isinstance(value, torch.UntypedStorage):  # as of cuDNN's weights; `repr` would read it
+            return self._made.get(value.data_ptr(), -value.data_ptr()), value.nbytes()
         if not isinstance(value, Tensor):
             return value if isinstance(value, torch.Generator) else repr(value)
         if value.device != self._device:
@@ -64,9 +69,12 @@ class Audit:
 
     def _obstacle(self, operation: Any, given: list[Tensor], made: list[Tensor]) -> str | None:
         name, device = operation.overloadpacket.__name__, self._device
+        copies = operation in _COPYING
         if operation in _INDEXING:
-            number = operation is not _aten.index.Tensor and not given[-1].ndim and len(given) == 3
-            reads = not number and any(x.dtype == torch.bool for x in given[1:])
+            masked = any(x.dtype == torch.bool for x in given[1:])
+            # `x[mask] = number` is a fill. Any other number is first copied to the device.
+            fills = masked and copies and len(given) == 3 and given[2].is_cpu and not given[2].ndim
+            reads, copies = masked and not fills, copies and not fills
         else:
             reads = not _READING.isdisjoint(operation.tags)
         if reads and any(x.device == device for x in given):
@@ -74,7 +82,7 @@ class Audit:
         if operation is _aten.lift_fresh.default:
             from_host = made[0].ndim > 0 or not made[0].is_cpu
         else:
-            from_host = any(x.device != device and x.ndim for x in given)
+            from_host = any(x.device != device and (x.ndim or copies) for x in given)
             from_host = from_host or any(x.device != device for x in made)
         return (
             f"{name} works on the host's data, as `torch.tensor(...)` does" if from_host else None

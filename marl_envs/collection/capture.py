@@ -6,6 +6,7 @@ did just what the graph does. So a graph never outlives a change that was made b
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -42,10 +43,26 @@ def has_graphs(device: torch.device | None) -> bool:
 
 def graph_of(step: Callable[[], object], device: torch.device) -> Callable[[], object]:
     """Runs the Python of `step` and none of its operations. The result runs only those."""
+    try:
+        return _captured(step, device).replay
+    except RuntimeError:
+        # Torch's generator refuses to draw until a capture has come to its end.
+        _captured(lambda: torch.zeros(1, device=device), device)
+        raise
+
+
+def _captured(step: Callable[[], object], device: torch.device) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), torch.cuda.graph(graph):
-        step()
-    return graph.replay
+    with ExitStack() as stack:
+        if gc.isenabled():  # Freeing an older graph would spoil the capture.
+            gc.disable()
+            stack.callback(gc.enable)
+        stack.enter_context(torch.cuda.device(device))
+        # A capture that fails doesn't put the stream back itself.
+        stack.enter_context(torch.cuda.stream(torch.cuda.current_stream()))
+        with torch.cuda.graph(graph):
+            step()
+    return graph
 
 
 class CapturedLoop:

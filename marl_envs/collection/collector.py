@@ -18,7 +18,9 @@ from marl_envs.collection.internals import CollectorHooks
 from marl_envs.collection.next_input import restored_input, stored_input
 from marl_envs.collection.trajectories import NumberingLoop, renumber
 from marl_envs.core.errors import CallOrderError, InputError
+from marl_envs.core.keys import ALIVE, as_key
 from marl_envs.env.base import Env
+from marl_envs.env.internals import innermost
 from marl_envs.env.loop import Policy
 from marl_envs.env.memory import Memory
 from marl_envs.env.modes import outside_inference
@@ -61,6 +63,13 @@ class Collector(CollectorHooks):
         self.capture, self._memory = capture, Memory()
         self._captured: CapturedLoop | None = None
         self._bookmark = Bookmark(self.env, self.policy)
+        if self.max_frames_per_traj and _hides_agents(self.env):
+            warnings.warn(
+                "max_frames_per_traj ends episodes in the root's flags alone, since the agents are "
+                "in one of TorchRL's envs or batches. Use marl_envs.TransformedEnv(env, "
+                "transforms.StepCounter(n)).",
+                stacklevel=2,
+            )
         if capture is True or (capture and graphs.has_graphs(self.env_device)):
             try:
                 if obstacle := self._needs_torchrls_loop():
@@ -232,6 +241,13 @@ class Collector(CollectorHooks):
             raise InputError(f"{problem} Pass capture=False to run it eagerly.") from None
         self._captured = None
         warnings.warn(f"{problem} It runs eagerly; capture=False hides this.", stacklevel=2)
+
+
+def _hides_agents(env: Any) -> bool:
+    """Whether agents have lives of their own, in an env that can't pass an ending down to them."""
+    keys = map(as_key, env.observation_spec.keys(True, True))
+    has_lives = any(key[1:] and key[-1] == ALIVE for key in keys)
+    return has_lives and not isinstance(innermost(env), Env)
 
 
 def _by_value(policy: Policy) -> Policy:

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 from tensordict import TensorDictBase
+from torchrl.data import MultiStep
 from torchrl.envs import EnvBase, Transform, TransformedEnv
 
 from marl_envs.core.errors import InputError
@@ -130,8 +131,8 @@ def check_wrapper(env: EnvBase, layout: Layout) -> None:
     if any(getattr(part, "max_steps", None) for part in theirs):
         warnings.warn(
             "TorchRL's TransformedEnv sets a step limit on a marl_envs env. The agents' flags show "
-            "the limit in collectors and step_and_maybe_reset, but not after a plain step(), which "
-            "a rollout ends with. Use marl_envs.TransformedEnv, or the env's max_steps.",
+            "it in step_and_maybe_reset, but not after a plain step(), which a rollout ends with "
+            "and TorchRL's batches call. Use marl_envs.TransformedEnv, or the env's max_steps.",
             stacklevel=2,
         )
     if any(path in layout.tree.levels for x in parts for path in deaths.groups_spread_over(x)):
@@ -163,6 +164,12 @@ def check_collector(env: EnvBase, layout: Layout) -> None:
             warnings.warn(
                 "A collector's set_truncated=True marks the end of a batch at the root only; the "
                 "agents' flags stay unset there. Cut sequences by the root's flags as well.",
+                stacklevel=2,
+            )
+        if isinstance(postproc, MultiStep) and any(key[1:] for key in layout.rewards):
+            warnings.warn(
+                "MultiStep adds up the root's reward alone, and stops at no agent's death. The "
+                "agents' rewards are only shifted. Collect from AgentsAsBatch(env).",
                 stacklevel=2,
             )
         if layout.tree.below and postproc is not None:

@@ -26,6 +26,7 @@ from marl_envs.core.keys import FAULTED, NEXT, RESET, STEP, Key, TimeStep
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import (
     Masks,
+    can_look,
     masks_of,
     may_be_set,
     passed_down,
@@ -168,6 +169,8 @@ class TorchRLWrapper(Wrapper):
         return time_step
 
     def reset_inner(self, masks: Masks | None, args: ResetArgs) -> TimeStep:
+        if _covers_nothing(masks):
+            return self.inner.current
         if not self.forwards:
             data = self._reset_data(masks, args)
             for transform in reversed(self._transforms):
@@ -190,6 +193,8 @@ class TorchRLWrapper(Wrapper):
         return masks
 
     def restarted(self, first: TimeStep, masks: Masks | None, args: ResetArgs) -> TimeStep:
+        if _covers_nothing(masks):
+            return self.current
         given = self._reset_data(masks, args) if self.forwards else self._reset_input
         self._reset_input, rewards = None, self.inner.layout.rewards
         data = self._inner.pack(copied({k: x for k, x in first.items() if k not in rewards}))
@@ -276,6 +281,11 @@ def _restack(stack: CatFrames, given: TensorDictBase, first: TensorDictBase) -> 
     first = internals.transform_reset(stack, given.exclude(stack.reset_key), first)
     saved.restore_except(mask)
     return first
+
+
+def _covers_nothing(masks: Masks | None) -> bool:
+    """Off the CPU every step has masks, and a transform such as `VecNormV2` counts any reset."""
+    return masks is not None and not any(can_look(x) or x.any() for x in masks.given.values())
 
 
 def _translated(masks: Masks, layout: Layout) -> Masks:

@@ -1,8 +1,12 @@
 """The collector's real CUDA graphs, against its eager loop on the same card."""
 
 import pytest
+import torch
+from support import Walk
 from support import capture_cases as cases
-from support.collected import CAPTURED
+from support.collected import CAPTURED, sampling
+
+from marl_envs import Collector
 
 
 @pytest.fixture(autouse=True)
@@ -33,3 +37,17 @@ def test_a_bad_action_stops_all_rows_at_its_step(name, at, device):
 @pytest.mark.parametrize("reason", cases.EAGER)
 def test_what_cannot_be_captured_says_why_and_runs_eagerly(reason, device):
     cases.what_cannot_be_captured_says_why_and_runs_eagerly(reason, device)
+
+
+def test_a_capture_that_fails_leaves_the_stream_and_the_generator_usable(device):
+    env, stream = Walk(3, seed=1, device=device), torch.cuda.current_stream(device)
+
+    def policy(data):
+        torch.cuda.synchronize(device)  # No operation of torch's, so the audit doesn't see it.
+        return sample(data)
+
+    sample = sampling(env, "walkers")
+    collector = Collector(env, policy, frames_per_batch=24)
+    with pytest.warns(UserWarning, match="can't be captured"):
+        actions = [collector.next()["walkers", "action"] for _ in range(2)]
+    assert not torch.equal(*actions) and torch.cuda.current_stream(device) == stream

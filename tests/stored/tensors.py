@@ -19,8 +19,11 @@ class Herd(MultiAgentEnv):
             "sheep": Group(3, Unbounded(3), Categorical(3), joins_late=True),
         }
         super().__init__(groups, batch_size, state=Unbounded(2), options={"wind": 0.0}, **settings)
-        self.place = {name: torch.zeros(*self.batch_size, x.n) for name, x in groups.items()}
-        self.length = torch.zeros(self.batch_size, dtype=torch.int64)
+        self.place = {
+            name: torch.zeros(*self.batch_size, x.n, device=self.device)
+            for name, x in groups.items()
+        }
+        self.length = torch.zeros(self.batch_size, dtype=torch.int64, device=self.device)
 
     def on_reset(self, mask):
         self.length = torch.where(mask, self.random.integers(2, 8), self.length)
@@ -56,7 +59,7 @@ class Walk(MultiAgentEnv):
     def __init__(self, batch_size=(), length=None, **settings):
         group = Group(2, Unbounded(2), Bounded(-1, 1, (1,)))
         super().__init__({"walkers": group}, batch_size, **settings)
-        self.length, self.place = length, torch.zeros(*self.batch_size, 2)
+        self.length, self.place = length, torch.zeros(*self.batch_size, 2, device=self.device)
 
     def on_reset(self, mask):
         self.place = torch.where(mask[..., None], self.random.uniform(-1, 1, 2), self.place)
@@ -113,7 +116,7 @@ class Unlike(MultiAgentEnv):
     def __init__(self, batch_size=(), **settings):
         pair = Group(2, [Unbounded(1), Unbounded(3)], Categorical(3), takes_turns=True)
         super().__init__({"pair": pair}, batch_size, **settings)
-        self.score = torch.zeros(*self.batch_size, 2)
+        self.score = torch.zeros(*self.batch_size, 2, device=self.device)
 
     def on_reset(self, mask):
         self.score = torch.where(mask[..., None], self.random.uniform(shape=2), self.score)
@@ -123,9 +126,12 @@ class Unlike(MultiAgentEnv):
         return {"pair": {"reward": self.score}, "terminated": self.score.sum(-1) > 8}
 
     def observe(self):
-        seen = [self.score[..., :1], self.score[..., 1:] * torch.arange(3)]
+        seen = [self.score[..., :1], self.score[..., 1:] * torch.arange(3, device=self.device)]
         return {
-            "pair": {"observation": seen, "acting": self.steps[..., None] % 2 == torch.arange(2)}
+            "pair": {
+                "observation": seen,
+                "acting": self.steps[..., None] % 2 == torch.arange(2, device=self.device),
+            }
         }
 
 
