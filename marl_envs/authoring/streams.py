@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -103,7 +105,10 @@ class RowClock(NotState):
 
 
 class RowRandom(NotState):
-    """Random numbers of shape `(*batch_size, *shape)`, each row from its own stream."""
+    """Random numbers of shape `(*batch_size, *shape)`, each row from its own stream.
+
+    Tensors among the arguments broadcast against that shape. With no `shape`, they give it.
+    """
 
     def __init__(self, clock: RowClock, name: str = "") -> None:
         self._clock = clock
@@ -117,7 +122,7 @@ class RowRandom(NotState):
         self, low: float | Tensor = 0.0, high: float | Tensor = 1.0, shape: int | Sequence[int] = ()
     ) -> Tensor:
         """Floats from `low` up to `high`."""
-        unit = (self._bits(shape) & (2**24 - 1)).to(torch.float32) * 2.0**-24
+        unit = (self._bits(shape, low, high) & (2**24 - 1)).to(torch.float32) * 2.0**-24
         return unit * (high - low) + low
 
     def normal(
@@ -125,16 +130,30 @@ class RowRandom(NotState):
     ) -> Tensor:
         """Normally distributed floats."""
         # Odd multiples of 2**-24: exact in float32, and strictly between -1 and 1.
-        centred = ((self._bits(shape) & (2**24 - 1)) * 2 - (2**24 - 1)).to(torch.float32)
+        bits = self._bits(shape, mean, std)
+        centred = ((bits & (2**24 - 1)) * 2 - (2**24 - 1)).to(torch.float32)
         return torch.erfinv(centred * 2.0**-24) * (math.sqrt(2) * std) + mean
 
     def integers(
-        self, low: int | Tensor, high: int | Tensor, shape: int | Sequence[int] = ()
+        self, low: float | Tensor, high: float | Tensor, shape: int | Sequence[int] = ()
     ) -> Tensor:
         """Whole numbers from `low` up to, but without, `high`."""
-        if isinstance(low, int) and isinstance(high, int) and high <= low:
+        start, stop = _rounded_up(low), _rounded_up(high)
+        if isinstance(start, int) and isinstance(stop, int) and stop <= start:
             raise InputError(f"integers() needs low < high; got low={low}, high={high}.")
-        return (self._bits(shape) & (2**63 - 1)) % (high - low) + low
+        drawn: Tensor = (self._bits(shape, low, high) & (2**63 - 1)) % (stop - start) + start
+        return drawn if start is low and stop is high else drawn.to((drawn + low + high).dtype)
 
-    def _bits(self, shape: int | Sequence[int]) -> Tensor:
-        return self._clock.bits(self._name, (shape,) if isinstance(shape, int) else shape)
+    def _bits(self, shape: int | Sequence[int], *arguments: Any) -> Tensor:
+        sizes, rank = (shape,) if isinstance(shape, int) else shape, len(self._clock.batch_size)
+        wider = [x.shape[rank:] for x in arguments if isinstance(x, Tensor) and x.ndim > rank]
+        if wider and not sizes:
+            sizes = torch.broadcast_shapes(*wider)  # type: ignore[no-untyped-call]
+        return self._clock.bits(self._name, sizes)
+
+
+def _rounded_up(bound: Any) -> Any:
+    """As a float, the remainder would lose its low bits."""
+    if isinstance(bound, Tensor):
+        return bound.ceil().long() if bound.is_floating_point() else bound
+    return math.ceil(bound) if isinstance(bound, float | np.floating) else bound

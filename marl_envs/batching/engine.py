@@ -28,6 +28,7 @@ from marl_envs.core.layout import flag_spec
 from marl_envs.core.masks import Masks, align, automatic_masks, cut_short, pick
 from marl_envs.core.pending import Sent, Workers
 from marl_envs.core.seeding import Seeding
+from marl_envs.snapshot.format import checksum
 from marl_envs.snapshot.layers import Span
 
 # A step's result, the next input unless that is the same, and the rows that took part.
@@ -194,8 +195,8 @@ class BatchEngine(Engine):
         calls: Calls = {i: ([span.share(i, self._count) for span in spans],) for i in shards}
         time_step = self.transport.refresh("load", calls)
         self.current = {**time_step, **self._healthy} if spans[-1].was_reset else {}
-        if self.transport.survives:
-            self.recovery.loaded = self.current
+        if self.transport.survives and isinstance(spans[0], Span):  # and not some copied rows
+            self.recovery.loaded = (checksum({"parts": spans[0].parts}),)
         if self.transport.survives and (self.layout.options or self.layout.any_options):
             self.recovery.forget_options()
             self.recovery.note_options(self.next_options(), ~self.layout.step_mask_spec.zero())

@@ -12,10 +12,9 @@ from torch import Tensor
 from marl_envs.batching.transport import Transport
 from marl_envs.core.engine import NO_ARGS
 from marl_envs.core.errors import WorkerError
-from marl_envs.core.keys import LIFE_ID, NEXT_LIFE, TimeStep
+from marl_envs.core.keys import LIFE_ID, NEXT_LIFE
 from marl_envs.core.masks import align
 from marl_envs.core.seeding import Seeding, checked_seed, digest
-from marl_envs.snapshot.format import checksum
 
 _log = logging.getLogger("marl_envs")
 
@@ -26,7 +25,7 @@ class Recovery:
         self.restarts = [0] * len(transport.layouts)
         self.seedings: list[Seeding] = []
         self.episode_seeds: list[tuple[int, Tensor]] = []  # for the reset that is to come
-        self.loaded: TimeStep = {}  # from the latest snapshot, which has no count of restarts
+        self.loaded: tuple[str, ...] = ()  # the checksum of the latest snapshot, if there is one
         self.orders: list[Any] = [None] * len(transport.layouts)  # to call on each rebuilt env
         self._options: dict[str, tuple[Any, Tensor]] = {}  # values, and the rows that have one
 
@@ -83,8 +82,8 @@ class Recovery:
 
     def _seed_afresh(self, index: int) -> None:
         """A resumed run counts restarts from 0 again, so what it has loaded keeps its seeds new."""
-        seeding, resumed = self.seedings[index], [checksum(self.loaded)] if self.loaded else []
-        fresh = digest(checked_seed(seeding.seed), "restart", self.restarts[index], *resumed)
+        seeding = self.seedings[index]
+        fresh = digest(checked_seed(seeding.seed), "restart", self.restarts[index], *self.loaded)
         self._transport.call("seed", {index: (Seeding(fresh % 2**31, seeding.first_row),)})
 
     def _lives_so_far(self, index: int) -> int:

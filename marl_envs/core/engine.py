@@ -198,14 +198,15 @@ def pick_rows(rows: Tensor, chosen: TimeStep, other: TimeStep) -> TimeStep:
 
 
 def rows_that_differ(one: TimeStep, other: TimeStep, rows: int) -> NDArray[np.bool_]:
-    """By flat index, in the keys that both have. NaN equals NaN."""
+    """By flat index, in the tensors and text that both have. NaN equals NaN."""
     differ = np.zeros(rows, bool)
     for key in one.keys() & other.keys():
         if isinstance(now := one[key], Tensor):
             old = other[key].to(now.device)
             same = ((now == old) | (now.isnan() & old.isnan())).numpy(force=True)
         elif is_non_tensor(now):
-            same = np.array([*map(np.array_equal, elements(now), elements(other[key]))])
+            pairs = zip(elements(now), elements(other[key]), strict=True)
+            same = np.array([not isinstance(x, str) or x == y for x, y in pairs])
         else:
             continue
         differ |= ~same.reshape(rows, same.size // rows).all(1)

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from tensordict import TensorDictBase
 from torch import Tensor
 
+_MOST_SAVED = 64  # An env that only stores copies never settles them.
+
 
 class FollowsRows(ABC):
     """A policy that keeps such notes, as a collector sees it."""
@@ -41,6 +43,7 @@ class RowNotes:
 
     def note_save(self, checksum: str) -> None:
         if self.copies:
+            self._saved = dict([*self._saved.items()][1 - _MOST_SAVED :])
             self._saved[checksum] = dict(self.copies)
 
     def note_load(self, checksum: str) -> None:

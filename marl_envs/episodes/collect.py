@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, exploration_type, set_exploration_type
@@ -200,5 +200,8 @@ def _placed(steps: Any, targets: Tensor, length: int) -> Any:
         return steps.new_zeros(size).index_copy_(0, targets.to(steps.device), steps)
     if is_non_tensor(steps):
         return moved(lambda numbers: _placed(numbers, targets, length), steps)
+    if type(steps) is not TensorDict:  # a lazy stack or a tensorclass
+        steps = torch.cat([steps[:1].apply(torch.zeros_like), steps])
+        return steps[_placed(torch.arange(1, len(steps)), targets, length)]
     own = {name: _placed(value, targets, length) for name, value in entries(steps).items()}
     return steps.empty(batch_size=size, names=None).update(own)

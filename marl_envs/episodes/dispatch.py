@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,20 +12,21 @@ from numpy.typing import NDArray
 from tensordict import TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor
+from torchrl.data import NonTensor
 
 from marl_envs.core.errors import InputError
 from marl_envs.core.internals import leaves
 from marl_envs.core.keys import NEXT, ROOT, Key, TimeStep, show
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import align
-from marl_envs.core.non_tensors import Numbering, moved
+from marl_envs.core.non_tensors import moved
 from marl_envs.core.validation import conform
 from marl_envs.env.packing import Packer
 from marl_envs.env.storage import is_dense
 from marl_envs.episodes.play import IS_INIT, Numbers, Policy
 from marl_envs.episodes.player import Player
 from marl_envs.episodes.roster import POLICY, Roster
-from marl_envs.episodes.seating import NOBODY, Seating, blank_rows
+from marl_envs.episodes.seating import NOBODY, Seating
 from marl_envs.episodes.shapes import packer_for
 from marl_envs.episodes.shares import AgentShares, Shares, is_in_group
 
@@ -37,7 +38,7 @@ class _Form(NamedTuple):
     """What one key of the data holds: its shape in a row, and who alone writes it, if anyone."""
 
     shape: torch.Size
-    dtype: torch.dtype | None  # None for text and other objects
+    dtype: torch.dtype | None  # None for an action that is text
     writer: str | None
 
 
@@ -128,7 +129,7 @@ class Dispatcher:
     def _is_callers(self, key: Key, value: Any) -> bool:
         """The env hands the last step's outputs on, and they would be another policy's."""
         stale = key in self._written or key[0] == NEXT or key[-1] == POLICY
-        return isinstance(value, Tensor) and not stale
+        return (isinstance(value, Tensor) or is_non_tensor(value)) and not stale
 
     def _first_memory(self, player: Player) -> TimeStep:
         layout, memory = self.layout, {}
@@ -164,7 +165,7 @@ class Dispatcher:
                 for agent in (part for part in key if isinstance(part, int)):
                     first = first[:, agent]
                 fresh = fresh | align(first, values.shape)
-            inputs[key] = moved(partial(Tensor.masked_fill, mask=fresh, value=0), values)
+            inputs[key] = values.masked_fill(fresh, 0)
         packer = self._packer_for(len(shares.rows[at]))
         try:
             result = packer.unpack(player.act(packer.pack(inputs)))
@@ -174,16 +175,22 @@ class Dispatcher:
         unchanged = {
             key: result[key]
             for key in (given.keys() - self._from_env) & inputs.keys() & result.keys()
-            if _is_copy(result[key], shares.take(at, key, given[key]))
+            if isinstance(given[key], Tensor)
+            and _is_copy(result[key], shares.take(at, key, given[key]))
         }
         envs = given.keys() & self._from_env
         own = {k: x for k, x in result.items() if k in memory or not (k in envs or k in unchanged)}
         outputs = dict(_leaves(own))
+        for key in [key for key, value in outputs.items() if not isinstance(value, Tensor)]:
+            if key not in self._actions:
+                del outputs[key]
+                if key not in given:
+                    _warn_of_dropped(player, key)
         if self._apart:
             _require_by_agent(player, outputs, self._apart)
         for key, value in list(outputs.items()):  # Later steps have the memory, so this one must.
             if key[0] == NEXT and key[1:] not in outputs and self._is_memory(player, key[1:]):
-                outputs[key[1:]] = moved(torch.zeros_like, value)
+                outputs[key[1:]] = torch.zeros_like(value)
         if at not in shares.guests:
             self._memories[at] = self._remembered(at, shares, outputs)
         return outputs, unchanged
@@ -198,9 +205,9 @@ class Dispatcher:
             if own not in memory:
                 if not self._is_memory(player, own):
                     continue
-                memory[own] = blank_rows(value, self._rows, shares.row_shape(value))
+                memory[own] = value.new_zeros((self._rows, *shares.row_shape(value)))
             self._written.add(own)
-            memory[own] = moved(partial(shares.put, at), memory[own], value)
+            memory[own] = shares.put(at, memory[own], value.detach())
         return memory
 
     def _is_memory(self, player: Player, key: Key) -> bool:
@@ -213,7 +220,7 @@ class Dispatcher:
         """Check a policy's actions, and put its outputs under their keys in the data."""
         player = self._players[at]
         for key, (shape, dtype) in self._actions.items():
-            if isinstance(outputs.get(key), Tensor) or (key in outputs and dtype is not None):
+            if key in outputs and not isinstance(self.layout.actions[key], NonTensor):
                 wanted = shares.part_shape(at, shape), dtype, self.layout.device
                 source = f"From the policy {player.name!r}, "
                 outputs[key] = conform(outputs[key], key, wanted, InputError, source)
@@ -239,9 +246,7 @@ class Dispatcher:
         result = {key: shares.merged(own, self._owners_of(key)) for key, own in written.items()}
         for key in self._forms.keys() - result.keys():
             shape, dtype, _ = self._forms[key]
-            size = self._rows, *shape
-            zeros = torch.zeros(size, dtype=dtype or torch.int64, device=layout.device)
-            result[key] = zeros if dtype else Numbering().objects(zeros)
+            result[key] = torch.zeros((self._rows, *shape), dtype=dtype, device=layout.device)
         if self._rank != 1:
             result = {key: moved(self._by_batch, x) for key, x in result.items()}
         for path, seats in self.roster.columns.items():
@@ -301,3 +306,11 @@ def _leaves(values: TimeStep) -> Iterator[tuple[Key, Tensor]]:
             yield key, value
         else:
             yield from (((*key, *name), x) for name, x in leaves(value))
+
+
+def _warn_of_dropped(player: Player, key: Key) -> None:
+    warnings.warn(
+        f"The policy {player.name!r} wrote {show(key)}, which is no tensor and no action, so Seats "
+        "leaves it out. To keep it, write it as a tensor.",
+        stacklevel=1,
+    )

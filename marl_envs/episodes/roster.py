@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 from marl_envs.core.errors import InputError, suggest
@@ -33,6 +34,7 @@ class Roster:
             self.columns[path] = range(self.size, self.size + len(names[path]))
             self.size, self.groups[group] = self.columns[path].stop, path
         self.agents = distinct_names(names)
+        self._given = [name for own in names.values() for name in own]
 
     def sides(self) -> list[str]:
         """Who plays against whom, as far as the env shows: its groups, or one group's agents."""
@@ -45,6 +47,14 @@ class Roster:
             return list(self.columns[self.groups[text]])
         if text in self.agents:
             return [self.agents.index(text)]
+        if text in self._given:
+            seat = self._given.index(text)
+            warnings.warn(
+                f"Several agents are named {text!r}. This means {self.agents[seat]!r}; write the "
+                "group's name in front to say which.",
+                stacklevel=1,
+            )
+            return [seat]
         hint = suggest(text, [*self.groups, *self.agents])
         raise InputError(f"The env has no group or agent {name!r}. {hint}")
 

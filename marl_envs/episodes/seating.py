@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import TimeStep, show
-from marl_envs.core.non_tensors import moved
 from marl_envs.episodes.play import Numbers
 from marl_envs.episodes.player import Player
 
@@ -68,21 +65,12 @@ def _copy_memory(
         if key in source:
             values = source[key][torch.from_numpy(rows)]
         else:
-            values = blank_rows(memory[key], len(to), memory[key].shape[1:])
-        old = memory[key] if key in memory else blank_rows(values, count, values.shape[1:])
+            values = memory[key].new_zeros((len(to), *memory[key].shape[1:]))
+        old = memory[key] if key in memory else values.new_zeros((count, *values.shape[1:]))
         if old.shape[1:] != values.shape[1:]:
             raise InputError(
                 f"In the rows that were copied, the policy {name!r} has a {show(key)} of shape "
                 f"{tuple(values.shape[1:])}, and here {tuple(old.shape[1:])}. Give that name to "
                 "one policy in both Seats, or reset those rows."
             )
-        index = torch.from_numpy(to).to(old.device)
-        memory[key] = moved(partial(_with_rows, index), old, values)
-
-
-def blank_rows(like: Any, count: int, shape: torch.Size) -> Any:
-    return moved(lambda x: x.new_zeros((count, *shape)), like)
-
-
-def _with_rows(index: Tensor, old: Tensor, values: Tensor) -> Tensor:
-    return old.index_copy(0, index, values.to(old))
+        memory[key] = old.index_copy(0, torch.from_numpy(to).to(old.device), values.to(old))

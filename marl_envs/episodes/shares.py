@@ -41,7 +41,7 @@ class Shares:
         return value.index_select(0, index) if isinstance(value, Tensor) else value[index]
 
     def put(self, policy: int, whole: Tensor, part: Tensor) -> Tensor:
-        return whole.index_copy(0, self._index[policy].to(part.device), part.detach())
+        return whole.index_copy(0, self._index[policy].to(part.device), part)
 
     def row_shape(self, part: Tensor) -> torch.Size:
         """The shape in one row of the value that a policy has written this part of."""
@@ -105,7 +105,7 @@ class AgentShares(Shares):
     def take(self, policy: int, key: Key, value: Any) -> Any:
         if is_in_group(key, self._group):
             return super().take(policy, key, moved(_apart, value))
-        return value.index_select(0, self._tensor(self.rows[policy]))
+        return value[self._tensor(self.rows[policy])]
 
     def put(self, policy: int, whole: Tensor, part: Tensor) -> Tensor:
         return super().put(policy, _apart(whole), part).view(whole.shape)

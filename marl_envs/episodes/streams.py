@@ -24,7 +24,13 @@ from marl_envs.env.modes import outside_inference
 from marl_envs.episodes.options import ResetOptions
 from marl_envs.episodes.play import policy_seeded
 from marl_envs.snapshot.layers import load_layers, save_layers
-from marl_envs.snapshot.objects import GENERATORS, STATE, generator_state, set_generator
+from marl_envs.snapshot.objects import (
+    GENERATORS,
+    STATE,
+    generator_state,
+    seed_sequence,
+    set_generator,
+)
 from marl_envs.snapshot.row_arrays import walk
 from marl_envs.views.flat_batch import View
 
@@ -104,8 +110,9 @@ def _streams(env: EnvBase) -> Iterator[Undo]:
     if isinstance(env, AuthoredEnv | ResetOptions):
         yield _clock(env._boundary.engine)
     if isinstance(env, AuthoredEnv):
-        own = (x for *_, x in walk(env, lambda _: False, STATE) if isinstance(x, GENERATORS))
-        yield from (partial(set_generator, x, generator_state(x)) for x in own)
+        yield from _generators_in(env)
+    if isinstance(env, torchrl.envs.TransformedEnv):
+        yield from _generators_in(env.transform)
     if isinstance(env, View | torchrl.envs.TransformedEnv):
         yield from _streams(env.base_env)
     elif isinstance(env, BatchEnv):
@@ -115,6 +122,12 @@ def _streams(env: EnvBase) -> Iterator[Undo]:
         yield partial(env._for_each_inner, _release)
     elif not isinstance(env, AuthoredEnv):
         yield _simulator(env._boundary.engine if isinstance(env, Env) else engine_of(env))
+
+
+def _generators_in(holder: object) -> Iterator[Undo]:
+    for *_, own in walk(holder, lambda part: isinstance(part, EnvBase), STATE):
+        if isinstance(own, GENERATORS) and not isinstance(own, random.SystemRandom):
+            yield partial(set_generator, own, generator_state(own), seed_sequence(own))
 
 
 def _clock(engine: Engine) -> Undo:

@@ -43,7 +43,7 @@ def restore(engine: Engine, snapshot: Any) -> None:
         raise InputError(f"The snapshot is damaged, or is of another env: {cause!r}.") from error
 
 
-def checksum(snapshot: Mapping[Any, Any]) -> str:
+def checksum(snapshot: Mapping[str, Any]) -> str:
     """It is the same on any device."""
     digest = hashlib.sha256()
 

@@ -22,14 +22,12 @@ from marl_envs.snapshot import aliases, internals
 from marl_envs.snapshot.libraries import DRAWING, container_kind, holds_sprites, module_of
 from marl_envs.snapshot.objects import (
     class_name,
-    container_attributes,
     fixed_label,
     items_of,
     kind_of,
     refill,
     roles_of,
     set_generator,
-    set_seed_sequence,
 )
 from marl_envs.snapshot.row_arrays import find_arrays
 from marl_envs.snapshot.save_objects import DEFAULTS, Node
@@ -65,7 +63,7 @@ class Restorer:
         self._live: dict[int, Any] = {0: objects}
         self._claimed = {id(objects)}
         self._reached, self._is_reached = [0], {0}
-        self._attributes: set[int] = set()  # dicts that hold an object's attributes
+        self._attributes: set[int] = set()  # dicts in which torch keeps a module's attributes
         self.shared: set[int] = set()  # nodes under attributes that are declared as shared
         self._unlike: list[tuple[Node, str]] = []
         self._targets: dict[int, Any] = {}
@@ -117,9 +115,6 @@ class Restorer:
             if isinstance(holder, torch.nn.Module) and key in internals.MODULE_CONTENTS:
                 self._attributes.add(item[1])
             paired.append((key, item, live))
-        if "attributes" in node and (attributes := container_attributes(holder)) is not None:
-            self._pair(node["attributes"], attributes, number in self.shared)
-            self._attributes.add(node["attributes"][1])
         return paired
 
     def _state_items(self, node: Node, holder: Any) -> list[Any]:
@@ -295,9 +290,7 @@ def _fill(node: Node, target: Any, items: list[tuple[Any, Any]], are_attributes:
     """Attributes that the snapshot lacks stay, but for caches: a later class may need them."""
     kind = node["kind"]
     if kind == "random":
-        if "sequence" in node:
-            set_seed_sequence(target, node["sequence"])
-        set_generator(target, node["state"])
+        set_generator(target, node["state"], node.get("sequence"))
     elif kind == "object":
         for name, _ in list(items_of(target)):
             if isinstance(getattr_static(type(target), name, None), cached_property):

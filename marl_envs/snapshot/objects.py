@@ -12,7 +12,7 @@ import re
 import threading
 import types
 import weakref
-from collections import deque
+from collections import UserDict, deque
 from collections.abc import Container, Iterable, Mapping
 from multiprocessing import synchronize
 from typing import Any
@@ -129,7 +129,35 @@ def contents_of(holder: Any, by_key: bool = False) -> Any:
     since only then does a lazy stack show its rows.
     """
     kind: type = type(holder)
-    return holder if _is_container(kind, by_key) else vars(holder)
+    if _is_container(kind, by_key):
+        return holder
+    return _Slots(holder) if _has_only_slots(kind) else vars(holder)
+
+
+class _Slots(UserDict[str, Any]):
+    """The attributes of an object that has no `__dict__`, as they are when they are read."""
+
+    def __init__(self, holder: Any) -> None:
+        self._holder = holder
+
+    @property
+    def data(self) -> dict[str, Any]:  # type: ignore[override]
+        kind: type = type(self._holder)
+        names = _slot_names(kind)
+        return {x: getattr(self._holder, x) for x in names if hasattr(self._holder, x)}
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        object.__setattr__(self._holder, name, value)  # A frozen dataclass would refuse.
+
+
+@functools.lru_cache(1024)
+def _slot_names(kind: type) -> list[str]:
+    members = (vars(x).items() for x in kind.__mro__ if "__slots__" in vars(x))
+    return [name for own in members for name, x in own if inspect.ismemberdescriptor(x)]
+
+
+def _has_only_slots(kind: type) -> bool:
+    return not kind.__dictoffset__ and bool(_slot_names(kind))
 
 
 @functools.lru_cache(1024)
@@ -162,20 +190,12 @@ def items_of(
     ]
 
 
-def container_attributes(value: Any) -> dict[str, Any] | None:
-    """Those of a container of someone's own class, which may have state beside its items."""
-    if not isinstance(value, _CONTAINERS) or type(value).__module__ == "collections":
-        return None
-    attributes = getattr(value, "__dict__", None)
-    return None if attributes is value else attributes
-
-
 def has_places(value: Any) -> bool:
     """Whether it has children that are state, and can be looked up again, as a set's can't."""
     kind: type = type(value)
     if value is None or isinstance(value, _LEAVES) or fixed_label(value) is not None:
         return False
-    return _is_container(kind, True) or hasattr(value, "__dict__")
+    return _is_container(kind, True) or hasattr(value, "__dict__") or _has_only_slots(kind)
 
 
 def refill(container: Any, values: list[Any]) -> None:
@@ -206,15 +226,12 @@ def seed_sequence(generator: Any) -> dict[str, Any] | None:
     return dict(own.state) if isinstance(own, np.random.SeedSequence) else None
 
 
-def set_seed_sequence(generator: np.random.Generator, sequence: dict[str, Any]) -> None:
-    """It is read-only, but for the constructor. Set the generator's state afterwards."""
-    bits = generator.bit_generator
-    type(bits).__init__(bits, np.random.SeedSequence(**sequence))
-
-
-def set_generator(generator: Any, state: Any) -> None:
+def set_generator(generator: Any, state: Any, sequence: dict[str, Any] | None = None) -> None:
     if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
+        bits = generator.bit_generator
+        if sequence:  # It is read-only, but for the constructor.
+            type(bits).__init__(bits, np.random.SeedSequence(**sequence))
+        bits.state = state
     elif isinstance(generator, random.Random):
         generator.setstate(state)
     else:

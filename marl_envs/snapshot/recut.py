@@ -119,8 +119,6 @@ def _joined(graphs: list[list[Node]]) -> list[Node]:
                 [join(side, path) for side in zip(*items, strict=True)]
                 for items in zip(*tables, strict=True)
             ]
-        if any("attributes" in x for x in nodes):
-            node["attributes"] = join([x.get("attributes") for x in nodes], path)
         if "data" in node:
             node["data"], views = [x["data"] for x in nodes], [x.get("view") for x in nodes]
             if all(views) and all(x["view"][1:] == node["view"][1:] for x in nodes):

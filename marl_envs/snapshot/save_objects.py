@@ -16,7 +16,6 @@ from marl_envs.snapshot.aliases import overlapping, views_of
 from marl_envs.snapshot.libraries import DRAWING, holds_sprites, module_of
 from marl_envs.snapshot.objects import (
     class_name,
-    container_attributes,
     fixed_label,
     generator_state,
     items_of,
@@ -89,8 +88,6 @@ def describe(objects: dict[str, Any], ignored: Container[str], backup: bool = Fa
                 [encode(key, path), encode(item, _path(node, key, at, item))]
                 for at, (key, item) in enumerate(items_of(value, ignored))
             ]
-            if attributes := container_attributes(value):
-                node["attributes"] = encode(attributes, f"{path}.__dict__")
             if isinstance(value, defaultdict):
                 factory = value.default_factory
                 node["default"] = next((k for k, x in DEFAULTS.items() if x is factory), None)
@@ -121,6 +118,6 @@ def _path(holder: Node, key: Any, at: int, item: Any) -> str:
 def _plain(state: Any) -> Any:
     if isinstance(state, dict):
         return {name: _plain(part) for name, part in state.items()}
-    if isinstance(state, list | tuple):
-        return type(state)(map(_plain, state))
+    if isinstance(state, list | tuple | range):
+        return (tuple if isinstance(state, tuple) else list)(map(_plain, state))
     return state.tolist() if isinstance(state, np.ndarray | np.generic) else state

@@ -21,7 +21,7 @@ from marl_envs.testing.driver import Driver, Step, Untested, fail, forked_genera
 
 _EPISODES = 3
 
-_OF_THE_RUN = {
+_OF_THE_RUN: dict[str, Callable[[Driver, list[Step]], str | None]] = {
     "specs": run_checks.specs,
     "own tensors": run_checks.buffers,
     "complete flags": run_checks.flags,
@@ -72,9 +72,9 @@ def check_env(factory: Callable[[], EnvBase], *, max_steps: int = 500) -> Report
     twins = twin_checks.Twins(partial(_make, factory))
     report, states = Report(), (np.random.get_state(), random.getstate())
 
-    def attempt(name: str, check: Callable[[], None]) -> None:
+    def attempt(name: str, check: Callable[[], str | None]) -> None:
         try:
-            check()
+            report.warnings += filter(None, [check()])
             report.passed.append(name)
         except Untested as reason:
             report.untested[name] = str(reason)

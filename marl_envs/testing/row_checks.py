@@ -79,7 +79,10 @@ def frozen_rows(twins: Twins, steps: list[Step]) -> None:
     rule = "Rule 9 (a false '_step' freezes a row)"
     fix = "Leave the rows whose '_step' is false as they are, and pay them 0."
     still = rule, "as before the frozen step", fix
-    fix = "Keep each row's state in tensors or NumPy arrays that start with the batch size."
+    fix = (
+        "Keep each row's state in tensors or NumPy arrays that start with the batch size, and "
+        "whose number and shapes stay the same."
+    )
     later = rule, "as without the frozen steps", fix
     is_authored = any(isinstance(part, AuthoredEnv) for part in run.env.modules())
     before, watched = run.reset(), torch.ones(run.rows, dtype=torch.bool)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from marl_envs.core.keys import ALIVE, Key, TimeStep, is_under
+from marl_envs.core.keys import ALIVE, Key, TimeStep, is_under, show
 from marl_envs.core.masks import Level, align, expand
 from marl_envs.core.rules import is_paid
 from marl_envs.testing.driver import Driver, Step, Untested, fail
@@ -142,9 +142,9 @@ def lives(run: Driver, steps: list[Step]) -> None:
         raise Untested("no agent was ever absent" if levels else "the env has no 'alive' key")
 
 
-def new_lives(run: Driver, steps: list[Step]) -> None:
-    """What a world carries over is its own affair, so only the plain cases can be told."""
-    rule, spawned = "Rule 7 (each life starts afresh)", False
+def new_lives(run: Driver, steps: list[Step]) -> str | None:
+    """What a world carries over is its own affair, so an old observation only gets a remark."""
+    rule, spawned, remark = "Rule 7 (each life starts afresh)", False, None
     for level in (level for level in run.layout.tree.below if level.has_alive):
         keys, stale = _sensed(run, level), []
         for step in steps:
@@ -167,13 +167,16 @@ def new_lives(run: Driver, steps: list[Step]) -> None:
                     & (ending[key] != step.first[key]).cpu()
                     for key in keys
                 )
-                stale.append((step, died, not any(x.any() for x in changed)))
+                stale.append(not any(x.any() for x in changed))
         varies = any(not _unchanged(run, x.before, x.after).all() for x in steps)
-        if keys and varies and len(stale) > 2 and all(same for _, _, same in stale):
-            found, fix = "is the old life's last in every new life", "Clear that state in on_spawn."
-            _require(run, stale[0][0], keys[0], stale[0][1], rule, found, fix)
+        if keys and varies and len(stale) > 2 and all(stale):
+            remark = (
+                f"{show(keys[0])} is the old life's last in every new life. Unless agents are "
+                "meant to come back as they were, clear that state in on_spawn."
+            )
     if not spawned:
         raise Untested("no agent started a life within an episode")
+    return remark
 
 
 def fresh_starts(run: Driver, steps: list[Step], other_start: TimeStep) -> None:

@@ -239,7 +239,9 @@ class _Padded(Wrapper):
             else:
                 continue
             choices = name in actions and type(spec) is Categorical
-            shape = (choices and mask_shape(spec, self._rank + 1)) or spec.shape
+            shape = (*self._size, spec.space.n) if choices else spec.shape
+            if choices and key in self._parts:  # The env's own has a part for each element.
+                shape = mask_shape(spec, self._rank + 1)
             mask = torch.zeros(shape, dtype=torch.bool, device=self._old.device)
             parts = self._parts[name]
             if choices:

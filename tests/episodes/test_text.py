@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from tensordict import NonTensorStack, TensorDict
+from tensordict import LazyStackedTensorDict, NonTensorStack, TensorDict
 from torchrl.data import Categorical, Composite, NonTensor, Unbounded
 from torchrl.envs import EnvBase
 
@@ -125,30 +125,28 @@ def test_each_seat_gives_its_own_policys_text():
 
 
 @pytest.mark.parametrize("apart", [False, True])
-@pytest.mark.parametrize("rows", [(4,), (2, 2)])
-def test_a_seated_policy_gets_back_its_own_notes_until_the_episode_ends(rows, apart):
-    def noting(mark):
-        def policy(data):
-            group = data["agents"]
-            old = group.get("note", None)
-            old = [[""] * group.shape[1]] * len(group) if old is None else old.tolist()
-            group["action"] = torch.zeros(group.shape, dtype=torch.long)
-            group.set("note", stack([[x + mark for x in row] for row in old]))
-            return data
+def test_a_seated_policy_reads_the_callers_text_and_is_told_that_its_notes_are_dropped(apart):
+    def policy(data):
+        prompts.extend(text(data, "prompt"))
+        data["agents", "action"] = torch.zeros(data["agents"].shape, dtype=torch.long)
+        return data.set_non_tensor("note", "mine")
 
-        return policy
+    env, prompts = TransformedEnv(CountingEnv([2, 3], 2), InitTracker()), []
+    data = env.reset().set("prompt", stack(["go", "stop"]))
+    with pytest.warns(UserWarning, match="wrote 'note', which is no tensor") as caught:
+        data = Seats(env, {"p": policy}, agents_apart=apart)(data)
+    assert prompts == (["go", "go", "stop", "stop"] if apart else ["go", "stop"])
+    assert len(caught) == 1 and "note" not in data and text(data, "prompt") == ["go", "stop"]
 
-    lengths = [2, 3, 4, 5]
-    env = TransformedEnv(CountingEnv(torch.tensor(lengths).view(rows), 2), InitTracker())
-    seats = Seats(env, {"p": noting("p"), "q": noting("q")}, agents_apart=apart)
-    data = env.rollout(12, seats, **ROLL)
-    notes = text(data, "agents", "note")
-    notes = notes if len(rows) == 1 else [*notes[0], *notes[1]]
-    who = data["agents", "policy"].reshape(4, 12, 2).tolist()
-    assert notes == [
-        [["pq"[x] * (time % length + 1) for x in own[time]] for time in range(12)]
-        for length, own in zip(lengths, who, strict=True)
-    ]
+
+def test_a_policys_lazy_stack_is_padded_with_zeros():
+    def policy(data):
+        parts = (TensorDict(x=torch.full((2, 1), x), batch_size=[2]) for x in (1, 2))
+        data["own"] = LazyStackedTensorDict(*parts, stack_dim=1)
+        return data.set(("agents", "action"), torch.zeros(2, 1, dtype=torch.long))
+
+    own = collect_episodes(CountingEnv([3, 1]), policy, episodes=2)["own"]
+    assert own[..., 1]["x"].sum(-1).tolist() == [[2, 2, 2], [2, 0, 0]]
 
 
 @pytest.mark.parametrize("wrap", [lambda env: env, FlatBatch])

@@ -1,15 +1,17 @@
 """State in the forms that ordinary Python gives it. Each run is compared with one that went on."""
 
+import random
 import warnings
 from collections import Counter, defaultdict
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import pytest
 import torch
+import torchrl.envs
 from torchrl.data import Categorical, Unbounded
 
-from marl_envs import Collector, Group, MultiAgentEnv, Seats, SerialEnv, evaluate
+from marl_envs import Collector, Group, MultiAgentEnv, Seats, TransformedEnv, evaluate
 from marl_envs.testing import CountingEnv
 from marl_envs.transforms import InitTracker
 
@@ -44,20 +46,6 @@ class Counts(Shows):
         return sum(sum(own.values()) for own in (self.visits, *self.made_later.values()))
 
 
-class Queue(list):
-    taken = 0
-
-
-class Subclassed(Shows):
-    def __init__(self, rows=3):
-        super().__init__(rows)
-        self.queue = Queue([1, 2])
-
-    def number(self):
-        self.queue.taken += 1
-        return self.queue.taken
-
-
 class Cached(Shows):
     def __init__(self, rows=3):
         super().__init__(rows)
@@ -78,7 +66,7 @@ class Cached(Shows):
 class Spawns(Shows):
     def __init__(self, rows=3):
         super().__init__(rows)
-        self.rng = np.random.default_rng()
+        self.rng = np.random.default_rng(range(3))
 
     def number(self):
         return self.rng.spawn(1)[0].random() + self.rng.random()
@@ -93,7 +81,7 @@ ROLL = {"break_when_any_done": False}
 
 
 @pytest.mark.parametrize("fresh", [False, True])
-@pytest.mark.parametrize("kind", [Counts, Subclassed, Cached, Spawns])
+@pytest.mark.parametrize("kind", [Counts, Cached, Spawns])
 def test_a_run_goes_on_as_it_did(kind, fresh, tmp_path):
     env = kind()
     env.rollout(3, **ROLL)
@@ -106,25 +94,26 @@ def test_a_run_goes_on_as_it_did(kind, fresh, tmp_path):
         assert seen(resumed, 8) == expected and len(set(expected)) > 2
 
 
-def test_a_containers_attributes_load_on_more_workers():
-    env, split = Subclassed(4), SerialEnv(2, partial(Subclassed, 2))
-    env.rollout(2)
-    saved = SerialEnv(1, lambda: env)
-    saved.rollout(2)
-    split.load_state_dict(saved.state_dict())
-    assert [queue.taken for queue in split.queue] == [4, 4]
-
-
 def test_a_seeded_evaluation_puts_an_envs_own_generators_back():
     class Draws(Shows):
         def __init__(self):
             super().__init__()
             self.rngs = {"numpy": np.random.default_rng(0), "torch": torch.Generator()}
+            self.stateless = random.SystemRandom()
 
         def number(self):
-            return self.rngs["numpy"].random() + torch.rand(1, generator=self.rngs["torch"])
+            own = self.rngs["numpy"].random() + self.rngs["numpy"].spawn(1)[0].random()
+            return own + torch.rand(1, generator=self.rngs["torch"])
 
-    env, twin = Draws(), Draws()
+    class Noise(torchrl.envs.Transform):
+        def __init__(self):
+            super().__init__([("agent", "observation")], [("agent", "observation")])
+            self.rng = random.Random(0)
+
+        def _apply_transform(self, value):
+            return value + self.rng.random()
+
+    env, twin = (TransformedEnv(Draws(), Noise()) for _ in range(2))
     evaluate(env, episodes=6, seed=1)
     for own in env, twin:
         own.reset()

@@ -95,7 +95,6 @@ def test_a_broken_plain_env_fails(fault):
     ("factory", "message"),
     [
         (HiddenFromWrappers, "Rule 8 .*as without TransformedEnv"),
-        (lambda: StaleLife([9, 8], 2, lifetimes=[2, 9], respawn=True), "Rule 7 .*old life's last"),
         (ListState, "Rule 9 .*in row 0 at step 1 is 2, not 1"),
         (lambda: SloppyMask(4), r"Rule 4 .*in row 1 at step 2"),
     ],
@@ -103,6 +102,12 @@ def test_a_broken_plain_env_fails(fault):
 def test_other_broken_envs_fail(factory, message):
     with pytest.raises(ContractError, match=message):
         check_env(factory)
+
+
+def test_a_new_life_that_looks_like_the_old_is_remarked_on_and_breaks_no_rule():
+    with pytest.warns(UserWarning, match="'observation'.* is the old life's last"):
+        report = check_env(lambda: StaleLife([9, 8], 2, lifetimes=[2, 9], respawn=True))
+    assert len(report.warnings) == 1 and "snapshots" in report.passed
 
 
 # Short episodes beside long ones; a longest first row; and rows that all end together.

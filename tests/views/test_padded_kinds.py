@@ -74,7 +74,7 @@ def test_agents_of_one_name_keep_their_own_figures_and_seats():
     returns = {name: x.episode_return.mean for name, x in agents.items()}
     assert returns == {"red/p": 2, "q": 4, "blue/p": 6, "r": 8}
     policies = {"x": None, "y": None}
-    with pytest.raises(InputError, match=r"no group or agent 'p'.*red/p"):
+    with pytest.warns(UserWarning, match="Several agents are named 'p'. This means 'red/p'"):
         Seats(env(), policies, {"red": "x", "blue": "x", "p": "y"})
     seats = Seats(own := env(), policies, {"red": "x", "blue/p": "y", "r": "x"})
     assert evaluate(own, seats, episodes=5).seats["blue"].tolist() == [[1, 0]] * 5
@@ -108,3 +108,13 @@ def test_each_element_of_a_choice_has_its_own_mask(size):
 def test_agents_that_torchrl_cannot_stack_are_refused(other):
     with pytest.raises(InputError, match=r"'red', 'observation'.* differ in dtype or in their"):
         Scripted({"red": Group(2, [Unbounded(2), other], CHOICE)})
+
+
+def test_the_elements_of_a_choice_share_the_paddings_mask():
+    env = PaddedAgents(
+        two(Group(2, ONE, Categorical(2, (2,))), Group(1, ONE, Categorical(4, (2,))))
+    )
+    data = env.rollout(30, break_when_any_done=False)["agents"]
+    assert data["action_mask"][0, 0].int().tolist() == [[1, 1, 0, 0]] * 2 + [[1] * 4]
+    assert data["action"].amax((0, 1)).tolist() == [[1, 1], [1, 1], [3, 3]]
+    assert (data["action"][..., 0] != data["action"][..., 1]).any()
