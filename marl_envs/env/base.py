@@ -263,7 +263,7 @@ class Env(internals.EnvHooks):
         if full_device(device) != self.device:
             raise InputError(
                 f"{type(self).__name__} was built on {self.device} and can't move to {device}. "
-                "Pass device= when you make it; for a collector, set policy_device= instead."
+                "Pass device= to its class or to make(); for a collector, set policy_device=."
             )
         return self
 

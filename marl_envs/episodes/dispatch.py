@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,6 +89,8 @@ class Dispatcher:
         self._written.update(key for memory in self._memories for key in memory)
 
     def __call__(self, data: TensorDictBase) -> TensorDictBase:
+        if data.device not in (None, self.layout.device):
+            self._move_to(data.device)
         players, shares = self._players, self._shares
         given = {
             key: value
@@ -117,6 +120,12 @@ class Dispatcher:
         self._starting[:], self._known = False, len(players)
         return data.update(self._packer.pack(self._merged(shares, written)))
 
+    def _move_to(self, device: torch.device) -> None:
+        """A collector with a `policy_device` moves the data there."""
+        self.layout = replace(self.layout, device=device)
+        self._packer, self._packers, self._shares = Packer(self.layout), {}, None
+        self._memories = [{key: x.to(device) for key, x in own.items()} for own in self._memories]
+
     def _by_row(self, value: Tensor) -> Tensor:
         return value.reshape((self._rows, *value.shape[self._rank :]))
 
@@ -145,7 +154,7 @@ class Dispatcher:
 
     def _random(self, at: int, shares: Shares, data: TensorDictBase) -> TimeStep:
         assert self._at_random is not None
-        drawn = self._packer.unpack(self._at_random(data.copy()))
+        drawn = self._packer.unpack(self._at_random(data.copy()).to(self.layout.device))
         return {key: shares.take(at, key, self._by_row(drawn[key])) for key in self._actions}
 
     def _run(self, at: int, shares: Shares, given: TimeStep) -> tuple[TimeStep, TimeStep]:

@@ -54,6 +54,9 @@ def split_lives(
             "time, pass data.refine_names(..., 'time')."
         )
     path = _group_in(data, group)
+    device = data[NEXT, *path, keys.REWARD].device
+    if (ids := data.get(("collector", "traj_ids"), None)) is not None and ids.device != device:
+        data = data.to(device)  # TorchRL's loop keeps them on the CPU.
     numberings: dict[Key, Numbering] = {}
     steps = _by_agent(data, path, numberings)
     counted, life = _lives(steps)

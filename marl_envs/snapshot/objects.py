@@ -26,7 +26,6 @@ from torchrl.data import TensorSpec
 from torchrl.envs import Transform, transforms
 
 from marl_envs.core.state import ROLES, DeclaresState, NotState, Role, declared_roles
-from marl_envs.extras import loaded_classes
 from marl_envs.snapshot import internals, libraries
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -105,7 +104,7 @@ def roles_of(holder: Any) -> Mapping[str, Role]:
     roles.update(dict.fromkeys(sorted(buffers & _arguments(type(holder).__mro__)), "settings"))
     if isinstance(holder, transforms.VecNorm | transforms.VecNormV2):
         roles["frozen"] = "ignored"
-    if isinstance(holder, loaded_classes(transforms.__name__, "PolicyVersion")):
+    if isinstance(holder, getattr(transforms, "PolicyVersion", ())):  # Older TorchRL has none.
         roles["version_history"] = "ignored"  # a log, with times of day
     return roles
 

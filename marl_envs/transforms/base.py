@@ -122,7 +122,9 @@ class Transform(DeclaresState, torchrl.envs.Transform):
         tracker = self._tracker_in_container()
         masks = take_reset_masks(tracker.inner, tracker.packer.unpack(tensordict))
         if masks is not None and not masks:
-            return tracker.write(tracker.last, tensordict_reset)
+            shown = {**tracker.before, **tracker.last}.items()
+            first = {key: x for key, x in shown if key not in tracker.layout.rewards}
+            return tracker.write(first, tensordict_reset)
         masks = masks if tracker.before else None
         first = tracker.reader.after_reset(tensordict_reset, masks, tracker.before)
         return tracker.write(tracker.restarted(first, masks), tensordict_reset)

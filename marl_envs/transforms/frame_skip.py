@@ -111,7 +111,7 @@ class _FrameSkip(Wrapper):
         for _ in range(self._transform.frame_skip - 1):
             if may_be_set(stopped := self._rows_that_stop(before, after)):
                 step_mask = without_rows(step_mask, stopped)
-                if not may_be_set(step_mask):
+                if not step_mask.any():
                     break
             # An env with no state of its own reads it from the input.
             inputs = {

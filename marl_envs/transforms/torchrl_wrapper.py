@@ -128,7 +128,7 @@ class TorchRLWrapper(Wrapper):
 
     def stepped(self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         layout, step_mask = self.layout, self._rows_that_stepped(after, inputs, step_mask)
-        if step_mask is not None and not may_be_set(step_mask):
+        if step_mask is not None and not step_mask.any():
             return no_row_stepped(layout, self.current)
         lower = passed_down(self.inner.layout.tree, after)
         shown = {**after, **lower}

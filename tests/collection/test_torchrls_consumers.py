@@ -12,7 +12,7 @@ from torchrl.modules import GRUModule, set_recurrent_mode
 
 from marl_envs import AgentsAsBatch, Collector, InGroup, SerialEnv, TransformedEnv
 from marl_envs.testing import CountingEnv
-from marl_envs.transforms import InitTracker, RecurrentState, StepCounter
+from marl_envs.transforms import InitTracker, NormalizeReward, RecurrentState, StepCounter
 
 
 @pytest.mark.parametrize("agents", [2, 3])
@@ -81,3 +81,11 @@ def test_a_run_with_policy_versions_resumes():
     state, expected = old.state_dict(), old.next()
     new.load_state_dict(state)
     assert same(new.next(), expected) and expected["next", "policy_version"].min() > 0
+
+
+def test_an_empty_mask_in_torchrls_wrapper_changes_nothing():
+    parts = torchrl.envs.Compose(StepCounter(5), NormalizeReward())
+    env = torchrl.envs.TransformedEnv(CountingEnv([4, 9], 2), parts)
+    data = env.step_and_maybe_reset(env.rand_action(env.reset()))[1]
+    first = env.reset(data.clone().set("_reset", torch.zeros(2, 1, dtype=torch.bool)))
+    assert first["step_count"].tolist() == [[1], [1]] and ("agents", "reward") not in first

@@ -43,5 +43,5 @@ def test_a_batch_hands_its_data_to_another_device(closing):
 
 
 def test_an_env_says_that_it_cannot_move():
-    with pytest.raises(InputError, match="Pass device= when you make it"):
+    with pytest.raises(InputError, match="Pass device= to its class or to make"):
         CountingEnv().to("meta")

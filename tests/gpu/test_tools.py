@@ -5,13 +5,17 @@ from functools import partial
 
 import pytest
 import torch
+import torchrl.collectors
 from stored.kernels import Teams
 from stored.tensors import Herd, Walk
 from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 
 from gpu.twins import assert_same, step_both
 from marl_envs import (
+    Collector,
     ContractError,
+    Seats,
     SerialEnv,
     TransformedEnv,
     check_env,
@@ -22,6 +26,7 @@ from marl_envs import (
     transforms,
 )
 from marl_envs.cli.main import main
+from marl_envs.testing import CountingEnv
 
 
 def transformed(**settings):
@@ -113,3 +118,26 @@ def test_the_command(device, capsys, tmp_path):
     assert (summary["device"], summary["episodes"]) == (str(device), 154)
     assert main([*line, "--episodes", "3", "--out", str(tmp_path / "saved")]) == 0
     assert TensorDict.load_memmap(tmp_path / "saved")["mask"].sum() == 75
+
+
+def test_lives_from_torchrls_collector(device):
+    env = CountingEnv([2, 3], 2, device=device)
+    lives = split_lives(torchrl.collectors.Collector(env, None, frames_per_batch=12).next())
+    assert lives["mask"].sum(-1).tolist() == [2] * 6 + [3] * 4
+
+
+def test_seats_on_another_device_than_their_env(device):
+    def always(choice):
+        def act(seen):
+            assert seen.device == device
+            return torch.full_like(seen[..., 0], choice, dtype=torch.long)
+
+        return TensorDictModule(act, [("agents", "observation")], [("agents", "action")])
+
+    env = TransformedEnv(CountingEnv([2, 3, 4], 2), transforms.InitTracker())
+    seats = Seats(env, {"zero": always(0), "one": always(1), "random": None})
+    agents = Collector(env, seats, frames_per_batch=36, policy_device=device).next()["agents"]
+    who = agents["policy"][..., 0]
+    assert who.unique().tolist() == [0, 1, 2] and torch.equal(
+        agents["action"][who < 2], who[who < 2]
+    )

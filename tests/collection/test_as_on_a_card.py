@@ -1,4 +1,6 @@
-"""What only a second device shows. The "meta" device stands for the card."""
+"""What differs on a card. The "meta" device, or masks that are never read, stand in for one."""
+
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from support.host_graph import host_graphs
 
 from marl_envs import TransformedEnv
 from marl_envs.collection.audit import Audit
+from marl_envs.testing import CountingEnv
 
 META, NUMBER = torch.device("meta"), torch.tensor(0.5)
 
@@ -53,3 +56,10 @@ def test_torchrls_transforms_see_no_reset_where_masks_are_empty():
     expected = played()
     with host_graphs():
         assert same(played(), expected)
+
+
+def test_a_frame_skip_takes_no_step_once_every_row_has_stopped():
+    env = CountingEnv([5, 6])
+    with host_graphs(), mock.patch.object(env, "on_step", wraps=env.on_step) as on_step:
+        run(TransformedEnv(env, torchrl.envs.FrameSkipTransform(4)), 2)
+    assert on_step.call_count == 6
