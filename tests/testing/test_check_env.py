@@ -162,12 +162,14 @@ def test_our_own_broken_envs_fail_whatever_their_lengths(lengths):
     factories = {
         "Rule 4": partial(ResetsAll, lengths),
         "Rule 9": partial(ListState, lengths),
-        "Rule 7": partial(StaleLife, [2 * x for x in lengths], 2, lifetimes=[1, 9], respawn=True),
         "Rule 8": partial(HiddenFromWrappers, None, (*lengths, 3)),
     }
     for rule, factory in factories.items():
         with pytest.raises(ContractError, match=f"^{rule}"):
             check_env(factory, max_steps=24)
+    stale = partial(StaleLife, [2 * x for x in lengths], 2, lifetimes=[1, 9], respawn=True)
+    with pytest.warns(UserWarning, match="is the old life's last in every new life"):
+        check_env(stale, max_steps=24)
 
 
 @pytest.mark.parametrize("lengths", [*LENGTHS[1:], (1, 1, 1, 1)], ids=str)
