@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from marl_envs.core.errors import InputError
@@ -107,7 +108,7 @@ class RowClock(NotState):
 class RowRandom(NotState):
     """Random numbers of shape `(*batch_size, *shape)`, each row from its own stream.
 
-    Tensors among the arguments broadcast against that shape. With no `shape`, they give it.
+    Arrays among the arguments broadcast against that shape. With no `shape`, they give it.
     """
 
     def __init__(self, clock: RowClock, name: str = "") -> None:
@@ -122,6 +123,7 @@ class RowRandom(NotState):
         self, low: float | Tensor = 0.0, high: float | Tensor = 1.0, shape: int | Sequence[int] = ()
     ) -> Tensor:
         """Floats from `low` up to `high`."""
+        low, high = self._as_tensor(low), self._as_tensor(high)
         unit = (self._bits(shape, low, high) & (2**24 - 1)).to(torch.float32) * 2.0**-24
         return unit * (high - low) + low
 
@@ -129,23 +131,33 @@ class RowRandom(NotState):
         self, mean: float | Tensor = 0.0, std: float | Tensor = 1.0, shape: int | Sequence[int] = ()
     ) -> Tensor:
         """Normally distributed floats."""
-        # Odd multiples of 2**-24: exact in float32, and strictly between -1 and 1.
+        mean, std = self._as_tensor(mean), self._as_tensor(std)
         bits = self._bits(shape, mean, std)
+        # Odd multiples of 2**-24: exact in float32, and strictly between -1 and 1.
         centred = ((bits & (2**24 - 1)) * 2 - (2**24 - 1)).to(torch.float32)
         return torch.erfinv(centred * 2.0**-24) * (math.sqrt(2) * std) + mean
 
     def integers(
         self, low: float | Tensor, high: float | Tensor, shape: int | Sequence[int] = ()
     ) -> Tensor:
-        """Whole numbers from `low` up to, but without, `high`."""
+        """Whole numbers from `low` up to, but without, `high`. A float bound makes them floats."""
+        low, high = self._as_tensor(low), self._as_tensor(high)
         start, stop = _rounded_up(low), _rounded_up(high)
         if isinstance(start, int) and isinstance(stop, int) and stop <= start:
             raise InputError(f"integers() needs low < high; got low={low}, high={high}.")
         drawn: Tensor = (self._bits(shape, low, high) & (2**63 - 1)) % (stop - start) + start
+        if any(isinstance(x, int) and abs(x) > 2**24 for x in (start, stop)):
+            return drawn  # Floats would round them.
         return drawn if start is low and stop is high else drawn.to((drawn + low + high).dtype)
 
+    def _as_tensor(self, argument: float | Tensor | NDArray[Any]) -> float | Tensor:
+        if isinstance(argument, np.ndarray):
+            return torch.tensor(argument.copy(), device=self._clock.one.device)
+        return argument
+
     def _bits(self, shape: int | Sequence[int], *arguments: Any) -> Tensor:
-        sizes, rank = (shape,) if isinstance(shape, int) else shape, len(self._clock.batch_size)
+        sizes = (shape,) if isinstance(shape, int | np.integer) else shape
+        rank = len(self._clock.batch_size)
         wider = [x.shape[rank:] for x in arguments if isinstance(x, Tensor) and x.ndim > rank]
         if wider and not sizes:
             sizes = torch.broadcast_shapes(*wider)  # type: ignore[no-untyped-call]
@@ -153,7 +165,7 @@ class RowRandom(NotState):
 
 
 def _rounded_up(bound: Any) -> Any:
-    """As a float, the remainder would lose its low bits."""
+    """As a float, the remainder would lose its low bits. A narrow integer's range may overflow."""
     if isinstance(bound, Tensor):
-        return bound.ceil().long() if bound.is_floating_point() else bound
+        return bound.ceil().long() if bound.is_floating_point() else bound.long()
     return math.ceil(bound) if isinstance(bound, float | np.floating) else bound

@@ -15,6 +15,7 @@ from marl_envs.core.engine import Engine, Outcome, ResetArgs, with_frozen_rows
 from marl_envs.core.errors import CallOrderError, InputError, WorkerError
 from marl_envs.core.internals import assert_later, set_unchecked
 from marl_envs.core.keys import NEXT, RESET, Key, TimeStep, nested_key
+from marl_envs.core.lazy import cached_property
 from marl_envs.core.masks import (
     Masks,
     automatic_masks,
@@ -88,6 +89,11 @@ class Boundary(NotState):
         # The last such flag that was read and found false. An engine never writes to one.
         self._none_ended: Tensor | None = None
         self._spent = {*layout.outputs, *((*path, RESET) for path in layout.nodes)}
+
+    @cached_property
+    def _autocast_device(self) -> str:
+        kind = self.layout.device.type
+        return kind if torch.amp.is_autocast_available(kind) else "cpu"
 
     def tensordict(self, data: Any) -> TensorDictBase:
         """`data`, or a TensorDict made from a plain dict."""
@@ -355,6 +361,10 @@ class Boundary(NotState):
         }
 
     def _run(self, call: Callable[..., Result], *args: Any) -> Result:
+        if torch.is_autocast_enabled(kind := self._autocast_device):
+            # A policy's autocast would round the simulation's own arithmetic.
+            with torch.autocast(kind, enabled=False):
+                return self._run(call, *args)
         before = self.engine.current
         try:
             return call(*args)

@@ -243,7 +243,9 @@ class Dispatcher:
                 writer = None if self._owners_of(key) else player.name
                 dtype = value.dtype if isinstance(value, Tensor) else None
                 form = _Form(shares.row_shape(value), dtype, writer)
-                if self._forms.setdefault(key, form) != form:
+                if (known := self._forms.setdefault(key, form)) != form:
+                    if known._replace(dtype=dtype) == form:
+                        _warn_of_other_dtype(player, key, dtype)
                     key = (*key[:-1], f"{key[-1]}_{player.name}")
                     self._forms[key] = form
                 written.setdefault(key, {})[at] = value
@@ -315,6 +317,14 @@ def _leaves(values: TimeStep) -> Iterator[tuple[Key, Tensor]]:
             yield key, value
         else:
             yield from (((*key, *name), x) for name, x in leaves(value))
+
+
+def _warn_of_other_dtype(player: Player, key: Key, dtype: torch.dtype | None) -> None:
+    warnings.warn(
+        f"The policy {player.name!r} alone writes {show(key)} as {dtype}, so that key is 0 on its "
+        f"steps, and its values are in '{key[-1]}_{player.name}'. Give them one dtype.",
+        stacklevel=1,
+    )
 
 
 def _warn_of_dropped(player: Player, key: Key) -> None:

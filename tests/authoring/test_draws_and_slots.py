@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 from support import step
@@ -23,6 +24,12 @@ def test_a_float_bound_gives_the_whole_numbers_within_it(low, high):
     assert drawn.dtype == (torch.tensor(0) + low + high).dtype
 
 
+def test_wide_ranges_neither_overflow_nor_round():
+    low, high = torch.tensor([-100, 100], dtype=torch.int8)
+    assert torch.equal(random(4).integers(low, high, 50), random(4).integers(-100, 100, 50))
+    assert torch.equal(random(4).integers(0, 1e9, 50), random(4).integers(0, 10**9, 50))
+
+
 def test_a_range_with_no_whole_number_is_refused():
     with pytest.raises(InputError, match="needs low < high"):
         random(4).integers(0.2, 0.8)
@@ -33,7 +40,7 @@ def test_a_range_with_no_whole_number_is_refused():
 def test_tensors_among_the_arguments_get_a_draw_for_each_element(rows, draw):
     expected = getattr(random(*rows), draw)(0, 100, 3)
     low, high = torch.zeros(*rows, 3, dtype=torch.long), torch.full((*rows, 1), 100)
-    for arguments in (low, 100), (low, high):
+    for arguments in (low, 100), (low, high), (low.numpy(), high.numpy()), (0, 100, np.int64(3)):
         torch.testing.assert_close(getattr(random(*rows), draw)(*arguments), expected)
 
 
