@@ -19,13 +19,13 @@ from marl_envs.core.engine import (
     Outcome,
     ResetArgs,
     SavePart,
-    no_row_stepped,
+    lost_step,
     with_frozen_rows,
 )
 from marl_envs.core.errors import InputError, WorkerError
 from marl_envs.core.keys import FAULTED, TimeStep
 from marl_envs.core.layout import flag_spec
-from marl_envs.core.masks import Masks, align, automatic_masks, cut_short, pick
+from marl_envs.core.masks import Masks, align, automatic_masks, pick
 from marl_envs.core.pending import Sent, Workers
 from marl_envs.core.seeding import Seeding
 from marl_envs.snapshot.format import checksum
@@ -271,8 +271,7 @@ class BatchEngine(Engine):
             return after, first, step_mask
         faulted = layout.step_mask_spec.zero()
         faulted[sorted(lost)] = True
-        invented = cut_short(layout.tree, no_row_stepped(layout, self._before))
-        invented[(FAULTED,)] = faulted
+        invented = lost_step(layout, self._before, faulted)
         after = {key: pick(align(faulted, x.shape), invented[key], x) for key, x in after.items()}
         return after, first, None if step_mask is None else step_mask | faulted
 

@@ -14,9 +14,9 @@ from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from marl_envs.core.errors import ContractError, InputError
-from marl_envs.core.keys import Key, TimeStep
+from marl_envs.core.keys import FAULTED, Key, TimeStep
 from marl_envs.core.layout import Layout
-from marl_envs.core.masks import Masks, align, automatic_masks, finished_starts, pick
+from marl_envs.core.masks import Masks, align, automatic_masks, cut_short, finished_starts, pick
 from marl_envs.core.non_tensors import elements
 from marl_envs.core.pending import Workers
 from marl_envs.core.rules import is_paid
@@ -159,6 +159,11 @@ class Engine(NotState, ABC):
 def no_row_stepped(layout: Layout, before: TimeStep) -> TimeStep:
     """The result of a step that every row sat out."""
     return {**before, **layout.no_rewards}
+
+
+def lost_step(layout: Layout, before: TimeStep, faulted: Tensor) -> TimeStep:
+    """What the `faulted` rows show for a step that their worker's fault has lost."""
+    return {**cut_short(layout.tree, no_row_stepped(layout, before)), (FAULTED,): faulted}
 
 
 def payees(layout: Layout, before: TimeStep, key: Key, shape: torch.Size) -> Tensor | None:

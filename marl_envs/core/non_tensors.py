@@ -7,7 +7,13 @@ from typing import Any
 
 import torch
 from tensordict import NonTensorData, NonTensorStack
+from tensordict.utils import is_non_tensor
 from torch import Tensor
+
+
+def is_leaf(value: Any) -> bool:
+    """A tensor or objects, and no TensorDict of further entries."""
+    return isinstance(value, Tensor) or bool(is_non_tensor(value))
 
 
 def elements(value: Any) -> list[Any]:

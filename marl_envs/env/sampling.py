@@ -120,9 +120,9 @@ def _legal_action(spec: TensorSpec, mask: Tensor, key: Key) -> Tensor:
     sizes = _choices(spec)
     several = isinstance(spec, OneHot | MultiCategorical)
     choosers = (spec.shape[:-1] if several else spec.shape).numel()
-    if not several and mask.shape == (*spec.shape[: mask.ndim - 1], *sizes):
+    shared = (1,) * (len(spec.shape) + 1 - mask.ndim)
+    if shared and not several and mask.shape == (*spec.shape[: mask.ndim - 1], *sizes):
         # One mask may serve all the elements of an action.
-        shared = (1,) * (len(spec.shape) + 1 - mask.ndim)
         mask = mask.view(*mask.shape[:-1], *shared, -1).expand(*spec.shape, -1)
     # The best of random scores, not a draw from probabilities: an all-false mask then gives 0.
     scores = (torch.rand(mask.shape, device=mask.device) + 1) * mask

@@ -11,20 +11,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from tensordict import TensorDictBase
-from tensordict.utils import is_non_tensor
 from torch import Tensor
 from torchrl.data import NonTensor
 
 from marl_envs.core.errors import InputError
 from marl_envs.core.internals import leaves
-from marl_envs.core.keys import NEXT, ROOT, Key, TimeStep, show
+from marl_envs.core.keys import IS_INIT, NEXT, ROOT, Key, TimeStep, show
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import align
-from marl_envs.core.non_tensors import moved
+from marl_envs.core.non_tensors import is_leaf, moved
 from marl_envs.core.validation import conform
 from marl_envs.env.packing import Packer
 from marl_envs.env.storage import is_dense
-from marl_envs.episodes.play import IS_INIT, Numbers, Policy
+from marl_envs.episodes.play import Numbers, Policy
 from marl_envs.episodes.player import Player
 from marl_envs.episodes.roster import POLICY, Roster
 from marl_envs.episodes.seating import NOBODY, Seating
@@ -138,7 +137,7 @@ class Dispatcher:
     def _is_callers(self, key: Key, value: Any) -> bool:
         """The env hands the last step's outputs on, and they would be another policy's."""
         stale = key in self._written or key[0] == NEXT or key[-1] == POLICY
-        return (isinstance(value, Tensor) or is_non_tensor(value)) and not stale
+        return is_leaf(value) and not stale
 
     def _first_memory(self, player: Player) -> TimeStep:
         layout, memory = self.layout, {}
@@ -313,7 +312,7 @@ def _is_copy(value: Any, old: Tensor) -> bool:
 
 def _leaves(values: TimeStep) -> Iterator[tuple[Key, Tensor]]:
     for key, value in values.items():
-        if isinstance(value, Tensor) or is_non_tensor(value):
+        if is_leaf(value):
             yield key, value
         else:
             yield from (((*key, *name), x) for name, x in leaves(value))

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase
-from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from marl_envs.core import keys, rules
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.internals import leaves
 from marl_envs.core.keys import NEXT, ROOT, Key, as_key, nested_key, show
-from marl_envs.core.non_tensors import Numbering
+from marl_envs.core.non_tensors import Numbering, is_leaf
 from marl_envs.episodes.padding import MASK, finish_padding, steps_mask
 from marl_envs.views.single_agents import name_beside
 
@@ -116,7 +115,8 @@ def _by_agent(data: TensorDictBase, path: Key, numberings: dict[Key, Numbering])
                 ) from None
         agents = agents.copy().rename(*[None] * agents.ndim)
         for key, value in list(leaves(agents)):
-            agents.del_(key).set(key, as_tensor(key, value))
+            if not isinstance(value, Tensor):
+                agents.del_(key).set(key, as_tensor(key, value))
         agents = agents.reshape(rows, time, -1).transpose(1, 2)
         own = [as_key(key) for key in agents.keys(True, True)]
         for key, value in _root_entries(moment, path):
@@ -175,7 +175,7 @@ def _agent_done_with_no_reset(data: TensorDictBase) -> Tensor:
 
 def _root_entries(moment: TensorDictBase, group: Key) -> Iterator[tuple[Key, Any]]:
     for name, value in moment.items():
-        if isinstance(value, Tensor) or is_non_tensor(value):
+        if is_leaf(value):
             yield (name,), value
         elif name in (keys.STATE, keys.INFO) and name != group[0]:
             yield from (((name, *key), x) for key, x in leaves(value))

@@ -28,7 +28,6 @@ from marl_envs.transforms.env import TransformedEnv
 
 DEFAULT_MAX_STEPS = 10_000
 IDLE = -1
-IS_INIT = "is_init"
 
 Numbers = NDArray[np.int64]
 

@@ -15,7 +15,16 @@ from torchrl.envs import EnvBase
 
 from marl_envs.core import rules
 from marl_envs.core.errors import InputError, suggest
-from marl_envs.core.keys import ACTING, ALIVE, DONE, FAULTED, NEXT, nested_key, whole_number
+from marl_envs.core.keys import (
+    ACTING,
+    ALIVE,
+    DONE,
+    FAULTED,
+    IS_INIT,
+    NEXT,
+    nested_key,
+    whole_number,
+)
 from marl_envs.core.masks import align
 from marl_envs.core.seeding import digest
 from marl_envs.env import internals
@@ -24,7 +33,7 @@ from marl_envs.env.row_notes import FollowsRows, NotesLink
 from marl_envs.episodes.dispatch import Dispatcher
 from marl_envs.episodes.lineups import Lineups
 from marl_envs.episodes.padding import MASK
-from marl_envs.episodes.play import IDLE, IS_INIT, ByEpisode, Numbers, Policy, as_ours
+from marl_envs.episodes.play import IDLE, ByEpisode, Numbers, Policy, as_ours
 from marl_envs.episodes.player import Player
 from marl_envs.episodes.roster import POLICY, Roster
 from marl_envs.episodes.seating import NOBODY, Seating, with_copies

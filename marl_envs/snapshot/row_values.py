@@ -52,7 +52,6 @@ class RowValues:
             path = class_name(value) if kind_of(value) == "object" else name
             self._queue.append((path, state.objects, name, value, False, frozenset()))
         self._lists: list[str] = []  # with as many items as there are rows
-        self._numbers: list[str] = []  # those of `others` that are no text
         while self._queue:
             self._visit(*self._queue.popleft())
 
@@ -78,7 +77,8 @@ class RowValues:
                     replace_array(places[at].container, places[at].name, result)
 
     def _warn_of_lists(self) -> None:
-        unsure = [*self._numbers, *(self.per_row.keys() - self.declared)]
+        unsure = [path for path, value in self.others.items() if not isinstance(value, str)]
+        unsure += self.per_row.keys() - self.declared
         for path in self._lists:
             if any(own.startswith(f"{path}[") for own in unsure):
                 warnings.warn(
@@ -104,7 +104,6 @@ class RowValues:
     ) -> None:
         if isinstance(value, bool | int | float | str | np.generic):
             self.others[path] = value
-            self._numbers += [path] * (not isinstance(value, str))
         if fixed_label(value) is not None or id(value) in way:
             return
         kind = "tuple" if isinstance(value, tuple) else kind_of(value)
@@ -128,7 +127,6 @@ class RowValues:
             self.others[path] = array
             self._fixed.append(array)
             self._bases[path] = array
-            self._numbers.append(path)
 
     def _children(
         self, path: str, holder: Any, kind: str

@@ -16,7 +16,7 @@ from marl_envs.core.engine import (
     Layers,
     ResetArgs,
     SavePart,
-    no_row_stepped,
+    lost_step,
     paid,
     pick_rows,
     with_frozen_rows,
@@ -27,7 +27,6 @@ from marl_envs.core.masks import (
     Masks,
     automatic_masks,
     birth_masks,
-    cut_short,
     ended_rows,
     masks_of,
     may_be_set,
@@ -128,8 +127,7 @@ class _FrameSkip(Wrapper):
                     taken = without_rows(taken, self.inner.skipped)
                 self.skipped = and_not(self.skipped, taken)
         if (FAULTED,) in time_step and may_be_set(faulted := time_step[(FAULTED,)]):
-            lost = cut_short(layout.tree, no_row_stepped(layout, self.current))
-            return pick_rows(~faulted, time_step, {**lost, (FAULTED,): faulted})
+            return pick_rows(~faulted, time_step, lost_step(layout, self.current, faulted))
         return dict(time_step)
 
     def _rows_that_stop(self, before: TimeStep, after: TimeStep) -> Tensor:

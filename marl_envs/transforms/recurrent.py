@@ -11,13 +11,11 @@ from torch import Tensor, nn
 from torchrl.data import TensorSpec, Unbounded
 
 from marl_envs.core.errors import InputError, suggest
-from marl_envs.core.keys import NEXT, ROOT, Key, TimeStep, as_key, nested_key, show
+from marl_envs.core.keys import IS_INIT, NEXT, ROOT, Key, TimeStep, as_key, nested_key, show
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import align
 from marl_envs.env import internals
 from marl_envs.transforms.base import Slot, Tracker, Transform
-
-_IS_INIT = "is_init"
 
 
 class InGroup(internals.OwnsRecurrentState, TensorDictModuleBase):
@@ -50,7 +48,7 @@ class InGroup(internals.OwnsRecurrentState, TensorDictModuleBase):
                 )
             agents.set(inner, value)
         if (first := self._slice_starts(tensordict)) is not None:
-            agents.set(_IS_INIT, agents[_IS_INIT] | align(first, agents[_IS_INIT].shape))
+            agents.set(IS_INIT, agents[IS_INIT] | align(first, agents[IS_INIT].shape))
         swap = (tensordict.ndim - 1, len(size) - 1) if tensordict.ndim else (0, 0)
         result = self.module(agents.transpose(*swap).contiguous())
         for inner, outer in zip(self.module.out_keys, self.out_keys, strict=True):
@@ -62,8 +60,8 @@ class InGroup(internals.OwnsRecurrentState, TensorDictModuleBase):
     def _slice_starts(self, tensordict: TensorDictBase) -> Tensor | None:
         """In a replay of sequences, the root's "is_init": a `SliceSampler` sets only that one."""
         replays = (getattr(x, "recurrent_mode", False) for x in self.module.modules())
-        reads = (*self.group, _IS_INIT) in self.in_keys
-        return tensordict.get(_IS_INIT, None) if reads and any(replays) else None
+        reads = (*self.group, IS_INIT) in self.in_keys
+        return tensordict.get(IS_INIT, None) if reads and any(replays) else None
 
     def _outer(self, key: Any) -> Key:
         names = as_key(key)
