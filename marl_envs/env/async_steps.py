@@ -85,13 +85,7 @@ class Mailbox:
         if boundary.engine.workers is None:
             self._outcome = boundary.run(boundary.step_then_reset, inputs, stepping, active)
         else:
-            # Where rows can't be frozen, those that have ended move on, and `recv` hides that.
-            boundary.run(
-                boundary.engine.send,
-                inputs,
-                stepping if self._layout.can_freeze else active,
-                chosen,
-            )
+            boundary.run(boundary.engine.send, inputs, self._moving(stepping, active), chosen)
             for worker in chosen if self._waiting else ():
                 self._waiting.pop(worker, None)
             if stepping is not None and stepping is not active:
@@ -139,6 +133,16 @@ class Mailbox:
         if data is latest and places is not None:
             return places.cpu(), True
         return None if size[0] % self._places.shape[1] else (torch.arange(size[0]), False)
+
+    def _moving(self, stepping: Tensor | None, active: Tensor | None) -> Tensor | None:
+        """Where rows can't be frozen, those that have ended move on, and `recv` hides that."""
+        if stepping is None or stepping is active or self._layout.can_freeze:
+            return stepping
+        if not (agents := self._layout.agents_as_rows):
+            return active
+        # A simulation whose agents all wait can be frozen as a whole.
+        some = stepping.reshape(-1, agents).any(1).repeat_interleave(agents).view(stepping.shape)
+        return some if active is None else some & active
 
     def _receive(self, engine: Engine, chosen: list[int]) -> Outcome:
         """The engine's `receive`, and the reset of the rows that had ended before the step."""

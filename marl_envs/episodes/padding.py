@@ -25,9 +25,14 @@ def finish_padding(data: TensorDictBase, lengths: Tensor) -> TensorDictBase:
 
 def _allow_every_action(data: TensorDictBase, padding: Tensor, within_mask: bool) -> None:
     """A distribution with no legal choice would put NaN into a loss, masked or not."""
-    for part in data.tensordicts if isinstance(data, LazyStackedTensorDict) else [data]:
-        for name, value in part.items():
-            if isinstance(value, Tensor) and (within_mask or name == ACTION_MASK):
-                value[padding] = True
-            elif isinstance(value, TensorDictBase) and value.ndim >= 2:
-                _allow_every_action(value, padding, within_mask or name == ACTION_MASK)
+    if isinstance(data, LazyStackedTensorDict):
+        dim = data.stack_dim
+        for at, part in enumerate(data.tensordicts):
+            own = padding.select(dim, at) if dim < padding.ndim else padding
+            _allow_every_action(part, own, within_mask)
+        return
+    for name, value in data.items():
+        if isinstance(value, Tensor) and (within_mask or name == ACTION_MASK):
+            value[padding] = True
+        elif isinstance(value, TensorDictBase) and value.ndim >= padding.ndim:
+            _allow_every_action(value, padding, within_mask or name == ACTION_MASK)

@@ -139,9 +139,13 @@ def test_a_seated_policy_reads_the_callers_text_and_is_told_that_its_notes_are_d
     assert len(caught) == 1 and "note" not in data and text(data, "prompt") == ["go", "stop"]
 
 
-def test_a_policys_lazy_stack_is_padded_with_zeros():
+@pytest.mark.parametrize("sizes", [(1, 1), (3, 1)])
+def test_a_policys_lazy_stack_is_padded_with_zeros(sizes):
     def policy(data):
-        parts = (TensorDict(x=torch.full((2, 1), x), batch_size=[2]) for x in (1, 2))
+        parts = (
+            TensorDict(x=torch.full((2, size), x), batch_size=[2])
+            for x, size in zip((1, 2), sizes, strict=True)
+        )
         data["own"] = LazyStackedTensorDict(*parts, stack_dim=1)
         return data.set(("agents", "action"), torch.zeros(2, 1, dtype=torch.long))
 

@@ -98,6 +98,21 @@ def test_a_limit_on_the_last_agent_brings_the_dead_back(inside, way):
     assert seen == [[0, 2], [0, 3], [1, 1]] * 2
 
 
+@each_way
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("wrap", [lambda env: env, lambda env: TransformedEnv(env, t.RewardSum())])
+def test_a_simulation_whose_agents_all_wait_takes_no_step(wrap, inside, way):
+    rows = agent_rows(inside, lifetimes=[[2, 2], [2, 99]], respawn=True)
+    env, batch = wrap(rows), rows if inside else rows.base_env
+    data = env.reset()
+    for _ in range(2):
+        data = env.step_mdp(env.step(env.rand_action(data)))
+    data = way(env, env.rand_action(data))[1]
+    clocks = batch.base_env.steps[1] if inside else batch.steps[1]
+    assert clocks.flatten().tolist() == [2, 3]
+    assert data["observation"][1].flatten().tolist() == [0, 0, 0, 3]
+
+
 def test_a_slices_pending_step_is_dropped_once_the_batch_has_moved_its_rows():
     env = SerialEnv(3, partial(CountingEnv, [50]))
     env.reset()
