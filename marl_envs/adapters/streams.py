@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import random
 import threading
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from marl_envs.env.threads import others_draw
 
 _DRAWS = frozenset(
     """
@@ -32,6 +34,11 @@ class _Turns:
 
 
 os.register_at_fork(after_in_child=_Turns.start_again)
+
+
+def one_thread_at_a_time() -> AbstractContextManager[object]:
+    """For a block that changes something of the whole process, and then puts it back."""
+    return _Turns.lock
 
 
 class PrivateStream:
@@ -91,11 +98,9 @@ class PrivateStream:
 
 
 def _is_only_thread() -> bool:
-    """Daemons don't count: progress bars and loggers have them, and draw nothing."""
+    """Most daemons don't count: progress bars and loggers have them, and draw nothing."""
     main = threading.main_thread()
-    return threading.current_thread() is main and all(
-        thread is main or thread.daemon for thread in threading.enumerate()
-    )
+    return not others_draw() and all(x is main or x.daemon for x in threading.enumerate())
 
 
 class _DrawsFrom(TorchFunctionMode):

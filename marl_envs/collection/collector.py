@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.envs import set_exploration_type
 
 from marl_envs.collection import capture as graphs
 from marl_envs.collection.bookmark import Bookmark
@@ -25,6 +24,7 @@ from marl_envs.env.loop import Policy
 from marl_envs.env.memory import Memory
 from marl_envs.env.modes import outside_inference
 from marl_envs.env.storage import Storage, is_dense
+from marl_envs.env.threads import acting
 
 
 class Collector(CollectorHooks):
@@ -102,7 +102,10 @@ class Collector(CollectorHooks):
         self._catch_up()
         at_random, theirs = self._acts_at_random, self._needs_torchrls_loop()
         try:
-            batch = self._torchrls_rollout(_by_value) if theirs else self._own_rollout(at_random)
+            with acting(self.exploration_type):
+                batch = (
+                    self._torchrls_rollout(_by_value) if theirs else self._own_rollout(at_random)
+                )
         except BaseException:
             self._lose_batch()
             raise
@@ -182,7 +185,7 @@ class Collector(CollectorHooks):
 
     def _own_rollout(self, at_random: bool) -> TensorDictBase:
         env, length = self.env, self.frames_per_batch
-        with torch.no_grad(), set_exploration_type(self.exploration_type):
+        with torch.no_grad():
             self._start_batch()
             data = self._next_input.exclude(*env.reset_keys).to(env.device)  # `reset` leaves them.
             counter = self._next_id.to(env.device) if self.track_traj_ids else None

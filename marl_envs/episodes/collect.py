@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor
-from torchrl.envs import EnvBase, ExplorationType, exploration_type, set_exploration_type
+from torchrl.envs import EnvBase, ExplorationType
 
 from marl_envs.core.errors import InputError
 from marl_envs.core.internals import entries
@@ -21,6 +21,7 @@ from marl_envs.core.non_tensors import moved
 from marl_envs.core.seeding import digest
 from marl_envs.env.loop import warn_if_replaced
 from marl_envs.env.packing import copied
+from marl_envs.env.threads import acting, callers_exploration
 from marl_envs.episodes.padding import MASK, finish_padding
 from marl_envs.episodes.play import (
     DEFAULT_MAX_STEPS,
@@ -87,10 +88,7 @@ def iter_episodes(
         played = 0
         while True:
             draws = None if seed is None else digest(seed, played) % 2**63
-            with (
-                policy_seeded(draws),
-                set_exploration_type(exploration_type() or ExplorationType.RANDOM),
-            ):
+            with policy_seeded(draws), acting(callers_exploration() or ExplorationType.RANDOM):
                 recording = Recording(
                     ours._boundary.layout, play(ours, policy, quota, seed, played)
                 )

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+from torchrl.envs import EnvBase, ExplorationType
 from tqdm import tqdm
 
 from marl_envs.core.keys import whole_number
@@ -20,6 +20,7 @@ from marl_envs.env.base import Env, title_of
 from marl_envs.env.inputs import read_options
 from marl_envs.env.render import frame_of
 from marl_envs.env.statistics import frozen_statistics
+from marl_envs.env.threads import acting
 from marl_envs.episodes.ledger import Ledger, Steps
 from marl_envs.episodes.options import Draws
 from marl_envs.episodes.play import (
@@ -117,7 +118,7 @@ def evaluating(
             undone.enter_context(afterwards(put_back))
         undone.enter_context(seeded_for_now(env, seed))
         undone.enter_context(_in_eval_mode(policy))
-        undone.enter_context(set_exploration_type(mode))
+        undone.enter_context(acting(mode))
         yield partial(play, ours, policy, seed=seed, on_start=on_start)
 
 

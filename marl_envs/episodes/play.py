@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -24,6 +25,7 @@ from marl_envs.core.rules import and_not
 from marl_envs.env.base import Env, require_env
 from marl_envs.env.loop import Loop, Transition
 from marl_envs.env.loop import Policy as Policy
+from marl_envs.env.threads import others_draw
 from marl_envs.transforms.env import TransformedEnv
 
 DEFAULT_MAX_STEPS = 10_000
@@ -213,6 +215,13 @@ def _count(flags: NDArray[np.bool_]) -> int:
 @contextlib.contextmanager
 def policy_seeded(seed: int | None) -> Iterator[None]:
     """No gradients; and with a seed, the same draws each time, with torch's own state kept."""
+    if seed is not None and others_draw():
+        warnings.warn(
+            "A seed sets and then rewinds the global generators, so another thread that draws "
+            "meanwhile repeats its draws, and changes this run's. Use a process; or call "
+            "env.set_seed first, and leave the seed out here.",
+            stacklevel=1,
+        )
     with torch.no_grad(), torch.random.fork_rng(enabled=seed is not None):
         if seed is not None:
             torch.manual_seed(seed)

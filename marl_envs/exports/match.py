@@ -58,7 +58,7 @@ class Match:
                 "done flag at its root. Declare one."
             )
         self.roles = roles_by_name(driver.layout)
-        self._has_team_reward = all((TEAM_REWARD,) in x.info.parts for x in self.roles.values())
+        self.has_team_reward = all((TEAM_REWARD,) in x.info.parts for x in self.roles.values())
         self.takes_turns = any(role.acting is not None for role in self.roles.values())
         self._observed = {
             agent: Value.of(**{observation_key: x.observation, ACTION_MASK: x.mask})
@@ -79,6 +79,7 @@ class Match:
         self._lives: dict[str, int] = {}
 
     def reset(self, seed: Any, options: Mapping[str, Any] | None) -> dict[str, Report]:
+        """Reports on the lives up to the first move. Some may have ended before it."""
         options, known = dict(options or {}), self.driver.layout.options
         for name in [x for x in options if x not in known and not self.driver.layout.any_options]:
             # PettingZoo's API lets callers pass any option, so this can't be an error.
@@ -93,7 +94,12 @@ class Match:
             self._admit(time_step, reports)
             self._idle(reports)
             if self.movers:
-                return {name: reports[name] for name in self.living}
+                return reports
+            warnings.warn(
+                "An episode ended before any agent was to act. The export can't show it, and draws "
+                "another, so returns will differ from the env's own. Give an agent a move first.",
+                stacklevel=1,
+            )
             time_step = self.driver.restart()
         raise ContractError(f"No agent was to act in {MOST_IDLE_STEPS} episodes in a row.")
 
@@ -146,7 +152,7 @@ class Match:
             report, earlier = self._report(agent, shown, earned), reports.get(name)
             if earlier is not None:
                 report.reward += earlier.reward
-                if self._has_team_reward:
+                if self.has_team_reward:
                     report.info[TEAM_REWARD] += earlier.info[TEAM_REWARD]
             reports[name] = report
             if reports[name].done:
@@ -162,7 +168,7 @@ class Match:
                 self._lives[agent] += 1
                 name = self._list(agent, self._lives[agent])
                 self.living[name], reports[name] = agent, self._report(agent, time_step, 0.0)
-                if self._has_team_reward:  # The last step's came before this life.
+                if self.has_team_reward:  # The last step's came before this life.
                     reports[name].info[TEAM_REWARD] = np.zeros_like(reports[name].info[TEAM_REWARD])
         self.movers = [
             name

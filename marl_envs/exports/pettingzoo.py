@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from torchrl.envs import EnvBase
 
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import OBSERVATION
+from marl_envs.core.keys import OBSERVATION, TEAM_REWARD
 from marl_envs.exports.base import subclass
 from marl_envs.exports.match import Match, MatchExport, Report, columns
 from marl_envs.extras import require
@@ -49,7 +51,7 @@ class PettingZooParallelEnv(_PettingZooEnv):
     ) -> tuple[dict[str, Any], ...]:
         reports = self._match.reset(seed, options)
         self.agents = list(self._match.living)
-        return columns(reports, "observation", "info")
+        return columns({x: reports[x] for x in self.agents}, "observation", "info")
 
     def step(self, actions: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
         reports = self._match.step(actions)
@@ -64,8 +66,11 @@ class PettingZooAECEnv(_PettingZooEnv):
         reports = self._match.reset(seed, options)
         self._reports: dict[str, Report] = {}  # of every agent that has not had its last turn
         self._cumulative_rewards: dict[str, float] = {}
+        self._team_sums: dict[str, Any] = {}  # since each agent's last turn, as its reward is
         self._chosen: dict[str, Any] = {}
-        self._show(reports)
+        # PettingZoo lets nobody be done after a reset, so such endings come with the first move.
+        self._early = {name: x for name, x in reports.items() if x.done}
+        self._show({k: replace(x, terminated=False, truncated=False) for k, x in reports.items()})
 
     def observe(self, agent: str) -> Any:
         report = self._reports.get(agent)
@@ -86,7 +91,10 @@ class PettingZooAECEnv(_PettingZooEnv):
                 match.driver.check_actions(match.as_frame(chosen))
             else:
                 reports, chosen = match.step(chosen), {}
+                self._reports.update(self._early)
+                self._early = {}
             self._chosen, self._cumulative_rewards[name] = chosen, 0.0
+        self._team_sums.pop(name, None)
         self._show(reports)
 
     def _show(self, new: dict[str, Report]) -> None:
@@ -98,8 +106,17 @@ class PettingZooAECEnv(_PettingZooEnv):
         self.terminations, self.truncations, self.infos = columns(
             reports, "terminated", "truncated", "info"
         )
+        if self._match.has_team_reward:
+            self._sum_team_rewards(new)
         # Those that have ended get their last turn before the game goes on.
         waiting = [name for name, report in reports.items() if report.done]
         waiting += [name for name in self._match.movers if name not in self._chosen]
         if waiting:
             self.agent_selection: str = waiting[0]
+
+    def _sum_team_rewards(self, new: dict[str, Report]) -> None:
+        sums = self._team_sums
+        sums.update({name: sums.get(name, 0) + x.info[TEAM_REWARD] for name, x in new.items()})
+        for name, info in self.infos.items():
+            own = sums.get(name, np.zeros_like(info[TEAM_REWARD]))
+            self.infos[name] = {**info, TEAM_REWARD: own.copy()}

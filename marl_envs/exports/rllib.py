@@ -45,7 +45,7 @@ class RLlibEnv(MatchExport):
         self._is_new = False
         reports = self._match.reset(seed, options)
         super().reset(seed=seed)
-        self.agents = list(reports)
+        self.agents = list(self._match.living)
         self._known = set(self._match.movers)  # the running lives that RLlib has observed
         self._held: dict[str, Report] = {}
         self._any_terminated = False

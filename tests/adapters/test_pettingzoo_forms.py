@@ -210,6 +210,28 @@ def test_a_turn_based_env_pays_each_reward_once(habit):
         assert rewards[1].T.tolist() == [[0, 1, 0, 2, 0, 3]] * 2
 
 
+class Capped(BaseWrapper):
+    def last(self, observe=True):
+        seen, reward, *rest = super().last(observe)
+        return seen, reward * (reward > 1), *rest
+
+
+def test_a_wrapper_of_last_may_show_zero():
+    data = from_pettingzoo(Capped(Rounds("tidy"))).rollout(18, break_when_any_done=False)
+    assert data["next", "p", "reward"].view(3, 6, 2).sum(1).tolist() == [[2 + 3] * 2] * 3
+
+
+class Blind(Rounds):
+    def observe(self, agent):
+        return self.time if agent == self.agent_selection else None
+
+
+def test_a_waiting_agent_that_observes_none_keeps_its_observation():
+    data = from_pettingzoo(Blind("tidy")).rollout(12, break_when_any_done=False)
+    seen = data["next", "p", "observation"].view(2, 6, 2).transpose(1, 2)
+    assert seen.tolist() == [[[0, 2, 2, 4, 4, 6], [1, 1, 3, 3, 5, 5]]] * 2
+
+
 def test_a_wrapper_of_last_counts_and_a_snapshot_keeps_what_is_owed():
     env, other = (from_pettingzoo(Doubled(Rounds("tidy"))) for _ in range(2))
     first = run(env, 2)

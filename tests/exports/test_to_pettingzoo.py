@@ -274,3 +274,52 @@ def test_bad_input_is_refused_and_changes_nothing():
     assert env.step({"agents_0": 0, "agents_1": 1})[0] == {"agents_0": 1, "agents_1": 1}
     with pytest.raises(CallOrderError, match="episode is over"):
         env.step({})
+
+
+class Deal(MultiAgentEnv):
+    """Nobody acts on the first step, on which `busts(episode)` lose 5 and end. Other steps pay 1.
+
+    The team's reward is the step's number, and the last two agents then take turns.
+    """
+
+    def __init__(self, busts):
+        group = Group(3, Unbounded(1), Categorical(2), takes_turns=True)
+        super().__init__({"p": group}, (), max_steps=5, reward=Unbounded(1))
+        self.busts, self.episode = busts, 0
+
+    def on_reset(self, mask):
+        self.episode += 1
+
+    def on_step(self, actions):
+        out = torch.tensor(self.busts(self.episode)) & (self.steps == 1)
+        own = {"reward": torch.where(out, -5.0, 1.0), "terminated": out}
+        return {"p": own, "reward": self.steps.float()}
+
+    def observe(self):
+        acting = (torch.arange(3) == 1 + self.steps % 2) & (self.steps > 0)
+        return {"p": {"observation": torch.zeros(3, 1), "acting": acting}}
+
+
+def sums_over_last(env):
+    sums = defaultdict(lambda: [0, 0])
+    env.reset()
+    assert not any(env.terminations.values())
+    for agent in env.agent_iter():
+        _, reward, terminated, truncated, info = env.last()
+        sums[agent][0] += reward
+        sums[agent][1] += info["team_reward"].item()
+        env.step(None if terminated or truncated else 0)
+    return sums
+
+
+def test_last_gives_all_pay_between_turns_and_before_the_first():
+    env = to_pettingzoo(Deal(lambda episode: [episode == 2, False, False]))
+    for episode in 1, 2, 3:
+        first = [-5, 1] if episode == 2 else [5, 15]
+        assert sums_over_last(env) == {"p_0": first, "p_1": [5, 15], "p_2": [5, 15]}
+
+
+def test_an_episode_with_no_move_is_left_out_with_a_warning():
+    env = to_pettingzoo(Deal(lambda episode: [episode == 1] * 3))
+    with pytest.warns(UserWarning, match="ended before any agent was to act"):
+        assert sums_over_last(env)["p_0"] == [5, 15]

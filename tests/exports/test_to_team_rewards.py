@@ -122,7 +122,7 @@ def test_in_a_game_of_turns_the_dead_never_move_and_get_all():
             team.append(info["team_reward"].item())
         env.step(None if terminated else 1)
     assert returns == returns_by_name(6, False)
-    assert movers == ["red_0", "red_1", "red_2", "red_2"] and team == [0, 100, 200, 1200]
+    assert movers == ["red_0", "red_1", "red_2", "red_2"] and team == [0, 100, 300, 1200]
 
 
 def test_a_vector_reward_is_refused_with_a_fix_that_works():

@@ -23,14 +23,15 @@ def note_paid(account: Account, id: Any, reward: Any) -> None:
         account[name][id] = account[name].get(id, 0.0) + reward
 
 
-def note_turn(account: Account, id: Any, shown: Any) -> None:
-    """`shown` is the reward from `last()`."""
+def note_turn(account: Account, id: Any, shown: Any, kept: Any) -> None:
+    """`shown` is the reward from `last()`, and `kept` the env's own sum, if it has one."""
     paid = account["since turn"].pop(id, 0.0)
     if _same(shown, paid):
         return
     # Some envs never add to what `last()` shows, and some never clear it. They pay by `rewards`.
     unkept = _same(shown, 0.0) or _same(shown, account["in episode"].get(id, 0.0))
-    if account["only last"] or not unkept:
+    reshaped = kept is not None and np.size(kept) == np.size(shown) and not _same(shown, kept)
+    if account["only last"] or reshaped or not unkept:
         account["only last"] = True
         account["owed"][id] = account["owed"].get(id, 0.0) + shown - paid
 

@@ -35,6 +35,11 @@ def has_own_last(env: Any) -> bool:
     return all(overrides(env, kind, "last") for kind in stock)
 
 
+def kept_sum(env: Any, id: Any) -> Any:
+    """What PettingZoo's own `last()` would show; None if the env keeps no such sum."""
+    return getattr(env, "_cumulative_rewards", {}).get(id)
+
+
 def name_of(env: Any) -> str:
     return type(getattr(env, "unwrapped", env)).__name__
 

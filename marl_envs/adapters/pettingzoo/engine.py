@@ -292,7 +292,7 @@ class TurnEngine(_Engine):
                 if (id in alive) == any(flags):
                     self._set_life(arrays, row, id, *flags)
                     if any(flags):  # Its extra turn removes it, so it must look now.
-                        self._agents[id].write(arrays, row, env.observe(id), env.infos[id], False)
+                        self._look(arrays, row, id, acts=False)
                         ended.add(id)
             selected = env.agent_selection
             if selected in alive or (selected in ended and selected in env.agents):
@@ -306,17 +306,23 @@ class TurnEngine(_Engine):
         else:
             raise ContractError("The env keeps selecting finished agents after their None step.")
         for id in ended:  # Their extra turns come later, when they can't be paid any more.
-            self._note_turn(row, id, getattr(env, "_cumulative_rewards", {}).get(id))
+            self._note_turn(row, id, api.kept_sum(env, id))
         self._require_present(row)
         for id in env.agents:
             if id in alive:
                 agent, acts = self._agents[id], id == env.agent_selection
-                agent.write(arrays, row, env.observe(id), env.infos[id], acts)
+                self._look(arrays, row, id, acts)
                 arrays[agent.group, ACTING][row, agent.place] = acts
+
+    def _look(self, arrays: Arrays, row: int, id: Any, acts: bool) -> None:
+        env = self._envs[row]
+        if (observation := env.observe(id)) is not None or acts:
+            self._agents[id].write(arrays, row, observation, env.infos[id], acts)
 
     def _note_turn(self, row: int, id: Any, shown: Any) -> None:
         if row in self._accounts and shown is not None:
-            accounts.note_turn(self._accounts[row], id, self._agents[id].earned(shown))
+            kept = api.kept_sum(self._envs[row], id)
+            accounts.note_turn(self._accounts[row], id, self._agents[id].earned(shown), kept)
 
 
 def _info_with_mask(infos: Any, spaces: dict[Any, Any], id: Any) -> dict[str, Any]:

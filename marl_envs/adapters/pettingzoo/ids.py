@@ -10,6 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from marl_envs.adapters.streams import one_thread_at_a_time
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.extras import require
 
@@ -39,7 +40,7 @@ def factory_named(name: str) -> Callable[..., Any]:
         files = Path(require("mpe2", "pettingzoo").__file__).parent.glob("*_v[0-9]*.py")
         paths = {f"mpe2.{file.stem}": f"mpe2.{file.stem}" for file in files}
     try:
-        with warnings.catch_warnings():
+        with one_thread_at_a_time(), warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # It prefers its own registry.
             found = _resolved(paths.get(name, name))
     except (ImportError, AttributeError, ValueError) as error:

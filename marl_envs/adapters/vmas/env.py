@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from marl_envs.adapters.render import RGB
-from marl_envs.adapters.streams import PrivateStream
+from marl_envs.adapters.streams import PrivateStream, one_thread_at_a_time
 from marl_envs.adapters.vmas.agents import Agents
 from marl_envs.adapters.vmas.catalogue import ROWS_INTERACT, check_options, require_vmas
 from marl_envs.adapters.vmas.changes import Watch, plain_attributes, shipped_name
@@ -268,7 +268,8 @@ class _VmasEngine(Engine):
 
 def _import_vmas() -> Any:
     require_vmas()
-    with contextlib.redirect_stderr(io.StringIO()):  # `gym` prints a notice about its own end.
+    # `gym` prints a notice about its own end.
+    with one_thread_at_a_time(), contextlib.redirect_stderr(io.StringIO()):
         import vmas
     return vmas
 
