@@ -41,6 +41,10 @@ def is_bookkeeping(holder: object, name: str, value: Any) -> bool:
     return name in _ON_TENSORDICTS and isinstance(holder, TensorDictBase)
 
 
+def is_our_env(value: object) -> bool:
+    return isinstance(value, EnvBase) and isinstance(vars(value).get("_boundary"), NotState)
+
+
 def _is_keys(value: Any) -> bool:
     if isinstance(value, list | tuple | set):
         return all(map(_is_keys, value))

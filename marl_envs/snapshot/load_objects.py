@@ -18,13 +18,14 @@ from torch import Tensor
 
 from marl_envs.core.errors import InputError
 from marl_envs.core.state import DeclaresState
-from marl_envs.snapshot import aliases, internals
+from marl_envs.snapshot import aliases
 from marl_envs.snapshot.libraries import DRAWING, container_kind, holds_sprites, module_of
 from marl_envs.snapshot.objects import (
     class_name,
     fixed_label,
     items_of,
     kind_of,
+    owner_of,
     refill,
     roles_of,
     set_generator,
@@ -63,7 +64,7 @@ class Restorer:
         self._live: dict[int, Any] = {0: objects}
         self._claimed = {id(objects)}
         self._reached, self._is_reached = [0], {0}
-        self._attributes: set[int] = set()  # dicts in which torch keeps a module's attributes
+        self._owners: dict[int, Any] = {}  # of the dicts in which torch keeps their attributes
         self.shared: set[int] = set()  # nodes under attributes that are declared as shared
         self._unlike: list[tuple[Node, str]] = []
         self._targets: dict[int, Any] = {}
@@ -100,20 +101,23 @@ class Restorer:
             for node in [self.nodes[at]]
         }
         for at, items in contents.items():
-            _fill(self.nodes[at], self._targets[at], items, at in self._attributes)
+            _fill(self.nodes[at], self._targets[at], items, at in self._owners)
 
     def _paired_items(self, number: int) -> list[tuple[Any, Any, Any]]:
         node, holder = self.nodes[number], self._live.get(number, _MISSING)
         own = {} if holder is _MISSING or "items" not in node else dict(items_of(holder))
         in_order, paired, roles = list(own.values()), [], roles_of(holder)
-        for at, (key, item) in enumerate(self._state_items(node, holder)):
+        items = self._state_items(node, holder)
+        if isinstance(owner := self._owners.get(number), DeclaresState):
+            roles, items = roles_of(owner), list(items_of(dict(items), self._ignored, owner=owner))
+        for at, (key, item) in enumerate(items):
             by_position = in_order[at] if at < len(in_order) else _MISSING
             live = by_position if isinstance(key, list) else own.get(key, _MISSING)
-            role = roles.get(key) if node["kind"] == "object" else None
+            role = roles.get(key) if roles else None
             self._pair(key, _MISSING, False)
             self._pair(item, live, role == "shared" or number in self.shared)
-            if isinstance(holder, torch.nn.Module) and key in internals.MODULE_CONTENTS:
-                self._attributes.add(item[1])
+            if owner_of(holder, key) is not None:
+                self._owners[item[1]] = holder
             paired.append((key, item, live))
         return paired
 

@@ -173,14 +173,27 @@ def children_of(contents: Any) -> Iterable[tuple[Any, Any]]:
     return enumerate(sorted(contents, key=repr) if isinstance(contents, set) else contents)
 
 
+def owner_of(holder: Any, name: Any) -> Any:
+    """`holder`, if its child `name` is a dict in which torch keeps some of its attributes."""
+    is_torchs = isinstance(holder, torch.nn.Module) and name in internals.MODULE_CONTENTS
+    return holder if is_torchs else None
+
+
 def items_of(
-    holder: Any, ignored: Container[str] = (), wanted: Container[Role] = STATE, by_key: bool = False
+    holder: Any,
+    ignored: Container[str] = (),
+    wanted: Container[Role] = STATE,
+    by_key: bool = False,
+    owner: Any = None,
 ) -> Iterable[tuple[Any, Any]]:
-    """The children that are state: all of a container's, and the attributes of a `wanted` role."""
+    """The children that are state: all of a container's, and the attributes of a `wanted` role.
+
+    `owner` is what `owner_of` gave on the way to `holder`.
+    """
     contents = contents_of(holder, by_key)
-    if contents is holder:
+    if contents is holder and not isinstance(owner, DeclaresState):
         return children_of(contents)
-    roles = roles_of(holder)
+    roles = roles_of(holder if owner is None else owner)
     return [
         (name, x)
         for name, x in children_of(contents)

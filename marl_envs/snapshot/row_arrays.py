@@ -16,7 +16,7 @@ from marl_envs.core.errors import ContractError
 from marl_envs.core.masks import align
 from marl_envs.core.state import DeclaresState, Role, declared_roles
 from marl_envs.snapshot import aliases
-from marl_envs.snapshot.objects import contents_of, has_places, items_of
+from marl_envs.snapshot.objects import contents_of, has_places, items_of, owner_of
 
 Path = tuple[Any, ...]
 Skip = Callable[[Any], bool]
@@ -47,17 +47,18 @@ def walk(
 ) -> Iterator[tuple[Path, Any, Any, Any]]:
     """All under `root` that may have a `wanted` role: its path, container and name, and itself."""
     seen = {id(root)}
-    queue: deque[tuple[Path, Any]] = deque([((), root)])
+    queue: deque[tuple[Path, Any, Any]] = deque([((), root, None)])
     while queue:
-        path, holder = queue.popleft()
+        path, holder, owner = queue.popleft()
         container = contents_of(holder, by_key=True)
-        for place, (name, value) in enumerate(items_of(holder, wanted=wanted, by_key=True)):
+        items = items_of(holder, wanted=wanted, by_key=True, owner=owner)
+        for place, (name, value) in enumerate(items):
             # By position where the key is an object, since a copy of `root` has other objects.
             here = (*path, name if isinstance(name, str) else place)
             yield here, container, name, value
             if has_places(value) and id(value) not in seen and not skip(value):
                 seen.add(id(value))
-                queue.append((here, value))
+                queue.append((here, value, owner_of(holder, name)))
 
 
 def _is_array(value: Any) -> bool:

@@ -15,12 +15,13 @@ from torch.nn.parameter import Parameter, is_lazy
 from torchrl.envs import TimeMaxPool, VecNorm, VecNormV2
 
 from marl_envs.core.state import State
-from marl_envs.snapshot import aliases, internals
+from marl_envs.snapshot import aliases
 from marl_envs.snapshot.objects import (
     class_name,
     fixed_label,
     items_of,
     kind_of,
+    owner_of,
     roles_of,
     stock_arguments,
 )
@@ -150,7 +151,7 @@ class RowValues:
             yield from ((f"{path}[{at}]", tuple(views), at, x, True) for at, x in enumerate(views))
             return
         for name, value in items_of(holder, self._ignored):
-            is_torchs = isinstance(holder, torch.nn.Module) and name in internals.MODULE_CONTENTS
+            is_torchs = owner_of(holder, name) is holder
             container = value if is_torchs else vars(holder)
             for own, x in value.items() if is_torchs else [(name, value)]:
                 if isinstance(x, Tensor) and own in stock_arguments(holder) and not is_lazy(x):

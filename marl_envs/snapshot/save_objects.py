@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import warnings
 from collections import defaultdict
 from collections.abc import Container
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from marl_envs.core.errors import InputError
 from marl_envs.core.state import DeclaresState
 from marl_envs.snapshot.aliases import overlapping, views_of
+from marl_envs.snapshot.internals import is_our_env
 from marl_envs.snapshot.libraries import DRAWING, holds_sprites, module_of
 from marl_envs.snapshot.objects import (
     class_name,
@@ -20,6 +22,7 @@ from marl_envs.snapshot.objects import (
     generator_state,
     items_of,
     kind_of,
+    owner_of,
     roles_of,
     seed_sequence,
 )
@@ -35,7 +38,7 @@ def describe(objects: dict[str, Any], ignored: Container[str], backup: bool = Fa
     A `backup` only undoes a load. Older snapshots left sprites out, and so it may too.
     """
     found: list[tuple[Any, str]] = [(objects, "")]
-    numbers = {id(objects): 0}
+    numbers, owners = {id(objects): 0}, dict[int, Any]()
 
     def encode(value: Any, path: str) -> Any:
         if isinstance(value, enum.Enum):
@@ -73,6 +76,13 @@ def describe(objects: dict[str, Any], ignored: Container[str], backup: bool = Fa
                 "your own, keep it in those; or, if it is no state, name it in "
                 "declare_state(ignored=...)."
             )
+        if is_our_env(value) and not (backup or any(value is x for x in objects.values())):
+            warnings.warn(
+                f"{path} is a marl_envs env inside another. Its clocks, flags and random streams "
+                "are not saved or copied with the outer one, so use its own state_dict() too. In "
+                "a class of your own, then name it in declare_state(ignored=...).",
+                stacklevel=1,
+            )
         if node["kind"] == "tensor":
             node.update(data=value.detach().to("cpu", copy=True), on_cpu=value.is_cpu)
         elif node["kind"] == "numpy":
@@ -84,9 +94,11 @@ def describe(objects: dict[str, Any], ignored: Container[str], backup: bool = Fa
         else:
             if not isinstance(value, DeclaresState):  # Those are never made anew.
                 node["module"] = module_of(type(value))
+            items = list(items_of(value, ignored, owner=owners.get(id(value))))
+            owners.update({id(item): value for key, item in items if owner_of(value, key) is value})
             node["items"] = [
                 [encode(key, path), encode(item, _path(node, key, at, item))]
-                for at, (key, item) in enumerate(items_of(value, ignored))
+                for at, (key, item) in enumerate(items)
             ]
             if isinstance(value, defaultdict):
                 factory = value.default_factory

@@ -433,3 +433,65 @@ def test_copy_rows_says_when_it_cuts_a_view_off_from_state_of_no_row(role):
     assert env.place.tolist() == [3, 4, 3] and env.body[1].tolist() == [3, 4, 5]
     said = ["place was a view of CountingEnv.body" in str(x.message) for x in caught]
     assert said == [True] * (role != "settings")
+
+
+class Tables(CountingEnv):
+    """Three numbers in each place where torch keeps an attribute. A step adds 1 to them all."""
+
+    def __init__(self, rows, role, start=0.0):
+        super().__init__([9] * rows)
+        self.net = torch.nn.Module()
+        self.net.register_buffer("table", torch.arange(3.0) + start)
+        self.register_buffer("buffer", torch.arange(3.0) + start)
+        self.weight = torch.nn.Parameter(torch.arange(3.0) + start, requires_grad=False)
+        if role:
+            self.declare_state(**{role: ["net", "buffer", "weight"]})
+
+    def on_step(self, actions):
+        for table in self.net.table, self.buffer, self.weight:
+            table += 1
+        return super().on_step(actions)
+
+    def tables(self):
+        return [x.tolist() for x in (self.net.table, self.buffer, self.weight)]
+
+
+@pytest.mark.parametrize("saved_as", ["ignored", None])  # Earlier releases saved them anyway.
+def test_an_ignored_module_buffer_or_parameter_is_not_loaded(saved_as):
+    saved, env = Tables(3, saved_as), Tables(3, "ignored", 10.0)
+    saved.rollout(2)
+    env.load_state_dict(saved.state_dict())
+    assert env.tables() == [[10, 11, 12]] * 3 and env.count.flatten().tolist() == [2] * 3
+
+
+def test_an_ignored_module_is_not_looked_into():
+    env = Tables(3, "ignored")
+    env.net.stream = iter([1])
+    env.reset()
+    assert "stream" not in repr(env.state_dict())
+
+
+def test_a_module_that_is_a_setting_keeps_its_weights():
+    saved, env = Tables(3, "shared"), Tables(3, "shared", 10.0)
+    for own in saved, env:
+        own.declare_state(settings=["net"])
+    with pytest.warns(UserWarning, match="had other settings"):
+        env.load_state_dict(saved.state_dict())
+    assert env.tables() == [[10, 11, 12], [0, 1, 2], [0, 1, 2]]
+
+
+@pytest.mark.parametrize("role", ["shared", "ignored"])
+def test_a_module_buffer_or_parameter_of_no_row_is_not_frozen(role):
+    env = Tables(3, role)
+    env.step(env.rand_action(env.reset()).set("_step", torch.tensor([True, False, True])))
+    assert env.tables() == [[1, 2, 3]] * 3
+
+
+def test_a_shared_module_buffer_or_parameter_goes_with_no_row():
+    saved, env = Tables(3, "shared"), SerialEnv(3, lambda: Tables(1, "shared", 10.0))
+    saved.rollout(2)
+    env.load_state_dict(saved.state_dict())
+    assert env.tables() == [[[2, 3, 4]] * 3] * 3
+    env.step_rows(env.rand_action(env.current_input()), [0])
+    env.copy_rows([0], [1])
+    assert env.tables()[:2] == [[[3, 4, 5]] * 3, [[2, 3, 4]] * 3]

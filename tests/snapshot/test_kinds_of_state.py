@@ -149,3 +149,14 @@ def test_a_load_undoes_only_the_later_copies_of_seats(copied_first):
     env.copy_rows(other, list(range(8)))
     env.load_state_dict(saved)
     assert collector.next()["agents", "action"].flatten().tolist() == expected
+
+
+def test_an_env_inside_an_env_is_saved_in_part_with_a_warning():
+    env = Cached()
+    env.inner = CountingEnv([5] * 3)
+    env.reset()
+    with pytest.warns(UserWarning, match="inner. is a marl_envs env inside another"):
+        env.state_dict()
+    env.declare_state(ignored=["inner"])
+    with warnings.catch_warnings(action="error"):
+        env.state_dict()
