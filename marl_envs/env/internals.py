@@ -309,6 +309,12 @@ def takes_undeclared_actions(transform: Transform) -> bool:
 STEP_METHODS = "_step", "_call", "_inv_call", "_reset_env_preprocess", "_apply_transform"
 
 
+def replaced_hooks(transform: Transform, base: type) -> list[str]:
+    """The hooks of TorchRL's that `transform` has, and that `base` has not given it."""
+    hooks = *STEP_METHODS, "_reset", "_inv_apply_transform"
+    return [name for name in hooks if overrides(transform, base, name)]
+
+
 def step_code(transform: Transform) -> dict[str, Any]:
     """Those of `STEP_METHODS` that a transform has replaced."""
     return {

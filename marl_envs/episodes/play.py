@@ -111,7 +111,7 @@ def play(
     """With a seed, episode `j` starts from stream `first_episode + j`, whichever row plays it.
 
     `on_start` gets the streams of the rows that are about to be reset, `(*B, 1)`, with `IDLE` for
-    the others. `on_reset` follows the first reset.
+    the others. `on_reset` follows the start of episode 0, and each new start after a fault.
     """
     boundary = env._boundary
     act, seat = (
@@ -171,10 +171,10 @@ def play(
         on_reset()
     nobody, none_ended, step_mask = episode[:0], np.zeros(rows, bool), stepping(counted, running)
     while running:
-        (transition, some_ended), current = loop.step(step_mask), boundary.engine.current
+        (transition, some_ended), current = loop.step(step_mask), loop.current
         ended = flat(ended_rows(tree, current)) if some_ended else none_ended
         masks = spawn_masks(tree, current, current, step_mask) if layout.spawning else tree.nothing
-        steps += running
+        steps, first_is_lost = steps + running, False
         ending = ended & counted if some_ended else ended
         if not some_ended or not _count(ending if layout.can_freeze else ended):
             yield Moment(transition, episode, time, ending, nobody, running)
@@ -190,6 +190,7 @@ def play(
             if may_fault:
                 steps -= int(lost @ (time + 1))
                 seed_starts(lost)
+                first_is_lost = 0 in episode[lost]
             time = (time + 1) * rules.takes_step(counted, ended)
             starting, running = start_in(finished, running - _count(finished))
             # Rows that can't wait play on, and their steps are dropped.
@@ -204,6 +205,8 @@ def play(
                 "Give the env a time limit, or raise max_steps."
             )
         loop.reset(masks, step_mask is not None or tree.has_middle)
+        if on_reset and first_is_lost:
+            on_reset()
     boundary.mark_played_out()
 
 

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from torch.nn.modules.batchnorm import _NormBase
 from torchrl.envs import EnvBase, Transform
 
 from marl_envs.core.state import NotState
 
+NormLayer = _NormBase  # torch's layers with running statistics
 MODULE_CONTENTS = {"_buffers", "_modules", "_parameters"}
 HELD = "_frozen_for_a_while"  # our note on a normaliser that is to be unfrozen again
 

@@ -16,7 +16,7 @@ from marl_envs.core.errors import ContractError
 from marl_envs.core.masks import align
 from marl_envs.core.state import DeclaresState, Role, declared_roles
 from marl_envs.snapshot import aliases
-from marl_envs.snapshot.objects import contents_of, has_places, items_of, owner_of
+from marl_envs.snapshot.objects import STATE, contents_of, has_places, items_of, owner_of
 
 Path = tuple[Any, ...]
 Skip = Callable[[Any], bool]
@@ -37,7 +37,7 @@ def find_arrays(root: Any, size: torch.Size, skip: Skip = _nothing) -> Iterator[
 
 def find_values(root: Any, skip: Skip) -> Iterator[tuple[Path, Any]]:
     """Each array and number under `root`, and the way to it."""
-    for path, _, _, value in walk(root, skip):
+    for path, _, _, value in walk(root, skip, STATE):
         if _is_array(value) or isinstance(value, int | float | np.number):
             yield path, value
 
@@ -166,7 +166,7 @@ class SavedRows:
 
     def __init__(self, root: Any, found: Iterable[tuple[Path, Any]]) -> None:
         self._root = root
-        self.copies = [(path, array, aliases.copy_of(array)) for path, array in found]
+        self.copies = [(path, x, aliases.copy_of(x)) for path, x in found if not _is_weight(x)]
 
     def changed_rows(self, like: Tensor) -> Tensor:
         """The rows in which any array differs from its copy, as a mask of the form of `like`."""
@@ -213,6 +213,25 @@ class SavedRows:
 
 def save_rows(root: Any, size: torch.Size, skip: Skip = _nothing) -> SavedRows:
     return SavedRows(root, find_arrays(root, size, skip))
+
+
+def save_declared_rows(root: DeclaresState, size: torch.Size) -> SavedRows | None:
+    """Only the attributes that are declared as per row; None if there are none."""
+    names = {name for name, role in declared_roles(root).items() if role == "per_row"}
+    if not names:
+        return None
+    found = find_arrays(root, size)
+    return SavedRows(root, (x for x in found if _attribute(root, x[0]) in names))
+
+
+def _attribute(root: Any, path: Path) -> Any:
+    """The name under which `root` was given what `path` leads to."""
+    return path[0] if owner_of(root, path[0]) is None else path[1]
+
+
+def _is_weight(array: Any) -> bool:
+    """A layer may be as wide as the batch."""
+    return isinstance(array, torch.nn.Parameter) and array.requires_grad
 
 
 def _merged(rows: Tensor, array: Any, saved: Any) -> Any:

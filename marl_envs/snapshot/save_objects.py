@@ -43,7 +43,7 @@ def describe(objects: dict[str, Any], ignored: Container[str], backup: bool = Fa
     def encode(value: Any, path: str) -> Any:
         if isinstance(value, enum.Enum):
             return ["enum", type(value).__module__, class_name(value), value.name]
-        if isinstance(value, np.generic) and value.dtype.kind in "biuf":
+        if isinstance(value, np.generic) and value.dtype.kind in "biufU":
             return ["number", value.dtype.str, value.item()]
         if value is None or type(value) in (bool, int, float, str):
             return value

@@ -33,11 +33,12 @@ from marl_envs.core.rules import and_not
 from marl_envs.core.seeding import Seeding
 from marl_envs.core.state import DeclaresState, NotState, Rows, State
 from marl_envs.core.wrapper import Wrapper
-from marl_envs.env import specs
+from marl_envs.env import internals, specs
 from marl_envs.env.base import Env
 from marl_envs.env.from_torchrl import with_meanings_in
 from marl_envs.env.inputs import take_reset_masks, take_step_mask
 from marl_envs.env.outputs import OutputReader
+from marl_envs.env.overrides import warn_of_skipped
 from marl_envs.env.packing import Packer
 
 
@@ -264,6 +265,11 @@ class OwnWrapper(Wrapper):
         self._trackers: list[Tracker] = []
         layout = inner.layout
         for transform in transforms:
+            way_out = (
+                "marl_envs' transforms don't call. Put that code in a further transform: a "
+                "subclass of AgentTransform with on_step, or of torchrl.envs.Transform."
+            )
+            warn_of_skipped(transform, internals.replaced_hooks(transform, Transform), way_out)
             self._trackers.append(transform._bind(layout))
             layout = self._trackers[-1].layout
         super().__init__(inner, layout)

@@ -12,13 +12,14 @@ from torchrl.data import Unbounded
 
 from marl_envs.core.engine import payees
 from marl_envs.core.errors import ContractError
-from marl_envs.core.keys import Key, TimeStep, as_key, is_under, nested_key, show
+from marl_envs.core.keys import STEP, Key, TimeStep, as_key, is_under, nested_key, show
 from marl_envs.core.layout import Layout, zeros
 from marl_envs.core.masks import Masks, passed_down
 from marl_envs.core.validation import conform, form_of
 from marl_envs.env.packing import Packer, copied
+from marl_envs.snapshot.row_arrays import save_declared_rows
 from marl_envs.transforms.base import Slot, Tracker
-from marl_envs.transforms.groups import GroupTransform
+from marl_envs.transforms.groups import GroupTransform, taking_part
 
 
 class AgentTransform(GroupTransform):
@@ -40,6 +41,7 @@ class AgentTransform(GroupTransform):
     def on_step(self, agents: TensorDictBase, last: dict[Any, Tensor]) -> Mapping[Any, Tensor]:
         """The values after a step, given the `last` ones. `agents` has "action" and "reward" too.
 
+        Its "_step" is true for the agents whose values are kept, so learn from those alone.
         Values that it leaves out stay as they were. It may also return a new "reward".
         """
         raise NotImplementedError(f"{type(self).__name__} needs an on_step(agents, last) method.")
@@ -75,13 +77,17 @@ class AgentTransform(GroupTransform):
         shown = {**time_step, **passed_down(layout.tree, time_step), **actions}
         rewards = {key: time_step[key] for key in layout.rewards if key in tracker.shown}
         values = {**tracker.last, **rewards}
+        saved = None if tracker.step_mask is None else save_declared_rows(self, layout.batch_size)
         for path in self._paths(layout):
+            shown[(*path, STEP)] = _stepping(tracker, path)
             own = copied({k: x for k, x in tracker.last.items() if is_under(k, path)})
             last = {nested_key(key[len(path) :]): value for key, value in own.items()}
             result = self.on_step(_group(tracker.reader.packer, shown, path), last)
             for key, value in self._checked(tracker, path, result, "on_step").items():
                 kept = payees(layout, tracker.before, key, value.shape)
                 values[key] = value if kept is None else torch.where(kept, value, values[key])
+        if saved is not None and tracker.step_mask is not None:
+            saved.restore_except(tracker.step_mask)
         return values
 
     def _checked(
@@ -96,6 +102,15 @@ class AgentTransform(GroupTransform):
             form = form_of(specs[key], tracker.layout.device)
             values[key] = conform(value, key, form, ContractError, source).clone()
         return values
+
+
+def _stepping(tracker: Tracker, path: Key) -> Tensor:
+    layout = tracker.inner
+    shape = torch.Size((*layout.nodes[path], 1))
+    agents = payees(layout, tracker.before, (*path, STEP), shape)
+    if (agents := taking_part(agents, tracker.step_mask, shape)) is None:
+        return torch.ones(shape, dtype=torch.bool, device=layout.device)
+    return agents.expand(shape)
 
 
 def _group(packer: Packer, time_step: TimeStep, path: Key) -> TensorDictBase:

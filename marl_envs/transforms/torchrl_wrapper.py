@@ -251,7 +251,8 @@ class TorchRLWrapper(Wrapper):
             return
         problem = (
             f"{name} has state that is not one tensor by row, so it also takes in the rows that "
-            "did not step. Use marl_envs.transforms, which have AgentTransform and normalisers"
+            "did not step. Use marl_envs.transforms, which have normalisers, and an "
+            "AgentTransform that is shown '_step'"
         )
         if self._is_sending:
             raise ContractError(f"{problem}; or put it inside the workers.")

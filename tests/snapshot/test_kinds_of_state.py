@@ -160,3 +160,40 @@ def test_an_env_inside_an_env_is_saved_in_part_with_a_warning():
     env.declare_state(ignored=["inner"])
     with warnings.catch_warnings(action="error"):
         env.state_dict()
+
+
+def test_numpys_text_is_saved():
+    saved, env = Cached(), Cached()
+    saved.suit, env.suit = np.str_("spades"), np.str_("")
+    env.load_state_dict(saved.state_dict())
+    assert env.suit == "spades" and type(env.suit) is np.str_
+
+
+class Learns(CountingEnv):
+    """Trains a network on every step, whose layers are `width` wide."""
+
+    def __init__(self, rows, width):
+        super().__init__([9] * rows)
+        torch.manual_seed(0)
+        self.net = torch.nn.Sequential(torch.nn.Linear(1, width), torch.nn.BatchNorm1d(width))
+        self.optimizer = torch.optim.Adam(self.net.parameters(), 0.1)
+
+    def on_step(self, actions):
+        self.optimizer.zero_grad()
+        (self.net(torch.tensor([[1.0], [2.0], [4.0]])) - 1).pow(3).sum().backward()
+        self.optimizer.step()
+        return super().on_step(actions)
+
+    def learned(self):
+        moments = [x["exp_avg"] for x in self.optimizer.state.values()]
+        return [x.tolist() for x in (*self.net.state_dict().values(), *moments)]
+
+
+def test_a_network_as_wide_as_the_batch_belongs_to_no_row():
+    env, other = Learns(3, width=3), Learns(2, width=3)
+    for own in env, other:
+        own.reset()
+        for _ in range(3):
+            own.step_rows(own.rand_action(own.current_input()), [0])
+    env.copy_rows(0, [1, 2])
+    assert env.learned() == other.learned() and env.count.flatten().tolist() == [3, 3, 3]
