@@ -27,6 +27,7 @@ DEAD = "dead"
 SPAWNING = "spawning"
 FAULTED = "faulted"
 IS_INIT = "is_init"
+OBSERVATION_VALID = "observation_valid"  # false where a simulator has lost a last observation
 ACTING = "acting"
 ACTION = "action"
 ACTION_MASK = "action_mask"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 from torchrl.envs import EnvBase, Transform, TransformedEnv
 
 from marl_envs.core.errors import CallOrderError, ContractError, InputError
@@ -26,6 +27,7 @@ _RGB = "rgb_array"
 def checked_row(env: Env, row: Any) -> int:
     env._boundary.require_open()
     rows = env.batch_size.numel()
+    row = row.item() if isinstance(row, Tensor) and row.numel() == 1 else row
     if whole_number("row", row, 0) >= rows:
         raise InputError(f"row must be below {rows}, the env's number of rows; got {row}.")
     return int(row)

@@ -79,8 +79,8 @@ def evaluate(
         if film is None:
             moments = playing(quota)
         else:
-            shoot = partial(_shoot, film, ours)
-            moments = _filmed(playing(quota, on_reset=shoot), shoot)
+            start = partial(_start_filming, film, ours)
+            moments = _filmed(playing(quota, on_reset=start), partial(_shoot, film, ours))
         for _ in tally.watch(moments):
             pass
     if film is not None:
@@ -120,6 +120,11 @@ def evaluating(
         undone.enter_context(_in_eval_mode(policy))
         undone.enter_context(acting(mode))
         yield partial(play, ours, policy, seed=seed, on_start=on_start)
+
+
+def _start_filming(film: Film, env: Env) -> None:
+    film.clear()
+    _shoot(film, env)
 
 
 def _shoot(film: Film, env: Env) -> None:

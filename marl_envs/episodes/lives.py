@@ -47,6 +47,11 @@ def split_lives(
         raise InputError(
             "split_lives takes transitions over time, as a rollout or a collector gives."
         )
+    if "time" in data.names[:-1]:
+        raise InputError(
+            f"Time must be the last batch dimension; the data's are named {data.names}. Move it "
+            "there with data.permute."
+        )
     if data.names[-1] != "time" and data.get(("collector", "traj_ids"), None) is None:
         raise InputError(
             "The data's last dimension is not named 'time', so it may run across rows. If it is "

@@ -18,7 +18,7 @@ _CONVEYED = {keys.ALIVE, keys.SPAWNING, keys.STATE, keys.ACTION_MASK}
 # What is no part of the observation, in an env that has no entry of that name.
 _BOOKKEEPING = {
     *_CONVEYED,
-    *(INFO, "info_valid", "observation_valid", "observation_mask", keys.ACTING, keys.FAULTED),
+    *(INFO, "info_valid", keys.OBSERVATION_VALID, "observation_mask", keys.ACTING, keys.FAULTED),
     *("is_init", "step_count", "episode_reward", "life_id", keys.TEAM_REWARD),
 }
 

@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 
 from marl_envs.core import keys, rules
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ROOT, Key, TimeStep, show, whole_number
+from marl_envs.core.keys import OBSERVATION_VALID, ROOT, Key, TimeStep, show, whole_number
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import ended_rows, masks_of
 from marl_envs.core.validation import conform
@@ -25,7 +25,7 @@ from marl_envs.extras import require
 from marl_envs.transforms.time_limit import known_time_limit
 
 _ACTOR, _CRITIC = "policy", "critic"  # Isaac Lab's names
-_VALID: Key = ("observation_valid",)
+_VALID: Key = (OBSERVATION_VALID,)
 
 
 def to_rsl_rl(env: EnvBase, *, max_episode_length: int | None = None) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from marl_envs.core.keys import ALIVE, Key, TimeStep, is_under, show
+from marl_envs.core.keys import ALIVE, OBSERVATION_VALID, Key, TimeStep, is_under, show
 from marl_envs.core.masks import Level, align, expand
 from marl_envs.core.rules import is_paid
 from marl_envs.testing.driver import Driver, Step, Untested, fail
@@ -51,6 +51,9 @@ def specs(run: Driver, steps: list[Step]) -> None:
                 bad = value.isnan()
                 if level is not None and level.has_alive:
                     bad &= run.layout.tree.fit(step.before[level.alive], key, value.shape)
+                valid = step.after.get((OBSERVATION_VALID,))
+                if valid is not None and key in run.layout.observations:
+                    bad &= align(valid, value.shape)
                 _require(run, step, key, bad, rule, "is NaN", "Look for a division by zero.")
 
 

@@ -30,6 +30,9 @@ class Film:
     def __len__(self) -> int:
         return len(self._images)
 
+    def clear(self) -> None:
+        self._images.clear()
+
     def add(self, frame: Any) -> None:
         pillow, images = self._pillow, self._images
         image = pillow.fromarray(frame)

@@ -8,7 +8,7 @@ from support.by_hand import assert_rows_match, mask
 from support.isaac_stand_in import ByMask, Direct, Joined, ManagerBased, MultiAgent, Warp, several
 from torchrl.envs.utils import check_env_specs
 
-from marl_envs import InputError, from_gymnasium, from_isaaclab
+from marl_envs import InputError, check_env, from_gymnasium, from_isaaclab
 
 ONE_GROUP = {"all": ["cart", "arm_1", "arm_0"]}
 kinds = pytest.mark.parametrize("kind", [Direct, ManagerBased])
@@ -176,3 +176,9 @@ def test_unlike_agents_in_one_group_and_zeros_for_those_that_have_ended():
 def test_refusals(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+def test_check_env_passes_over_a_last_observation_that_is_marked_as_lost():
+    env = from_isaaclab(Direct(final_obs=False))
+    assert env.rollout(3)["next", "observation", "policy"].isnan().any()
+    check_env(env)

@@ -6,7 +6,7 @@ from tensordict import TensorDict
 from torchrl.data import Binary, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
-from marl_envs import Collector, split_lives
+from marl_envs import Collector, InputError, split_lives
 from marl_envs.testing import CountingEnv
 
 LIFETIMES = torch.tensor([[1, 2, 4], [3, 6, 2]])[..., None]
@@ -68,3 +68,9 @@ def test_a_load_between_batches_cuts_lives_even_if_an_agent_is_dead_on_both_side
     env.load_state_dict(saved)
     lives = split_lives(torch.cat([second, next(batches)], 1))
     assert lives["mask"].sum(1).tolist() == [3, 3]
+
+
+def test_a_batch_with_time_first_is_refused_though_it_has_ids():
+    batch = next(iter(Collector(CountingEnv([2, 3, 5]), frames_per_batch=9)))
+    with pytest.raises(InputError, match="Time must be the last"):
+        split_lives(batch.permute(1, 0))

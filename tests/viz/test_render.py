@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import tianshou.env
 import torch
+from PIL import Image, ImageSequence
+from support.faulty_envs import Count
 from support.isaac_stand_in import Direct
 from support.marks import slow_among
 from support.painter import Painter
@@ -247,3 +249,23 @@ def test_a_snapshot_taken_after_drawing_loads_into_an_env_that_never_drew(id):
     frame = drawn.render(1)
     fresh.load_state_dict(drawn.state_dict())
     assert (fresh.render(1) == frame).all()
+
+
+class Clock(Count):
+    def render(self, row=0):
+        return np.full((2, 2, 3), 40 * int(self.steps[row]), np.uint8)
+
+
+def test_a_gif_shows_only_the_episode_that_replaced_a_broken_one(tmp_path):
+    with marl_envs.ParallelEnv(2, partial(Clock, [4]), on_failure="restart") as env:
+        env.arm(env.pid()[0], "exits", 3)
+        marl_envs.evaluate(env, episodes=4, gif=tmp_path / "a.gif")
+        assert env.restarts == [1, 0]
+    frames = ImageSequence.Iterator(Image.open(tmp_path / "a.gif"))
+    assert [x.convert("L").getpixel((0, 0)) for x in frames] == [0, 40, 80, 120, 160]
+
+
+def test_a_row_may_be_a_tensor():
+    env = Clock([1, 4])
+    env.rollout(3, break_when_all_done=True)
+    assert [env.render(row)[0, 0, 0] for row in torch.arange(2)] == [40, 120]

@@ -11,14 +11,13 @@ from torch import Tensor
 from marl_envs.adapters.base import SimulatorEngine, SimulatorEnv, cannot_wait
 from marl_envs.adapters.isaaclab.kinds import kind_of
 from marl_envs.adapters.isaaclab.tasks import (
-    OBSERVATION_VALID,
     MultiAgentTask,
     SingleAgentTask,
     Task,
 )
 from marl_envs.core.engine import NO_ARGS, ResetArgs, no_row_stepped
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import DONE, ROOT, TimeStep
+from marl_envs.core.keys import DONE, OBSERVATION_VALID, ROOT, TimeStep
 from marl_envs.core.layout import zeros
 from marl_envs.core.masks import Masks, align, without_rows
 from marl_envs.core.rules import and_not
@@ -41,7 +40,7 @@ def from_isaaclab(
         group_map: for a `DirectMARLEnv`, as for `from_pettingzoo`.
         compute_final_obs: observe once more before each reset within a step, as the option of this
             name in newer configurations does. With neither, an episode's last observation is lost:
-            it is NaN, and "observation_valid" is false.
+            it is NaN, or 0 for whole numbers, and "observation_valid" is false.
     """
     base = getattr(env, "unwrapped", env)
     if not all(hasattr(base, name) for name in ("_reset_idx", "num_envs", "cfg")):
@@ -87,7 +86,7 @@ class _IsaacEngine(SimulatorEngine):
         self._running = zeros(layout.flags)
         self._restarted = self._nowhere = self._running[DONE,]
         self._running.update({x.alive: ~self._running[x.done] for x in layout.tree.below})
-        self._running[OBSERVATION_VALID] = ~self._nowhere
+        self._running[(OBSERVATION_VALID,)] = ~self._nowhere
         self._firsts: TimeStep = {}
 
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
@@ -141,7 +140,7 @@ class _IsaacEngine(SimulatorEngine):
         time_step = _mixed(restarted, finals[0], self._firsts) if finals else self._firsts
         if lost.any():
             time_step = _mixed(lost, {k: _unknown(x) for k, x in time_step.items()}, time_step)
-        time_step = {**time_step, OBSERVATION_VALID: ~lost}
+        time_step = {**time_step, (OBSERVATION_VALID,): ~lost}
         self.current = {**time_step, **task.results(results, before, restarted)}
         return self.current
 

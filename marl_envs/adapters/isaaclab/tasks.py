@@ -21,6 +21,7 @@ from marl_envs.core.keys import (
     DONE,
     FLAGS,
     OBSERVATION,
+    OBSERVATION_VALID,
     REWARD,
     STATE,
     TERMINATED,
@@ -33,8 +34,6 @@ from marl_envs.core.masks import align, derived_ending, next_lives
 from marl_envs.core.validation import conform
 from marl_envs.env.base import default_device
 
-OBSERVATION_VALID: Key = ("observation_valid",)
-
 
 class Task(ABC):
     """Every tensor that these methods return is new: Isaac Lab overwrites its own."""
@@ -44,7 +43,7 @@ class Task(ABC):
     def __init__(self, base: Any) -> None:
         self.base = base
         self._size, self._device = torch.Size([base.num_envs]), default_device(base.device)
-        self._valid: Specs = {OBSERVATION_VALID: flag_spec((1,), self._device)}
+        self._valid: Specs = {(OBSERVATION_VALID,): flag_spec((1,), self._device)}
 
     @abstractmethod
     def actions(self, inputs: TimeStep, before: TimeStep) -> Any: ...
