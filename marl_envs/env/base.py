@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from os import PathLike
 from types import FunctionType
@@ -24,7 +25,6 @@ from marl_envs.env.boundary import Boundary
 from marl_envs.env.creators import TEMPLATES, SharedBuffers
 from marl_envs.env.inputs import rows_mask
 from marl_envs.env.modes import outside_inference
-from marl_envs.env.overrides import Overrides, warn_of_skipped
 from marl_envs.snapshot import files
 from marl_envs.snapshot import format as snapshot
 
@@ -57,12 +57,19 @@ class Env(internals.EnvHooks):
         self.__dict__["_boundary"] = self._boundary_type(engine)
         internals.install_specs(self, specs.input_spec(layout), specs.output_spec(layout))
         self.is_closed = False
-        self._warn_of_own_hooks(Env)
+        self._warn_of_skipped_overrides(Env)
 
-    def _warn_of_own_hooks(self, stock: type[Env]) -> None:
-        names = [name for name in ("_step", "_reset") if internals.overrides(self, stock, name)]
-        way_out = "only TorchRL's wrappers call. Override step or reset, or add a transform."
-        warn_of_skipped(self, names, way_out)
+    def _warn_of_skipped_overrides(self, stock: type[Env]) -> None:
+        """A step and its reset are one call of the engine, which passes these methods by."""
+        names = ["_step", "_reset"]
+        names += ["step", "reset"] if self._is_stock("step_and_maybe_reset") else []
+        for name in (name for name in names if internals.overrides(self, stock, name)):
+            warnings.warn(
+                f"{type(self).__name__} overrides {name}, which step_and_maybe_reset and "
+                "collectors may skip. Code for every step or episode belongs in the env's hooks, "
+                "or in a transform.",
+                stacklevel=1,
+            )
 
     @property
     def group_map(self) -> dict[str, list[str]]:
@@ -104,8 +111,6 @@ class Env(internals.EnvHooks):
         except specs.UnfitError:
             return tuple(self._stand_in().step_and_maybe_reset(tensordict))
         data = boundary.tensordict(tensordict)
-        if self._steps_apart():
-            return self._overrides().step_and_reset(data)
         return data, boundary.step_and_reset(data)
 
     def step_mdp(self, next_tensordict: TensorDictBase) -> TensorDictBase:
@@ -115,8 +120,7 @@ class Env(internals.EnvHooks):
     @outside_inference
     def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Reset the rows that `tensordict` shows as done, and spawn the agents that are due."""
-        data = self._boundary.tensordict(tensordict)
-        return (self._overrides() if self._steps_apart() else self._boundary).maybe_reset(data)
+        return self._boundary.maybe_reset(self._boundary.tensordict(tensordict))
 
     def reset_rows(self, rows: Any) -> TensorDictBase:
         """`reset` for the rows with these flat indices. Returns the whole batch's next input."""
@@ -156,7 +160,6 @@ class Env(internals.EnvHooks):
             workers: in place of `rows`, the workers' own indices.
         """
         boundary = self._boundary
-        self._warn_of_overrides_in_send()
         Mailbox.of(boundary).send(boundary, tensordict, rows, workers)
 
     @outside_inference
@@ -299,27 +302,6 @@ class Env(internals.EnvHooks):
         """Whether a public method is this class's own, so that its TensorDicts can be skipped."""
         return getattr(type(self), method) is _STOCK[method] and method not in self.__dict__
 
-    def _steps_apart(self) -> bool:
-        """Whether `step_and_maybe_reset` has an overridden `step` or `reset` to call.
-
-        A class that overrides it as well is trusted to do there what those two do.
-        """
-        kind, own = type(self), self.__dict__
-        if kind.step is _STEP and kind.reset is _RESET and "step" not in own and "reset" not in own:
-            return False
-        return self._is_stock("step_and_maybe_reset")
-
-    def _overrides(self) -> Overrides:
-        boundary = self._boundary
-        if boundary.overrides is None:
-            boundary.overrides = Overrides(self)
-        overrides: Overrides = boundary.overrides
-        return overrides
-
-    def _warn_of_overrides_in_send(self) -> None:
-        way_out = "send skips. Move that code into the workers' envs, or into a transform."
-        warn_of_skipped(self, [name for name in _STOCK if not self._is_stock(name)], way_out)
-
     def _title(self) -> str:
         return type(self).__name__
 
@@ -373,7 +355,6 @@ class Env(internals.EnvHooks):
 
 # Taken now, so that a method which is replaced on the class later counts as overridden too.
 _STOCK = {name: vars(Env)[name] for name in ("step", "reset", "step_and_maybe_reset")}
-_STEP, _RESET = _STOCK["step"], _STOCK["reset"]
 
 
 def _note_wrapper(outer: torch.nn.Module, name: str, inner: torch.nn.Module | None) -> None:

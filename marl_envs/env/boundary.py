@@ -66,7 +66,6 @@ class Boundary(NotState):
         self.packer = Packer(layout)
         self.workers = engine.workers or Workers(1)
         self.mailbox: Any = None  # for `send` and `recv`, from their first use
-        self.overrides: Any = None  # likewise, for a subclass's own `step` and `reset`
         self.notes = RowNotes()
         self.left_by: object = None  # a collector's mark, which lasts until the env is next used
         self.closed = self.failed = False

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torchrl.envs.transforms
 from tensordict import TensorDictBase
+from tensordict.nn import probabilistic
 from torchrl.data import Composite
 from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 from torchrl.envs.utils import _make_compatible_policy
@@ -92,6 +93,12 @@ def as_policy(env: EnvBase, policy: Any, trusted: bool) -> Any:
         kinds = [parameter.kind for parameter in signature(policy).parameters.values()]
         trusted = trusted or kinds == [Parameter.POSITIONAL_OR_KEYWORD]
     return _make_compatible_policy(policy, spec, env=env, fast_wrap=True, trust_policy=trusted)
+
+
+def threads_own_exploration() -> Any:
+    """The exploration type that this thread has set with `thread_local`, or None."""
+    own = probabilistic._interaction_type.get_thread_mode()
+    return own if isinstance(own, probabilistic.InteractionType) else None
 
 
 def install_specs(env: EnvBase, input_spec: Composite, output_spec: Composite) -> None:

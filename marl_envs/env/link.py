@@ -7,7 +7,7 @@ from functools import cached_property
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from marl_envs.core.engine import NO_ARGS, Engine, Layers, Outcome, ResetArgs, SavePart, pick_rows
+from marl_envs.core.engine import NO_ARGS, Engine, Layers, Outcome, ResetArgs, SavePart
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import TimeStep
 from marl_envs.core.masks import Masks
@@ -33,15 +33,10 @@ class Link(Engine):
 
     @property
     def resets_apart(self) -> bool:  # type: ignore[override]
-        env = self.env
-        own = env._boundary.engine.resets_apart and env._is_stock("step_and_maybe_reset")
-        return own or env._steps_apart()
+        return self.env._is_stock("step_and_maybe_reset") and self.env._boundary.engine.resets_apart
 
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
-        first = self._engine_for("reset").reset(masks, args)
-        if masks and self.env._steps_apart():  # The other rows go on as an override showed them.
-            first = pick_rows(masks.rows(), first, self.current)
-        self.current = first
+        self.current = self._engine_for("reset").reset(masks, args)
         return self.current
 
     def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
@@ -50,8 +45,6 @@ class Link(Engine):
         return self.current
 
     def step_and_reset(self, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
-        if self.env._steps_apart():
-            return super().step_and_reset(inputs, step_mask)
         engine = self._engine_for("step_and_maybe_reset")
         outcome = engine.step_and_reset(inputs, step_mask)
         self.current, self.skipped = outcome.first, engine.skipped
@@ -60,8 +53,6 @@ class Link(Engine):
     def step_and_reset_into(
         self, inputs: TimeStep, step_mask: Tensor | None, after: TimeStep, first: TimeStep
     ) -> bool | None:
-        if self.env._steps_apart():
-            return None
         engine = self._engine_for("step_and_maybe_reset")
         was_reset = engine.step_and_reset_into(inputs, step_mask, after, first)
         if was_reset is not None:
@@ -75,7 +66,6 @@ class Link(Engine):
                 f"{type(self.env).__name__} overrides step_and_maybe_reset, which send would "
                 "skip. Move that code into the workers' envs, or into a transform."
             )
-        self.env._warn_of_overrides_in_send()
         engine.send(inputs, step_mask, chosen)
 
     def receive(self, chosen: list[int]) -> Outcome:

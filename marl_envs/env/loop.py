@@ -36,8 +36,6 @@ class Loop:
         self.env, self.data, self._policy = env, data, policy
         self._boundary: Boundary = env._boundary
         self._inputs: TimeStep = {}
-        self._is_stock = env._is_stock("step") and env._is_stock("reset")
-        self.current: TimeStep = {}  # after `step`
 
     def record(
         self,
@@ -55,7 +53,7 @@ class Loop:
         env, boundary, layout = self.env, self._boundary, self._boundary.layout
         direct = after_step is None and device is None and storage.allocates
         direct = direct and not boundary.has_undeclared
-        direct = direct and self._is_stock and env._is_stock("step_and_maybe_reset")
+        direct = direct and env._is_stock("step") and env._is_stock("step_and_maybe_reset")
         out = Destination(layout, steps, storage.memory) if direct and is_dense(layout) else None
         for at in range(steps):
             data = boundary.tensordict(self.act())
@@ -89,24 +87,19 @@ class Loop:
         """The transition, and whether some episode may have ended."""
         boundary, data = self._boundary, self.act()
         layout = boundary.layout
-        if not self._is_stock:
+        if not self.env._is_stock("step"):
             data = self.env.step(data if step_mask is None else data.set(STEP, step_mask))
             self._inputs = boundary.packer.unpack(data.exclude(STEP))
-            self.current = self.env._overrides().results_in(data)
-            return Transition(self._inputs, {}), boundary.some_ended(self.current)
+            return Transition(self._inputs, {}), boundary.some_ended(boundary.engine.current)
         self._inputs = inputs = boundary.packer.unpack(data)
         own_mask = take_step_mask(layout, inputs)
         after = boundary.step_flat(inputs, own_mask if step_mask is None else step_mask)
-        self.current = boundary.engine.current
         if (some_ended := boundary.some_ended(after)) or layout.tree.has_middle:
             after = with_endings(layout.tree, after)
         return Transition(inputs, after), some_ended
 
     def reset(self, masks: Masks, may_be_done: bool = True) -> None:
-        if self._is_stock:
-            self.data = self._boundary.apply_masks(masks, self._inputs, may_be_done)
-        else:
-            self.data = self.env._overrides().next_input(self.current, masks, self._inputs)
+        self.data = self._boundary.apply_masks(masks, self._inputs, may_be_done)
 
 
 def warn_if_replaced(data: TensorDictBase, name: str) -> None:

@@ -116,7 +116,7 @@ def _until_done(
                 warn_if_replaced(data, "mask")
             data.set("mask", running.squeeze(-1))
         steps.append(data.to(storing_device) if storing_device else data)
-        current = loop.current
+        current = boundary.engine.current
         running = rules.takes_step(running, ended_rows(layout.tree, current))
         step_mask = None if running.all() else running
         if count == max_steps or not (running.any() if break_when_all_done else step_mask is None):

@@ -10,6 +10,8 @@ from weakref import ref
 
 from torchrl.envs import ExplorationType, exploration_type, set_exploration_type
 
+from marl_envs.env.internals import threads_own_exploration
+
 # Older versions of tensordict have one type for the whole process.
 HAS_TYPE_BY_THREAD = "thread_local" in signature(set_exploration_type).parameters
 
@@ -34,9 +36,10 @@ def acting(exploration: ExplorationType) -> Iterator[None]:
 
 def callers_exploration() -> ExplorationType | None:
     """The exploration type, unless it is that of a loop in the main thread."""
-    own = exploration_type()
     is_main = threading.current_thread() is threading.main_thread()
-    return own if is_main or own not in _SET_BY_MAIN else None
+    if HAS_TYPE_BY_THREAD and _SET_BY_MAIN and not is_main:
+        return threads_own_exploration()
+    return exploration_type()
 
 
 def others_draw() -> bool:

@@ -171,7 +171,7 @@ def play(
         on_reset()
     nobody, none_ended, step_mask = episode[:0], np.zeros(rows, bool), stepping(counted, running)
     while running:
-        (transition, some_ended), current = loop.step(step_mask), loop.current
+        (transition, some_ended), current = loop.step(step_mask), boundary.engine.current
         ended = flat(ended_rows(tree, current)) if some_ended else none_ended
         masks = spawn_masks(tree, current, current, step_mask) if layout.spawning else tree.nothing
         steps, first_is_lost = steps + running, False

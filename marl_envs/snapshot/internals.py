@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.conv import _ConvNd
 from torchrl.envs import EnvBase, Transform
 
 from marl_envs.core.state import NotState
 
-NormLayer = _NormBase  # torch's layers with running statistics
 MODULE_CONTENTS = {"_buffers", "_modules", "_parameters"}
 HELD = "_frozen_for_a_while"  # our note on a normaliser that is to be unfrozen again
 
@@ -25,6 +26,7 @@ _ON_ENVS = set(
     _input_spec _is_spec_locked _output_spec _run_type_checks _state_keys is_closed
     """.split()  # noqa: SIM905
 )
+_LAYERS = nn.Linear, _ConvNd, nn.RNNBase, nn.RNNCellBase, nn.LayerNorm, nn.GroupNorm, _NormBase
 _OUR_LINKS = {"_boundary", "_built", "_lives", "_outer", "_tracker"}
 
 
@@ -41,6 +43,15 @@ def is_bookkeeping(holder: object, name: str, value: Any) -> bool:
     if isinstance(holder, EnvBase):
         return name in _ON_ENVS
     return name in _ON_TENSORDICTS and isinstance(holder, TensorDictBase)
+
+
+def learned_by(layer: object) -> list[str]:
+    """If it is one of torch's layers, the attributes that hold its weights and statistics."""
+    if not isinstance(layer, _LAYERS):
+        return []
+    names = ["_parameters", *layer._parameters]
+    names += ["_flat_weights"] if isinstance(layer, nn.RNNBase) else []
+    return names + (["_buffers", *layer._buffers] if isinstance(layer, _NormBase) else [])
 
 
 def is_our_env(value: object) -> bool:

@@ -92,12 +92,8 @@ def roles_of(holder: Any) -> Mapping[str, Role]:
     """The attributes that are declared. For TorchRL's transforms, their signature declares them."""
     if isinstance(holder, DeclaresState):
         return declared_roles(holder)
-    # What a network has learned belongs to no row, even if a layer is as wide as the batch.
-    if isinstance(holder, torch.optim.Optimizer):
-        return {"state": "shared", "param_groups": "shared"}
-    if isinstance(holder, internals.NormLayer):
-        names = (name for name, _ in holder.named_buffers(recurse=False))
-        return dict.fromkeys((*names, *sorted(internals.MODULE_CONTENTS)), "shared")
+    if learned := internals.learned_by(holder):  # A layer may be as wide as the batch.
+        return dict.fromkeys(learned, "shared")
     if not isinstance(holder, Transform):
         return {}
     own, roles = vars(holder), dict[str, Role]()

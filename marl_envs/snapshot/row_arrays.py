@@ -166,7 +166,7 @@ class SavedRows:
 
     def __init__(self, root: Any, found: Iterable[tuple[Path, Any]]) -> None:
         self._root = root
-        self.copies = [(path, x, aliases.copy_of(x)) for path, x in found if not _is_weight(x)]
+        self.copies = [(path, x, aliases.copy_of(x)) for path, x in found]
 
     def changed_rows(self, like: Tensor) -> Tensor:
         """The rows in which any array differs from its copy, as a mask of the form of `like`."""
@@ -227,11 +227,6 @@ def save_declared_rows(root: DeclaresState, size: torch.Size) -> SavedRows | Non
 def _attribute(root: Any, path: Path) -> Any:
     """The name under which `root` was given what `path` leads to."""
     return path[0] if owner_of(root, path[0]) is None else path[1]
-
-
-def _is_weight(array: Any) -> bool:
-    """A layer may be as wide as the batch."""
-    return isinstance(array, torch.nn.Parameter) and array.requires_grad
 
 
 def _merged(rows: Tensor, array: Any, saved: Any) -> Any:

@@ -76,7 +76,7 @@ def describe(objects: dict[str, Any], ignored: Container[str], backup: bool = Fa
                 "your own, keep it in those; or, if it is no state, name it in "
                 "declare_state(ignored=...)."
             )
-        if is_our_env(value) and not (backup or any(value is x for x in objects.values())):
+        if is_our_env(value) and not (backup or _has_own_layer(value, objects)):
             warnings.warn(
                 f"{path} is a marl_envs env inside another. Its clocks, flags and random streams "
                 "are not saved or copied with the outer one, so use its own state_dict() too. In "
@@ -117,6 +117,13 @@ def describe(objects: dict[str, Any], ignored: Container[str], backup: bool = Fa
         for at, (offset, strides) in zip(members, views, strict=True):
             nodes[at]["view"] = [members[0], offset, list(strides)]
     return nodes
+
+
+def _has_own_layer(env: Any, objects: dict[str, Any]) -> bool:
+    """Whether `env` is this layer's own, or one that its transforms wrap."""
+    wrappers = [x.container for x in objects.get("transforms", ())]
+    wrapped = [part for x in wrappers if x is not None for part in x.modules()]
+    return any(env is x for x in (*objects.values(), *wrapped))
 
 
 def _path(holder: Node, key: Any, at: int, item: Any) -> str:

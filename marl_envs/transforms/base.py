@@ -6,6 +6,7 @@ applies the masks, so no transform can disturb an untouched row or a frozen one.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -38,7 +39,6 @@ from marl_envs.env.base import Env
 from marl_envs.env.from_torchrl import with_meanings_in
 from marl_envs.env.inputs import take_reset_masks, take_step_mask
 from marl_envs.env.outputs import OutputReader
-from marl_envs.env.overrides import warn_of_skipped
 from marl_envs.env.packing import Packer
 
 
@@ -265,11 +265,13 @@ class OwnWrapper(Wrapper):
         self._trackers: list[Tracker] = []
         layout = inner.layout
         for transform in transforms:
-            way_out = (
-                "marl_envs' transforms don't call. Put that code in a further transform: a "
-                "subclass of AgentTransform with on_step, or of torchrl.envs.Transform."
-            )
-            warn_of_skipped(transform, internals.replaced_hooks(transform, Transform), way_out)
+            for hook in internals.replaced_hooks(transform, Transform):
+                warnings.warn(
+                    f"{type(transform).__name__} overrides {hook}, which marl_envs' transforms "
+                    "don't call. Put that code in a further transform: a subclass of "
+                    "AgentTransform with on_step, or of torchrl.envs.Transform.",
+                    stacklevel=1,
+                )
             self._trackers.append(transform._bind(layout))
             layout = self._trackers[-1].layout
         super().__init__(inner, layout)

@@ -75,7 +75,7 @@ class TransformedEnv(Env, torchrl.envs.TransformedEnv):
             inner, transform = inner.base_env, _joined(inner.transform.clone(), transform)
         super().__init__(inner, transform, cache_specs, device=device, auto_unwrap=False)
         self.__dict__.update(_built=None, _twin=None, _parts=[], _closed=False)
-        self._warn_of_own_hooks(TransformedEnv)
+        self._warn_of_skipped_overrides(TransformedEnv)
 
     base_env: EnvBase
 

@@ -181,4 +181,4 @@ def test_refusals(call, message):
 def test_check_env_passes_over_a_last_observation_that_is_marked_as_lost():
     env = from_isaaclab(Direct(final_obs=False))
     assert env.rollout(3)["next", "observation", "policy"].isnan().any()
-    check_env(env)
+    check_env(lambda: from_isaaclab(Direct(final_obs=False)))

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torchrl.envs import ExplorationType, exploration_type
+from torchrl.envs import ExplorationType, exploration_type, set_exploration_type
 
 from marl_envs import Collector, collect_episodes, evaluate, make
 from marl_envs.env.threads import HAS_TYPE_BY_THREAD
@@ -74,6 +74,18 @@ def test_each_thread_keeps_its_exploration_type(main, other):
             go_on.set()
         assert results[0].result() == [LOOPS[other][1]] * 6
     assert exploration_type() is None
+
+
+@pytest.mark.skipif(not HAS_TYPE_BY_THREAD, reason="this tensordict has one type for all threads")
+def test_a_thread_may_choose_the_type_that_the_main_loop_has():
+    def greedy_episodes():
+        with set_exploration_type(GREEDY, thread_local=True):
+            return types_in("collect_episodes", lambda: None)
+
+    seen = []
+    with ThreadPoolExecutor(1) as pool:
+        types_in("evaluate", lambda: seen.extend(pool.submit(greedy_episodes).result()))
+    assert seen == [GREEDY] * 18
 
 
 @pytest.mark.parametrize("loop", LOOPS)

@@ -175,12 +175,15 @@ class Learns(CountingEnv):
     def __init__(self, rows, width):
         super().__init__([9] * rows)
         torch.manual_seed(0)
-        self.net = torch.nn.Sequential(torch.nn.Linear(1, width), torch.nn.BatchNorm1d(width))
+        self.net = torch.nn.Sequential(
+            torch.nn.Linear(1, width), torch.nn.BatchNorm1d(width), torch.nn.RNN(width, width)
+        )
         self.optimizer = torch.optim.Adam(self.net.parameters(), 0.1)
+        self.declare_state(shared=["optimizer"])
 
     def on_step(self, actions):
         self.optimizer.zero_grad()
-        (self.net(torch.tensor([[1.0], [2.0], [4.0]])) - 1).pow(3).sum().backward()
+        (self.net(torch.tensor([[1.0], [2.0], [4.0]]))[0] - 1).pow(3).sum().backward()
         self.optimizer.step()
         return super().on_step(actions)
 
@@ -197,3 +200,25 @@ def test_a_network_as_wide_as_the_batch_belongs_to_no_row():
             own.step_rows(own.rand_action(own.current_input()), [0])
     env.copy_rows(0, [1, 2])
     assert env.learned() == other.learned() and env.count.flatten().tolist() == [3, 3, 3]
+
+
+def test_a_parameter_of_the_envs_own_is_frozen_by_row():
+    class Descends(CountingEnv):
+        def on_step(self, actions):
+            self.place.data += 1
+            return super().on_step(actions)
+
+    env = Descends([9] * 3)
+    env.place = torch.nn.Parameter(torch.zeros(3))
+    env.step_rows(env.rand_action(env.reset()), [0])
+    assert env.place.tolist() == [1, 0, 0]
+
+
+@pytest.mark.parametrize("kind", [InitTracker, torchrl.envs.InitTracker])
+def test_a_transform_may_keep_the_env_that_it_wraps(kind):
+    inner, transform = CountingEnv([5] * 3), kind()
+    transform.kept = [inner]
+    env = TransformedEnv(inner, transform)
+    env.rollout(2)
+    with warnings.catch_warnings(action="error"):
+        env.state_dict()
