@@ -61,7 +61,7 @@ def plan_for(layout: Layout, with_pages: bool) -> Plan:
     )
     large = [
         (role, key, x)
-        for role, places in zip(Role, (after, first, first), strict=True)
+        for role, places in zip(Role, (after, first), strict=True)
         for key, x in places.items()
         if with_pages and x.size >= LEAST_BYTES
     ]
@@ -177,16 +177,10 @@ class ShardBuffers(Buffers):
         if after is not None:
             self.after.write(after, self._pages.marked(Role.AFTER))
         self.first.write(first, self._pages.marked(Role.FIRST))
-        self._write_copies(first)
 
     def step_in_place(self, step: Callable[[TimeStep, TimeStep], bool | None]) -> bool | None:
         first = self.first.views | self._pages.marked(Role.FIRST)
         was_reset = step(self.after.views | self._pages.marked(Role.AFTER), first)
         if was_reset is not None:
             self.after.written, self.first.written = {}, {}
-            self._write_copies(first)
         return was_reset
-
-    def _write_copies(self, first: TimeStep) -> None:
-        for key, page in self._pages.marked(Role.COPY).items():
-            page.copy_(first[key])

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torchrl.data import NonTensor
 
 from marl_envs.batching.recovery import Recovery
 from marl_envs.batching.transport import Calls, Transport
@@ -25,6 +26,7 @@ from marl_envs.core.engine import (
 from marl_envs.core.errors import InputError, WorkerError
 from marl_envs.core.keys import FAULTED, TimeStep
 from marl_envs.core.layout import flag_spec
+from marl_envs.core.lazy import cached_property
 from marl_envs.core.masks import Masks, align, automatic_masks, pick
 from marl_envs.core.pending import Sent, Workers
 from marl_envs.core.seeding import Seeding
@@ -57,7 +59,10 @@ class _ShardWorkers(Workers):
 
 
 class BatchEngine(Engine):
-    """With `max_restarts`, a shard that fails is rebuilt, and its rows end as "faulted"."""
+    """With `max_restarts`, a shard that fails is rebuilt, and its rows end as "faulted".
+
+    A large next input goes to the caller alone. Whatever needs it later asks the shards again.
+    """
 
     workers: Workers
 
@@ -71,6 +76,7 @@ class BatchEngine(Engine):
         self.workers = _ShardWorkers(transport)
         self.current = {}
         self._before: TimeStep = {}
+        self._kept: TimeStep = {}  # of the last next input that was given away
         self._woken: set[int] = set()  # by the latest step that each was sent
         # Shards whose episodes were lost, until a step has said so or a reset has replaced them.
         self._lost: set[int] = set()
@@ -83,7 +89,20 @@ class BatchEngine(Engine):
 
     def __getstate__(self) -> dict[str, Any]:
         """Workers' episodes don't go with a copy, so it needs a reset."""
-        return {**vars(self), "current": self.current if self.transport.in_process else {}}
+        if self.transport.in_process:
+            return vars(self)
+        return {**vars(self), "current": {}, "_before": {}, "_kept": {}}
+
+    @cached_property
+    def current(self) -> TimeStep:  # type: ignore[override]
+        shown = self.transport.refresh("show", dict.fromkeys(range(self._count), ()))
+        self._kept.update(shown)  # in place, for whoever took `at_hand` to go back to
+        return self._kept
+
+    @property
+    def at_hand(self) -> TimeStep:
+        time_step: TimeStep = vars(self).get("current", self._kept)
+        return time_step
 
     def move_to(self, device: torch.device) -> None:
         layouts = self.transport.layouts
@@ -94,12 +113,17 @@ class BatchEngine(Engine):
             self.layout = replace(layout, observations={**layout.observations, (FAULTED,): spec})
             self._healthy = {(FAULTED,): spec.zero()}
         self.donates_next = not self._healthy
+        self._to_give = {
+            key: None
+            for key, spec in layout.observed.items()
+            if not isinstance(spec, NonTensor) and spec.dtype != torch.bool
+        }
         self._sent = Sent(self.workers, self.layout)
         self.current = {key: value.to(device) for key, value in self.current.items()}
 
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
         calls = self._reset_calls(masks, args)
-        old, self.current = self.current, {}
+        old, self.current = {} if masks is None else self.current, {}
         time_step = self.transport.refresh("reset", calls)
         if lost := self.recovery.recover():
             time_step = self.transport.refresh("reset", {})
@@ -128,14 +152,19 @@ class BatchEngine(Engine):
     def step_and_reset(self, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
         return self._outcome(*self._step(inputs, step_mask, then_reset=True))
 
-    def step_and_reset_with_copies(
-        self, inputs: TimeStep, step_mask: Tensor | None
-    ) -> tuple[Outcome, TimeStep]:
-        as_shards_show = not (self._lost or self._ahead)
-        outcome = self._outcome(*self._step(inputs, step_mask, True, with_copies=as_shards_show))
-        return outcome, self.transport.take_copies()
+    def step_and_reset_giving(self, inputs: TimeStep) -> tuple[Outcome, TimeStep]:
+        if self._lost or self._ahead:  # The shards don't show what `current` does.
+            return self.step_and_reset(inputs, None), {}
+        self.current = self.at_hand  # enough, since no row is frozen
+        after, first, _ = outcome = self.step_and_reset(inputs, None)
+        if first is after or not self.transport.let_go(self._to_give):
+            return outcome, {}
+        self._kept = {key: x for key, x in first.items() if key not in self._to_give}
+        del self.current
+        return outcome, {key: first[key] for key in self._to_give}
 
     def send(self, inputs: TimeStep, step_mask: Tensor | None, chosen: list[int]) -> None:
+        self._fetch()
         woken = self._stepping(step_mask)
         self.transport.send(inputs, woken, then_reset=True)
         self._woken = self._woken.difference(chosen).union(woken)
@@ -208,6 +237,7 @@ class BatchEngine(Engine):
                 f"{name} looks at the envs in the workers, which have reset their ended rows by "
                 "the time that recv shows it the step. Put that transform inside the workers."
             )
+        self._fetch()
         replies = self.transport.answers(method, calls)
         if again := {index: args for index, args in calls.items() if index not in replies}:
             lost = self.recovery.recover()
@@ -219,19 +249,18 @@ class BatchEngine(Engine):
         return self.call(method, dict.fromkeys(range(self._count), args))
 
     def close(self) -> None:
+        vars(self).setdefault("current", {})  # Nobody is left to ask.
         self.transport.close()
 
-    def _step(
-        self,
-        inputs: TimeStep,
-        step_mask: Tensor | None,
-        then_reset: bool,
-        with_copies: bool = False,
-    ) -> _Stepped:
+    def _fetch(self) -> None:
+        """Have `current` here, before the shards are busy or can change."""
+        _ = self.current
+
+    def _step(self, inputs: TimeStep, step_mask: Tensor | None, then_reset: bool) -> _Stepped:
         woken = self._stepping(step_mask)
         # Empty until the step is through, so that an exception leaves the batch in need of a reset.
         self._before, self.current = self.current or self._before, {}
-        after, first = self.transport.step(inputs, woken, then_reset, with_copies)
+        after, first = self.transport.step(inputs, woken, then_reset)
         return self._completed(after, first, step_mask, woken, self._everyone, then_reset)
 
     def _completed(
@@ -271,7 +300,8 @@ class BatchEngine(Engine):
             return after, first, step_mask
         faulted = layout.step_mask_spec.zero()
         faulted[sorted(lost)] = True
-        invented = lost_step(layout, self._before, faulted)
+        # Only with restarts does anyone see this step, and then nothing was given away.
+        invented = after | lost_step(layout, self._before, faulted)
         after = {key: pick(align(faulted, x.shape), invented[key], x) for key, x in after.items()}
         return after, first, None if step_mask is None else step_mask | faulted
 

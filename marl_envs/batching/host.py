@@ -66,7 +66,7 @@ class Host:
                 was_reset, _, _ = self.step({}, command == channel.STEP_AND_RESET)
                 return channel.STEPPED_AND_RESET if was_reset else channel.STEPPED
             method, args = channel.loads(message)
-            own = method in ("step", "reset", "load", "attribute")
+            own = method in ("step", "reset", "load", "show", "attribute")
             return channel.framed(getattr(self if own else self.shard, method)(*args))
         except Exception as error:
             return channel.framed(Failure.of(error))
@@ -89,6 +89,9 @@ class Host:
 
     def load(self, *args: Any) -> TimeStep:
         return self._publish(self.shard.load(*args))
+
+    def show(self) -> TimeStep:
+        return self._publish(self.shard.show())
 
     def attribute(self, path: tuple[str, ...]) -> Any:
         """Plain data as it is. What is called, or can't travel, stays here."""

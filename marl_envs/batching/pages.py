@@ -11,6 +11,7 @@ import mmap
 import os
 import threading
 import weakref
+from collections.abc import Collection
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -29,8 +30,7 @@ _MAP_FIXED = 0x10  # on Linux and macOS; Python has no name for it
 
 class Role(IntEnum):
     AFTER = 0  # the step's result
-    FIRST = 1  # the next input, which the batch keeps as its current time step
-    COPY = 2  # the caller's own next input
+    FIRST = 1  # the next input
 
 
 class Paged(NamedTuple):
@@ -78,16 +78,15 @@ class Lender:
     def has_loan(self) -> bool:
         return bool(self._lent)
 
-    def lend(self, with_copies: bool) -> None:
+    def lend(self) -> None:
         """Choose the pages of a step that every shard takes."""
         self._lent = lent = {paged.role: TimeStep() for paged in self._plan}
         for paged, leases in zip(self._plan, self._leases, strict=True):
-            page = 0
-            if with_copies or paged.role is not Role.COPY:
-                page = next((at for at in range(1, PAGES_EACH + 1) if at not in leases), 0)
+            page = next((at for at in range(1, PAGES_EACH + 1) if at not in leases), 0)
             if page:
-                lent[paged.role][paged.key], lease = paged.on_page(self._map, page)
-                leases[page] = _shared[lease.ctypes.data] = lease
+                tensor, lease = paged.on_page(self._map, page)
+                lent[paged.role][paged.key] = tensor
+                leases[page] = _shared[tensor.data_ptr()] = lease
             self._map[paged.mark] = page
 
     def take(self, role: Role) -> TimeStep:
@@ -96,6 +95,11 @@ class Lender:
         if lent and role is not Role.FIRST:
             self._lent[role] = {}
         return lent
+
+    def let_go(self, keys: Collection[Key]) -> None:
+        """Keep these of the current time step no longer, so that `recall` leaves them out."""
+        kept = self._lent.get(Role.FIRST, {})
+        self._lent[Role.FIRST] = {key: x for key, x in kept.items() if key not in keys}
 
     def recall(self, home: TimeStep) -> None:
         """Put the current time step back in `home`, where calls of only some shards expect it."""

@@ -17,7 +17,7 @@ from marl_envs.batching.pages import Lender, Role
 from marl_envs.batching.pool import Pool, Ticket
 from marl_envs.batching.transport import Calls, Transport
 from marl_envs.core.errors import CallOrderError, WorkerError
-from marl_envs.core.keys import STEP, TimeStep
+from marl_envs.core.keys import STEP, Key, TimeStep
 from marl_envs.core.layout import Layout
 
 # A worker that raises in one of these is restarted. In any other call, the caller gets the error.
@@ -76,7 +76,7 @@ class RemoteTransport(Transport):
         return self._read(self._buffers.first, {}, self._loose_current)
 
     def step(
-        self, inputs: TimeStep, rows: dict[int, Tensor | None], then_reset: bool, with_copies: bool
+        self, inputs: TimeStep, rows: dict[int, Tensor | None], then_reset: bool
     ) -> tuple[TimeStep, TimeStep | None]:
         if self._cut:
             self._require_workers(rows, patient=False)
@@ -84,7 +84,7 @@ class RemoteTransport(Transport):
             return self.receive(rows)
         if self._lender and then_reset and len(rows) == self._count:
             self._require_workers(rows, patient=False)
-            self._lender.lend(with_copies and self.layout.device.type == "cpu")
+            self._lender.lend()
             self._post(inputs, rows, then_reset)
         else:
             self.send(inputs, rows, then_reset)
@@ -96,8 +96,10 @@ class RemoteTransport(Transport):
             raise
         return self.receive(rows)
 
-    def take_copies(self) -> TimeStep:
-        return self._lent(Role.COPY)
+    def let_go(self, keys: Collection[Key]) -> bool:
+        if self._lender:
+            self._lender.let_go(keys)
+        return self._lender is not None
 
     def send(self, inputs: TimeStep, rows: dict[int, Tensor | None], then_reset: bool) -> None:
         self._require_workers(rows, self.survives)

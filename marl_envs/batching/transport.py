@@ -40,17 +40,17 @@ class Transport(ABC):
 
     @abstractmethod
     def refresh(self, method: str, calls: Calls) -> TimeStep:
-        """Have some shards "reset" or "load", and return the current time step of all."""
+        """Have some shards "reset", "load" or "show", and return the current time step of all."""
 
     def step(
-        self, inputs: TimeStep, rows: dict[int, Tensor | None], then_reset: bool, with_copies: bool
+        self, inputs: TimeStep, rows: dict[int, Tensor | None], then_reset: bool
     ) -> tuple[TimeStep, TimeStep | None]:
         self.send(inputs, rows, then_reset)
         return self.receive(rows)
 
-    def take_copies(self) -> TimeStep:
-        """After a step `with_copies`: those that the shards have made of the next input."""
-        return {}
+    def let_go(self, keys: Collection[Key]) -> bool:
+        """Give up these of the next input, if that saves a large copy. "show" brings them back."""
+        return False
 
     @abstractmethod
     def send(self, inputs: TimeStep, rows: dict[int, Tensor | None], then_reset: bool) -> None:

@@ -69,6 +69,11 @@ class Engine(NotState, ABC):
     seeding = Seeding(None)  # the latest, in a simulator whose streams may be beyond saving
     skipped: Tensor | None = None  # the rows whose latest step a transform here or below skipped
 
+    @property
+    def at_hand(self) -> TimeStep:
+        """`current`, but perhaps only its boolean tensors, if the rest would have to be fetched."""
+        return self.current
+
     @abstractmethod
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
         """Observations and flags of every row, reset or not."""
@@ -82,11 +87,9 @@ class Engine(NotState, ABC):
         masks = automatic_masks(self.layout.tree, after, step_mask)
         return Outcome(after, self.reset(masks) if masks else after, masks)
 
-    def step_and_reset_with_copies(
-        self, inputs: TimeStep, step_mask: Tensor | None
-    ) -> tuple[Outcome, TimeStep]:
-        """`step_and_reset`, and copies of the tensors of `first` that it can make cheaply."""
-        return self.step_and_reset(inputs, step_mask), {}
+    def step_and_reset_giving(self, inputs: TimeStep) -> tuple[Outcome, TimeStep]:
+        """`step_and_reset` of every row, and the tensors of `first` that the caller may keep."""
+        return self.step_and_reset(inputs, None), {}
 
     def step_and_reset_into(
         self, inputs: TimeStep, step_mask: Tensor | None, after: TimeStep, first: TimeStep

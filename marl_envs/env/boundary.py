@@ -126,7 +126,8 @@ class Boundary(NotState):
     def step_in_wrapper(self, data: TensorDictBase) -> TensorDictBase:
         """`step` beneath TorchRL's transforms, which may end rows, or step again with one input."""
         layout, tree = self.layout, self.layout.tree
-        current, given, step_mask = self._read_step(data)
+        _, given, step_mask = self._read_step(data)
+        current = self.engine.current
         ended, cancelled, self._cancelled = self.ended_rows(current), self._cancelled, None
         if ended is not None and cancelled is not None:
             ended = and_not(ended, cancelled)
@@ -199,9 +200,9 @@ class Boundary(NotState):
         inputs, stepping = self.read_inputs(given, current, step_mask)
         # Most steps have no ending to pass down, and most endings are gone after the reset.
         if lasting := stepping is not None or self.layout.tree.has_middle:
-            outcome, copies = self._run(self.step_then_reset, inputs, stepping, step_mask), None
+            outcome, own = self._run(self.step_then_reset, inputs, stepping, step_mask), None
         else:
-            outcome, copies = self._run(self.engine.step_and_reset_with_copies, inputs, None)
+            outcome, own = self._run(self.engine.step_and_reset_giving, inputs)
         after, first, masks = outcome
         may_be_done = lasting or masks.ends_episodes()
         donated = self.engine.donates_next and first is not after and stepping is None
@@ -214,9 +215,9 @@ class Boundary(NotState):
         else:
             values = list(after.values()) if donated else self._clone(tuple(after.values()))
             set_unchecked(data, NEXT, self.pack_next(tuple(after), values, given))
-        if not copies:
+        if not own:
             return self.next_input(first, given, may_be_done=lasting)
-        return self.pack_next_input(copies_of(self._observed, first, copies, self._clone), given)
+        return self.pack_next_input(copies_of(self._observed, first, own, self._clone), given)
 
     def reset(self, data: TensorDictBase | None, keep: bool, **kwargs: Any) -> TensorDictBase:
         """With `keep`, the result also has the input's other keys."""
@@ -308,10 +309,12 @@ class Boundary(NotState):
         return current
 
     def _read_step(self, data: TensorDictBase) -> tuple[TimeStep, TimeStep, Tensor | None]:
-        """The current time step, the input's entries, and its `_step`."""
-        current = self._require_started("step")
+        """The current flags, the input's entries, and its `_step`."""
+        flags, workers = self.engine.at_hand, self.workers
+        if self.closed or not flags or workers.pending or workers.failed:
+            flags = self._require_started("step")
         given = self._unpack_step(data)
-        return current, given, take_step_mask(self.layout, given)
+        return flags, given, take_step_mask(self.layout, given)
 
     def _without_ended(
         self, given: TimeStep, current: TimeStep, step_mask: Tensor | None, ended: Tensor | None
@@ -365,7 +368,7 @@ class Boundary(NotState):
             # A policy's autocast would round the simulation's own arithmetic.
             with torch.autocast(kind, enabled=False):
                 return self._run(call, *args)
-        before = self.engine.current
+        before = self.engine.at_hand
         try:
             return call(*args)
         except InputError:

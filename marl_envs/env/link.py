@@ -56,8 +56,12 @@ class Link(Engine):
         engine = self._engine_for("step_and_maybe_reset")
         was_reset = engine.step_and_reset_into(inputs, step_mask, after, first)
         if was_reset is not None:
-            self.current = first
+            self.current = {}  # `first` is not ours to keep.
         return was_reset
+
+    def shown(self) -> TimeStep:
+        """`current`, which after `step_and_reset_into` only the env itself has."""
+        return self.current or self.env._boundary.engine.current
 
     def send(self, inputs: TimeStep, step_mask: Tensor | None, chosen: list[int]) -> None:
         engine = self._engine_for("step_and_maybe_reset")
@@ -107,5 +111,5 @@ class Link(Engine):
         boundary.require_open()
         if self.env._is_stock(method):
             return boundary.engine
-        self._public.current = self.current
+        self._public.current = self.shown()
         return self._public

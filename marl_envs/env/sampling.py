@@ -55,7 +55,9 @@ def random_actions(
     ]
     if not masked:
         return actions
-    known = {**boundary.engine.current, **({} if data is None else boundary.packer.unpack(data))}
+    known = {} if data is None else boundary.packer.unpack(data)
+    if any(mask_key(key) not in known for key in masked):
+        known = {**boundary.engine.current, **known}
     time_step = boundary.packer.unpack(actions)
     for key in masked:
         if mask_key(key) in known:

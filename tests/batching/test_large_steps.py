@@ -15,6 +15,7 @@ from torchrl.data import Categorical, Unbounded
 from marl_envs import (
     Collector,
     Group,
+    InputError,
     MultiAgentEnv,
     ParallelEnv,
     SerialEnv,
@@ -126,6 +127,103 @@ def test_any_run_of_calls_equals_one_process_whatever_the_caller_keeps_or_change
             kept.clear()
     env.close()
     assert all(same(*pair) for pair in kept)
+
+
+class Poked(Wide):
+    def poke(self):
+        self.reset()
+
+
+class OwnReset(Wide):
+    def reset(self, tensordict=None, **kwargs):
+        return super().reset(tensordict, **kwargs)
+
+
+def spread_with_its_own_reset():
+    env = spread()
+
+    class Own(type(env)):
+        def reset(self, tensordict=None, **kwargs):
+            return super().reset(tensordict, **kwargs)
+
+    env.__class__ = Own
+    return env
+
+
+def after_a_slice_steps(env):
+    env[1:2].rand_step()
+    return env.current_input()[::2]
+
+
+def after_a_method_moves_the_envs(env):
+    env.poke()
+    return env.current_input()
+
+
+def after_a_refused_action(env):
+    data = env.rand_action(env.full_done_spec.zero())
+    with pytest.raises(InputError, match="whole number"):
+        env.step_and_maybe_reset(data.set(("agent", "action"), data["agent", "action"] + 9))
+    return env.current_input()
+
+
+def after_one_row_steps(env):
+    mask = torch.zeros(*env.batch_size, 1, dtype=torch.bool)
+    mask[0, 0] = True
+    return env.step_and_maybe_reset(env.full_action_spec.zero().set("_step", mask))[1][1:]
+
+
+@pytest.mark.filterwarnings("ignore:.*overrides")
+@pytest.mark.parametrize(
+    ("factory", "look"),
+    [
+        (Wide, lambda env: env.current_input()),
+        (spread, lambda env: env.current_input()),
+        (spread, lambda env: env.reset_rows([1])),
+        (OwnReset, lambda env: env.reset_rows([1])),
+        (spread_with_its_own_reset, lambda env: env.reset_rows([1])),
+        (spread, after_a_slice_steps),
+        (spread, after_a_refused_action),
+        (spread, after_one_row_steps),
+        (Poked, after_a_method_moves_the_envs),
+    ],
+)
+def test_a_next_input_that_the_caller_has_spoilt_is_shown_again_as_it_was(closing, factory, look):
+    env, twin = twins(closing, factory)
+    data, _ = env.reset(), twin.reset()
+    for steps in 1, 5, 2:
+        for _ in range(steps):
+            data = env.rand_action(data)
+            twin.step_and_maybe_reset(data.clone())
+            transition, data = env.step_and_maybe_reset(data)
+            spoil(transition), spoil(data)
+        torch.manual_seed(steps)
+        shown = look(env)
+        torch.manual_seed(steps)
+        assert same(shown, look(twin))
+        data, _ = env.reset_rows([0, 3]), twin.reset_rows([0, 3])
+
+
+def test_a_run_of_steps_asks_the_workers_for_nothing_else(closing):
+    env = closing(ParallelEnv(2, lambda: make("games/connect_four", 4096)))
+    data, transport = env.reset(), env._batch.transport
+    with mock.patch.object(transport, "call", wraps=transport.call) as call:
+        for _ in range(10):
+            data = env.step_and_maybe_reset(env.rand_action(data))[1]
+        assert call.call_count == 0
+        assert same(env.current_input(), env.current_input()) and call.call_count == 1
+
+
+def test_waiting_rows_are_as_they_were_when_a_worker_raises_in_a_masked_step(closing):
+    env = closing(ParallelEnv(3, Wide))
+    env.arm(env.pid()[1], "raises", 3)
+    data = run(env, 2)[-1][1]
+    expected, mask = data.clone(), torch.tensor([True, True, False]).view(3, 1, 1)
+    spoil(data)
+    with pytest.raises(WorkerError, match="ZeroDivisionError"):
+        env.step_and_maybe_reset(env.full_action_spec.zero().set("_step", mask.expand(3, 2, 1)))
+    shown = env.reset_rows([2, 3])
+    assert same(shown[2], expected.select(*shown.keys(True, True))[2])
 
 
 def test_a_loop_that_keeps_only_rewards_gets_its_observations_with_no_copy(closing):
