@@ -129,11 +129,6 @@ def test_any_run_of_calls_equals_one_process_whatever_the_caller_keeps_or_change
     assert all(same(*pair) for pair in kept)
 
 
-class Poked(Wide):
-    def poke(self):
-        self.reset()
-
-
 class OwnReset(Wide):
     def reset(self, tensordict=None, **kwargs):
         return super().reset(tensordict, **kwargs)
@@ -147,6 +142,12 @@ def spread_with_its_own_reset():
             return super().reset(tensordict, **kwargs)
 
     env.__class__ = Own
+    return env
+
+
+def spread_with_a_method():
+    env = spread()
+    env.poke = lambda: env.reset().numel()
     return env
 
 
@@ -185,7 +186,7 @@ def after_one_row_steps(env):
         (spread, after_a_slice_steps),
         (spread, after_a_refused_action),
         (spread, after_one_row_steps),
-        (Poked, after_a_method_moves_the_envs),
+        (spread_with_a_method, after_a_method_moves_the_envs),
     ],
 )
 def test_a_next_input_that_the_caller_has_spoilt_is_shown_again_as_it_was(closing, factory, look):
@@ -214,14 +215,15 @@ def test_a_run_of_steps_asks_the_workers_for_nothing_else(closing):
         assert same(env.current_input(), env.current_input()) and call.call_count == 1
 
 
-def test_waiting_rows_are_as_they_were_when_a_worker_raises_in_a_masked_step(closing):
+@pytest.mark.parametrize("method", ["step", "step_and_maybe_reset"])
+def test_waiting_rows_are_as_they_were_when_a_worker_raises_in_a_masked_step(closing, method):
     env = closing(ParallelEnv(3, Wide))
     env.arm(env.pid()[1], "raises", 3)
     data = run(env, 2)[-1][1]
     expected, mask = data.clone(), torch.tensor([True, True, False]).view(3, 1, 1)
     spoil(data)
     with pytest.raises(WorkerError, match="ZeroDivisionError"):
-        env.step_and_maybe_reset(env.full_action_spec.zero().set("_step", mask.expand(3, 2, 1)))
+        getattr(env, method)(env.full_action_spec.zero().set("_step", mask.expand(3, 2, 1)))
     shown = env.reset_rows([2, 3])
     assert same(shown[2], expected.select(*shown.keys(True, True))[2])
 
