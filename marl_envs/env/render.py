@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 from torchrl.envs import EnvBase, Transform, TransformedEnv
+from torchrl.envs.batched_envs import BatchedEnvBase
 
 from marl_envs.core.errors import CallOrderError, ContractError, InputError
 from marl_envs.core.keys import whole_number
@@ -44,13 +45,16 @@ def row_to_render(env: Env, row: Any) -> int:
 def frame_of(env: Any, name: str) -> Image:
     """The first row's picture."""
     try:
-        return as_rgb(name, env.render(0))
+        drawn = env.render(0)
     except AttributeError as error:
         if error.name != "render":
             raise
         raise InputError(
             f"{name} can't draw. Give it a method render(self, row=0) that returns RGB bytes."
         ) from error
+    while isinstance(without_transforms(env), BatchedEnvBase) and isinstance(drawn, list):
+        drawn = drawn[0]  # TorchRL's batch lists what each of its envs drew.
+    return as_rgb(name, drawn)
 
 
 def as_rgb(name: str, drawn: Any) -> Image:

@@ -18,6 +18,7 @@ from support.raid_env import Raid
 from support.team_env import Team
 from torchrl.data import Unbounded
 from torchrl.envs import RenameTransform
+from torchrl.envs import SerialEnv as TorchRLSerialEnv
 
 from marl_envs import (
     ContractError,
@@ -220,16 +221,29 @@ def test_a_refused_evaluation_changes_nothing(arguments, message):
     assert env.rand_step(data)["next", "info", "place"].tolist() == [[1, -1]] * 2
 
 
-def test_the_gif_shows_the_first_episode_and_changes_no_figure(tmp_path):
-    class Shown(CountingEnv):
-        def render(self, row=0):
-            return np.full((8, 8, 3), 40 * int(self.count[row]), np.uint8)
+class Shown(CountingEnv):
+    def render(self, row=0):
+        return np.full((8, 8, 3), 40 * int(self.count[row]), np.uint8)
 
+
+def shades_in(path):
+    with Image.open(path) as gif:
+        return [x.convert("L").getpixel((0, 0)) for x in ImageSequence.Iterator(gif)]
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_the_gif_of_torchrls_batch_shows_its_first_row(tmp_path, depth):
+    def batch():
+        return TorchRLSerialEnv(2, [partial(Shown, [3, 5]), partial(Shown, [2, 2])])
+
+    evaluate(batch() if depth == 1 else TorchRLSerialEnv(2, batch), episodes=8, gif=tmp_path / "a")
+    assert shades_in(tmp_path / "a.gif") == [0, 40, 80, 120]
+
+
+def test_the_gif_shows_the_first_episode_and_changes_no_figure(tmp_path):
     result = evaluate(Shown([3, 5]), episodes=6, gif=tmp_path / "new" / "play")
     assert result == evaluate(Shown([3, 5]), episodes=6)
-    with Image.open(tmp_path / "new" / "play.gif") as gif:
-        shades = [x.convert("L").getpixel((0, 0)) for x in ImageSequence.Iterator(gif)]
-    assert shades == [0, 40, 80, 120]
+    assert shades_in(tmp_path / "new" / "play.gif") == [0, 40, 80, 120]
     with pytest.raises(InputError, match="CountingEnv can't draw"):
         evaluate(CountingEnv([2]), gif=tmp_path / "none.gif")
     assert not (tmp_path / "none.gif").exists()
