@@ -112,7 +112,8 @@ class Mailbox:
         given = {key: part.take(value) for key, value in self._kept.items()}
         lasting = any(masked) or self._layout.tree.has_middle
         ended = masks.ends_episodes()
-        next_input = boundary.next_input(first, given, lasting, part)
+        handed_on = {k: part.take(x) for k, x in self._kept.items() if boundary.is_handed_on(k)}
+        next_input = boundary.next_input(first, handed_on, lasting, part)
         self._latest = next_input, part.places
         inputs = {key: value for key, value in given.items() if key[0] != NEXT}
         if any(masked):

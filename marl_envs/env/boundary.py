@@ -442,12 +442,12 @@ class Boundary(NotState):
     ) -> TensorDictBase:
         """`values`, in the order of `layout.observed`, become the caller's."""
         keys, self.left_by = self._observed, None
-        for key in filter(self._is_handed_on, given):
+        for key in filter(self.is_handed_on, given):
             keys += (key,)
             values.append(given[key])
         return (part or self).packer.pack_values(keys, values)
 
-    def _is_handed_on(self, key: Key) -> bool:
+    def is_handed_on(self, key: Key) -> bool:
         """Whether an input's entry goes on to the next input."""
         return key not in self._spent and key[0] != NEXT
 

@@ -360,6 +360,20 @@ def test_the_callers_tensors_are_its_own(closing):
     assert same(transition, kept)
 
 
+@pytest.mark.parametrize("workers", [False, True])
+def test_an_input_that_is_written_in_place_leaves_the_last_transition_alone(workers):
+    env = counting(SerialEnv, [9, 9]) if workers else CountingEnv([9, 9])
+    data, kept = env.rand_action(env.reset()).set("note", torch.zeros(2)), []
+    for action in 0, 1, 1, 0:
+        data["agents", "action"].fill_(action)
+        data["note"].fill_(action)
+        env.send(data)
+        transition, data, _ = env.recv(2 if workers else 1)
+        kept.append(transition)
+    for key in ("agents", "action"), "note":
+        assert [x[key].unique().item() for x in kept] == [0, 1, 1, 0]
+
+
 @pytest.mark.parametrize(
     ("transform", "message"),
     [(Opaque, "past Opaque"), (partial(torchrl.envs.VecNormV2, [SEEN]), "NormalizeObservation")],

@@ -74,7 +74,7 @@ class KernelBoundary(Boundary):
         first = {key: at for at, key in enumerate(observed, len(outputs))}
         own = len(outputs) + len(observed)
         for at, key in enumerate(given, own):
-            if self._is_handed_on(key):
+            if self.is_handed_on(key):
                 first[key] = at
             elif key[0] == NEXT:
                 after.setdefault(key[1:], at)
