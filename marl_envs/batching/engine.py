@@ -112,7 +112,9 @@ class BatchEngine(Engine):
             spec = flag_spec(layout.tree.row_shape, device)
             self.layout = replace(layout, observations={**layout.observations, (FAULTED,): spec})
             self._healthy = {(FAULTED,): spec.zero()}
-        self.donates_next = not self._healthy
+        # A stack of text shares its elements with the shards' time steps.
+        has_text = any(isinstance(spec, NonTensor) for spec in layout.outputs.values())
+        self.donates_next = not self._healthy and not has_text
         self._to_give = {
             key: None
             for key, spec in layout.observed.items()

@@ -14,6 +14,7 @@ import psutil
 import pytest
 import torch
 from support import BATCHES, TwoAgentEnv, Walk, flat, go_right, run, same
+from support.async_envs import Worded
 from support.marks import slow
 from support.named_env import Named
 from torchrl.envs import EnvCreator, check_env_specs
@@ -100,6 +101,19 @@ def test_kwargs_are_copied_unless_they_are_shared_objects(batch, closing):
     kwargs["counter"] = multiprocessing.get_context("spawn").Value("i", 0)
     assert closing(batch(2, make, kwargs)).length == [2, 2]
     assert (kwargs["own"], kwargs["shared"], kwargs["counter"].value) == (1, 2, 2)
+
+
+@both
+def test_text_that_the_caller_changes_in_a_transition_stays_as_it_was_in_the_env(batch, closing):
+    env = closing(batch(2, Worded, [{"length": 1}, {"length": 7}]))
+    data = env.reset()
+    for count in range(1, 5):
+        transition, _ = env.step_and_maybe_reset(env.rand_action(data))
+        words = transition["next"].get("word")
+        words[1].data = "spoilt"
+        words.clear_device_()  # as TorchRL's collectors do
+        data = env.reset_rows([0])
+        assert data["word"] == ["1:0", f"7:{count}"]
 
 
 @both
