@@ -91,7 +91,9 @@ class Host:
         return self._publish(self.shard.load(*args))
 
     def show(self) -> TimeStep:
-        return self._publish(self.shard.show())
+        current = self.shard.show()
+        assert current, "The batch would read an old time step from the shared memory."
+        return self._publish(current)
 
     def attribute(self, path: tuple[str, ...]) -> Any:
         """Plain data as it is. What is called, or can't travel, stays here."""

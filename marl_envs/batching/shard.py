@@ -15,7 +15,7 @@ from marl_envs.core.keys import Key, TimeStep
 from marl_envs.core.masks import Masks
 from marl_envs.core.seeding import Seeding
 from marl_envs.env.base import Env, require_env
-from marl_envs.env.link import Link, engine_of
+from marl_envs.env.link import engine_of
 from marl_envs.env.render import can_render, renders_one_row, without_transforms
 from marl_envs.snapshot.layers import Span
 
@@ -66,7 +66,7 @@ class Shard:
         return self.engine.current
 
     def show(self) -> TimeStep:
-        return self.engine.shown() if isinstance(self.engine, Link) else self.engine.current
+        return self.engine.current
 
     def attribute(self, path: tuple[str, ...]) -> Any:
         return reduce(getattr, path, self.env)

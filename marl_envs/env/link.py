@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-
 from torch import Tensor
 from torchrl.envs import EnvBase
 
 from marl_envs.core.engine import NO_ARGS, Engine, Layers, Outcome, ResetArgs, SavePart
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import TimeStep
+from marl_envs.core.lazy import cached_property
 from marl_envs.core.masks import Masks
 from marl_envs.core.seeding import Seeding
 from marl_envs.env.base import Env
@@ -56,12 +55,13 @@ class Link(Engine):
         engine = self._engine_for("step_and_maybe_reset")
         was_reset = engine.step_and_reset_into(inputs, step_mask, after, first)
         if was_reset is not None:
-            self.current = {}  # `first` is not ours to keep.
+            vars(self).pop("current", None)  # `first` is not ours to keep.
         return was_reset
 
-    def shown(self) -> TimeStep:
-        """`current`, which after `step_and_reset_into` only the env itself has."""
-        return self.current or self.env._boundary.engine.current
+    @cached_property
+    def current(self) -> TimeStep:  # type: ignore[override]
+        """After `step_and_reset_into`, only the env itself has it."""
+        return self.env._boundary.engine.current
 
     def send(self, inputs: TimeStep, step_mask: Tensor | None, chosen: list[int]) -> None:
         engine = self._engine_for("step_and_maybe_reset")
@@ -111,5 +111,5 @@ class Link(Engine):
         boundary.require_open()
         if self.env._is_stock(method):
             return boundary.engine
-        self._public.current = self.shown()
+        self._public.current = self.current
         return self._public

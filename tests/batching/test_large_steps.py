@@ -151,6 +151,15 @@ def spread_with_a_method():
     return env
 
 
+class NoTransforms(TransformedEnv):
+    def own_input(self):
+        return self.current_input()
+
+
+def bare_spread():
+    return NoTransforms(spread())
+
+
 def after_a_slice_steps(env):
     env[1:2].rand_step()
     return env.current_input()[::2]
@@ -183,6 +192,8 @@ def after_one_row_steps(env):
         (spread, lambda env: env.reset_rows([1])),
         (OwnReset, lambda env: env.reset_rows([1])),
         (spread_with_its_own_reset, lambda env: env.reset_rows([1])),
+        (bare_spread, lambda env: env.reset_rows([1])),
+        (bare_spread, lambda env: torch.stack(env.own_input())),
         (spread, after_a_slice_steps),
         (spread, after_a_refused_action),
         (spread, after_one_row_steps),
