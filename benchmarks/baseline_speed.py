@@ -6,6 +6,7 @@ and its better result counts.
 
 import os
 import threading
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -35,7 +36,7 @@ def on_one_core(measure):
 
 
 def speed(rounds=7, seconds=1.5):
-    theirs = tutorial.TASKS[TASK]
+    theirs = replace(tutorial.TASKS[TASK], iterations=10**6)  # It must outlast the timing.
     shared = "rows", "steps", "epochs", "minibatches", "learning_rate", "gamma"
     settings = mappo.Settings(
         env=TASK,
