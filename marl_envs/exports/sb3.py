@@ -118,7 +118,7 @@ class SB3Env(RowsExport):
             info["terminal_observation"], info[_CUT] = observation, is_cut
             if is_absent:
                 info[ABSENT] = True
-            elif not np.any(info.get(FAULTED)):
+            elif FAULTED not in info or not np.any(info[FAULTED]):
                 info["episode"] = {"r": total, "l": length, "t": elapsed}
         self._returns[ended] = self._lengths[ended] = 0
         if self._has_entries:
