@@ -116,7 +116,7 @@ class BatchEngine(Engine):
         has_text = any(isinstance(spec, NonTensor) for spec in layout.outputs.values())
         self.donates_next = not self._healthy and not has_text
         self._to_give = {
-            key: None
+            key
             for key, spec in layout.observed.items()
             if not isinstance(spec, NonTensor) and spec.dtype != torch.bool
         }
