@@ -91,13 +91,13 @@ class _Envs(Env):
             return super().__getattr__(name)
         except AttributeError:
             boundary = vars(self).get("_boundary")
-            if (
-                name.startswith("__")
-                or boundary is None
-                or boundary.closed
-                or hasattr(type(self), name)
-            ):
+            if name.startswith("__") or boundary is None or hasattr(type(self), name):
                 raise
+        if boundary.closed:
+            raise AttributeError(
+                f"The batch is closed, so its envs can't be asked for {name!r}. Read it before "
+                "close()."
+            )
         return look_up(self._caller, (name,))
 
 

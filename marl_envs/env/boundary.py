@@ -302,18 +302,22 @@ class Boundary(NotState):
 
     def _require_started(self, action: str) -> TimeStep:
         """The current time step, with no step under way."""
-        current, workers = self.require_reset(action), self.workers
+        self._started_flags(action)
+        return self.engine.current
+
+    def _started_flags(self, action: str) -> TimeStep:
+        """The same, but perhaps only its flags, which no worker need be asked for."""
+        flags, workers = self.engine.at_hand, self.workers
+        if self.closed or not flags:
+            self.require_reset(action)
         if workers.pending or workers.failed:
             workers.require_idle(action)
             workers.require_healthy(action)
-        return current
+        return flags
 
     def _read_step(self, data: TensorDictBase) -> tuple[TimeStep, TimeStep, Tensor | None]:
         """The current flags, the input's entries, and its `_step`."""
-        flags, workers = self.engine.at_hand, self.workers
-        if self.closed or not flags or workers.pending or workers.failed:
-            flags = self._require_started("step")
-        given = self._unpack_step(data)
+        flags, given = self._started_flags("step"), self._unpack_step(data)
         return flags, given, take_step_mask(self.layout, given)
 
     def _without_ended(

@@ -188,6 +188,8 @@ def test_a_fault_raises_without_waiting_for_a_stuck_worker(fault, message):
     env.close()
     env.close()
     assert env.is_closed and not any(map(psutil.pid_exists, pids))
+    with pytest.raises(AttributeError, match="closed, so its envs can't be asked for 'pid'"):
+        env.pid()
 
 
 def test_after_an_exception_a_step_is_refused_and_a_reset_recovers(closing):
