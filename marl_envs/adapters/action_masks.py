@@ -11,7 +11,7 @@ import torch
 from torchrl.data import MultiCategorical
 
 from marl_envs.adapters.spaces import Actions, Array, Leaf, fitted
-from marl_envs.core.errors import InputError
+from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import Key, show
 from marl_envs.core.layout import Specs, flag_spec
 from marl_envs.env.sampling import mask_key, mask_shape
@@ -28,6 +28,7 @@ class ActionMasks:
     """A mask for each discrete part of an action. `example` is a mask of the env's, or None."""
 
     def __init__(self, actions: Actions, example: Any) -> None:
+        self._routes = [tuple(map(str, leaf.route)) for leaf in actions.leaves]
         shapes = {leaf: mask_shape(leaf.spec) for leaf in actions.leaves}
         self._shapes = {leaf: tuple(shape) for leaf, shape in shapes.items() if shape is not None}
         for leaf, mask in self._by_leaf(example).items():
@@ -55,26 +56,44 @@ class ActionMasks:
     def _by_leaf(self, given: Any) -> dict[Leaf, Any]:
         leaves = list(self._shapes)
         if given is None or isinstance(given, Mapping) or _is_in_parts(given):
-            return {leaf: _part(given, leaf.route) for leaf in leaves}
+            return {leaf: self._part(given, leaf) for leaf in leaves}
         if len(leaves) == 1:
             return {leaves[0]: given}
         if np.ndim(given) > 1:
-            return {leaf: _part(given, leaf.route) for leaf in leaves}
+            return {leaf: self._part(given, leaf) for leaf in leaves}
         ends = np.cumsum([math.prod(shape) for shape in self._shapes.values()])
         return dict(zip(leaves, np.split(np.ravel(given), ends[:-1]), strict=True))
+
+    def _part(self, given: Any, leaf: Leaf) -> Any:
+        """None where the env has left the part out, which a misnamed one must not pass for."""
+        for depth, name in enumerate(leaf.route):
+            if given is None:
+                break
+            if isinstance(given, Mapping):
+                by_name, above = {str(k): x for k, x in given.items()}, leaf.route[:depth]
+                if str(name) not in by_name and by_name.keys() - self._names_under(above):
+                    raise _misfit(leaf, f"the keys {list(given)}")
+                given = by_name.get(str(name))
+            elif isinstance(name, int) and name < len(given):
+                given = given[name]
+            else:
+                raise _misfit(leaf, f"a {type(given).__name__} of length {len(given)}")
+        return given
+
+    def _names_under(self, route: tuple[Any, ...]) -> set[str]:
+        start = tuple(map(str, route))
+        return {own[len(start)] for own in self._routes if own[: len(start)] == start}
+
+
+def _misfit(leaf: Leaf, got: str) -> ContractError:
+    return ContractError(
+        f"The env's action mask has no part for {show(leaf.key)}; got {got}. Nest it like the "
+        "action, or give one flat array."
+    )
 
 
 def _is_in_parts(mask: Any) -> bool:
     return isinstance(mask, list | tuple) and not all(np.isscalar(part) for part in mask)
-
-
-def _part(given: Any, route: tuple[Any, ...]) -> Any:
-    for name in route:
-        if isinstance(given, Mapping):
-            given = given.get(name)
-        elif given is not None:
-            given = given[name] if isinstance(name, int) and name < len(given) else None
-    return given
 
 
 def _joined(parts: Any, leaf: Leaf) -> Array:

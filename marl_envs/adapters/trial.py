@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import datetime
 import enum
+import numbers
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -27,7 +29,10 @@ from marl_envs.snapshot.objects import (
 
 Path = tuple[Any, ...]
 
-_PLAIN = (type(None), int, float, str, bytes, enum.Enum, np.generic, torch.device, torch.dtype)
+_PLAIN = (
+    *(type(None), int, float, str, bytes, enum.Enum, np.generic, torch.device, torch.dtype),
+    *(np.ufunc, datetime.date, datetime.time, datetime.timedelta, numbers.Number),
+)
 _CONTAINERS = ("dict", "object", "list", "deque", "set")
 
 
@@ -35,7 +40,7 @@ def reachable(root: Any) -> Iterator[tuple[Path, str, Any]]:
     """Each value under `root`, with the way to it and its kind.
 
     The kinds are those of a snapshot's nodes; "plain"; "ours", for a part of one of our envs; and
-    "hidden", for state that lies outside Python.
+    "hidden", for state that we can't look into.
     """
     seen: dict[int, Any] = {}
     queue: deque[tuple[Path, Any]] = deque([((), root)])
@@ -74,7 +79,7 @@ def undo_for(root: Any) -> Callable[[], None]:
 def trial(simulator: Any) -> Iterator[None]:
     """Within it, `simulator` may be stepped and reset. It must be reset before its real use.
 
-    Its counters and generators are put back, unless some of its state lies outside Python.
+    Its counters and generators are put back, unless some of its state is hidden.
     """
     undo = undo_for(simulator) if can_be_undone(simulator) else None
     try:

@@ -11,7 +11,7 @@ from torchrl.envs import EnvBase
 
 from marl_envs.adapters.spaces import Array
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import STATE
+from marl_envs.core.keys import STATE, TimeStep
 from marl_envs.env.inputs import read_mask
 from marl_envs.exports.base import subclass
 from marl_envs.exports.rows import RowsExport, Step
@@ -58,7 +58,7 @@ class GymnasiumEnv(RowsExport):
             mask = read_mask(options.pop("reset_mask"), ("reset_mask",), *form).numpy()
         first = rows.reset(mask, seed, options)
         super().reset(seed=seed if isinstance(seed, int) else None)
-        return rows.role.observation.read(first), self._marked(rows.infos(first))
+        return rows.role.observation.read(first), self._infos(first)
 
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
         rows, mode = self._rows, self.autoreset_mode.name
@@ -66,7 +66,7 @@ class GymnasiumEnv(RowsExport):
             step = rows.step_and_reset(actions)
         else:
             step = rows.step_or_reset(actions) if mode == "NEXT_STEP" else rows.step(actions)
-        infos = self._marked(rows.infos(step.first, step.absent))
+        infos = self._infos(step.first, step.absent)
         if mode == "SAME_STEP" and step.first is not step.after:
             infos.update(self._finals(step))
         observations = rows.role.observation.read(step.first)
@@ -88,12 +88,33 @@ class GymnasiumEnv(RowsExport):
         infos = self._rows.infos(step.after, step.absent)
         if role.state:
             infos[STATE] = role.state.read(step.after)
-        return self._marked({"final_obs": last, "final_info": infos}, ended)
+        given = role.info_valid.read(step.after)
+        return {
+            "final_obs": last,
+            "_final_obs": ended,
+            "final_info": _marked(infos, given, ended),
+            "_final_info": ended.copy(),
+        }
 
-    def _marked(self, infos: dict[str, Any], rows: Array | None = None) -> dict[str, Any]:
-        """`infos`, and beside each entry the mask of the rows that have it."""
-        marked = {}
-        for name, value in infos.items():
-            marked[name] = self._marked(value, rows) if isinstance(value, dict) else value
-            marked[f"_{name}"] = np.ones(self.num_envs, bool) if rows is None else rows.copy()
-        return marked
+    def _infos(self, time_step: TimeStep, absent: Array | None = None) -> dict[str, Any]:
+        infos = self._rows.infos(time_step, absent)
+        if not infos:
+            return infos
+        given = self._rows.role.info_valid.read(time_step)
+        return _marked(infos, given, np.ones(self.num_envs, bool))
+
+
+def _marked(infos: dict[str, Any], given: dict[str, Any], rows: Array) -> dict[str, Any]:
+    """`infos`, and beside each entry the mask of those `rows` that have it.
+
+    `given` says, for the entries that come and go, where the simulator gave them.
+    """
+    marked: dict[str, Any] = {}
+    for name, value in infos.items():
+        if isinstance(value, dict):
+            marked[name] = inner = _marked(value, given.get(name, {}), rows)
+            marked[f"_{name}"] = np.any([inner[f"_{part}"] for part in value], 0)
+        else:
+            marked[name] = value
+            marked[f"_{name}"] = rows & given[name].reshape(-1) if name in given else rows.copy()
+    return marked

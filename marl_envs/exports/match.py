@@ -226,7 +226,7 @@ def _is_one_choice(role: Role) -> bool:
 
 
 def _sampling_mask(role: Role, time_step: TimeStep) -> Any:
-    """The mask as the action space's `sample` takes it."""
+    """The mask as the action space's `sample` takes it. One over combinations stays whole."""
 
     def split(mask: Any, counts: Any) -> Any:
         if not np.ndim(counts):
@@ -237,5 +237,6 @@ def _sampling_mask(role: Role, time_step: TimeStep) -> Any:
     masks = dict.fromkeys(role.action.parts)
     for at, part in role.mask.parts.items():
         counts = getattr(role.action.parts[at].space, "nvec", 0)
-        masks[at] = split(part.array(time_step).reshape(-1), counts)
+        mask = part.array(time_step)[0]
+        masks[at] = mask if role.has_joint_mask(at) else split(mask.reshape(-1), counts)
     return nested(masks.items())

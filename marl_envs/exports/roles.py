@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import numpy as np
 from torchrl.data import Binary, NonTensor
 
 from marl_envs.adapters.spaces import Array
 from marl_envs.core import keys, rules
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import INFO, ROOT, Key, TimeStep, is_under, nested_key, show
+from marl_envs.core.keys import INFO, INFO_VALID, ROOT, Key, TimeStep, is_under, nested_key, show
 from marl_envs.core.layout import Layout, Specs
 from marl_envs.env.sampling import mask_key, mask_shape
 from marl_envs.env.specs import default_group_map, groups_of
 from marl_envs.exports.values import Column, Route, Value
+from marl_envs.views.single_agents import name_beside
 
 # What the exports show in other ways than as infos.
 _CONVEYED = {keys.ALIVE, keys.SPAWNING, keys.STATE, keys.ACTION_MASK}
 # What is no part of the observation, in an env that has no entry of that name.
 _BOOKKEEPING = {
     *_CONVEYED,
-    *(INFO, "info_valid", keys.OBSERVATION_VALID, "observation_mask", keys.ACTING, keys.FAULTED),
+    *(INFO, INFO_VALID, keys.OBSERVATION_VALID, "observation_mask", keys.ACTING, keys.FAULTED),
     *("is_init", "step_count", "episode_reward", "life_id", keys.TEAM_REWARD),
 }
 
@@ -38,6 +40,7 @@ class Role:
         self.done, self.terminated, self.truncated = (self._part(key) for key in level.flags)
         self.alive = self._part(level.alive) if level.has_alive else None
         self.acting = self._part(entries[keys.ACTING,]) if (keys.ACTING,) in entries else None
+        self.faulted = self._part(entries[keys.FAULTED,]) if (keys.FAULTED,) in entries else None
         self.spawns = level.spawns
         self.may_be_absent = level.has_alive or level.parent is not None
         self.reward = self._reward()
@@ -50,13 +53,21 @@ class Role:
         seen = observed_entries(entries)
         self.observation = self._value(seen)
         self.state = self._value(_under(entries, keys.STATE))
-        self.info = self._value(
+        infos = {
+            at[1:] if at[0] == INFO and at[1:] else at: at
+            for at, key in entries.items()
+            if at[0] not in _CONVEYED
+            and key not in seen.values()
+            and not isinstance(layout.observations[key], NonTensor)
+        }
+        self.info = self._value({name: entries[at] for name, at in infos.items()})
+        # For each info that comes and goes, whether the simulator gave it.
+        self.info_valid = self._value(
             {
-                at[1:] if at[0] == INFO and at[1:] else at: key
-                for at, key in entries.items()
-                if at[0] not in _CONVEYED
-                and key not in seen.values()
-                and not isinstance(layout.observations[key], NonTensor)
+                name: key
+                for name, at in infos.items()
+                for flag, key in _under(entries, INFO_VALID).items()
+                if is_under(at, (INFO, *flag))
             }
         )
 
@@ -65,15 +76,22 @@ class Role:
         done = self.done.column(time_step)
         return ~done if self.alive is None else rules.lives_on(self.alive.column(time_step), done)
 
+    def has_joint_mask(self, at: Route) -> bool:
+        """Whether that part's mask has an entry for each combination of its choices."""
+        counts = tuple(np.ravel(getattr(self.action.parts[at].space, "nvec", ())).tolist())
+        return len(counts) > 1 and self.mask.parts[at].space.shape == counts
+
     def _entries(self, specs: Specs) -> dict[Route, Key]:
         """The agent's own entries by name, and those of the root that they don't hide."""
         path, groups = self._path, groups_of(self._layout)
-        entries = {_route(key): key for key in specs if not any(is_under(key, x) for x in groups)}
+        root = {_route(key): key for key in specs if not any(is_under(key, x) for x in groups)}
+        own = {}
         for key in specs:
             rest = key[len(path) :]
             if is_under(key, path) and (isinstance(rest[0], str) or rest[0] == self._place):
-                entries[_route(rest)] = key
-        return entries
+                own[_route(rest)] = key
+        both = root | own
+        return {at: key for at, key in both.items() if at in own or name_beside(at, own) == at}
 
     def _value(self, found: dict[Route, Key]) -> Value:
         return Value({at: self._part(key) for at, key in found.items()})

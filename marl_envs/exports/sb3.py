@@ -11,7 +11,7 @@ from torchrl.envs import EnvBase
 from marl_envs.adapters.space_specs import spaces
 from marl_envs.adapters.spaces import Array
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ACTING, ACTION_MASK, FAULTED, TimeStep, show
+from marl_envs.core.keys import ACTING, ACTION_MASK, TimeStep, show
 from marl_envs.core.rules import and_not
 from marl_envs.exports.base import subclass
 from marl_envs.exports.roles import Role
@@ -19,7 +19,7 @@ from marl_envs.exports.rows import ABSENT, RowsExport, Step
 from marl_envs.exports.values import Value, by_row, rows_of
 from marl_envs.extras import require
 
-_CUT = "TimeLimit.truncated"
+_CUT, _EPISODE = "TimeLimit.truncated", "episode"
 
 
 def to_sb3(env: EnvBase) -> Any:
@@ -71,6 +71,11 @@ class SB3Env(RowsExport):
         """The legal choices of each row, as sb3-contrib's MaskablePPO asks for them."""
         if not self._rows.role.mask:
             raise AttributeError("This env has no action masks.")
+        if self._rows.role.has_joint_mask(()):
+            raise InputError(
+                "This env masks combinations of choices, and MaskablePPO masks each part alone. "
+                "Make the action one Discrete."
+            )
         masks: Array = self._rows.role.mask.read(self._driver.current)
         return masks.reshape(self.num_envs, -1).astype(bool)
 
@@ -98,7 +103,11 @@ class SB3Env(RowsExport):
 
     def _entries(self, time_step: TimeStep) -> dict[str, Any]:
         """The env's own infos. "absent" goes only into the dicts in which it is true."""
-        return {name: x for name, x in self._rows.infos(time_step).items() if name != ABSENT}
+        infos = self._rows.infos(time_step)
+        infos.pop(ABSENT, None)
+        if _EPISODE in infos:  # SB3 would log it as an episode on every step.
+            infos[f"own_{_EPISODE}"] = infos.pop(_EPISODE)
+        return infos
 
     def _infos(self, step: Step) -> list[dict[str, Any]]:
         if self._has_entries:
@@ -109,17 +118,19 @@ class SB3Env(RowsExport):
     def _note_endings(self, step: Step, ended: Array, infos: list[dict[str, Any]]) -> None:
         last = by_row(rows_of(self._observation.read(step.after), ended), len(ended))
         cut, absent = and_not(step.truncated, step.terminated)[ended], step.absent[ended]
-        columns = ended, cut, absent, self._returns[ended], self._lengths[ended]
+        faulted = self._rows.role.faulted
+        lost = faulted.column(step.after)[ended] if faulted else np.zeros(len(ended), bool)
+        columns = ended, cut, absent, lost, self._returns[ended], self._lengths[ended]
         elapsed = round(time.time() - self._start, 6)
-        for observation, row, is_cut, is_absent, total, length in zip(
+        for observation, row, is_cut, is_absent, is_lost, total, length in zip(
             last, *(column.tolist() for column in columns), strict=True
         ):
             info = infos[row]
             info["terminal_observation"], info[_CUT] = observation, is_cut
             if is_absent:
                 info[ABSENT] = True
-            elif FAULTED not in info or not np.any(info[FAULTED]):
-                info["episode"] = {"r": total, "l": length, "t": elapsed}
+            elif not is_lost:
+                info[_EPISODE] = {"r": total, "l": length, "t": elapsed}
         self._returns[ended] = self._lengths[ended] = 0
         if self._has_entries:
             firsts = by_row(rows_of(self._entries(step.first), ended), len(ended))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from typing import Any
@@ -36,17 +37,18 @@ class Column:
             spec[(slice(None), *map(int, np.unravel_index(self.place, agents)))] if agents else spec
         )
         self.space = space_of(own, key, lead - len(agents), action)
-        self._spec, self._grid = spec, (-1, agents.numel(), *spec.shape[lead:])
+        rows = spec.shape[: lead - len(agents)].numel()
+        self._spec, self._grid = spec, (rows, agents.numel(), *spec.shape[lead:])
+        self._shape = rows, *self.space.shape
         self._one_hot = action and isinstance(own, OneHot)
 
     def tensor(self, time_step: TimeStep) -> Tensor:
         """It shares the time step's memory."""
-        return time_step[self.key].reshape(self._grid)[:, self.place].reshape(-1, *self.space.shape)
+        return time_step[self.key].reshape(self._grid)[:, self.place].reshape(self._shape)
 
     def array(self, time_step: TimeStep) -> Array:
         """A new array."""
-        own = self._numpy(time_step).astype(self.space.dtype, order="C")
-        return own.reshape(-1, *self.space.shape)
+        return self._numpy(time_step).astype(self.space.dtype, order="C").reshape(self._shape)
 
     def column(self, time_step: TimeStep) -> Array:
         """One number for each row. It may share the time step's memory."""
@@ -71,7 +73,7 @@ class Column:
                 x == torch.arange(n, device=x.device) for x, n in zip(choices, counts, strict=True)
             )
             action = torch.cat(list(hot), -1).to(spec.dtype)
-        return action.reshape(-1, *self._grid[2:])
+        return action.reshape(math.prod(lead), *self._grid[2:])
 
     def write(self, actions: TimeStep, action: Tensor, rows: Tensor | slice) -> None:
         actions[self.key].view(self._grid)[rows, self.place] = action

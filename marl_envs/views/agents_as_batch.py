@@ -42,7 +42,7 @@ from marl_envs.core.seeding import Seeding
 from marl_envs.core.wrapper import Wrapper
 from marl_envs.env.specs import groups_of
 from marl_envs.views.flat_batch import View
-from marl_envs.views.single_agents import for_single_agents
+from marl_envs.views.single_agents import for_single_agents, name_beside
 
 
 class AgentsAsBatch(View):
@@ -75,10 +75,11 @@ class AgentRows(Wrapper):
         self._shared: dict[Key, tuple[tuple[int, ...], tuple[int, ...]]] = {}
 
         def lifted(specs: Specs) -> Specs:
-            # The group's own entries come last, and so hide the root's of the same name.
-            lifted = {}
+            lifted, own = {}, [self._name(key) for key in specs if is_under(key, group)]
             for key in sorted(specs, key=lambda key: is_under(key, group)):
                 spec, name = specs[key], self._name(key)
+                if not is_under(key, group) and name_beside(key, own) != key:
+                    continue
                 if not is_under(key, group):
                     widened, repeated = self._widened(spec.shape), self._repeated(spec.shape)
                     self._shared[key] = tuple(widened), tuple(repeated)
@@ -87,17 +88,19 @@ class AgentRows(Wrapper):
                     lifted[name], self._sources[name] = spec, key
             return lifted
 
+        observations, rewards = lifted(old.observations), lifted(old.rewards)
         nodes = {
             self._name(path): own if is_under(path, group) else self._repeated(own)
             for path, own in old.nodes.items()
+            if not any(is_under(self._name(path), key) for key in observations)
         }
         layout = replace(
             old,
             batch_size=size,
             nodes=nodes,
-            observations={**lifted(old.observations), (ALIVE,): flag_spec(self._shape, old.device)},
+            observations={**observations, (ALIVE,): flag_spec(self._shape, old.device)},
             flags=flag_specs(ROOT, self._shape, old.device),
-            rewards=lifted(old.rewards),
+            rewards=rewards,
             actions={self._name(key): spec for key, spec in old.actions.items()},
             states={self._name(k): spec for k, spec in old.states.items() if is_under(k, group)},
             bounded=frozenset(map(self._name, old.bounded)),

@@ -323,6 +323,41 @@ def test_the_simulator_cannot_alter_the_callers_action():
     assert from_gymnasium(single).rollout(3)["action"].all()
 
 
+class Refills(gymnasium.Env):
+    """Its reset writes over what its step gave, and gives something else."""
+
+    observation_space, action_space = spaces.Box(0, 9, (1,)), spaces.Discrete(2)
+
+    def __init__(self, what):
+        self.what, self.place, self.info = what, np.zeros(1, np.float32), {}
+
+    def reset(self, *, seed=None, options=None):
+        self.place[:] = self.info["score"] = 0
+        return self.place.copy(), {}
+
+    def step(self, action):
+        self.place += 1
+        self.info["score"] += 10
+        seen = self.place if self.what == "observation" else self.place.copy()
+        return seen, 0.0, False, self.place[0] == 3, self.info
+
+
+@pytest.mark.parametrize("kind", ["wrapped", "async"])
+@pytest.mark.parametrize("what", ["observation", "info"])
+def test_a_last_result_that_the_reset_writes_over_is_right_or_refused(kind, what, request):
+    source = VECTORS[kind]([partial(Refills, what)] * 2, autoreset_mode=SAME_STEP)
+    request.addfinalizer(source.close)
+    if (kind, what) == ("wrapped", "info"):
+        after = from_gymnasium(source, info_keys=["score"]).rollout(3)["next"][0]
+        assert after["info", "score"].flatten().tolist() == [10, 20, 30]
+        return
+    with pytest.raises(InputError, match=f"reuse their {what}s"):
+        from_gymnasium(source, info_keys=["score"])
+    if what == "info":
+        after = from_gymnasium(source).rollout(3)["next"][0]
+        assert after["observation"].flatten().tolist() == [1, 2, 3]
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [

@@ -97,6 +97,7 @@ BOARD = np.int8([[0, 1, 0], [0, 0, 1]])
         (spaces.Discrete(6), BOARD, Bits((2, 3)), {(1,), (5,)}),
         (spaces.Tuple(TWO), np.int8([0, 1, 1, 0, 0]), None, {(1, 0)}),
         (spaces.Tuple(TWO), ([0, 1], None), None, {(1, 0), (1, 1), (1, 2)}),
+        (spaces.Tuple(TWO), {"0": [0, 1], "1": [1, 0, 0]}, None, {(1, 0)}),
         (
             spaces.Dict(d=TWO[0], e=TWO[0]),
             {"d": np.int8([0, 1])},
@@ -125,6 +126,21 @@ def test_a_mask_that_cannot_be_read_is_refused_with_the_form_to_use():
     assert masked(square, tuple(np.eye(2))).rollout(1)["unit", "action"][0, 0, 0].tolist() == [0, 1]
     with pytest.raises(ContractError, match="a 0 or a 1 for each choice"):
         masked(spaces.Discrete(6), [1, 5]).reset()
+
+
+@pytest.mark.parametrize(
+    ("kind", "mask"),
+    [
+        (spaces.Dict, tuple(BOARD)),
+        (spaces.Dict, BOARD),
+        (spaces.Dict, BOARD.reshape(1, 6)),
+        (spaces.Dict, {"move": BOARD[0], "talk_mask": BOARD[1]}),
+        (lambda **parts: spaces.Tuple(parts.values()), [BOARD[0]]),
+    ],
+)
+def test_a_mask_of_another_form_than_the_action_does_not_pass_for_none(kind, mask):
+    with pytest.raises(ContractError, match="Nest it like the action"):
+        masked(kind(move=TWO[1], talk=TWO[1]), mask).reset()
 
 
 def test_random_actions_keep_to_the_bounds_that_there_are():
@@ -208,6 +224,17 @@ def test_a_turn_based_env_pays_each_reward_once(habit):
         assert rewards[1].T.tolist() == [[0, 1, 0, 2, 0, 3], [0, 0, 1, 0, 2, 3]]
     elif habit != "never clears rewards":
         assert rewards[1].T.tolist() == [[0, 1, 0, 2, 0, 3]] * 2
+
+
+class PaysTheFirst(Rounds):
+    def _accumulate_rewards(self):
+        self.rewards["p_1"], self.rewards["p_0"] = 0, self.time // 2 % 2
+        super()._accumulate_rewards()
+
+
+def test_a_stale_reward_is_taken_back_when_last_shows_zero():
+    data = from_pettingzoo(PaysTheFirst("never clears rewards")).rollout(9)
+    assert data["next", "p", "reward"].sum(0).tolist() == [[2], [0]]
 
 
 class Capped(BaseWrapper):

@@ -1,7 +1,9 @@
 """Seeds that fix every episode, and reset options, through each way in."""
 
+import datetime
 import random
 import threading
+from fractions import Fraction
 from functools import partial
 
 import gymnasium
@@ -149,6 +151,33 @@ def test_the_trial_leaves_no_trace_and_can_be_overruled():
     own = {"deal": keeps}
     free = [episodes(WAYS["single"](own, seed=3, seed_each_episode=False), 2) for _ in range(2)]
     assert not torch.equal(*free)
+
+
+@pytest.mark.parametrize("held", [datetime.date.min, datetime.timedelta(1), Fraction(1, 2), np.add])
+def test_a_value_that_cannot_change_lets_the_trial_be_taken_back(held):
+    cards = Cards()
+    cards.held = held
+    m.from_gymnasium([lambda: cards], seed=3).reset()
+    assert cards.resets == 1
+
+
+class KeepsStake(Cards):
+    stake = 0
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed, options=options or {"stakes": {"a": self.stake}})
+
+
+@pytest.mark.parametrize("row", [0, 1])
+def test_one_rows_options_reach_no_other_row_of_a_vector_env(row):
+    source = SyncVectorEnv([KeepsStake] * 2)
+    env, stakes = m.from_gymnasium(VectorWrapper(source), seed=0), np.full(2, None)
+    stakes[row] = {"a": 7}
+    found = episodes(env, 1, env.reset(options={"stakes": stakes}))[:, 0, 1]
+    assert (found[row], found[1 - row]) == (7, 0)
+    before = [x.resets for x in source.envs]
+    env.reset()
+    assert [x.resets - 1 for x in source.envs] == before
 
 
 @ways

@@ -7,8 +7,6 @@ from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from marl_envs.adapters import factories
 from marl_envs.adapters.base import SimulatorEngine, SimulatorEnv, seeding_episodes, three_way
 from marl_envs.adapters.gymnasium import native, vector
@@ -16,9 +14,7 @@ from marl_envs.adapters.gymnasium.agents import AgentsEngine
 from marl_envs.adapters.gymnasium.atari import AtariEngine
 from marl_envs.adapters.gymnasium.rows import RowsEngine
 from marl_envs.adapters.gymnasium.single import read_rewards
-from marl_envs.adapters.spaces import leaves_of
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import OBSERVATION
 from marl_envs.env.base import Env
 from marl_envs.extras import loaded_classes, require
 
@@ -158,7 +154,7 @@ def _vector_engine(env: Any, settings: dict[str, Any]) -> SimulatorEngine:
     if isinstance(base, loaded_classes("envpool.python.envpool", "EnvPoolMixin")):
         raise InputError("This is an EnvPool pool. Use from_envpool, with no wrapper.")
     if isinstance(base, stock.SyncVectorEnv | stock.AsyncVectorEnv):
-        _check_stock(base)
+        vector.check_stock(base, settings["info_keys"])
         return vector.VectorEngine(env, **settings)
     if isinstance(base, loaded_classes("ale_py.vector_env", "AtariVectorEnv")):
         return AtariEngine(env, **settings)
@@ -182,32 +178,3 @@ def _check_wrappers(env: Any) -> None:
                     f"read as NumPy arrays. {fix}."
                 )
         env = env.env
-
-
-def _check_stock(base: Any) -> None:
-    """Refuse the two set-ups in which Gymnasium's own vector envs give wrong data."""
-    name = type(base).__name__
-    if base.autoreset_mode.name == "NEXT_STEP" and not getattr(base, "shared_memory", True):
-        raise InputError(
-            f"{name}(shared_memory=False) in NEXT_STEP mode resets a row again after each reset. "
-            "Set shared_memory=True, or autoreset_mode=AutoresetMode.DISABLED."
-        )
-    if base.autoreset_mode.name == "SAME_STEP" and _reuses_observations(base):
-        raise InputError(
-            f"These envs reuse their observation arrays, so {name} in SAME_STEP mode overwrites "
-            "each last observation with the next first one. Choose another autoreset_mode."
-        )
-
-
-def _reuses_observations(base: Any) -> bool:
-    env = base.env_fns[0]()
-    try:
-        env.reset()
-        last, first = env.step(deepcopy(env.action_space).sample())[0], env.reset()[0]
-        leaves = leaves_of(base.single_observation_space, (OBSERVATION,))
-        return (isinstance(last, dict | list) and last is first) or any(
-            np.may_share_memory(leaf.pick(last), leaf.pick(first)) for leaf in leaves
-        )
-    finally:
-        if not any(env is own for own in getattr(base, "envs", ())):
-            env.close()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import closing
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -12,11 +13,12 @@ import numpy as np
 from marl_envs.adapters.arrays import Arrays
 from marl_envs.adapters.base import arguments_of, cannot_wait
 from marl_envs.adapters.gymnasium.single import single_env_reseeds
+from marl_envs.adapters.infos import info_entries
 from marl_envs.adapters.render import own_frame, require_rgb_mode
 from marl_envs.adapters.single_agent import SingleAgentEngine
-from marl_envs.adapters.spaces import Array
-from marl_envs.core.errors import ContractError
-from marl_envs.core.keys import DONE
+from marl_envs.adapters.spaces import Array, leaves_of
+from marl_envs.core.errors import ContractError, InputError
+from marl_envs.core.keys import DONE, OBSERVATION
 from marl_envs.env.render import Image
 from marl_envs.extras import require
 
@@ -39,6 +41,50 @@ def final_observations(env: Any, same_step: bool, info: Any) -> Any:
             "SAME_STEP. Declare the mode that it follows."
         )
     return info.get("final_obs")
+
+
+def check_stock(base: Any, info_keys: Any) -> None:
+    """Refuse the two set-ups in which Gymnasium's own vector envs give wrong data."""
+    name = type(base).__name__
+    if base.autoreset_mode.name == "NEXT_STEP" and not getattr(base, "shared_memory", True):
+        raise InputError(
+            f"{name}(shared_memory=False) in NEXT_STEP mode resets a row again after each reset. "
+            "Set shared_memory=True, or autoreset_mode=AutoresetMode.DISABLED."
+        )
+    if base.autoreset_mode.name == "SAME_STEP" and (what := _overwritten(base, info_keys)):
+        raise InputError(
+            f"These envs reuse their {what}s, so {name} in SAME_STEP mode overwrites each last "
+            f"{what} with the next first one. Choose another autoreset_mode."
+        )
+
+
+def _overwritten(base: Any, info_keys: Any) -> str | None:
+    """Which of a step's results the reset after it writes over, if any."""
+    env = base.env_fns[0]()
+    leaves = leaves_of(base.single_observation_space, (OBSERVATION,))
+    # SyncVectorEnv reads the last info before the reset.
+    entries = [] if hasattr(base, "envs") else info_entries(info_keys)
+
+    def copies(observation: Any, info: Any) -> dict[str, list[Any]]:
+        infos = [np.copy(x) for entry in entries for x in entry.of_row(info).values()]
+        return {"observation": [np.copy(leaf.pick(observation)) for leaf in leaves], "info": infos}
+
+    try:
+        env.reset()
+        last, *_, info = env.step(deepcopy(env.action_space).sample())
+        before, first = copies(last, info), env.reset()[0]
+        # One step may not have changed the values.
+        if (isinstance(last, dict | list) and last is first) or any(
+            np.may_share_memory(leaf.pick(last), leaf.pick(first)) for leaf in leaves
+        ):
+            return "observation"
+        for what, values in copies(last, info).items():
+            if any(x.tobytes() != y.tobytes() for x, y in zip(values, before[what], strict=True)):
+                return what
+        return None
+    finally:
+        if not any(env is own for own in getattr(base, "envs", ())):
+            env.close()
 
 
 class VectorEngine(SingleAgentEngine):
@@ -139,7 +185,9 @@ class VectorEngine(SingleAgentEngine):
         parts: dict[bytes, list[int]] = {}
         for row in rows.tolist() if self.options else ():
             parts.setdefault(cloudpickle.dumps(self.options.get(row, {})), []).append(row)
-        first, *others = [np.array(own) for own in parts.values()] or [rows]
+        # The first call may have to reach every row, and an env may keep the options that it gets.
+        groups = sorted(parts.values(), key=lambda own: len(self.options.get(own[0], ())))
+        first, *others = [np.array(own) for own in groups] or [rows]
         seeds = self.seed_for(rows)
 
         def reset(chosen: Array, like: int) -> Arrays:
@@ -148,7 +196,9 @@ class VectorEngine(SingleAgentEngine):
             return self.read_batch(*results, self.count)
 
         like = int(first[0])
-        first = rows if rows is self.every_row else first  # A mask needs a whole reset before it.
+        # A mask needs a whole reset before it, and so does a seed for all rows.
+        if rows is self.every_row and not (others and self.current and not isinstance(seeds, int)):
+            first = rows
         arrays = reset(first, like)
         for chosen in others:
             for key, array in reset(chosen, int(chosen[0])).items():

@@ -26,10 +26,12 @@ def note_paid(account: Account, id: Any, reward: Any) -> None:
 def note_turn(account: Account, id: Any, shown: Any, kept: Any) -> None:
     """`shown` is the reward from `last()`, and `kept` the env's own sum, if it has one."""
     paid = account["since turn"].pop(id, 0.0)
+    if not _same(shown, 0.0):
+        account["adds"] = True
     if _same(shown, paid):
         return
     # Some envs never add to what `last()` shows, and some never clear it. They pay by `rewards`.
-    unkept = _same(shown, 0.0) or _same(shown, account["in episode"].get(id, 0.0))
+    unkept = "adds" not in account or _same(shown, account["in episode"].get(id, 0.0))
     reshaped = kept is not None and np.size(kept) == np.size(shown) and not _same(shown, kept)
     if account["only last"] or reshaped or not unkept:
         account["only last"] = True
