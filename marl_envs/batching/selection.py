@@ -123,6 +123,7 @@ class Selection(Engine):
         boundary = self._whole._boundary
         boundary.require_consistent("step some of its envs")
         rows = ~self.layout.step_mask_spec.zero() if step_mask is None else step_mask
+        boundary.left_by = None
         return boundary.run(step, self._spread(inputs), self._mask(rows))
 
     def _own(self, values: dict[Any, Tensor]) -> dict[Any, Tensor]:

@@ -169,7 +169,7 @@ class Collector(CollectorHooks):
             super().load_state_dict(state_dict, **kwargs)
         self._start_iterating_anew()
         if "next_input" in state_dict:
-            self._next_input = restored_input(self.env, state_dict)
+            self._next_input = restored_input(self.env, state_dict, self._first_step)
             self._next_id.fill_(state_dict["next_id"])
             self._restarts = state_dict.get("restarts", False)
             generators = state_dict["generators"]
@@ -194,6 +194,7 @@ class Collector(CollectorHooks):
                 if self._captured is None or at_random:
                     batch = loop.record(Storage(length, memory=self._memory), length)
                     self._memory.release()
+                    loop.data = loop.data.clone()  # The policy may reuse its buffers meanwhile.
                 else:
                     batch = self._captured.record(loop, self._go_on_eagerly)
             finally:

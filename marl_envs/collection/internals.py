@@ -105,6 +105,11 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
             self._final_rollout.refine_names(..., "time")
         self._has_whole_batch = not make_rollout
 
+    @property
+    def _first_step(self) -> TensorDictBase | None:
+        """A step with the form of all that the policy writes, if TorchRL has made one."""
+        return self._final_rollout[..., 0] if self._use_buffers else None
+
     def _increment_frames(self, numel: int) -> bool:
         """TorchRL's closes the env with the last batch, after which it could not be saved."""
         self._frames += numel
@@ -146,13 +151,16 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
             batch.clear_device_()
         if self._compact_next_keys:
             batch.exclude(*self._compact_next_keys, inplace=True)
+        missing = []
         for key, like in self._final_rollout.items(True, True) if self._use_buffers else ():
             value = batch.get(key, None)
             if value is None:
-                batch.set(key, like.new_zeros(like.shape))
+                missing.append(key)
             elif isinstance(like, Tensor) and value.dtype != like.dtype:
                 form, source = (value.shape, like.dtype, value.device), "As on the first step, "
                 batch.set(key, conform(value, as_key(key), form, InputError, source))
+        if missing:  # With their nodes, which may have a class or a batch size of their own.
+            batch.update(self._final_rollout.select(*missing).apply(lambda x: x.new_zeros(x.shape)))
         return self._maybe_set_truncated(batch.refine_names(..., "time"))
 
     @contextmanager

@@ -21,13 +21,18 @@ def stored_input(env: Env, data: TensorDictBase) -> dict[str, Any]:
     return {"next_input": _as_dict(data.exclude(*groups)), "unlike_agents": by_agent}
 
 
-def restored_input(env: Env, state: Mapping[str, Any]) -> TensorDictBase:
-    """The env's own input, with all else that the policy or the collector had put in it."""
+def restored_input(
+    env: Env, state: Mapping[str, Any], like: TensorDictBase | None
+) -> TensorDictBase:
+    """The env's own input, with all else that the policy or the collector had put in it.
+
+    The state has only tensors. Nodes get their classes and batch sizes from the step `like`.
+    """
     data = env.current_input()
-    _add(data, state["next_input"])
+    _add(data, state["next_input"], like)
     for group, agents in state.get("unlike_agents", {}).items():
         for agent, stored in zip(data[group].tensordicts, agents, strict=True):
-            _add(agent, stored)
+            _add(agent, stored, None)
     return data
 
 
@@ -36,6 +41,9 @@ def _as_dict(data: TensorDictBase) -> dict[str, Any]:
     return stored
 
 
-def _add(data: TensorDictBase, stored: Mapping[str, Any]) -> None:
+def _add(data: TensorDictBase, stored: Mapping[str, Any], like: TensorDictBase | None) -> None:
     carried = TensorDict(stored, [data.numel()]).reshape(data.batch_size)
-    data.update(carried.exclude(*data.keys(True, True)).clone())
+    carried = carried.exclude(*data.keys(True, True)).clone()
+    if like is not None:
+        data.update(like.select(*carried.keys(True, True), strict=False).clone().clear_device_())
+    data.update(carried)

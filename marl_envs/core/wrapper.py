@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from marl_envs.core.engine import NO_ARGS, Engine, Layers, Outcome, ResetArgs, SavePart, pick_rows
-from marl_envs.core.keys import ROOT, TimeStep
+from marl_envs.core.keys import ALIVE, DONE, ROOT, TimeStep
 from marl_envs.core.layout import Layout
-from marl_envs.core.masks import Masks, automatic_masks, finished_rows, may_be_set
+from marl_envs.core.masks import Masks, automatic_masks, finished_rows, masks_of, may_be_set
 from marl_envs.core.pending import Sent
 from marl_envs.core.rules import and_not
 from marl_envs.core.seeding import Seeding
@@ -59,7 +59,11 @@ class Wrapper(Engine):
         return masks
 
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
-        self.current = self.restarted(self.reset_inner(masks, args), masks, args)
+        before = self.inner.current if masks and self.inner.layout.agents_as_rows > 1 else None
+        first = self.reset_inner(masks, args)
+        if masks and before:
+            masks = self._with_revived(masks, before, first)
+        self.current = self.restarted(first, masks, args)
         return self.current
 
     def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
@@ -67,6 +71,7 @@ class Wrapper(Engine):
         if stepping is not None and self.moves_waiting_rows:
             stepping = self._with_waiting_rows(stepping)
         after = self.inner.step(inputs, stepping)
+        self._note_skipped()
         self.current = self.stepped(after, self.remembered(inputs), step_mask)
         return self.current
 
@@ -133,6 +138,21 @@ class Wrapper(Engine):
             return first
         return pick_rows(~waiting, first, self.current)
 
+    def _note_skipped(self) -> None:
+        """A view's rows are those below in their order, or the agents of each."""
+        self.skipped = below = self.inner.skipped
+        if below is not None:
+            shape = self.layout.tree.row_shape
+            self.skipped = below.repeat_interleave(shape.numel() // below.numel()).view(shape)
+
+    def _with_revived(self, masks: Masks, before: TimeStep, first: TimeStep) -> Masks:
+        """Where rows are agents, a reset of a simulation's living ones starts its others too."""
+        revived = and_not(before[(DONE,)], first[(DONE,)])
+        if (ALIVE,) in first:
+            revived = revived | and_not(first[(ALIVE,)], before[(ALIVE,)])
+        rows = revived.reshape(masks.tree.row_shape).to(self.layout.device)
+        return masks.joined(masks_of(masks.tree, {ROOT: rows}))
+
     def _by_simulation(self, extra: Masks, ended: Masks) -> Masks:
         """`extra`, and where it completes `ended` over a simulation's agent rows, all of those.
 
@@ -146,6 +166,7 @@ class Wrapper(Engine):
 
     def _lifted(self, outcome: Outcome, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
         after, first, masks = outcome
+        self._note_skipped()
         self.current = after = self.stepped(after, inputs, step_mask)
         masks = self.masks_from_inner(masks, after)
         if self.may_end:

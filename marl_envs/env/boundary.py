@@ -153,6 +153,7 @@ class Boundary(NotState):
     def step_flat(self, given: TimeStep, stepping: Tensor | None) -> TimeStep:
         """A step for a caller that resets what is due. It gets the engine's own tensors."""
         inputs, stepping = self.read_inputs(given, self._require_started("step"), stepping)
+        self.left_by = None
         return self.run(self.engine.step, inputs, stepping)
 
     def ended_rows(self, current: TimeStep) -> Tensor | None:

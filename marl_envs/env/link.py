@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import warnings
+
 from torch import Tensor
 from torchrl.envs import EnvBase
 
 from marl_envs.core.engine import NO_ARGS, Engine, Layers, Outcome, ResetArgs, SavePart
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import TimeStep
+from marl_envs.core.keys import TimeStep, show
+from marl_envs.core.layout import Layout
 from marl_envs.core.lazy import cached_property
 from marl_envs.core.masks import Masks
 from marl_envs.core.seeding import Seeding
@@ -35,7 +38,10 @@ class Link(Engine):
         return self.env._is_stock("step_and_maybe_reset") and self.env._boundary.engine.resets_apart
 
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
-        self.current = self._engine_for("reset").reset(masks, args)
+        engine = self._engine_for("reset")
+        if masks is None and (layout := self.env._boundary.layout) is not self.layout:
+            _check_unchanged(self.layout, layout)
+        self.current = engine.reset(masks, args)
         return self.current
 
     def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
@@ -113,3 +119,19 @@ class Link(Engine):
             return boundary.engine
         self._public.current = self.current
         return self._public
+
+
+def _check_unchanged(old: Layout, new: Layout) -> None:
+    """An env may have been given another transform since it was wrapped."""
+    before, now = ({**x.outputs, **x.actions} for x in (old, new))
+    advice = "Add transforms before you wrap an env, or wrap it anew."
+    for key, spec in before.items():
+        if key not in now or (now[key].shape, now[key].dtype) != (spec.shape, spec.dtype):
+            raise InputError(
+                f"The env inside has changed {show(key)} since it was wrapped. {advice}"
+            )
+    if added := [show(key) for key in now if key not in before]:
+        warnings.warn(
+            f"The env inside has gained {', '.join(added)}, which the wrapper hides. {advice}",
+            stacklevel=1,
+        )

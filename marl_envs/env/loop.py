@@ -21,6 +21,7 @@ Policy = Callable[[TensorDictBase], TensorDictBase]
 class Transition(NamedTuple):
     inputs: TimeStep  # The policy may write to these later, so whoever keeps them copies them.
     results: TimeStep  # what goes under "next". Nobody may write to these.
+    chosen: Tensor | None = None  # the policy's own "_step", if it wrote one
 
     def flat(self) -> TimeStep:
         return {**self.inputs, **{(NEXT, *key): value for key, value in self.results.items()}}
@@ -87,16 +88,19 @@ class Loop:
         """The transition, and whether some episode may have ended."""
         boundary, data = self._boundary, self.act()
         layout = boundary.layout
+        self._inputs = inputs = boundary.packer.unpack(data)
+        if (chosen := take_step_mask(layout, inputs)) is not None:
+            chosen = chosen.clone()
+            step_mask = chosen if step_mask is None else step_mask & chosen
         if not self.env._is_stock("step"):
             data = self.env.step(data if step_mask is None else data.set(STEP, step_mask))
             self._inputs = boundary.packer.unpack(data.exclude(STEP))
-            return Transition(self._inputs, {}), boundary.some_ended(boundary.engine.current)
-        self._inputs = inputs = boundary.packer.unpack(data)
-        own_mask = take_step_mask(layout, inputs)
-        after = boundary.step_flat(inputs, own_mask if step_mask is None else step_mask)
+            some_ended = boundary.some_ended(boundary.engine.current)
+            return Transition(self._inputs, {}, chosen), some_ended
+        after = boundary.step_flat(inputs, step_mask)
         if (some_ended := boundary.some_ended(after)) or layout.tree.has_middle:
             after = with_endings(layout.tree, after)
-        return Transition(inputs, after), some_ended
+        return Transition(inputs, after, chosen), some_ended
 
     def reset(self, masks: Masks, may_be_done: bool = True) -> None:
         self.data = self._boundary.apply_masks(masks, self._inputs, may_be_done)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
 from typing import Any
 
@@ -12,8 +12,8 @@ from torchrl.envs import EnvBase
 
 from marl_envs.core import rules
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import NEXT, nested_key, whole_number
-from marl_envs.core.masks import ended_rows, spawn_masks
+from marl_envs.core.keys import NEXT, STEP, nested_key, whole_number
+from marl_envs.core.masks import ended_rows, finished_rows, spawn_masks
 from marl_envs.env import internals
 from marl_envs.env.boundary import Boundary
 from marl_envs.env.in_torchrl import pass_endings_down
@@ -58,8 +58,7 @@ def rollout(
             raise InputError("Give rollout a policy or actions, not both.")
         if isinstance(actions, Sized):
             length = min(length, whole_number("The number of actions", len(actions), 1))
-        key, remaining = next(iter(env.full_action_spec.keys())), iter(actions)
-        policy, trust_policy = lambda data: data.set(key, next(remaining)), True
+        policy, trust_policy = partial(_replay, env, iter(actions)), True
     policy = env.rand_action if policy is None else internals.as_policy(env, policy, trust_policy)
     if auto_cast_to_device and isinstance(policy, torch.nn.Module):
         policy = _on_its_device(policy, env.device)
@@ -86,6 +85,14 @@ def rollout(
     return data
 
 
+def _replay(env: Any, actions: Iterator[Any], data: TensorDictBase) -> TensorDictBase:
+    """As in TorchRL, an item goes under the action spec's first name; but it replaces no group."""
+    item, name = next(actions), next(iter(env.full_action_spec.keys()))
+    if isinstance(item, Mapping | TensorDictBase):
+        return data.update({name: item})
+    return data.set(env.action_keys[0] if len(env.action_keys) == 1 else name, item)
+
+
 def _on_its_device(policy: torch.nn.Module, home: torch.device) -> Policy:
     device = next((parameter.device for parameter in policy.parameters()), home)
 
@@ -106,11 +113,14 @@ def _until_done(
 ) -> list[TensorDictBase]:
     """Step until one row has ended, or until all have, while the finished ones wait."""
     layout, steps = boundary.layout, []
-    running = torch.ones(layout.tree.row_shape, dtype=torch.bool, device=layout.device)
+    running = ~finished_rows(layout.tree, boundary.engine.current)
     step_mask, loop.data = None, loop.data.copy()
     inherited = "mask" in loop.data and ("mask",) not in layout.observed  # from the last rollout
     for count in range(1, max_steps + 1):
-        data = boundary.packer.pack(copied(loop.step(step_mask)[0].flat()))
+        transition = loop.step(step_mask)[0]
+        data = boundary.packer.pack(copied(transition.flat()))
+        if transition.chosen is not None:
+            data.set(STEP, transition.chosen)
         if break_when_all_done:
             if not inherited:
                 warn_if_replaced(data, "mask")

@@ -14,7 +14,7 @@ from torch import Tensor
 from torchrl.data import NonTensor
 
 from marl_envs.core.internals import copy_each, entries, unchecked_tensordict
-from marl_envs.core.keys import NEXT, Key, TimeStep
+from marl_envs.core.keys import NEXT, STEP, Key, TimeStep
 from marl_envs.core.layout import Layout
 from marl_envs.core.lazy import cached_property
 from marl_envs.env.memory import Memory
@@ -90,6 +90,10 @@ class Storage:
         assert self._count == self._length
         if self._tree is not None:
             return self._tree.build(iter(self._columns.finish()), (self._rank, self._length))
+        # A stack would hide a mask that the policy writes only when it freezes a row.
+        if masks := [step[STEP] for step in self._loose if STEP in step]:
+            for step in self._loose:
+                step.setdefault(STEP, torch.ones_like(masks[0]))
         stack = torch.stack if self._contiguous else LazyStackedTensorDict.maybe_dense_stack
         return stack(self._loose, self._rank, out=self._out)
 

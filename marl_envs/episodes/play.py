@@ -121,7 +121,7 @@ def play(
     )
     layout, tree, rows = boundary.layout, boundary.layout.tree, env.batch_size.numel()
     episode, time = np.full(rows, IDLE), np.zeros(rows, dtype=np.int64)
-    started, steps, calls, turn = 0, 0, 0, np.arange(rows)
+    started, steps, calls, waits, turn = 0, 0, 0, 0, np.arange(rows)
     row_shape, on_cpu = tuple(tree.row_shape), layout.device.type == "cpu"
 
     def shaped(values: NDArray[Any]) -> torch.Tensor:
@@ -173,25 +173,30 @@ def play(
     while running:
         (transition, some_ended), current = loop.step(step_mask), boundary.engine.current
         ended = flat(ended_rows(tree, current)) if some_ended else none_ended
+        moved, shown, moving = counted, episode, running
+        if transition.chosen is not None:  # A step that the policy froze doesn't count.
+            moved = counted & (flat(transition.chosen) | ended)
+            shown, moving = np.where(moved, episode, IDLE), _count(moved)
+        waits = 0 if moving else waits + 1
         masks = spawn_masks(tree, current, current, step_mask) if layout.spawning else tree.nothing
-        steps, first_is_lost = steps + running, False
+        steps, first_is_lost = steps + moving, False
         ending = ended & counted if some_ended else ended
         if not some_ended or not _count(ending if layout.can_freeze else ended):
-            yield Moment(transition, episode, time, ending, nobody, running)
-            time = time + counted
+            yield Moment(transition, shown, time, ending, nobody, moving)
+            time = time + moved
         else:
             may_fault = (FAULTED,) in current
             faulted = flat(current[(FAULTED,)]) if may_fault else none_ended
             lost = counted & faulted
             finished = and_not(ending, lost)
-            yield Moment(transition, episode, time, finished, episode[lost], running)
+            yield Moment(transition, shown, time, finished, episode[lost], moving)
             episode = episode.copy()  # The moment has the old one.
             episode[finished] = IDLE
             if may_fault:
                 steps -= int(lost @ (time + 1))
                 seed_starts(lost)
                 first_is_lost = 0 in episode[lost]
-            time = (time + 1) * rules.takes_step(counted, ended)
+            time = (time + moved) * rules.takes_step(counted, ended)
             starting, running = start_in(finished, running - _count(finished))
             # Rows that can't wait play on, and their steps are dropped.
             restart = starting | (faulted if layout.can_freeze else ended)
@@ -203,6 +208,11 @@ def play(
             raise ContractError(
                 f"Episode {episode[longest]} has not ended after {quota.max_steps} steps. "
                 "Give the env a time limit, or raise max_steps."
+            )
+        if waits >= quota.max_steps:
+            raise ContractError(
+                f"The policy's '_step' has frozen every row that still plays for {waits} steps. "
+                "Have it let them move, or raise max_steps."
             )
         loop.reset(masks, step_mask is not None or tree.has_middle)
         if on_reset and first_is_lost:

@@ -166,7 +166,7 @@ class EpisodeStats:
         size = self._layout.batch_size
         if self._trusts_ids and _IDS in steps:
             return steps[_IDS][:, 0]
-        whole_episodes = (MASK,) in data or ("episode",) in data
+        whole_episodes = ({(MASK,), ("episode",)} & data.keys()) - self._layout.observed.keys()
         if batch.ndim and (whole_episodes or batch.shape[:-1] == size):
             length = batch.shape[-1]
         elif batch.shape == size:

@@ -66,6 +66,8 @@ class Slot:
 class Transform(DeclaresState, torchrl.envs.Transform):
     """Subclasses work on time steps, and return new tensors."""
 
+    _reads_last_rewards = False  # whether the tracker must keep them through a reset of others
+
     def _slots(self, layout: Layout) -> list[Slot]:
         raise NotImplementedError
 
@@ -213,7 +215,11 @@ class Tracker(NotState):
         self.last = values = {}
         for key, by in self._restarts.items():
             values[key] = fresh[key] if masks is None else masks.blend(by, fresh[key], last[key])
-        return self._over(first)
+        shown = self._over(first)
+        if self.transform._reads_last_rewards and masks is not None:
+            for key in last.keys() & self.inner.rewards.keys():
+                values[key] = masks.blend(key, self.zeros[key], last[key])
+        return shown
 
     def write(self, time_step: TimeStep, data: TensorDictBase) -> TensorDictBase:
         """Put this transform's values into a TensorDict of TorchRL's."""
@@ -282,7 +288,6 @@ class OwnWrapper(Wrapper):
         return self.inner.resets_apart
 
     def stepped(self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
-        self.skipped = self.inner.skipped
         if self.skipped is not None:
             step_mask = without_rows(step_mask, self.skipped)
         for tracker in self._trackers:

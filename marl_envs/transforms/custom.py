@@ -34,6 +34,8 @@ class AgentTransform(GroupTransform):
         groups: a group's name or a list of them; by default all.
     """
 
+    _reads_last_rewards = True
+
     def on_reset(self, agents: TensorDictBase) -> Mapping[Any, Tensor]:
         """The values at the start of a life. It is first called on zeros, to learn their shapes."""
         return {}
@@ -42,7 +44,8 @@ class AgentTransform(GroupTransform):
         """The values after a step, given the `last` ones. `agents` has "action" and "reward" too.
 
         Its "_step" is true for the agents whose values are kept, so learn from those alone.
-        Values that it leaves out stay as they were. It may also return a new "reward".
+        Values that it leaves out stay as they were. It may also return a new "reward"; the
+        `last` one is 0 at the start of a life.
         """
         raise NotImplementedError(f"{type(self).__name__} needs an on_step(agents, last) method.")
 
@@ -77,10 +80,11 @@ class AgentTransform(GroupTransform):
         shown = {**time_step, **passed_down(layout.tree, time_step), **actions}
         rewards = {key: time_step[key] for key in layout.rewards if key in tracker.shown}
         values = {**tracker.last, **rewards}
+        previous = {**{key: tracker.zeros[key] for key in rewards}, **tracker.last}
         saved = None if tracker.step_mask is None else save_declared_rows(self, layout.batch_size)
         for path in self._paths(layout):
             shown[(*path, STEP)] = _stepping(tracker, path)
-            own = copied({k: x for k, x in tracker.last.items() if is_under(k, path)})
+            own = copied({k: x for k, x in previous.items() if is_under(k, path)})
             last = {nested_key(key[len(path) :]): value for key, value in own.items()}
             result = self.on_step(_group(tracker.reader.packer, shown, path), last)
             for key, value in self._checked(tracker, path, result, "on_step").items():

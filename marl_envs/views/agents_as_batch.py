@@ -89,6 +89,12 @@ class AgentRows(Wrapper):
             return lifted
 
         observations, rewards = lifted(old.observations), lifted(old.rewards)
+        states = {self._name(k): spec for k, spec in old.states.items() if is_under(k, group)}
+        # The root's state is listed so that what a policy leaves for it under "next" is seen.
+        self._root_states = [
+            key for key in observations if key in old.states and self._sources[key] in self._shared
+        ]
+        states.update({key: observations[key] for key in self._root_states})
         nodes = {
             self._name(path): own if is_under(path, group) else self._repeated(own)
             for path, own in old.nodes.items()
@@ -102,7 +108,7 @@ class AgentRows(Wrapper):
             flags=flag_specs(ROOT, self._shape, old.device),
             rewards=rewards,
             actions={self._name(key): spec for key, spec in old.actions.items()},
-            states={self._name(k): spec for k, spec in old.states.items() if is_under(k, group)},
+            states=states,
             bounded=frozenset(map(self._name, old.bounded)),
             group_map={},
             options={},
@@ -133,7 +139,12 @@ class AgentRows(Wrapper):
                     "'_step' must be the same for all living agents of one simulation."
                 )
         known = {**self.layout.actions, **self.layout.optional_inputs}
-        return {self._inner_key(key): inputs[key] for key in known if key in inputs}, stepping
+        given = {self._inner_key(key): inputs[key] for key in known if key in inputs}
+        for key in self._root_states:
+            given.pop(self._inner_key(key), None)
+            if (state := given.pop(self._inner_key((NEXT, *key)), None)) is not None:
+                given[NEXT, *key] = self._one_for_all(key, state)
+        return given, stepping
 
     def stepped(self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         time_step = self._lift(after, self.layout.outputs)
@@ -205,6 +216,16 @@ class AgentRows(Wrapper):
                 value = value.reshape(widened).expand(repeated)
             lifted[key] = value
         return lifted
+
+    def _one_for_all(self, key: Key, state: Tensor) -> Tensor:
+        by_agent = state.flatten(self._rank, len(self._size) - 1)
+        first = by_agent.narrow(self._rank, 0, 1)
+        if not torch.equal(by_agent, first.expand_as(by_agent)):
+            raise InputError(
+                f"The policy has a {show(key)} for each agent, but inside AgentsAsBatch the env "
+                "keeps one for each simulation. Put RecurrentState or the primer outside the view."
+            )
+        return first.squeeze(self._rank)
 
     def _name(self, key: Key) -> Key:
         return key[len(self._group) :] if is_under(key, self._group) else key

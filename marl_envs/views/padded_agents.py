@@ -15,7 +15,7 @@ from torchrl.envs import EnvBase
 from marl_envs.core import keys
 from marl_envs.core.engine import Engine, ResetArgs
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ROOT, Key, TimeStep, is_under, nested_key, show
+from marl_envs.core.keys import NEXT, ROOT, Key, TimeStep, is_under, nested_key, show
 from marl_envs.core.layout import Specs, flag_spec, flag_specs
 from marl_envs.core.masks import Masks, automatic_masks, masks_of, with_faulted
 from marl_envs.core.non_tensors import moved
@@ -73,6 +73,13 @@ class _Padded(Wrapper):
         flags = {**self._padded(old.flags), **flags}
         _require_one_form([*observations, *actions, *rewards])
         observations.update(self._masks(observations, actions))
+        states = {key: spec for key, spec in old.states.items() if self._span(key) is None}
+        self._carried = {  # the groups' state that an input may bring, such as a policy's memory
+            name: parts
+            for name in observations.keys() & self._parts.keys()
+            if (parts := [part for part in self._parts[name] if part.key in old.states])
+        }
+        states.update({name: x for name, x in observations.items() if name in self._carried})
         nodes = {path: size for path, size in old.nodes.items() if self._span(path) is None}
         for key in (*observations, *actions, *rewards, *flags):
             if is_under(key, _GROUP):
@@ -87,7 +94,7 @@ class _Padded(Wrapper):
             flags=flags,
             rewards=rewards,
             actions=actions,
-            states={key: spec for key, spec in old.states.items() if self._span(key) is None},
+            states=states,
             agent_dims={},
             group_map={
                 "agents": names if len(names) == count else [f"agents_{i}" for i in range(count)]
@@ -107,6 +114,11 @@ class _Padded(Wrapper):
         given = {key: x for key, x in inputs.items() if not is_under(key, _GROUP)}
         for key in self.layout.actions.keys() & self._parts.keys():
             given.update({x.key: moved(x.taken_from, inputs[key]) for x in self._parts[key]})
+        for name, parts in self._carried.items():
+            for path in ROOT, (NEXT,):
+                given.pop((*path, *name), None)
+                if (padded := inputs.get((*path, *name))) is not None:
+                    given.update({(*path, *x.key): moved(x.taken_from, padded) for x in parts})
         # A choice may be in the padded range, and yet not one of this agent's.
         return self._checker.read(given, self.inner.current, step_mask), step_mask
 

@@ -9,6 +9,7 @@ import torchrl.collectors
 import torchrl.envs
 from support import same
 from support.faulty_envs import Count
+from tensordict import TensorDict, tensorclass
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
@@ -481,3 +482,55 @@ def test_no_policy_makes_no_illegal_move(wrap, options):
         legal[players["acting"]].all()
         and not players["action_mask"][players["acting"][..., 0]].all()
     )
+
+
+@pytest.mark.parametrize("how", ["rollout", "slice"])
+def test_a_single_step_between_batches_is_noticed(how):
+    env = SerialEnv(2, lambda: CountingEnv(20))
+    batches = iter(Collector(env, frames_per_batch=4))
+    last = next(batches)[:, -1]
+    if how == "rollout":
+        env.rollout(1, auto_reset=False, tensordict=env.step_mdp(last))
+    else:
+        env[1:].step_and_maybe_reset(env[1:].rand_action(env[1:].current_input()))
+    first = next(batches)[1, 0]
+    assert (first["agents", "observation"], first["next", "agents", "observation"]) == (3, 4)
+    assert first["collector", "traj_ids"] not in last["collector", "traj_ids"]
+
+
+def test_a_policy_may_use_its_buffers_between_batches():
+    env, buffer = CountingEnv([20]), torch.zeros(1, 1)
+
+    def policy(data):
+        torch.add(data.get("memory", torch.zeros(1, 1)), 1, out=buffer)
+        return env.rand_action(data).set("memory", buffer)
+
+    batches = iter(Collector(env, policy, frames_per_batch=3))
+    last = next(batches)["memory"].max().item()
+    buffer.fill_(99)
+    assert next(batches)["memory"].flatten().tolist() == [last + 1, last + 2, last + 3]
+
+
+@tensorclass
+class Tally:
+    count: torch.Tensor
+
+
+@pytest.mark.parametrize("kind", [Tally, TensorDict])
+def test_a_policys_nodes_keep_their_form_in_random_batches_and_over_a_resume(kind):
+    def build():
+        env = CountingEnv([9, 9], 3)
+
+        def policy(data):
+            own = data.get("own", kind(count=torch.zeros(2, 3, 1), batch_size=[2, 3]))
+            return env.rand_action(data).set("own", own.apply(lambda x: x + 1))
+
+        return Collector(env, policy, frames_per_batch=8, init_random_frames=8)
+
+    old, new = build(), build()
+    batches = iter(old)
+    found = [next(batches), next(batches)]
+    new.load_state_dict(old.state_dict())
+    found += [next(batches), next(iter(new))]
+    assert {(type(x["own"]), x["own"].batch_size) for x in found} == {(kind, (2, 4, 3))}
+    assert torch.equal(found[2].get(("own", "count")), found[3].get(("own", "count")))

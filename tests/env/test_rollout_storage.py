@@ -121,3 +121,19 @@ def test_torchrls_other_arguments_work():
     assert data["value"].shape == (2, 2, 1, 1)
     with pytest.raises(InputError, match="max_steps"):
         env.rollout(0)
+
+
+@pytest.mark.parametrize("key", ["agents", ("agents", "action")])
+def test_given_actions_leave_the_groups_other_entries_in_place(key):
+    env = CountingEnv([9, 9], 2)
+    expected = env.rollout(3)
+    actions = expected.select(("agents", "action"))[key].unbind(1)
+    same(env.rollout(3, actions=actions), expected)
+
+
+def test_a_row_that_had_ended_before_the_rollout_has_no_real_step():
+    env = CountingEnv([2, 2])
+    env.rollout(9)
+    first = {"_reset": torch.tensor([[True], [False]])}
+    data = env.rollout(9, tensordict=first, break_when_all_done=True)
+    assert data["mask"].tolist() == [[True, True], [False, False]]

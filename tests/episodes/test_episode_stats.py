@@ -11,6 +11,7 @@ from support.faulty_envs import Count
 from support.raid_env import Raid
 from support.unlike_env import Unlike
 from torchrl.collectors import Collector
+from torchrl.data import Unbounded
 from torchrl.record.loggers import CSVLogger
 
 import marl_envs
@@ -270,3 +271,11 @@ def test_an_episode_that_goes_on_after_its_end_is_noticed():
     stats(batches(deaths(), 3, 1).next())
     with pytest.warns(UserWarning, match="from another collector"):
         stats(batches(deaths(), 3, 1).next())
+
+
+@pytest.mark.parametrize("name", ["mask", "episode"])
+def test_an_envs_own_entry_does_not_make_single_steps_pass_for_whole_episodes(name):
+    primer = torchrl.envs.TensorDictPrimer({name: Unbounded(2)}, expand_specs=True)
+    env = TransformedEnv(CountingEnv([3, 5, 7]), primer)
+    figures = map(EpisodeStats(env), (step for step, _ in run(env, 7)))
+    assert [x["length"] for x in figures if x["episodes"]] == [3, 5, 3, 7]

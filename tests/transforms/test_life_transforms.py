@@ -216,3 +216,14 @@ def test_an_env_with_flat_keys_is_one_group():
     assert flat(data, "observation") == [2, 3] * 2 and torch.equal(
         data["previous_action"], data["action"]
     )
+
+
+def test_a_transforms_last_reward_is_its_rows_own():
+    class Carries(t.AgentTransform):
+        def on_step(self, agents, last):
+            return {"reward": agents["reward"] + last["reward"]}
+
+    env = CountingEnv([9, 3], 2, lifetimes=[9, 2], respawn=True)
+    paid = TransformedEnv(env, Carries()).rollout(5, break_when_any_done=False)["next", "agents"]
+    assert paid["reward"][0, :, :, 0].T.tolist() == [[1, 2, 3, 4, 5], [1, 2, 1, 2, 1]]
+    assert paid["reward"][1, :, :, 0].T.tolist() == [[1, 2, 3, 1, 2], [1, 2, 1, 1, 2]]

@@ -1,0 +1,76 @@
+"""A policy may write `_step`, in every loop that runs one."""
+
+from itertools import count
+
+import pytest
+import torch
+from support import same
+
+import marl_envs as m
+from marl_envs.testing import CountingEnv
+
+SEEN, LENGTHS = ("next", "agents", "observation"), [2, 5, 3]
+
+
+class OwnStep(m.TransformedEnv):
+    def step(self, tensordict):
+        return super().step(tensordict)
+
+
+def hesitant(env, always=True, names=("_step",)):
+    """Row `r` sits out every step whose number divides by `r + 2`."""
+    clock = count(1)
+
+    def policy(data):
+        moves = next(clock) % torch.arange(2, 5)[:, None] != 0
+        for name in names if always or not moves.all() else ():
+            data[name] = moves
+        return data.update(env.full_action_spec.zero())
+
+    return policy
+
+
+@pytest.mark.parametrize("always", [True, False])
+@pytest.mark.filterwarnings("ignore:OwnStep overrides step")
+@pytest.mark.parametrize("wrap", [lambda env: env, OwnStep])
+@pytest.mark.parametrize("until", [{"break_when_all_done": True}, {"break_when_any_done": False}])
+def test_a_rollout_obeys_it_and_shows_it(wrap, always, until):
+    env = wrap(CountingEnv(LENGTHS))
+    data = env.rollout(7, hesitant(env, always), **until)
+    assert data[SEEN][1].flatten().tolist() == [1, 2, 2, 3, 4, 4, 5]
+    assert data["_step"][1].flatten().tolist() == [1, 1, 0, 1, 1, 0, 1]
+    lives = m.split_lives(data[1:2], "agents")
+    assert lives["next", "observation"].flatten().tolist() == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("always", [True, False])
+def test_whole_episodes_leave_its_frozen_steps_out(always):
+    env = CountingEnv(LENGTHS, 2, lifetimes=[2, 9], respawn=True)
+    assert m.evaluate(env, hesitant(env, always), episodes=9).lengths.tolist() == LENGTHS * 3
+    idle = lambda data: data.update(env.full_action_spec.zero())  # noqa: E731
+    found = m.collect_episodes(env, hesitant(env, always), episodes=3)
+    assert same(found, m.collect_episodes(env, idle, episodes=3))
+
+
+def test_an_episode_that_it_never_lets_move_is_an_error():
+    env = CountingEnv(LENGTHS)
+
+    def stubborn(data):
+        return env.rand_action(data).set("_step", torch.tensor([[True], [False], [True]]))
+
+    with pytest.raises(m.ContractError, match="frozen every row that still plays for 20 steps"):
+        m.evaluate(env, stubborn, episodes=3, max_steps=20)
+
+
+def test_a_collectors_batch_shows_it_under_mask():
+    env = CountingEnv(LENGTHS)
+    policy = hesitant(env, names=("_step", "mask"))
+    batch = next(iter(m.Collector(env, policy, frames_per_batch=21)))[1:2]
+    assert m.split_lives(batch, "agents")["next", "observation"].flatten().tolist() == [
+        1,
+        2,
+        3,
+        4,
+        5,
+    ]
+    assert m.EpisodeStats(env)(batch)["length"] == 5
