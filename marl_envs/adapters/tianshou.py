@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from marl_envs.adapters.arrays import Arrays
 from marl_envs.adapters.base import SimulatorEnv, arguments_by_row, seeding_episodes
-from marl_envs.adapters.gymnasium.single import single_env_reseeds
+from marl_envs.adapters.gymnasium.single import read_rewards, single_env_reseeds
 from marl_envs.adapters.render import guarded_frame, own_frame, require_rgb_mode
 from marl_envs.adapters.reseeding import reseeds_itself
 from marl_envs.adapters.single_agent import SingleAgentEngine, common_spaces
@@ -49,7 +49,10 @@ class _TianshouEngine(SingleAgentEngine):
     takes_options = True
 
     def __init__(self, env: Any, seed: int | None, info_keys: Any) -> None:
-        super().__init__((len(env),), common_spaces(_spaces(env)), seed, info_keys)
+        objectives = _objectives(env)
+        super().__init__(
+            (len(env),), common_spaces(_spaces(env)), seed, info_keys, objectives=objectives
+        )
         self.simulator = env
 
     def settings(self) -> dict[str, Any]:
@@ -101,6 +104,12 @@ class _TianshouEngine(SingleAgentEngine):
 
 def _base(env: Any) -> Any:
     return _base(env.venv) if hasattr(env, "venv") else env
+
+
+def _objectives(env: Any) -> int:
+    """Only of envs in this process, since a wrapper may have made a number of the vector."""
+    single = getattr(_base(env).workers[0], "env", None)
+    return read_rewards(single, False)[1] if hasattr(single, "get_wrapper_attr") else 1
 
 
 def _spaces(env: Any) -> list[tuple[Any, Any]]:

@@ -108,7 +108,8 @@ class RowClock(NotState):
 class RowRandom(NotState):
     """Random numbers of shape `(*batch_size, *shape)`, each row from its own stream.
 
-    Arrays among the arguments broadcast against that shape. With no `shape`, they give it.
+    Arrays among the arguments broadcast against that shape. With no `shape`, their
+    dimensions after the batch's give it.
     """
 
     def __init__(self, clock: RowClock, name: str = "") -> None:
@@ -161,6 +162,13 @@ class RowRandom(NotState):
         wider = [x.shape[rank:] for x in arguments if isinstance(x, Tensor) and x.ndim > rank]
         if wider and not sizes:
             sizes = torch.broadcast_shapes(*wider)  # type: ignore[no-untyped-call]
+        for own in () if sizes else (x.shape for x in arguments if isinstance(x, Tensor)):
+            rows = self._clock.batch_size[rank - len(own) :]
+            if any(size not in (1, count) for size, count in zip(own, rows, strict=True)):
+                raise InputError(
+                    f"An array of shape {tuple(own)} is read as one number for each row, and "
+                    f"doesn't fit. To draw so many in each row, pass shape={tuple(own)}."
+                )
         return self._clock.bits(self._name, sizes)
 
 

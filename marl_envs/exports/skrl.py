@@ -14,7 +14,7 @@ from torchrl.envs import EnvBase
 
 from marl_envs.adapters.space_specs import spaces
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ACTION, ACTION_MASK, FAULTED, TimeStep
+from marl_envs.core.keys import ACTION, ACTION_MASK, FAULTED, TEAM_REWARD, TimeStep
 from marl_envs.core.masks import ended_rows
 from marl_envs.core.rules import and_not
 from marl_envs.core.validation import conform
@@ -87,8 +87,10 @@ class _SkrlEnv(Export):
         self._last, shown = (after, after) if ends else (None, first)
         for name, role in self._roles.items():
             infos = _infos(role, shown, before)
-            if FAULTED in infos:  # It is about the step, and not about what is shown next.
-                infos[FAULTED] = after[(FAULTED,)].reshape(infos[FAULTED].shape).clone()
+            if role.info:
+                last = infos["final_info"] = role.info.map(lambda part: part.tensor(after).clone())
+                # These are about the step, and not about what is shown next.
+                infos.update({key: last[key] for key in (FAULTED, TEAM_REWARD) if key in last})
             infos["final_obs"] = _flat(role.observation, after)
             infos["final_state"] = _flat(role.state, after)
             reward, terminated, truncated = (

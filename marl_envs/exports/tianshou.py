@@ -119,6 +119,8 @@ class TianshouEnv(RowsExport):
 
     def _observations(self, time_step: TimeStep, ids: Array) -> Array:
         values = rows_of(self._observation.read(time_step), ids)
+        if mask := self._rows.role.mask:  # Tianshou's random policy indexes with it.
+            values["mask"] = rows_of(mask.map(lambda x: x.array(time_step).astype(bool)), ids)
         return object_array(by_row(values, len(ids))) if isinstance(values, dict) else values
 
     def _infos(self, values: dict[str, Any], ids: Array) -> Array:

@@ -258,3 +258,12 @@ def test_refusals_and_their_ways_out():
         make("jaxmarl/hanabi", colour=1)
     with pytest.raises(InputError, match=r"no info 'wnd'\. Did you mean 'wind'"):
         from_jaxmarl(Race(), info_keys=["wnd"])
+
+
+def test_a_state_that_starts_whole_and_gains_a_fraction_is_refused():
+    class Drifts(Race):
+        def step_env(self, key, state, actions):
+            return super().step_env(key, {**state, "step": state["step"] - 0.5}, actions)
+
+    with pytest.raises(marl_envs.ContractError, match=r"state\['step'\] is int32 after a reset"):
+        from_jaxmarl(Drifts()).rollout(2)

@@ -55,3 +55,14 @@ def test_infos():
 def test_refusals(build, message):
     with pytest.raises(InputError, match=message):
         from_tianshou(build())
+
+
+def test_a_reward_space_gives_vector_rewards():
+    class TwoAims(gymnasium.RewardWrapper):
+        reward_space = gymnasium.spaces.Box(0, 9, (2,))
+
+        def reward(self, reward):
+            return [reward, 2 * reward]
+
+    env = from_tianshou(DummyVectorEnv([lambda: TwoAims(gymnasium.make("CartPole-v1"))] * 3))
+    assert env.rollout(1)["next", "reward"].tolist() == [[[1, 2]]] * 3

@@ -169,3 +169,15 @@ def test_state_that_equals_the_spares_by_chance_is_still_replaced():
     own.pos = spare.pos.clone()
     env.reset_rows([0])  # It takes the spare's second row.
     assert torch.equal(own.pos[0], spare.pos[1])
+
+
+def test_values_that_rows_were_given_before_the_wrapping_stay_with_them():
+    simulator, masses = vmas.make_env("simple_spread", 4), torch.arange(1.0, 5).view(4, 1)
+    simulator.agents[0].mass = masses.clone()
+    env, starts = from_vmas(simulator, seed=0), []
+    env.reset()
+    for row in 3, 2, 3, 1, 3:
+        data = env.reset({"_reset": torch.arange(4) == row})
+        starts.append(data["agents", "observation"][row, 0, 0].item())
+        assert torch.equal(simulator.agents[0].mass, masses)
+    assert len(set(starts)) == 5

@@ -35,6 +35,14 @@ def test_a_range_with_no_whole_number_is_refused():
         random(4).integers(0.2, 0.8)
 
 
+@pytest.mark.parametrize("rows", [(1,), (4,), (2, 1)])
+def test_bounds_that_would_share_one_draw_are_refused(rows):
+    with pytest.raises(InputError, match=r"pass shape=\(2,\)"):
+        random(*rows).uniform(torch.zeros(2), torch.ones(2))
+    drawn = random(*rows).uniform(torch.zeros(2), torch.ones(2), shape=(2,))
+    assert len(drawn.unique()) == drawn.numel() and drawn.shape == (*rows, 2)
+
+
 @pytest.mark.parametrize("rows", [(), (1,), (3,), (4,), (3, 3)])
 @pytest.mark.parametrize("draw", ["normal", "uniform", "integers"])
 def test_tensors_among_the_arguments_get_a_draw_for_each_element(rows, draw):

@@ -242,7 +242,10 @@ def test_a_copy_goes_its_own_way(clone):
     env = Compiled((4,))
     run(env, 3)
     twin = clone(env)
+    held = dict(twin.variables)
     assert (run(env) == run(twin)).all()
+    assert all(torch.equal(x, held[name]) for name, x in env.variables.items())
+    assert all(x.data_ptr() != held[name].data_ptr() for name, x in env.variables.items())
 
 
 def test_a_bad_action_reaches_no_kernel():

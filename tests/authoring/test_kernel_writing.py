@@ -10,6 +10,7 @@ from collections import Counter
 from contextlib import nullcontext
 from types import SimpleNamespace
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -329,6 +330,11 @@ def cleans_in_place(row):
     np.nan_to_num(row.a.action, copy=False)  # here
 
 
+def pays_into_a_list(row):
+    pay = [0] * 2
+    pay[row.n] += 0.75  # here
+
+
 def yields(row):
     yield row.n  # here
 
@@ -346,6 +352,7 @@ def yields(row):
         (cleans_in_place, "read-only"),
         (asks_for_a_missing_helper, "Did you mean 'cost'"),
         (uses_a_tensor, "ones"),
+        (pays_into_a_list, r"\[0.0\] \* n"),
         (draws_two, "one number at a time"),
         (clips_a_number, r"min\(max"),
     ],
@@ -622,10 +629,88 @@ def subtracts(row):
     row.x[0] = int(row.bytes[0]) - int(row.bytes[1])
     row.x[1] = int(-2.7) + int(row.bytes[0] > 0) + int(np.int8(-3))
     row.x[2] = abs(int(np.uint32(row.bytes[0])) - int(np.uint16(row.bytes[1])))
+    row.x[3] = int(row.bytes[:1].sum()) - int(row.bytes[0] + row.bytes[1])
 
 
 @both_ways
 def test_int_gives_a_signed_number(debug):
-    variables = {"x": np.zeros(3), "bytes": np.array([1, 200], np.uint8)}
+    variables = {"x": np.zeros(4), "bytes": np.array([1, 200], np.uint8)}
     step(env := small(subtracts, variables=variables, debug=debug))
-    assert env.variables["x"][0].tolist() == [-199, -4, 199]
+    assert env.variables["x"][0].tolist() == [-199, -4, 199, -200]
+
+
+def halves(row):
+    row.x[0] = 2.0**-row.n + (-1) ** -row.n
+    row.x[1] = 2 ** (1 - row.n)
+    row.n += 1
+
+
+def test_a_negative_power_of_a_whole_number_is_not_rounded_to_zero():
+    env = small(halves)
+    data = env.reset()
+    for expected in [2, 2], [-0.5, 1]:
+        _, data = env.step_and_maybe_reset(env.rand_action(data))
+        assert env.variables["x"][0].tolist() == expected
+    with pytest.raises(ValueError, match="negative power"):
+        env.step(env.rand_action(data))
+    compile_for_cuda(env)
+
+
+@numba.njit
+def adds_to_scratch(row):
+    row.spare[0] += 1
+    row.a.reward[0] = row.spare[0]
+
+
+@pytest.mark.filterwarnings("ignore:First-class function")
+def test_scratch_starts_afresh_for_a_helper_in_a_table():
+    rules = (adds_to_scratch,)
+    env = small(lambda row: rules[0](row), scratch={"spare": np.full(200, 10.0)})
+    assert env.rollout(3)["next", "a", "reward"][:, :, 0].unique().tolist() == [11]
+
+
+def test_an_enums_values_count_for_the_cache_whatever_its_repr():
+    def paid(value):
+        class Pay(enum.IntEnum):
+            COIN = value
+
+            def __repr__(self):
+                return self.name
+
+        def pays(row):
+            row.a.reward[0] = Pay.COIN.value
+
+        return step(small(pays))["a", "reward"][0, 0].item()
+
+    assert [paid(1), paid(5)] == [1, 5]
+
+
+def starts_alone(row):
+    row.a.alive[1] = False
+
+
+def calls_the_other(row):
+    row.a.reward[:] = 1
+    row.a.spawn[1] = row.steps == 2
+    row.a.terminated[:] = row.steps == 5
+
+
+def tells_the_time(row):
+    row.a.observation[:, 0] = row.steps
+
+
+@both_ways
+@pytest.mark.parametrize("until_done", [True, False])
+def test_a_late_joiner_needs_no_on_spawn(debug, until_done):
+    env = small(
+        calls_the_other,
+        tells_the_time,
+        on_reset=starts_alone,
+        groups={"a": Group(2, Unbounded(1), Categorical(3), joins_late=True)},
+        flags=[("a", "spawn"), ("a", "terminated")],
+        debug=debug,
+    )
+    data = env.rollout(15, break_when_any_done=until_done)[0]
+    episodes = 1 if until_done else 3
+    assert data["next", "a", "reward"][:, 1, 0].tolist() == [0, 0, 1, 1, 1] * episodes
+    assert data["a", "observation"][:, :, 0].T.tolist() == [[0, 1, 2, 3, 4] * episodes] * 2

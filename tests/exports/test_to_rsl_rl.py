@@ -6,6 +6,7 @@ from rsl_rl.env import VecEnv
 from rsl_rl.runners import OnPolicyRunner
 from support.isaac_stand_in import Direct
 from torchrl.data import Bounded, Unbounded
+from torchrl.envs import FrameSkipTransform
 
 from marl_envs import (
     CallOrderError,
@@ -13,10 +14,12 @@ from marl_envs import (
     InputError,
     MultiAgentEnv,
     SerialEnv,
+    TransformedEnv,
     from_isaaclab,
     make,
     to_rsl_rl,
 )
+from marl_envs.transforms import StepCounter
 
 
 class Aim(MultiAgentEnv):
@@ -81,6 +84,13 @@ def test_an_empty_place_earns_nothing_and_never_times_out(cut):
     assert got["time_outs"].tolist() == [[0, 0, 0, 1] * 3, [0, cut, 0, 0] * 3]
     assert got["absent"].tolist() == [[0] * 12, [0, 0, 1, 1] * 3]
     assert torch.equal(got["rewards"] == 0, got["absent"])
+
+
+@pytest.mark.parametrize(("inside", "outside", "limit"), [(99, 99, 4), (7, 99, 3), (99, 2, 2)])
+def test_the_time_limit_is_in_the_trainers_steps(inside, outside, limit):
+    parts = [StepCounter(inside, step_count_key="a"), FrameSkipTransform(3), StepCounter(outside)]
+    env = to_rsl_rl(TransformedEnv(Aim([99], max_steps=10), parts))
+    assert env.max_episode_length == limit == steps(env, 5)["dones"][0].argmax() + 1
 
 
 def test_a_head_start_shortens_the_first_episodes_only():

@@ -41,6 +41,16 @@ def test_gymnasium_and_sb3_rows_go_on_until_the_episode_ends():
     assert [x["dead"].item() for x in infos] == [True, True, False] * 2
 
 
+def test_skrl_shows_the_teams_last_reward_and_infos():
+    env = marl_envs.to_skrl(marl_envs.AgentsAsBatch(Team(LENGTHS)))
+    env.reset()
+    for number in range(18):
+        steps, _, ended = expected(number)
+        infos = env.step(torch.ones(6, 1))[-1]
+        assert infos["team_reward"][:, 0].tolist() == list(100 * steps)
+        assert infos["final_info"]["won"][:, 0].tolist() == list(ended)
+
+
 def test_gymnasiums_reset_step_pays_nothing():
     env = marl_envs.to_gymnasium(Team([3]))
     env.reset()

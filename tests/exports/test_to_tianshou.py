@@ -22,6 +22,7 @@ from tianshou.algorithm import DQN, algorithm_base
 from tianshou.algorithm.algorithm_base import Policy
 from tianshou.algorithm.modelfree.dqn import DiscreteQLearningPolicy
 from tianshou.algorithm.optim import AdamOptimizerFactory
+from tianshou.algorithm.random import MARLRandomDiscreteMaskedOffPolicyAlgorithm
 from tianshou.data import Batch, Collector, VectorReplayBuffer
 from tianshou.data.buffer import manager
 from tianshou.env import BaseVectorEnv, DummyVectorEnv, PettingZooEnv
@@ -187,3 +188,12 @@ def test_a_turn_based_game_goes_through_pettingzoo():
     assert [x[0][0]["agent_id"] for x in steps[:2]] == ["player_1", "player_0"]
     assert [x[2].item() for x in steps] == [False] * 6 + [True]
     assert steps[-1][1].tolist() == [[1, -1]]
+
+
+def test_tianshous_random_policy_keeps_to_the_masks():
+    env = to_tianshou(make("smax/3m", 2, seed=0))
+    buffer = VectorReplayBuffer(600, len(env))
+    player = MARLRandomDiscreteMaskedOffPolicyAlgorithm(env.action_space[0])
+    Collector(player, env, buffer).collect(n_step=60, reset_before_collect=True)
+    data = buffer[buffer.sample_indices(0)]
+    assert data.obs.mask[np.arange(60), data.act].all() and not data.obs.mask.all()

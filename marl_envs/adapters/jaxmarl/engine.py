@@ -15,7 +15,7 @@ from torch.utils.dlpack import from_dlpack
 from marl_envs.adapters.base import SimulatorEngine
 from marl_envs.adapters.jaxmarl.game import Game, Row
 from marl_envs.core.engine import NO_ARGS, ResetArgs, with_frozen_rows
-from marl_envs.core.errors import InputError
+from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import DONE, ROOT, TimeStep
 from marl_envs.core.layout import Specs, zeros
 from marl_envs.core.masks import Masks, may_be_set, without_rows
@@ -115,6 +115,7 @@ class JaxEngine(SimulatorEngine):
     def _traced_step(self, rows: Row, actions: list[Any], moves: Any) -> tuple[Row, list[Any]]:
         # A copy of the tree, since some envs write to the dicts of the state that they are given.
         new, results = jax.vmap(self._game.step)(jax.tree.map(lambda x: x, rows), actions)
+        jax.tree_util.tree_map_with_path(_require_fits, new, rows)
         new = jax.tree.map(_like, new, rows)
         if moves is not None:  # It is compiled apart, since the choice costs a pass over the state.
             new = jax.tree.map(partial(_where, moves), new, rows)
@@ -142,6 +143,15 @@ def _blank(shape: tuple[int, ...], like: Any) -> Any:
 
 def _like(value: Any, other: Any) -> Any:
     return value if _is_key(other) else value.astype(other.dtype)
+
+
+def _require_fits(path: Any, value: Any, other: Any) -> None:
+    """The state keeps the dtypes of its reset, which must not drop a step's fractions."""
+    if jnp.issubdtype(value.dtype, jnp.inexact) and not jnp.issubdtype(other.dtype, jnp.inexact):
+        raise ContractError(
+            f"The env's {jax.tree_util.keystr(path)[1:]} is {other.dtype} after a reset and "
+            f"{value.dtype} after a step. Start it as a float."
+        )
 
 
 def _is_key(array: Any) -> bool:

@@ -14,6 +14,7 @@ from marl_envs.adapters.vmas.catalogue import RESET_IN_BATCHES
 from marl_envs.adapters.vmas.changes import plain_attributes
 from marl_envs.adapters.vmas.rows import SavedWorld, saved_entities
 from marl_envs.core.keys import TimeStep
+from marl_envs.snapshot.internals import writes_to
 from marl_envs.snapshot.row_arrays import find_arrays, locate, replace_array
 
 # VMAS's constants that may be as long as the batch by chance. Some scenarios keep them by row.
@@ -113,14 +114,12 @@ class FromSpare:
             self._settings = settings
             vars(self._spare).update(deepcopy(settings))
             self.forget()
-        if self._used + len(rows) > len(mask):
-            with stream:  # Changing streams is slow, and nothing else here draws.
-                self._spare.env_reset_world_at(None)
-                self._first = self._agents.observations(*sense(self._spare))
-            self._state = list(find_arrays(self._spare, self._size))
-            self._used = 0
-        taken = slice(self._used, self._used + len(rows))
-        self._used = taken.stop
+        taken: slice | Tensor
+        if self._used + len(rows) > len(mask) and not self._restock(stream):
+            taken, self._used = rows, len(mask)
+        else:
+            taken = slice(self._used, self._used + len(rows))
+            self._used = taken.stop
         for path, fresh in self._state:
             found = locate(self._scenario, path, fresh)
             if found is None or not isinstance(fresh, Tensor):
@@ -135,6 +134,21 @@ class FromSpare:
             key: torch.empty_like(value).index_copy_(0, rows, value[taken])
             for key, value in self._first.items()
         }
+
+    def _restock(self, stream: PrivateStream) -> bool:
+        """Returns whether any start suits any row. It doesn't if rows have, say, their own mass."""
+        before = {
+            path: (x, writes_to(x))
+            for path, x in find_arrays(self._spare, self._size)
+            if isinstance(x, Tensor) and path[-1] not in _TABLES
+        }
+        with stream:  # Changing streams is slow, and nothing else here draws.
+            self._spare.env_reset_world_at(None)
+            self._first = self._agents.observations(*sense(self._spare))
+        self._state, self._used = list(find_arrays(self._spare, self._size)), 0
+        now = dict(self._state)
+        constants = (x for at, (x, n) in before.items() if now.get(at) is x and writes_to(x) == n)
+        return all(torch.equal(x, x[:1].expand_as(x)) for x in constants)
 
     def forget(self) -> None:
         """Drop the starts that were drawn ahead."""

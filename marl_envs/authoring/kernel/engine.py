@@ -57,7 +57,8 @@ class KernelEngine(Engine):
         self.layout = layout = replace(layout, options=forms)
         declared.check(layout)
         ending = program.Ending(max_steps, ends_when, deciding_groups(layout, ends_when))
-        uses = {name: Source(hook).names for name, hook in declared.hooks.items()}
+        sources = {name: Source(hook) for name, hook in declared.hooks.items()}
+        uses = {name: x.names if x.is_whole else {*declared.scratch} for name, x in sources.items()}
         built = program.Builder(declared, groups, layout, ending, uses)
         self.code = Code(declared.name, declared.hooks, built.program)
         self._env, self._new_backend, self._defaults = env, backend, options
@@ -67,7 +68,7 @@ class KernelEngine(Engine):
             self._settings.update({f"{role}.{k}": x for k, x in getattr(declared, role).items()})
         self._slots, self._initial = built.names, declared.variables
         self.started, self._copy = False, TimeStep()
-        self._may_skip = bool(layout.whole_rows_only)  # A spawn keeps others' old observations.
+        self._may_skip = not built.can_spawn  # A spawn keeps others' old observations.
         self._in_a_run = self._out_of_date = False
         self._after, self._first = tuple(layout.outputs), tuple(layout.observed)
         with torch.inference_mode(False):
@@ -80,17 +81,27 @@ class KernelEngine(Engine):
         self._connect()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Copies, since multiprocessing moves the tensors that it sends, and shares them."""
+        """Copies, since multiprocessing moves the tensors that it sends, and shares them.
+
+        The variables go as they are, so that they stay the very tensors that the env holds.
+        """
         self._end_run()
         state = {name: x for name, x in vars(self).items() if name not in _CONNECTED}
         with torch.inference_mode(False):
-            state["_memory"] = {name: x.clone() for name, x in self._memory.items()}
+            state["_memory"] = {
+                name: x if name[0] == program.VARIABLE else x.clone()
+                for name, x in self._memory.items()
+            }
             state["_every_row"] = self._every_row.clone()
             state["_no_resets"] = [x.clone() for x in self._no_resets]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        with torch.inference_mode(False):
+            for name, value in self._tensors(program.VARIABLE).items():
+                if value.is_shared():  # type: ignore[no-untyped-call]
+                    self._memory[program.VARIABLE, name] = value.clone()
         self._connect()
 
     @property

@@ -69,7 +69,8 @@ class Builder:
         self._ending, self._uses = ending, uses
         self._levels, self._root = layout.tree.below, layout.tree.levels[ROOT]
         self._rank = len(layout.batch_size)
-        self._can_spawn = not layout.whole_rows_only
+        # Late joiners need no `on_spawn`, without which nobody can be reset alone.
+        self.can_spawn = bool(layout.spawning) or not layout.whole_rows_only
         self._slots: list[Slot] = []
         self.names: dict[Name, int] = {}
         self.values: dict[Name, Tensor] = {}
@@ -175,7 +176,7 @@ class Builder:
 
     def _kept(self, level: Level) -> list[tuple[Field, Field]]:
         """Each of a group's observations, with a place for its old values during a spawn."""
-        own = [key for key in self._seen if self._can_spawn and is_under(key, level.path)]
+        own = [key for key in self._seen if self.can_spawn and is_under(key, level.path)]
         fields = {key: self._current(key) for key in own}
         return [(x, self._like(("kept", key), Home.PRIVATE, x)) for key, x in fields.items()]
 
@@ -212,7 +213,7 @@ class Builder:
             "limit": self._shared(("limit",), limit),
             "derives_ending": terminated not in declared.flags or ending.ends_when is not None,
             "ends_with_any": ending.ends_when == "any",
-            "can_spawn": self._can_spawn,
+            "can_spawn": self.can_spawn,
             "groups": _listed(map(self._group, levels)),
             "actions": _listed(map(self._action, self._layout.actions)),
             "before_step": self._copies((self._reward(x[:-1]), None) for x in self._layout.rewards),

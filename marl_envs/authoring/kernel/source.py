@@ -52,10 +52,13 @@ class Source:
     def names(self) -> set[str]:
         """Every attribute that the code could ask for: its names, and its strings."""
         codes = [part for function in self._uses for part in _with_inner(function.__code__)]
-        values = [x for uses in self._uses.values() for x in uses.values()]
-        values += [x for code in codes for x in (*code.co_names, *code.co_consts)]
-        values += [x for function in self._uses for x in _defaults(function)]
-        return {x for x in _flattened(values) if isinstance(x, str)}
+        values = [x for code in codes for x in (*code.co_names, *code.co_consts)]
+        return {x for x in _flattened([*values, *self._values]) if isinstance(x, str)}
+
+    @property
+    def is_whole(self) -> bool:
+        """False if it can reach a function that was not followed: one in a tuple, or a default."""
+        return all(own is None or own in self._uses for own in map(_own_function, self._values))
 
     @property
     def unknown_names(self) -> list[tuple[str, int]]:
@@ -98,6 +101,11 @@ class Source:
             for name, cell in zip(copy.__code__.co_freevars, copy.__closure__ or (), strict=True):
                 cell.cell_contents = scope.get(name)
         return wrapped[self._root]
+
+    @property
+    def _values(self) -> list[Any]:
+        used = [x for uses in self._uses.values() for x in uses.values()]
+        return list(_flattened([*used, *map(_defaults, self._uses)]))
 
     def _visit(self, function: types.FunctionType) -> None:
         uses = self._uses[function] = dict(_uses(function))
@@ -271,7 +279,8 @@ def _describe(value: Any) -> Any:
     if isinstance(value, frozenset):
         return sorted(map(repr, value))
     if isinstance(value, enum.EnumMeta):
-        return issubclass(value, int), repr(value.__members__)
+        members: Any = value.__members__
+        return issubclass(value, int), [(name, _describe(x.value)) for name, x in members.items()]
     if isinstance(value, enum.Enum):
         return value.name, _describe(type(value))
     if isinstance(value, type) and issubclass(value, tuple):

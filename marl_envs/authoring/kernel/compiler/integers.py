@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 
 
 def _signed_int(typing: Any, value: Any) -> Any:
-    if isinstance(value, types.Integer) and not value.signed and value.bitwidth < 64:
+    if isinstance(value, types.Integer) and not value.signed:  # A sum of such has 64 bits.
         return types.int64(value), lambda context, builder, _, x: builder.zext(x[0], cgutils.intp_t)
     function = typing.resolve_value_type(int)
     signature = typing.resolve_function_type(function, (value,), {})

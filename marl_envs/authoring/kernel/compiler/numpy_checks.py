@@ -1,4 +1,4 @@
-"""Checks that NumPy's functions make, and Numba's versions of them leave out."""
+"""Checks for where Numba would silently differ from NumPy or Python."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numba.core import ir
+from numba.core import cgutils, ir
 from numba.core.errors import TypingError
 from numba.extending import register_jitable
 
 READ_ONLY = "This array is read-only in this hook."
+_NEGATIVE_POWER = "A whole number can't have a negative power. Make it a float, as in 2.0 ** -k."
+_WHOLE = types.Integer, types.Boolean
 
 # Each with the names of its arguments, and the one that it writes to.
 _WRITERS = {np.fill_diagonal: (("a",), "a"), np.dot: (("a", "b", "out"), "out")}
@@ -36,6 +38,31 @@ def refuse_writes_to_read_only(block: Any, type_of: Any) -> None:
             names, target = _WRITERS[function]
             if (array := _arguments(call, names).get(target)) is not None:
                 _require_writable(type_of[array.name], call)
+
+
+def refuse_floats_in_whole_lists(block: Any, type_of: Any) -> None:
+    """Python's list takes a float as it is, and Numba's would cut it short."""
+    for step in block.find_insts((ir.SetItem, ir.StaticSetItem)):
+        own, given = type_of[step.target.name], type_of[step.value.name]
+        is_whole = isinstance(own, types.List) and isinstance(own.dtype, _WHOLE)
+        if is_whole and isinstance(getattr(given, "dtype", given), types.Float):
+            raise TypingError(
+                "This list holds whole numbers, so it would drop a float's fraction. Start it with "
+                "floats, as in [0.0] * n, or store int(x).",
+                loc=step.loc,
+            )
+
+
+def refuse_negative_power(context: Any, builder: Any, base: Any, exponent: Any) -> None:
+    """Each is a type and a value. Of whole numbers, Numba would give 0."""
+    if isinstance(base[0], _WHOLE) and isinstance(exponent[0], types.Integer):
+        base, exponent = (context.cast(builder, x, own, types.int64) for own, x in (base, exponent))
+        is_fraction = builder.and_(
+            cgutils.is_neg_int(builder, exponent),
+            builder.icmp_signed("!=", builder.mul(base, base), base.type(1)),
+        )
+        with cgutils.if_unlikely(builder, is_fraction):
+            context.call_conv.return_user_exc(builder, ValueError, (_NEGATIVE_POWER,))
 
 
 def taken_along_an_axis(call: Any, function: Any) -> list[Any]:

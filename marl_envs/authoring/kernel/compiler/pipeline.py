@@ -128,6 +128,9 @@ class _Lower(lowering.Lower):
     def lower_expr(self, resty: Any, expr: Any) -> Any:
         if expr.op == "call":
             self._check_taken(expr)
+        elif expr.op in ("binop", "inplace_binop") and expr.fn in (operator.pow, operator.ipow):
+            both = self._typed(expr.lhs), self._typed(expr.rhs)
+            numpy_checks.refuse_negative_power(self.context, self.builder, *both)
         results, operands = self._in_place(expr)
         with ExitStack() as stack:
             for result, operand in product(results, operands):
@@ -269,6 +272,7 @@ class _CheckRows(FunctionPass):
         type_of = state.typemap
         for block in state.func_ir.blocks.values():
             numpy_checks.refuse_writes_to_read_only(block, type_of)
+            numpy_checks.refuse_floats_in_whole_lists(block, type_of)
             for step in block.find_insts(ir.SetAttr):
                 if isinstance(row := type_of[step.target.name], RowType):
                     is_float = isinstance(type_of[step.value.name], types.Float)
