@@ -15,7 +15,7 @@ from torchrl.envs import EnvBase
 from marl_envs import limits
 from marl_envs.batching.attributes import look_up
 from marl_envs.batching.engine import BatchEngine
-from marl_envs.batching.factories import PackedFactory, is_shared
+from marl_envs.batching.factories import PackedFactory, shared_parts
 from marl_envs.batching.pool import Pool, PoolSettings
 from marl_envs.batching.processes import ProcessPool
 from marl_envs.batching.remote import RemoteTransport
@@ -182,6 +182,8 @@ class BatchEnv(_Envs):
     def update_kwargs(self, kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Make the envs anew, with these arguments over the old ones. Reset the batch afterwards.
 
+        They keep their seeds, but not their reset options.
+
         Args:
             kwargs: a dict for all envs, or a list with one for each.
         """
@@ -325,10 +327,8 @@ def _own_copy(kwargs: dict[str, Any]) -> dict[str, Any]:
     """Envs must not share a list or a tensor by accident, but a lock or a queue is meant to be."""
 
     def copy(value: Any) -> Any:
-        if is_shared(value):
-            return value
         try:
-            return deepcopy(value)
+            return deepcopy(value, {id(part): part for part in shared_parts(value)})
         except (TypeError, RuntimeError):
             return value
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import io
 import pickle
 import sys
+from contextlib import suppress
 from functools import cache
 from multiprocessing import connection, queues, sharedctypes, synchronize
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import cloudpickle
+import numpy as np
 from torch import Tensor
 
 from marl_envs.batching.shard import EnvFactory
@@ -33,6 +35,21 @@ def is_shared(value: Any) -> bool:
     if isinstance(value, Tensor):
         return value.is_cpu and value.untyped_storage().is_shared()
     return isinstance(value, _INHERITED)
+
+
+def shared_parts(value: Any) -> list[Any]:
+    """What is shared in `value`, as far as it can be pickled."""
+    found = []
+
+    class Finder(cloudpickle.Pickler):
+        def persistent_id(self, part: Any) -> int | None:
+            if is_shared(part):
+                found.append(part)
+            return 0 if isinstance(part, (Tensor, np.ndarray, *_INHERITED)) else None
+
+    with suppress(Exception):
+        Finder(io.BytesIO()).dump(value)
+    return found
 
 
 @cache

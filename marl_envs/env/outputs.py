@@ -64,7 +64,8 @@ class OutputReader:
             if key not in fresh:
                 if key not in self._layout.states:
                     raise self._missing(key)
-                fresh[key] = (given or {}).get(key, self._blank[key]).clone()
+                kept = self._blank[key] if masks is None else old[key]  # as TorchRL hands it on
+                fresh[key] = (given or {}).get(key, kept).clone()
             time_step[key] = fresh[key] if mask is None else pick(mask, fresh[key], old[key])
         self._undeclared = {
             key: value if masks is None else self._blended(key, value, masks, old)

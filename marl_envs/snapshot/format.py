@@ -36,7 +36,11 @@ def restore(engine: Engine, snapshot: Any) -> None:
         layers = snapshot["layers"]
         load_layers(engine, v1.upgraded(layers) if snapshot["version"] == 1 else layers)
     except BaseException as error:
-        load_layers(engine, backup)
+        try:
+            load_layers(engine, backup)
+        except BaseException:
+            engine.current = {}  # It is neither as it was nor as it was saved.
+            raise
         cause = error.__cause__ if isinstance(error, WorkerError) else error
         if isinstance(cause, InputError) or not isinstance(error, Exception):
             raise cause or error from None

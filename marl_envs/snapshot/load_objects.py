@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Container
+from copy import copy
 from functools import cached_property, reduce
 from inspect import getattr_static
 from typing import Any
@@ -19,6 +20,7 @@ from torch import Tensor
 from marl_envs.core.errors import InputError
 from marl_envs.core.state import DeclaresState
 from marl_envs.snapshot import aliases
+from marl_envs.snapshot.constants import is_as_saved, is_frozen, parts_of
 from marl_envs.snapshot.libraries import DRAWING, container_kind, holds_sprites, module_of
 from marl_envs.snapshot.objects import (
     class_name,
@@ -61,6 +63,7 @@ class Restorer:
     ) -> None:
         self.nodes, self._ignored, self._device = nodes, ignored, device
         self._constants = list(constants)  # arrays that must not be written to
+        self._settings: set[int] = set()  # likewise, the ids of containers and dataclasses
         self._live: dict[int, Any] = {0: objects}
         self._claimed = {id(objects)}
         self._reached, self._is_reached = [0], {0}
@@ -92,16 +95,21 @@ class Restorer:
                 self._targets[at] = self._new(self.nodes[at]) if live is _MISSING else live
         with torch.no_grad():
             self._restore_arrays([at for at in paired if "data" in self.nodes[at]])
-        contents = {
-            at: [
-                (self._decode(key, _MISSING, node), self._decode(item, live, node))
-                for key, item, live in items
-            ]
-            for at, items in paired.items()
-            for node in [self.nodes[at]]
-        }
+        # What hashes by its values must have them before it goes into a set, or becomes a key.
+        for at in reversed(list(paired)):
+            hashing: object = type(self._targets[at]).__hash__
+            if hashing not in (None, object.__hash__) and self.nodes[at]["kind"] == "object":
+                _fill(self.nodes[at], self._targets[at], self._decoded(at, paired.pop(at)), False)
+        contents = {at: self._decoded(at, items) for at, items in paired.items()}
         for at, items in contents.items():
             _fill(self.nodes[at], self._targets[at], items, at in self._owners)
+
+    def _decoded(self, number: int, items: list[tuple[Any, Any, Any]]) -> list[tuple[Any, Any]]:
+        node = self.nodes[number]
+        return [
+            (self._decode(key, _MISSING, node), self._decode(item, live, node))
+            for key, item, live in items
+        ]
 
     def _paired_items(self, number: int) -> list[tuple[Any, Any, Any]]:
         node, holder = self.nodes[number], self._live.get(number, _MISSING)
@@ -139,6 +147,7 @@ class Restorer:
             warn_of_other_details(node.get("details", {}), details_of(holder), node["class"])
             fixed = [getattr(holder, x) for x, role in roles.items() if role == "settings"]
             self._constants += [array for _, array in find_arrays(fixed, torch.Size())]
+            self._settings.update(map(id, parts_of(fixed)))
         return items
 
     def _pair(self, saved: Any, live: Any, shared: bool) -> None:
@@ -155,6 +164,9 @@ class Restorer:
             if not alike and node["kind"] == "object" == kind_of(live) and live is not _MISSING:
                 self._unlike.append((node, class_name(live)))
             if alike and id(live) not in self._claimed and fixed_label(live) is None:
+                is_constant = is_frozen(live) or id(live) in self._settings
+                if is_constant and not is_as_saved(live, self.nodes, saved[1], self._ignored):
+                    live = copy(live)
                 self._live[saved[1]] = live
                 self._claimed.add(id(live))
 

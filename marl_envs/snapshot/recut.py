@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from fractions import Fraction
 from math import prod
@@ -53,6 +54,10 @@ class Recut(Restorer):
         shape, rank = values[0].shape, len(cut.saved_size)
         if any(value.shape != shape for value in values):
             raise _tied(node["path"])
+        by_rows = live is not None and self._changes_rows(shape[:rank], live.shape[: len(cut.size)])
+        is_index = by_rows and cut.size.numel() > 1 and all(map(_counts_up, [live, *values]))
+        if is_index or (by_rows and number in self.shared):
+            _warn_of_rows(node["path"])
         is_table = number in self.shared or (live is not None and live.shape == shape)
         if list(shape[:rank]) == cut.saved_size and not is_table:
             self._was_cut.add(number)
@@ -61,6 +66,17 @@ class Recut(Restorer):
         if not fits or not all(same_values(value, values[0]) for value in values):
             raise _tied(node["path"])
         return values[0]
+
+    def _paired_items(self, number: int) -> list[tuple[Any, Any, Any]]:
+        node, live = self.nodes[number], self._live.get(number)
+        if isinstance(live, list) and self._changes_rows([len(node["items"])], [len(live)]):
+            _warn_of_rows(node["path"])
+        return super()._paired_items(number)
+
+    def _changes_rows(self, saved: Sequence[int], live: Sequence[int]) -> bool:
+        """Whether these are the two numbers of rows, and differ."""
+        rows = prod(self._cut.saved_size), self._cut.size.numel()
+        return (prod(saved), prod(live)) == rows and rows[0] != rows[1]
 
     def views(self, numbers: list[int], values: list[Any]) -> list[View] | None:
         """Within a row, the arrays lie as they did."""
@@ -128,6 +144,19 @@ def _joined(graphs: list[list[Node]]) -> list[Node]:
                 del node["view"]
         joined.append(node)
     return joined
+
+
+def _counts_up(array: Any) -> bool:
+    return all(type(x := own.item()) is int and x == at for at, own in enumerate(array.reshape(-1)))
+
+
+def _warn_of_rows(path: str) -> None:
+    warnings.warn(
+        f"{path} seems to depend on the number of rows, and the snapshot had another in each "
+        "process, so rows may now read each other's state. Declare an index of the rows as "
+        "ignored, and keep rows' state in arrays that start with the batch size.",
+        stacklevel=1,
+    )
 
 
 def _tied(path: str) -> InputError:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torchrl.envs import VecNorm, VecNormV2
 
 from marl_envs.core.engine import Engine
 from marl_envs.core.errors import InputError
@@ -74,7 +75,7 @@ class RowReader(NamedTuple):
         if found is not None:
             part.arrays = {path: rows_of(x.array, size, index) for path, x in found.per_row.items()}
         if size.numel() == 1:
-            part.graph = describe(state.objects, _not_of_the_row(state))
+            part.graph = describe(state.objects, state.ignored, left_out=_not_of_the_row(state))
         return {"part": part}
 
 
@@ -92,10 +93,11 @@ def _outline(state: State, size: torch.Size, found: RowValues | None) -> Outline
     )
 
 
-def _not_of_the_row(state: State) -> frozenset[str]:
+def _not_of_the_row(state: State) -> dict[int, set[str]]:
+    """By the holder's id: what it shares, and a normaliser's statistics."""
     holders = [x for own in state.objects.values() for x in (own if type(own) is list else [own])]
-    shared = (name for x in holders for name, role in roles_of(x).items() if role == "shared")
-    return state.ignored.union(shared)
+    names = {id(x): {k for k, role in roles_of(x).items() if role == "shared"} for x in holders}
+    return names | {id(x): set(vars(x)) for x in holders if isinstance(x, VecNorm | VecNormV2)}
 
 
 class Change(NamedTuple):
@@ -134,7 +136,7 @@ class RowWriter:
             RowValues(state, size).write(change.where, change.arrays)
         else:
             fixed = [x for own in (*state.rows.values(), layout.no_rewards) for x in own.values()]
-            Restorer(change.graph, objects, _not_of_the_row(state), layout.device, fixed).run()
+            Restorer(change.graph, objects, state.ignored, layout.device, fixed).run()
         engine.load_state(rows, objects)
         if change.streams is not None:
             keep = torch.full(layout.tree.row_shape, -1, device=layout.device)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import warnings
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,10 +32,16 @@ Node = dict[str, Any]
 DEFAULTS: dict[str, Any] = {x.__name__: x for x in (bool, int, float, str, list, dict, set)}
 
 
-def describe(objects: dict[str, Any], ignored: Container[str], backup: bool = False) -> list[Node]:
+def describe(
+    objects: dict[str, Any],
+    ignored: Container[str],
+    backup: bool = False,
+    left_out: Mapping[int, Container[str]] | None = None,
+) -> list[Node]:
     """The mutable values under `objects`, breadth first. One that is reached twice is one node.
 
     A `backup` only undoes a load. Older snapshots left sprites out, and so it may too.
+    `left_out` has further names to ignore, by the id of the object that has them.
     """
     found: list[tuple[Any, str]] = [(objects, "")]
     numbers, owners = {id(objects): 0}, dict[int, Any]()
@@ -94,7 +100,9 @@ def describe(objects: dict[str, Any], ignored: Container[str], backup: bool = Fa
         else:
             if not isinstance(value, DeclaresState):  # Those are never made anew.
                 node["module"] = module_of(type(value))
-            items = list(items_of(value, ignored, owner=owners.get(id(value))))
+            owner = owners.get(id(value))
+            names = (left_out or {}).get(id(value if owner is None else owner), ())
+            items = [x for x in items_of(value, ignored, owner=owner) if x[0] not in names]
             owners.update({id(item): value for key, item in items if owner_of(value, key) is value})
             node["items"] = [
                 [encode(key, path), encode(item, _path(node, key, at, item))]

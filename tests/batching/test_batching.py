@@ -273,3 +273,20 @@ def test_a_script_with_no_main_guard_and_no_close_ends_quietly(method, tmp_path)
         [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=120
     )
     assert (done.returncode, done.stdout, done.stderr) == (0, "started\n10\n", "")
+
+
+class Watches(TwoAgentEnv):
+    def __init__(self, given):
+        super().__init__(9)
+        self.given = given
+
+    def seen(self):
+        return [self.given["net"].bias.item(), self.given["own"].item()]
+
+
+@both
+def test_a_shared_tensor_inside_an_argument_stays_shared(batch, closing):
+    given = {"net": torch.nn.Linear(1, 1).share_memory(), "own": torch.zeros(1)}
+    env = closing(batch(2, Watches, {"given": given}))
+    given["net"].bias.data.fill_(7), given["own"].fill_(7)
+    assert env.seen() == [[7, 0]] * 2

@@ -8,7 +8,7 @@ import torch
 import torchrl.envs as theirs
 from support import BATCHES, TwoAgentEnv, Walk, counting, flat, go_right, run, same
 from support.scene_env import Scene
-from tensordict import TensorClass
+from tensordict import TensorClass, TensorDict
 from torchrl.data import Categorical, Composite, MultiCategorical, NonTensor, OneHot, Unbounded
 from torchrl.envs import check_env_specs
 from torchrl.testing import mocking_classes as mocks
@@ -192,3 +192,30 @@ def test_update_kwargs_keeps_the_seed_and_says_when_it_has_no_factory():
     assert same(env.reset(), expected.reset())
     with pytest.raises(InputError, match="pickled copy"):
         pickle.loads(pickle.dumps(env)).update_kwargs({})
+
+
+class Goal(theirs.EnvBase):
+    """It pays the goal that it was given, which neither its step nor its reset returns."""
+
+    def __init__(self):
+        super().__init__()
+        self.observation_spec = Composite(time=Unbounded(1))
+        self.state_spec = Composite(goal=Unbounded(1))
+        self.action_spec, self.reward_spec = Categorical(2), Unbounded(1)
+
+    def _reset(self, tensordict):
+        return TensorDict(time=torch.zeros(1))
+
+    def _step(self, tensordict):
+        time = tensordict["time"] + 1
+        return TensorDict(time=time, reward=tensordict["goal"].clone(), done=time >= 2)
+
+    def _set_seed(self, seed):
+        pass
+
+
+def test_state_that_a_reset_leaves_out_is_handed_on_as_in_torchrl():
+    for env in Goal(), TransformedEnv(Goal()):
+        first = TensorDict(goal=torch.tensor([5.0]))
+        data = env.rollout(6, tensordict=first, break_when_any_done=False)
+        assert data["next", "reward"].flatten().tolist() == [5] * 6
