@@ -234,7 +234,7 @@ def _someone_loads(row: Any) -> bool:
 
 def _loads(row: Any, i: int, k: int) -> Any:
     down, right = row.players[i, Y] - row.foods[k, Y], row.players[i, X] - row.foods[k, X]
-    return (down * down + right * right == 1) & (row.agent.action[i] == LOAD)
+    return (abs(down) + abs(right) == 1) & (row.agent.action[i] == LOAD)
 
 
 def _load(row: Any, k: int) -> None:

@@ -18,7 +18,7 @@ def find_legal(row: Any, i: int, legal: Any) -> None:
     legal[SOUTH], legal[EAST] = y < row.height - 1, x < row.width - 1
     for k in range(len(row.foods)):
         down, right = row.foods[k, Y] - y, row.foods[k, X] - x
-        if (down * down + right * right == 1) & (row.foods[k, LEVEL] > 0):
+        if (abs(down) + abs(right) == 1) & (row.foods[k, LEVEL] > 0):
             legal[_TOWARDS[2 + 2 * down + right]], legal[LOAD] = False, True
 
 
