@@ -12,8 +12,8 @@ from marl_envs.cli.saved import staged, write
 from marl_envs.cli.timeline import Excerpt
 from marl_envs.env.base import Env
 from marl_envs.episodes.collect import Recording
-from marl_envs.episodes.evaluate import Tally, evaluate
-from marl_envs.episodes.play import DEFAULT_MAX_STEPS, Quota, play, policy_seeded
+from marl_envs.episodes.evaluate import Tally, evaluate, evaluating
+from marl_envs.episodes.play import DEFAULT_MAX_STEPS, Quota
 
 
 def run_episodes(env: Env, args: argparse.Namespace, summary: dict[str, Any]) -> None:
@@ -25,8 +25,8 @@ def run_episodes(env: Env, args: argparse.Namespace, summary: dict[str, Any]) ->
         layout, quota = env._boundary.layout, Quota.shared(args.episodes, limit)
         tally = Tally(layout, args.episodes, progress=None)
         saving = staged(args.out, args.force) if args.out else contextlib.nullcontext()
-        with saving as folder, policy_seeded(args.seed):
-            recording = Recording(layout, tally.watch(play(env, None, quota, args.seed)))
+        with saving as folder, evaluating(env, env, None, args.seed, True, None) as playing:
+            recording = Recording(layout, tally.watch(playing(quota)))
             episodes = recording.result(padded=True).cpu()
             if folder:
                 write(episodes, folder, args.out)

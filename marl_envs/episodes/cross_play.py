@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from torchrl.envs import EnvBase
 
 from marl_envs import limits
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import LIFE_ID, whole_number
+from marl_envs.core.keys import LIFE_ID, REWARD, whole_number
 from marl_envs.env.base import Env
 from marl_envs.episodes.evaluate import Tally, evaluating
 from marl_envs.episodes.ledger import Ledger
@@ -35,6 +37,7 @@ def cross_play(
     max_steps: int = DEFAULT_MAX_STEPS,
     progress: bool | None = None,
     options: Mapping[str, Any] | None = None,
+    team_reward: bool = False,
 ) -> CrossPlay:
     """Play each policy with each, itself included, on both sides and from the same starts.
 
@@ -48,23 +51,36 @@ def cross_play(
             two agents of its one group.
         objective: which one to compare, if rewards are vectors.
         deterministic: off by default, since a game with one start would repeat a single episode.
+        team_reward: compare the root's reward, and not the agents' own.
     """
     ours, seed = as_ours(env), whole_number("seed", seed, 0)
     layout, quota = ours._boundary.layout, Quota.shared(episodes, max_steps)
     second = _second_side(Roster(layout), sides)
     chosen = _objective(Ledger(layout, seated=False), objective)
+    if team_reward and (REWARD,) not in layout.rewards:
+        raise InputError("This env has no reward at its root. Leave team_reward out.")
     seats = _Pairings(env, policies, second, episodes)
     names = seats.names
     total = limits.EPISODES.check(len(names) ** 2 * episodes)
-    returns = []
+    sums = []
     with evaluating(env, ours, seats, seed, deterministic, options) as playing:
-        size = total if _starts_follow_the_episode(ours, seed) else episodes
+        size = (
+            total
+            if _starts_follow_the_episode(ours, seed, playing.keywords["on_start"])
+            else episodes
+        )
         for seats.first in range(0, total, size):
             tally = Tally(layout, size, progress, names)
             for _ in tally.watch(playing(replace(quota, episodes=size, starts=episodes))):
                 pass
-            returns.append(tally.ledger.agent_returns(tally.sums, chosen))
-    by_agent = np.concatenate(returns)
+            sums.append(tally.sums)
+    returns = partial(tally.ledger.agent_returns, np.concatenate(sums), chosen)
+    by_agent = returns(team_reward)
+    if not by_agent.any() and returns(True).any():
+        warnings.warn(
+            "The agents' own rewards are all 0, and the team's are not. Pass team_reward=True.",
+            stacklevel=2,
+        )
     by_side = np.stack([by_agent[:, ~second].mean(1), by_agent[:, second].mean(1)], -1)
     return CrossPlay.of(names, by_side.reshape(len(names), len(names), episodes, 2))
 
@@ -112,7 +128,7 @@ def _objective(ledger: Ledger, objective: Any) -> int:
     return int(objective)
 
 
-def _starts_follow_the_episode(env: Env, seed: int) -> bool:
+def _starts_follow_the_episode(env: Env, seed: int, on_start: Any) -> bool:
     """Whether all rows show one start, twice, when they are given one stream.
 
     If not, the simulator draws for its whole batch, as VMAS does, or the rows are unlike. Only a
@@ -122,7 +138,9 @@ def _starts_follow_the_episode(env: Env, seed: int) -> bool:
     layout, engine, rows = boundary.layout, boundary.engine, env.batch_size.numel()
     starts = []
     for _ in range(2):
-        engine.seed_episodes(seed, layout.step_mask_spec.zero().long())
+        engine.seed_episodes(seed, streams := layout.step_mask_spec.zero().long())
+        if on_start:  # It sets the options, which may differ by row.
+            on_start(streams)
         starts.append(boundary.packer.unpack(env.reset()))
     for key in layout.observations:
         if isinstance(starts[0][key], Tensor) and key[-1] != LIFE_ID:

@@ -243,6 +243,12 @@ class Dispatcher:
                 dtype = value.dtype if isinstance(value, Tensor) else None
                 form = _Form(shares.row_shape(value), dtype, writer)
                 if (known := self._forms.setdefault(key, form)) != form:
+                    if key[0] == NEXT and key in self._needed and key[1:] not in self._memories[at]:
+                        raise InputError(
+                            f"The policies {known.writer!r} and {player.name!r} both write "
+                            f"{show(key)}, of which the env carries one for a whole row. Keep that "
+                            "memory inside the agents' group."
+                        )
                     if known._replace(dtype=dtype) == form:
                         _warn_of_other_dtype(player, key, dtype)
                     key = (*key[:-1], f"{key[-1]}_{player.name}")

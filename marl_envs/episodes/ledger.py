@@ -238,13 +238,17 @@ class Ledger:
             seated,
         )
 
-    def agent_returns(self, sums: Array, objective: int) -> Array:
-        """`[episode, seat]`. An agent that lacks the objective has that of the place above it."""
+    def agent_returns(self, sums: Array, objective: int, team: bool) -> Array:
+        """`[episode, seat]`. An agent that lacks the objective has that of the place above it.
+
+        With `team`, all have the root's.
+        """
         assert self._roster is not None
         returns = np.zeros((len(sums), self._roster.size))
         for account in sorted(self._accounts, key=lambda x: len(x.key)):
             seats = self._roster.under(account.key[:-1])
-            if objective < account.objectives and len(account.agents) in (1, len(seats)):
+            fits = objective < account.objectives and len(account.agents) in (1, len(seats))
+            if fits and not (team and account.key[:-1]):
                 returns[:, seats] = account.part(sums)[..., objective]
         return returns
 

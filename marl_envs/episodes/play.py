@@ -19,7 +19,7 @@ from torchrl.envs import EnvBase
 from marl_envs import limits
 from marl_envs.core import rules
 from marl_envs.core.errors import ContractError, InputError, suggest
-from marl_envs.core.keys import FAULTED, whole_number
+from marl_envs.core.keys import FAULTED, NEXT, Key, as_key, whole_number
 from marl_envs.core.masks import ended_rows, requested_masks, spawn_masks
 from marl_envs.core.rules import and_not
 from marl_envs.env.base import Env, require_env
@@ -251,24 +251,31 @@ def actor(env: Env, policy: Any) -> Policy:
         for group in policy.keys() - env.group_map.keys():
             hint = suggest(group, map(str, env.group_map))
             raise InputError(f"There is a policy for {group!r}, but no such group. {hint}")
-    parts = [part for part in policies_in(policy) if part is not None]
-    if len(parts) < (len(env.group_map) if isinstance(policy, Mapping) else 1):
-        parts.insert(0, env.rand_action)
-    return in_sequence(parts)
+        parts = [(x, [as_key(group)]) for group, x in policy.items() if x is not None]
+        if others := [as_key(group) for group in env.group_map if policy.get(group) is None]:
+            parts.insert(0, (env.rand_action, others))
+        return in_sequence(parts)
+    return in_sequence([(env.rand_action if policy is None else policy, [])])
 
 
-def in_sequence(parts: list[Any]) -> Policy:
-    for part in parts:
+def in_sequence(parts: list[tuple[Any, list[Key]]]) -> Policy:
+    """Each part comes with its groups, in which no later part's results replace its own."""
+    for part, _ in parts:
         if not callable(part):
             raise InputError(f"A policy takes and returns a TensorDict; got {type(part).__name__}.")
 
     return partial(_act, parts)
 
 
-def _act(parts: list[Policy], data: TensorDictBase) -> TensorDictBase:
-    for part in parts:
+def _act(parts: list[tuple[Policy, list[Key]]], data: TensorDictBase) -> TensorDictBase:
+    kept = []
+    for count, (part, groups) in enumerate(parts, 1):
         result = part(data)
         if not isinstance(result, TensorDictBase):
             raise InputError(f"A policy must return a TensorDict; got {type(result).__name__}.")
         data = data if result is data else data.update(result)
+        if groups and count < len(parts):
+            kept.append(data.select(*groups, *((NEXT, *x) for x in groups), strict=False).copy())
+    for own in kept:
+        data.update(own)
     return data

@@ -22,6 +22,7 @@ from marl_envs.core.keys import (
     FAULTED,
     IS_INIT,
     NEXT,
+    STEP,
     nested_key,
     whole_number,
 )
@@ -116,8 +117,8 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode, FollowsRows):
     def steps_of(self, name: str, data: TensorDictBase, group: Any = None) -> Tensor:
         """Where in `data` that policy's action had an effect: a mask shaped as `(group, "policy")`.
 
-        It is false for the dead, out of turn, in padding and in faulted steps. `group` may be left
-        out if there is only one.
+        It is false for the dead, out of turn, in padding, and in frozen or faulted steps. `group`
+        may be left out if there is only one.
         """
         groups = self._roster.groups
         text = "/".join(group) if isinstance(group, tuple) else group
@@ -125,7 +126,7 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode, FollowsRows):
             raise InputError(f"steps_of needs a group's name. {suggest(text, groups)}")
         path = groups.get(text, next(iter(groups.values())))
         mask: Tensor = data[nested_key((*path, POLICY))] == self._index(name)
-        for key in (*path, ALIVE), (*path, ACTING), (MASK,), ("collector", MASK):
+        for key in (*path, ALIVE), (*path, ACTING), (STEP,), (MASK,), ("collector", MASK):
             if (flag := data.get(nested_key(key), None)) is not None:
                 mask = mask & align(flag, mask.shape)
         for key in (*path, DONE), (NEXT, FAULTED):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -104,7 +105,16 @@ def states_of(module: nn.Module, path: Key) -> Iterator[tuple[Key, Key, TensorSp
     if isinstance(module, InGroup):
         path = (*path, *module.group)
     elif callable(make_primer := getattr(type(module), "make_tensordict_primer", None)):
-        for key, spec in make_primer(module).primers.items(True, True):
+        primer = make_primer(module)
+        given = primer.default_value
+        starts = given.values() if isinstance(given, Mapping) else [given]
+        if any(callable(x) or x for x in starts):
+            warnings.warn(
+                f"The state of {type(module).__name__} starts at 0 here, and not at its primer's "
+                "default. Use the module in eval mode, or alone with its own primer.",
+                stacklevel=1,
+            )
+        for key, spec in primer.primers.items(True, True):
             yield path, as_key(key), spec
         return
     for child in module.children():

@@ -89,11 +89,21 @@ def find_events(data: Any) -> Events:
         going_on[..., None] & present & seams.earlier(present & ~group.is_set(*FLAGS, after=True))
         for group, present in zip(groups, presence, strict=True)
     ]
-    restarts = [_restarted(x, seams) & own for x, own in zip(groups, staying, strict=True)]
-    unasked = going_on & _restarted(root, seams)[..., 0]
-    if root.flag(ALIVE) is None:  # Otherwise the rows are agents, and others may have spawned.
-        newcomers = _any_agent([x & ~own for x, own in zip(presence, staying, strict=True)])
-        unasked |= going_on & ~newcomers & _changed(root, seams, STATE)[..., 0]
+    restarts = [
+        (_restarted(x, seams) | _changed(x, seams, *_SENSED)) & own
+        for x, own in zip(groups, staying, strict=True)
+    ]
+    # Where the rows are agents, others may have spawned, which changes the state.
+    shared = _SENSED if root.flag(ALIVE) is not None else (*_SENSED, STATE)
+    newcomers = _any_agent([x & ~own for x, own in zip(presence, staying, strict=True)])
+    unasked = _restarted(root, seams)[..., 0] | ~newcomers & _changed(root, seams, *shared)[..., 0]
+    if (ids := root.flag(("collector", "traj_ids"))) is not None:
+        # In an env that isn't ours, TorchRL's collector renews the id whenever an agent is done.
+        some_done = np.zeros_like(stepped) | _any_agent(
+            [x.is_set(DONE, after=True) for x in groups]
+        )
+        unasked |= (ids != seams.earlier(ids))[..., 0] & ~seams.earlier(some_done)
+    unasked &= going_on
     # If no agent was spared, it is the row that restarted.
     spared = [own & ~restart for own, restart in zip(staying, restarts, strict=True)]
     unasked |= _any_agent(restarts) & ~_any_agent(spared)
@@ -165,11 +175,8 @@ def _lives(
 
 
 def _restarted(level: Level, seams: _Seams) -> Array:
-    """Signs that a step's input is not what the step before it left."""
-    signs = level.is_set("is_init") | _changed(level, seams, *_SENSED, *_COUNTERS, "life_id")
-    if (ids := level.flag(("collector", "traj_ids"))) is not None:
-        signs |= ids != seams.earlier(ids)
-    return signs
+    """Signs in the counters that a step's input is not what the step before it left."""
+    return level.is_set("is_init") | _changed(level, seams, *_COUNTERS, "life_id")
 
 
 def _went_on(level: Level, seams: _Seams) -> Array:

@@ -40,6 +40,9 @@ def single(length):
 def wrapped():
     return TransformedEnv(CountingEnv([2, 4]), [transforms.InitTracker(), transforms.RewardSum()])
 
+def normalised():
+    return TransformedEnv(CountingEnv([2, 4]), transforms.NormalizeReward())
+
 def passing(**options):
     return CountingEnv([2, 4], **options)
 
@@ -103,6 +106,12 @@ def test_json_is_alone_on_stdout_whatever_the_env_prints(amount, capfd):
     out, err = capfd.readouterr()
     assert json.loads(out)["episodes"] == 2 and out.endswith("}\n ")
     assert "from Python" in err and "from C" in err
+
+
+def test_saving_the_episodes_changes_no_figure(capsys):
+    command = "own_chase:normalised --envs 1 --episodes 6 --seed 1"
+    plain, kept = (summary(capsys, command + more) for more in ("", " --out kept"))
+    assert plain["mean_return"] == kept["mean_return"]
 
 
 def test_a_factory_may_bring_rows_and_transforms(capsys):

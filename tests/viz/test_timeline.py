@@ -325,3 +325,16 @@ def test_rows_can_be_chosen(rows, shown):
 def test_bad_input_is_refused(change, settings, message):
     with pytest.raises(InputError, match=message):
         draw_timeline(change(played(CountingEnv([2, 3, 5]), 2)), **settings)
+
+
+def test_a_root_observation_may_show_a_new_life():
+    joined = torchrl_envs.FlattenObservation(-2, -1, [("agents", "observation")], ["observation"])
+    env = TransformedEnv(CountingEnv([7, 9], 2, lifetimes=[2, 20], respawn=True), joined)
+    events = find_events(env.rollout(25, break_when_any_done=False))
+    assert not events.wrong_resets.any() and events.episode[:, -1].tolist() == [3, 2]
+
+
+def test_a_new_id_is_a_wrong_reset_unless_an_agent_was_done():
+    data = CountingEnv([9], 2, lifetimes=[3, 9]).rollout(6)
+    data["collector", "traj_ids"] = torch.tensor([[0, 1, 1, 2, 3, 4]])
+    assert find_events(data).wrong_resets.tolist() == [[False, True, *[False] * 4]]

@@ -1,0 +1,131 @@
+"""Each policy's results and memory stay its own, and each figure is of the reward asked for."""
+
+import pytest
+import torch
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torchrl.data import Bounded, Composite, Unbounded
+from torchrl.envs import TensorDictPrimer
+from torchrl.modules import ConsistentDropoutModule, OrnsteinUhlenbeckProcessModule
+
+from marl_envs import (
+    Collector,
+    Group,
+    InputError,
+    MultiAgentEnv,
+    Seats,
+    cross_play,
+    evaluate,
+    transforms,
+)
+
+
+class Pay(MultiAgentEnv):
+    """Four steps, in which each agent sees its row's option and is paid its action."""
+
+    def __init__(self, sizes, max_steps=4, **settings):
+        groups = {x: Group(n, Unbounded(1), Bounded(-99, 99, (1,))) for x, n in sizes.items()}
+        super().__init__(groups, 4, max_steps=max_steps, options={"seen": 1.0}, **settings)
+        self.sizes = sizes
+
+    def on_reset(self, mask):
+        pass
+
+    def on_step(self, actions):
+        return {name: {"reward": x[..., 0]} for name, x in actions.items()}
+
+    def observe(self):
+        seen = self.options["seen"].view(4, 1, 1)
+        return {name: seen.expand(4, n, 1) for name, n in self.sizes.items()}
+
+
+def times(factor, *groups):
+    return TensorDictSequential(
+        *(
+            TensorDictModule(
+                lambda x: (factor * x, -factor * x),
+                [(name, "observation")],
+                [(name, "action"), (name, "score")],
+            )
+            for name in groups
+        )
+    )
+
+
+@pytest.mark.parametrize("seated", [False, True])
+def test_no_part_of_a_dict_replaces_another_groups_results(seated):
+    env = Pay({"red": 1, "blue": 2, "green": 1})
+    parts = {"red": times(1, *env.sizes), "green": env.rand_action, "blue": times(2, *env.sizes)}
+    returns = evaluate(env, Seats(env, {"a": parts}) if seated else parts, 4).returns
+    assert (returns["red"] == 4).all() and (returns["blue"] == 8).all()
+    assert len(returns["green"].unique()) == 4
+
+
+def test_a_group_that_a_dict_leaves_out_acts_at_random():
+    env = Pay({"red": 1, "blue": 1})
+    returns = evaluate(env, {"red": times(1, "red", "blue")}, 4).returns
+    assert (returns["red"] == 4).all() and len(returns["blue"].unique()) == 4
+
+
+def test_a_dict_by_agent_is_warned_of():
+    with pytest.warns(UserWarning, match="goes by group"):
+        Seats(Pay({"g": 2}), {"a": {"g_0": times(1, "g"), "g_1": times(2, "g")}})
+
+
+def test_a_module_gets_back_a_memory_that_it_does_not_list():
+    def actions(seated):
+        env = Pay({"g": 2}, max_steps=30).append_transform(transforms.InitTracker())
+        noise = OrnsteinUhlenbeckProcessModule(
+            Bounded(-99, 99, (2, 1)), action_key=("g", "action"), safe=False
+        )
+        policy = TensorDictSequential(times(0, "g"), noise)
+        collector = Collector(
+            env, Seats(env, {"p": policy}) if seated else policy, frames_per_batch=80
+        )
+        collector.reset()
+        torch.manual_seed(0)
+        return (
+            collector.next()["g", "action"].diff(dim=1).std()
+            / collector.next()["g", "action"].std()
+        )
+
+    assert actions(True) < 0.5 and actions(False) < 0.5  # White noise gives 1.4.
+
+
+def test_a_primers_default_and_a_root_memory_of_two_policies_are_not_lost_silently():
+    keys = ["observation", "keep"], ["x", "keep"]
+    with pytest.warns(UserWarning, match="ConsistentDropoutModule starts at 0"):
+        transforms.RecurrentState(ConsistentDropoutModule(0.1, *keys, input_shape=(3,)))
+    primer = TensorDictPrimer(Composite(h=Unbounded((4, 1)), shape=(4,)))
+    counts = TensorDictSequential(
+        times(1, "g"), TensorDictModule(torch.exp, ["h"], [("next", "h")])
+    )
+    with pytest.raises(InputError, match="one for a whole row"):
+        cross_play(Pay({"g": 2}).append_transform(primer), {"a": counts, "b": counts}, 2)
+
+
+def test_a_frozen_step_is_no_policys():
+    env = Pay({"g": 1}).append_transform(transforms.InitTracker())
+    seats, moves = Seats(env, {"a": times(1, "g")}), torch.tensor([[True], [False], [True], [True]])
+    data = env.step(seats(env.reset()).set("_step", moves))
+    assert torch.equal(seats.steps_of("a", data)[:, 0], moves)
+
+
+def test_cross_play_compares_the_teams_reward_if_asked():
+    class Team(Pay):
+        def on_step(self, actions):
+            return {"reward": actions["g"].sum((1, 2)), "g": {"reward": 0}}
+
+    env, policies = Team({"g": 2}, reward=Unbounded(1)), {"a": times(1, "g"), "b": times(2, "g")}
+    with pytest.warns(UserWarning, match="team_reward=True"):
+        cross_play(env, policies, 4)
+    table = cross_play(env, policies, 4, team_reward=True).table
+    assert [[table[x][y].mean for y in "ab"] for x in "ab"] == [[8, 12], [12, 16]]
+    with pytest.raises(InputError, match="no reward at its root"):
+        cross_play(Pay({"g": 2}), policies, 4, team_reward=True)
+
+
+def test_options_by_row_are_the_same_for_every_pairing():
+    policies = {"a": times(1, "g"), "b": times(1, "g")}
+    table = cross_play(Pay({"g": 2}), policies, 6, options={"seen": [1, 2, 3, 40]}).table
+    expected = 4 * (1 + 2 + 3 + 40 + 1 + 2) / 6
+    assert [table[x][y].mean for x in "ab" for y in "ab"] == pytest.approx([expected] * 4)
