@@ -168,18 +168,7 @@ def make_entry(
     return env
 
 
-def _is_authored(factory: Callable[..., Any]) -> bool:
-    """Whether it is the class of a `MultiAgentEnv` or a `KernelEnv`, or a partial of one."""
-    from marl_envs.authoring.env import AuthoredEnv
-
-    kind = factory.func if isinstance(factory, partial) else factory
-    return isinstance(kind, type) and issubclass(kind, AuthoredEnv)
-
-
 def _signature(factory: Callable[..., Any]) -> list[inspect.Parameter]:
-    if isinstance(factory, partial) and _is_authored(factory):  # Its metaclass takes anything.
-        kind: Any = factory.func
-        factory = partial(kind.__init__, None, *factory.args, **factory.keywords)
     target = factory.__init__ if isinstance(factory, type) else factory  # type: ignore[misc]
     return list(inspect.signature(target).parameters.values())[isinstance(factory, type) :]
 
@@ -214,6 +203,7 @@ def _build(
     options: dict[str, Any],
 ) -> Env:
     """One process's share of the rows."""
+    from marl_envs.authoring.env import AuthoredEnv
     from marl_envs.batching.envs import SerialEnv
     from marl_envs.env.base import Env, require_env
     from marl_envs.transforms.env import TransformedEnv
@@ -221,7 +211,7 @@ def _build(
 
     factory = entry.load()
     named, takes_any = _parameters(factory)
-    if takes_any and _is_authored(factory):
+    if takes_any and isinstance(factory, type) and issubclass(factory, AuthoredEnv):
         named = [*named, "batch_size", "device"]  # It passes them on to its base class.
     settings = {"seed": seed, "max_steps": max_steps, "device": device}
     kwargs = {name: x for name, x in settings.items() if name in named and x is not None}

@@ -8,6 +8,7 @@ import pickle
 import random
 import subprocess
 import sys
+from multiprocessing.reduction import ForkingPickler
 
 import numba
 import numpy as np
@@ -246,6 +247,16 @@ def test_a_copy_goes_its_own_way(clone):
     assert (run(env) == run(twin)).all()
     assert all(torch.equal(x, held[name]) for name, x in env.variables.items())
     assert all(x.data_ptr() != held[name].data_ptr() for name, x in env.variables.items())
+
+
+def test_sending_an_env_to_another_process_leaves_the_sender_as_it_was():
+    env, twin = Compiled((4,)), Compiled((4,))
+    run(env, 3), run(twin, 3)
+    sent = ForkingPickler.loads(ForkingPickler.dumps(env))
+    assert not any(x.is_shared() for x in env._lives.clock.state().values())
+    expected = run(twin)
+    assert (run(env) == expected).all() and (run(sent) == expected).all()
+    assert torch.equal(env.steps, twin.steps)
 
 
 def test_a_bad_action_reaches_no_kernel():

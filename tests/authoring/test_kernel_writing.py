@@ -330,11 +330,6 @@ def cleans_in_place(row):
     np.nan_to_num(row.a.action, copy=False)  # here
 
 
-def pays_into_a_list(row):
-    pay = [0] * 2
-    pay[row.n] += 0.75  # here
-
-
 def yields(row):
     yield row.n  # here
 
@@ -352,7 +347,6 @@ def yields(row):
         (cleans_in_place, "read-only"),
         (asks_for_a_missing_helper, "Did you mean 'cost'"),
         (uses_a_tensor, "ones"),
-        (pays_into_a_list, r"\[0.0\] \* n"),
         (draws_two, "one number at a time"),
         (clips_a_number, r"min\(max"),
     ],
@@ -639,14 +633,39 @@ def test_int_gives_a_signed_number(debug):
     assert env.variables["x"][0].tolist() == [-199, -4, 199, -200]
 
 
+@both_ways
+def test_int_keeps_every_bit_of_a_uint64(debug):
+    def draws_bits(row):
+        bits = np.array([np.uint64(3) << np.uint64(62), np.uint64(1)])
+        row.x[0] = int(bits[0]) / 2.0**64
+        row.x[1] = int(bits[0] * bits[1]) / 2.0**64 + int(np.sum(bits)) / 2.0**64
+
+    step(env := small(draws_bits, debug=debug))
+    assert env.variables["x"][0].tolist() == [0.75, 1.5]
+
+
+def pays_into_a_list(row):
+    pay = [0] * 2
+    pay[0] += 2 - row.n / 2
+    row.x[0], row.n = pay[0], row.n + 1
+
+
+def test_a_list_of_whole_numbers_drops_no_fraction():
+    step(env := small(pays_into_a_list))
+    assert env.variables["x"][0, 0] == 2
+    with pytest.raises(ValueError, match=r"\[0.0\] \* n"):
+        env.step(env.rand_action(env.current_input()))
+
+
 def halves(row):
     row.x[0] = 2.0**-row.n + (-1) ** -row.n
-    row.x[1] = 2 ** (1 - row.n)
+    row.x[1] = pow(2, 1 - row.n) if row.c else 2 ** (1 - row.n)
     row.n += 1
 
 
-def test_a_negative_power_of_a_whole_number_is_not_rounded_to_zero():
-    env = small(halves)
+@pytest.mark.parametrize("by_call", [False, True])
+def test_a_negative_power_of_a_whole_number_is_not_rounded_to_zero(by_call):
+    env = small(halves, constants={"c": by_call})
     data = env.reset()
     for expected in [2, 2], [-0.5, 1]:
         _, data = env.step_and_maybe_reset(env.rand_action(data))

@@ -1,7 +1,5 @@
 """`make`, `register` and `list_envs`."""
 
-from functools import partial
-
 import pytest
 from support import TwoAgentEnv, Walk, flat, go_right, same
 
@@ -48,14 +46,3 @@ def test_a_single_env_is_batched_and_given_a_time_limit(workers, closing):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(InputError, match=message):
         call()
-
-
-def test_a_partial_of_an_authored_class_keeps_its_parameters():
-    class Short(Walk):
-        def __init__(self, batch_size=(), max_steps=1, **settings):
-            super().__init__(batch_size, max_steps=max_steps, **settings)
-
-    register("test/short_walk", partial(Short, max_steps=2))
-    env, plain = make("test/short_walk", 4, seed=3, max_steps=3), Walk(4, seed=3, max_steps=3)
-    assert type(env) is Short
-    assert same(*(x.rollout(7, go_right, break_when_any_done=False) for x in (env, plain)))

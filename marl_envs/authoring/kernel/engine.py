@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from operator import is_
@@ -92,6 +93,7 @@ class KernelEngine(Engine):
                 name: x if name[0] == program.VARIABLE else x.clone()
                 for name, x in self._memory.items()
             }
+            state["clock"] = deepcopy(self.clock)
             state["_every_row"] = self._every_row.clone()
             state["_no_resets"] = [x.clone() for x in self._no_resets]
         return state

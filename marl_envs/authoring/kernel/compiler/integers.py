@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 from numba import types
@@ -10,16 +11,37 @@ from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.extending import intrinsic
 
 
-def _signed_int(typing: Any, value: Any) -> Any:
-    if isinstance(value, types.Integer) and not value.signed:  # A sum of such has 64 bits.
-        return types.int64(value), lambda context, builder, _, x: builder.zext(x[0], cgutils.intp_t)
+def _signed_int(typing: Any, value: Any, terms: Any) -> Any:
+    """Numba widens a sum of narrow `terms`. Only a `uint64` of the author's may need every bit."""
+    if isinstance(value, types.Integer) and not value.signed:
+        is_own = any(getattr(term, "dtype", term) == types.uint64 for term in terms)
+        if value.bitwidth < 64 or not is_own:
+            return types.int64(value, terms), _widen
     function = typing.resolve_value_type(int)
     signature = typing.resolve_function_type(function, (value,), {})
 
-    def generate(context: Any, builder: Any, own: Any, arguments: Any) -> Any:
-        return context.get_function(function, own)(builder, arguments)
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        number = context.cast(builder, arguments[0], value, signature.args[0])
+        return context.get_function(function, signature)(builder, [number])
 
-    return None if signature is None else (signature, generate)
+    return None if signature is None else (signature.return_type(value, terms), generate)
+
+
+def _widen(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+    return builder.zext(arguments[0], cgutils.intp_t)
+
+
+def _terms(variable: Any, definitions: Any) -> list[Any]:
+    """The numbers and arrays that `variable` is a sum or a product of, or else itself."""
+    own, *others = definitions[variable.name]
+    if not others and isinstance(own, ir.Var):
+        return _terms(own, definitions)
+    op = own.op if not others and isinstance(own, ir.Expr) else None
+    if op == "binop" and own.fn in (operator.add, operator.mul):
+        return _terms(own.lhs, definitions) + _terms(own.rhs, definitions)
+    if op == "call" and getattr(method := definitions[own.func.name][0], "attr", None) == "sum":
+        return [own.args[0] if own.args else method.value]  # `np.sum(a)` or `a.sum()`
+    return [variable]
 
 
 _INT = intrinsic(_signed_int)
@@ -36,11 +58,16 @@ class SignedInts(FunctionPass):
     def run_pass(self, state: Any) -> bool:
         definitions = ir_utils.build_definitions(state.func_ir.blocks)
         for block in state.func_ir.blocks.values():
-            for call in block.find_exprs("call"):
+            for step in list(block.find_insts(ir.Assign)):
+                if not (isinstance(call := step.value, ir.Expr) and call.op == "call"):
+                    continue
                 own = definitions[call.func.name]
                 is_plain = len(call.args) == len(own) == 1 and call.func.is_temp
                 if is_plain and isinstance(own[0], ir.Global) and own[0].value is int:
-                    own[0].value = _INT
+                    terms = ir.Expr.build_tuple(_terms(call.args[0], definitions), call.loc)
+                    name = block.scope.redefine("$terms", call.loc)
+                    block.body.insert(block.body.index(step), ir.Assign(terms, name, call.loc))
+                    own[0].value, call.args = _INT, [*call.args, name]
         return True
 
 

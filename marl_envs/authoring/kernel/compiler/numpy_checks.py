@@ -12,6 +12,7 @@ from numba.extending import register_jitable
 
 READ_ONLY = "This array is read-only in this hook."
 _NEGATIVE_POWER = "A whole number can't have a negative power. Make it a float, as in 2.0 ** -k."
+_LOST_FRACTION = "A list of whole numbers can't hold this float. Start it as [0.0] * n."
 _WHOLE = types.Integer, types.Boolean
 
 # Each with the names of its arguments, and the one that it writes to.
@@ -40,17 +41,18 @@ def refuse_writes_to_read_only(block: Any, type_of: Any) -> None:
                 _require_writable(type_of[array.name], call)
 
 
-def refuse_floats_in_whole_lists(block: Any, type_of: Any) -> None:
-    """Python's list takes a float as it is, and Numba's would cut it short."""
-    for step in block.find_insts((ir.SetItem, ir.StaticSetItem)):
-        own, given = type_of[step.target.name], type_of[step.value.name]
-        is_whole = isinstance(own, types.List) and isinstance(own.dtype, _WHOLE)
-        if is_whole and isinstance(getattr(given, "dtype", given), types.Float):
-            raise TypingError(
-                "This list holds whole numbers, so it would drop a float's fraction. Start it with "
-                "floats, as in [0.0] * n, or store int(x).",
-                loc=step.loc,
-            )
+def refuse_lost_fraction(context: Any, builder: Any, into: Any, value: tuple[Any, Any]) -> None:
+    """Python's list takes a float as it is, and Numba's list of whole numbers would cut it."""
+    kind, number = value
+    if (
+        isinstance(into, types.List)
+        and isinstance(into.dtype, _WHOLE)
+        and kind in types.real_domain
+    ):
+        stored = context.cast(builder, number, kind, into.dtype)
+        kept = context.cast(builder, stored, into.dtype, kind)
+        with cgutils.if_unlikely(builder, builder.fcmp_unordered("!=", kept, number)):
+            context.call_conv.return_user_exc(builder, ValueError, (_LOST_FRACTION,))
 
 
 def refuse_negative_power(context: Any, builder: Any, base: Any, exponent: Any) -> None:

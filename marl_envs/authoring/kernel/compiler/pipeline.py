@@ -128,9 +128,8 @@ class _Lower(lowering.Lower):
     def lower_expr(self, resty: Any, expr: Any) -> Any:
         if expr.op == "call":
             self._check_taken(expr)
-        elif expr.op in ("binop", "inplace_binop") and expr.fn in (operator.pow, operator.ipow):
-            both = self._typed(expr.lhs), self._typed(expr.rhs)
-            numpy_checks.refuse_negative_power(self.context, self.builder, *both)
+        if power := self._power(expr):
+            numpy_checks.refuse_negative_power(self.context, self.builder, *map(self._typed, power))
         results, operands = self._in_place(expr)
         with ExitStack() as stack:
             for result, operand in product(results, operands):
@@ -151,6 +150,14 @@ class _Lower(lowering.Lower):
             (kind, array), *rest = map(self._typed, variables)
             kind = kind.this if isinstance(kind, types.BoundFunction) else kind
             self._call(numpy_checks.require_in_range, (kind, array), *rest)
+
+    def _power(self, expr: Any) -> list[Any]:
+        """The base and the exponent, if `expr` is a power."""
+        if expr.op in ("binop", "inplace_binop") and expr.fn in (operator.pow, operator.ipow):
+            return [expr.lhs, expr.rhs]
+        is_call = expr.op == "call" and len(expr.args) == 2
+        function = getattr(self.typeof(expr.func.name), "typing_key", None) if is_call else None
+        return list(expr.args) if function is pow else []
 
     def _in_place(self, expr: Any) -> tuple[list[Any], list[Any]]:
         """The arrays that `a += b` or `np.add(a, b, out)` writes to, and those that it reads."""
@@ -196,6 +203,7 @@ class _Lower(lowering.Lower):
                 both = zip(view, self._typed(value), strict=True)
                 slices.assign(self.context, self.builder, self.func_ir.func_id.func.on_cpu, *both)
                 return self.decref(*view)
+        numpy_checks.refuse_lost_fraction(self.context, self.builder, into, self._typed(value))
         elements.check_masks(self.context, self.builder, self._typed(target), self._typed(index))
         return super().lower_setitem(target, index, value, signature)
 
@@ -272,7 +280,6 @@ class _CheckRows(FunctionPass):
         type_of = state.typemap
         for block in state.func_ir.blocks.values():
             numpy_checks.refuse_writes_to_read_only(block, type_of)
-            numpy_checks.refuse_floats_in_whole_lists(block, type_of)
             for step in block.find_insts(ir.SetAttr):
                 if isinstance(row := type_of[step.target.name], RowType):
                     is_float = isinstance(type_of[step.value.name], types.Float)
