@@ -15,7 +15,7 @@ from torchrl.envs import EnvBase
 from marl_envs import limits
 from marl_envs.batching.attributes import look_up
 from marl_envs.batching.engine import BatchEngine
-from marl_envs.batching.factories import PackedFactory, shared_parts
+from marl_envs.batching.factories import PackedFactory, is_shared, shared_tensors
 from marl_envs.batching.pool import Pool, PoolSettings
 from marl_envs.batching.processes import ProcessPool
 from marl_envs.batching.remote import RemoteTransport
@@ -327,8 +327,10 @@ def _own_copy(kwargs: dict[str, Any]) -> dict[str, Any]:
     """Envs must not share a list or a tensor by accident, but a lock or a queue is meant to be."""
 
     def copy(value: Any) -> Any:
+        if is_shared(value):
+            return value
         try:
-            return deepcopy(value, {id(part): part for part in shared_parts(value)})
+            return deepcopy(value, {id(part): part for part in shared_tensors(value)})
         except (TypeError, RuntimeError):
             return value
 

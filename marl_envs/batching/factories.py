@@ -37,15 +37,15 @@ def is_shared(value: Any) -> bool:
     return isinstance(value, _INHERITED)
 
 
-def shared_parts(value: Any) -> list[Any]:
-    """What is shared in `value`, as far as it can be pickled."""
+def shared_tensors(value: Any) -> list[Tensor]:
+    """Those in `value`, as far as it can be pickled."""
     found = []
 
     class Finder(cloudpickle.Pickler):
         def persistent_id(self, part: Any) -> int | None:
-            if is_shared(part):
+            if isinstance(part, Tensor) and is_shared(part):
                 found.append(part)
-            return 0 if isinstance(part, (Tensor, np.ndarray, *_INHERITED)) else None
+            return 0 if isinstance(part, Tensor | np.ndarray) else None
 
     with suppress(Exception):
         Finder(io.BytesIO()).dump(value)

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from torchrl.envs import EnvBase
 from marl_envs import limits
 from marl_envs.core import rules
 from marl_envs.core.errors import ContractError, InputError, suggest
-from marl_envs.core.keys import FAULTED, NEXT, Key, as_key, whole_number
+from marl_envs.core.keys import ACTION, FAULTED, NEXT, Key, as_key, is_under, whole_number
 from marl_envs.core.masks import ended_rows, requested_masks, spawn_masks
 from marl_envs.core.rules import and_not
 from marl_envs.env.base import Env, require_env
@@ -259,23 +260,31 @@ def actor(env: Env, policy: Any) -> Policy:
 
 
 def in_sequence(parts: list[tuple[Any, list[Key]]]) -> Policy:
-    """Each part comes with its groups, in which no later part's results replace its own."""
+    """Each part comes with its groups, where no later part replaces its actions or `out_keys`."""
     for part, _ in parts:
         if not callable(part):
             raise InputError(f"A policy takes and returns a TensorDict; got {type(part).__name__}.")
 
-    return partial(_act, parts)
+    kept = [_results_in(groups, part) for part, groups in parts[:-1]]
+    return partial(_act, list(zip_longest((part for part, _ in parts), kept)))
 
 
-def _act(parts: list[tuple[Policy, list[Key]]], data: TensorDictBase) -> TensorDictBase:
+def _results_in(groups: list[Key], part: Any) -> list[Key]:
+    places = [*groups, *((NEXT, *group) for group in groups)]
+    declared = map(as_key, getattr(part, "out_keys", ()))
+    own = [key for key in declared if any(is_under(key, place) for place in places)]
+    return [*((*group, ACTION) for group in groups), *own]
+
+
+def _act(parts: list[tuple[Policy, Any]], data: TensorDictBase) -> TensorDictBase:
     kept = []
-    for count, (part, groups) in enumerate(parts, 1):
+    for part, keys in parts:
         result = part(data)
         if not isinstance(result, TensorDictBase):
             raise InputError(f"A policy must return a TensorDict; got {type(result).__name__}.")
         data = data if result is data else data.update(result)
-        if groups and count < len(parts):
-            kept.append(data.select(*groups, *((NEXT, *x) for x in groups), strict=False).copy())
+        if keys:
+            kept.append(data.select(*keys, strict=False).copy())
     for own in kept:
         data.update(own)
     return data

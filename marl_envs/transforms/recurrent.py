@@ -6,10 +6,12 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.data import TensorSpec, Unbounded
+from torchrl.modules import ConsistentDropoutModule
 
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import IS_INIT, NEXT, ROOT, Key, TimeStep, as_key, nested_key, show
@@ -108,10 +110,13 @@ def states_of(module: nn.Module, path: Key) -> Iterator[tuple[Key, Key, TensorSp
         primer = make_primer(module)
         given = primer.default_value
         starts = given.values() if isinstance(given, Mapping) else [given]
-        if any(callable(x) or x for x in starts):
+        is_idle = isinstance(module, ConsistentDropoutModule) and not module.training
+        if not is_idle and any(
+            callable(x) or torch.as_tensor(0 if x is None else x).any() for x in starts
+        ):
             warnings.warn(
-                f"The state of {type(module).__name__} starts at 0 here, and not at its primer's "
-                "default. Use the module in eval mode, or alone with its own primer.",
+                f"The state of {type(module).__name__} starts at 0 here, whatever its primer's "
+                "default. If that matters, use the module alone, with its own primer.",
                 stacklevel=1,
             )
         for key, spec in primer.primers.items(True, True):

@@ -284,6 +284,11 @@ class Watches(TwoAgentEnv):
         return [self.given["net"].bias.item(), self.given["own"].item()]
 
 
+def test_an_argument_that_holds_a_lock_is_not_copied():
+    given = {"lock": multiprocessing.Lock(), "log": []}
+    assert all(x is given for x in SerialEnv(2, Watches, {"given": given}).given)
+
+
 @both
 def test_a_shared_tensor_inside_an_argument_stays_shared(batch, closing):
     given = {"net": torch.nn.Linear(1, 1).share_memory(), "own": torch.zeros(1)}

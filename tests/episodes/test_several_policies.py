@@ -1,5 +1,7 @@
 """Each policy's results and memory stay its own, and each figure is of the reward asked for."""
 
+import warnings
+
 import pytest
 import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
@@ -13,6 +15,7 @@ from marl_envs import (
     InputError,
     MultiAgentEnv,
     Seats,
+    collect_episodes,
     cross_play,
     evaluate,
     transforms,
@@ -66,6 +69,18 @@ def test_a_group_that_a_dict_leaves_out_acts_at_random():
     assert (returns["red"] == 4).all() and len(returns["blue"].unique()) == 4
 
 
+def test_a_part_may_leave_other_entries_in_an_earlier_parts_group():
+    def leader(data):
+        goal = data.get(("red", "goal"), torch.zeros(4, 1, 1)) + 1
+        return times(1, "blue")(data).set(("red", "goal"), goal)
+
+    parts = {"red": times(2, "red"), "blue": leader}
+    data = collect_episodes(Pay({"red": 1, "blue": 1}), parts, 4)
+    assert data["red", "goal"][0].flatten().tolist() == [1, 2, 3, 4]
+    parts["blue"] = times(1, "red", "blue")
+    assert (collect_episodes(Pay({"red": 1, "blue": 1}), parts, 4)["red", "score"] == -2).all()
+
+
 def test_a_dict_by_agent_is_warned_of():
     with pytest.warns(UserWarning, match="goes by group"):
         Seats(Pay({"g": 2}), {"a": {"g_0": times(1, "g"), "g_1": times(2, "g")}})
@@ -95,6 +110,8 @@ def test_a_primers_default_and_a_root_memory_of_two_policies_are_not_lost_silent
     keys = ["observation", "keep"], ["x", "keep"]
     with pytest.warns(UserWarning, match="ConsistentDropoutModule starts at 0"):
         transforms.RecurrentState(ConsistentDropoutModule(0.1, *keys, input_shape=(3,)))
+    with warnings.catch_warnings(action="error"):
+        transforms.RecurrentState(ConsistentDropoutModule(0.1, *keys, input_shape=(3,)).eval())
     primer = TensorDictPrimer(Composite(h=Unbounded((4, 1)), shape=(4,)))
     counts = TensorDictSequential(
         times(1, "g"), TensorDictModule(torch.exp, ["h"], [("next", "h")])
