@@ -60,7 +60,9 @@ def _captured(step: Callable[[], object], device: torch.device) -> torch.cuda.CU
         stack.enter_context(torch.cuda.device(device))
         # A capture that fails doesn't put the stream back itself.
         stack.enter_context(torch.cuda.stream(torch.cuda.current_stream()))
-        with torch.cuda.graph(graph):
+        # By default, torch uses the device of its first capture, and restricts every thread.
+        stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             step()
     return graph
 
@@ -127,7 +129,8 @@ class CapturedLoop:
         return True
 
     def _step(self, loop: NumberingLoop, audit: Audit | None = None) -> str | None:
-        loop.data, loop.counter = self._carried["input"].copy(), self._carried.get("counter")
+        # A copy, since a policy may keep its input, and the buffers are written to.
+        loop.data, loop.counter = self._carried["input"].clone(), self._carried.get("counter")
         data, boundary = loop.act(), self._boundary
         if audit is not None:
             with audit.paused():  # An eager step can refuse a bad action at once.
@@ -143,6 +146,8 @@ class CapturedLoop:
         audit, last = Audit(self._device), self._last
         with audit.watcher:
             problem = self._step(loop, audit)
+        if self._tape.loose is not None:
+            return "the policy writes text, a tensorclass or a lazy stack", None
         audit.trace.append(self._state.addresses)
         audit.finish()
         problem, self._last = audit.obstacle or problem, audit

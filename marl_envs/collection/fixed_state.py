@@ -6,6 +6,8 @@ ones again.
 
 from __future__ import annotations
 
+import pickle
+import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +21,7 @@ from marl_envs.core.engine import Engine
 from marl_envs.core.state import State
 from marl_envs.snapshot import aliases
 from marl_envs.snapshot.internals import writes_to
+from marl_envs.snapshot.objects import generator_state
 from marl_envs.snapshot.row_arrays import replace_array, walk
 
 Place = tuple[Any, ...]
@@ -80,7 +83,7 @@ class FixedState:
 
     def checkpoint(self, values: bool = True) -> Callable[[], None]:
         """A function that binds the present tensors again, with their present `values`."""
-        held = self._held
+        held, states = self._held, self._states
         tensors = list(
             {id(x): x for x in held.values() if values and aliases.is_writable(x)}.values()
         )
@@ -89,6 +92,8 @@ class FixedState:
 
         def go_back() -> None:
             copy_all(tensors, copies)
+            if not values:  # A capture that fails leaves the outermost layer with no time step.
+                self._load(0, states[0], held)
             now, _ = self._read()
             self._bind({place: x for place, x in held.items() if now.get(place, x) is not x})
 
@@ -101,7 +106,10 @@ class FixedState:
     def _read(self) -> tuple[dict[Place, Tensor], dict[Place, Any]]:
         """The tensors, and the values that live in Python."""
         tensors: dict[Place, Tensor] = {}
-        plain: dict[Place, Any] = {}
+        plain: dict[Place, Any] = {
+            ("random",): random.getstate(),
+            ("np.random",): pickle.dumps(np.random.get_state()),
+        }
         self._states: list[State] = [layer.state() for layer in self._layers]
         self._containers: dict[Place, tuple[Any, Any]] = {}
         for at, state in enumerate(self._states):
@@ -114,6 +122,8 @@ class FixedState:
                 plain[place] = value.tobytes()
             elif isinstance(value, int | float | str | np.number):
                 plain[place] = repr(value)
+            elif isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
+                plain[place] = pickle.dumps(generator_state(value))
         return tensors, plain
 
     def _attributes(self) -> Iterator[tuple[Place, Any, Any, Any]]:
@@ -127,12 +137,14 @@ class FixedState:
         for place in values.keys() & self._containers.keys():
             replace_array(*self._containers[place], values[place])
         for at in {place[0] for place in values.keys() - self._containers.keys()}:
-            state = self._states[at]
-            rows = {
-                name: {key: values.get((at, name, key), x) for key, x in own.items()}
-                for name, own in state.rows.items()
-            }
-            self._layers[at].load_state(rows, state.objects)
+            self._load(at, self._states[at], values)
+
+    def _load(self, at: int, state: State, values: dict[Place, Tensor]) -> None:
+        rows = {
+            name: {key: values.get((at, name, key), x) for key, x in own.items()}
+            for name, own in state.rows.items()
+        }
+        self._layers[at].load_state(rows, state.objects)
 
     def _plain_change(self, plain: dict[Place, Any]) -> str | None:
         for place, _ in plain.items() ^ self._plain.items():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from marl_envs.core.errors import InputError
@@ -20,12 +20,20 @@ class Tape:
         self._at = torch.zeros(1, dtype=torch.int64, device=device)
         self._forms: dict[Any, tuple[torch.Size, torch.dtype]] = {}
         self._is_empty = True
+        self.loose: TensorDictBase | None = None  # a first step that bytes can't hold
 
     def rewind(self) -> None:
         self._at.zero_()
-        self._is_empty = True
+        self._is_empty, self.loose = True, None
 
     def write(self, step: TensorDictBase) -> None:
+        if not _is_plain(step):
+            if not self._is_empty:
+                raise InputError(
+                    "The policy must write text or a tensorclass on every step or none."
+                )
+            self.loose = step.clone()
+            return
         # The widest come first, so that each lies at a multiple of its own width.
         leaves = sorted(step.items(True, True), key=lambda x: (-x[1].itemsize, str(x[0])))
         forms = {key: (value.shape, value.dtype) for key, value in leaves}
@@ -36,13 +44,15 @@ class Tape:
                     f"batch; these differ: {[x for x, _ in forms.items() ^ self._forms.items()]}."
                 )
             self._allocate(step, forms)
-        parts = [value.contiguous().view(-1).view(torch.uint8) for _, value in leaves]
+        parts = [_bytes_of(value) for _, value in leaves]
         self._bytes.index_copy_(0, self._at, torch.cat([*parts, self._padding]).unsqueeze(0))
         self._at += 1
         self._is_empty = False
 
     def read(self, start: int, stop: int) -> TensorDictBase:
         """Those steps, in new `[rows, time]` tensors."""
+        if self.loose is not None:
+            return torch.stack([self.loose], self.loose.ndim)
         rank, offset, values = self._like.ndim, 0, {}
         for key, (shape, dtype) in self._forms.items():
             size = shape.numel() * dtype.itemsize
@@ -73,3 +83,14 @@ class Tape:
         return unchecked_tensordict(
             own, torch.Size((*size[:rank], length, *size[rank:])), self._device
         )
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is TensorDict:
+        return all(map(_is_plain, entries(value).values()))
+    return isinstance(value, Tensor)
+
+
+def _bytes_of(value: Tensor) -> Tensor:
+    """A single element counts as contiguous whatever its stride."""
+    return value.resolve_conj().contiguous().as_strided((value.numel(),), (1,)).view(torch.uint8)

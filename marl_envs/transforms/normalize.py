@@ -50,7 +50,7 @@ class _Normalizer(GroupTransform):
         return self
 
     def get_extra_state(self) -> dict[str, dict[str, Tensor]]:
-        return {name: dict(own) for name, own in self.statistics.items()}
+        return {name: copied(own) for name, own in self.statistics.items()}
 
     def set_extra_state(self, state: dict[str, dict[str, Tensor]]) -> None:
         self.statistics.clear()

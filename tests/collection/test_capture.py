@@ -2,10 +2,14 @@
 
 import pytest
 import torch
+from support import Walk
 from support import capture_cases as cases
 from support.collected import CAPTURED, assert_same_batch
-from support.host_gpu import host_gpu
+from support.host_gpu import HostDriver, host_gpu
 from support.host_graph import host_graphs
+
+from marl_envs import TransformedEnv
+from marl_envs.transforms import AgentTransform, NormalizeObservation
 
 
 @pytest.fixture
@@ -40,6 +44,46 @@ def test_a_bad_action_stops_all_rows_at_its_step(name, at, graphs):
 def test_what_cannot_be_captured_says_why_and_runs_eagerly(reason, graphs):
     cases.what_cannot_be_captured_says_why_and_runs_eagerly(reason, "cpu")
     assert not graphs.made
+
+
+@pytest.mark.parametrize("name", ["lives and transforms", "kernel"])
+def test_a_capture_that_fails_inside_the_env_goes_on_eagerly(name, graphs):
+    class Syncs(AgentTransform):
+        def on_step(self, agents, last):
+            if HostDriver.graph is not None:
+                raise RuntimeError("not permitted when stream is capturing")
+            return {}
+
+    def case():
+        env, policy = CAPTURED[name]()
+        return TransformedEnv(env, Syncs()), policy
+
+    both = list(cases.collectors(case, "auto"))
+    with pytest.warns(UserWarning, match="not permitted"):
+        for _ in range(3):
+            cases.assert_next_alike(*both)
+
+
+def test_text_is_kept_and_a_single_row_may_have_a_sliced_output(graphs):
+    with pytest.warns(UserWarning, match="writes text"):
+        batch = next(cases.collectors(lambda: cases.talking(Walk(3)), "auto")).rollout()
+    assert batch["says"] == [["hello"] * cases.STEPS] * 3
+
+    def case():
+        env, policy = cases.plain(Walk(1, seed=1, max_steps=5))
+        return env, lambda data: policy(data).set("x", data["walkers", "logits"][:, 0, 0])
+
+    cases.assert_next_alike(*cases.collectors(case))
+
+
+def test_a_normalisers_saved_statistics_stay_as_they_were(graphs):
+    normaliser = NormalizeObservation()
+    collector = next(cases.collectors(lambda: cases.plain(TransformedEnv(Walk(3), normaliser))))
+    collector.rollout()
+    (saved,) = normaliser.get_extra_state().values()
+    count = saved["count"].clone()
+    collector.rollout()
+    assert graphs.replays and torch.equal(saved["count"], count)
 
 
 @pytest.mark.parametrize("name", ["lives and transforms", "tensor world"])

@@ -1,5 +1,8 @@
 """What a captured collector must do. These run on a GPU, and on the CPU with a stand-in graph."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 import torchrl.envs
@@ -122,6 +125,37 @@ def uploading(env):
     return env, lambda data: policy(data).set("x", torch.tensor([1, 2, 3], device=env.device))
 
 
+class Gambles(Walk):
+    def __init__(self, *args, **settings):
+        super().__init__(*args, **settings)
+        self.luck = np.random.default_rng(0)
+
+    def on_step(self, actions):
+        self.position = self.position + 0.1 * (self.luck.random() < 0.1)
+        return super().on_step(actions)
+
+
+def exploring(env):
+    policy = greedy(env, "walkers")
+    return env, lambda data: policy(data) if random.random() < 2 else env.rand_action(data)
+
+
+def remembering(env):
+    policy, last = greedy(env, "walkers"), env.observation_spec["state"].zero()
+
+    def act(data):
+        nonlocal last
+        change, last = data["state"] - last, data["state"]
+        return policy(data).set("change", change)
+
+    return env, act
+
+
+def talking(env):
+    policy = greedy(env, "walkers")
+    return env, lambda data: policy(data).set_non_tensor("says", "hello")
+
+
 def plain(env):
     return env, greedy(env, "walkers")
 
@@ -131,6 +165,9 @@ EAGER = {
     "waits for values from the device": lambda **own: plain(Looks(3, **own)),
     "is a view": lambda **own: plain(Views(3, **own)),
     "differ from step to step": lambda **own: drifting(Walk(3, **own)),
+    "Gambles.luck changes": lambda **own: plain(Gambles(3, **own)),
+    "random changes in a step": lambda **own: exploring(Walk(3, **own)),
+    "their numbers differ": lambda **own: remembering(Walk(3, **own)),
     "the host's data": lambda **own: uploading(Walk(3, **own)),
     "own transforms": lambda **own: plain(TransformedEnv(Walk(3, **own), torchrl.envs.RewardSum())),
 }
