@@ -39,7 +39,7 @@ class SimulatorEngine(Engine):
 
     def __init__(self, layout: Layout, seed: int | None) -> None:
         layout = replace(layout, any_options=self.takes_options, seeds_episodes=self.seeds_episodes)
-        self.layout, self.current = layout, {}
+        self.layout, self.current = replace(layout, stays_ended=True), {}
         self.options: dict[int, dict[str, Any]] = {}  # by row
         self._reseeds: dict[Any, bool] = {}  # by kind of env
         self.count = layout.batch_size.numel()

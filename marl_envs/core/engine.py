@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -162,6 +163,16 @@ class Engine(NotState, ABC):
 def no_row_stepped(layout: Layout, before: TimeStep) -> TimeStep:
     """The result of a step that every row sat out."""
     return {**before, **layout.no_rewards}
+
+
+def warn_if_stuck(layout: Layout, cancelled: Tensor) -> None:
+    """`cancelled` has the rows whose ending a transform has cleared."""
+    if layout.stays_ended and cancelled.any():
+        warnings.warn(
+            "A transform has cancelled an ending, but this simulator can't go on after one. The "
+            "row stands still and earns 0 until it is reset. Turn the ending off in the simulator.",
+            stacklevel=1,
+        )
 
 
 def lost_step(layout: Layout, before: TimeStep, faulted: Tensor) -> TimeStep:

@@ -55,6 +55,7 @@ class Layout(NotState):
     births_in_step: bool = False  # agents may come alive with no reset
     can_freeze: bool = True  # known to honour a false `_step` in any row
     can_wait: bool = True  # can step some rows while others have ended by its own flags
+    stays_ended: bool = False  # the simulator can't go on after an ending that is cancelled
     seeds_episodes: bool = True  # `seed_episodes` has an effect, unless `rows_interact`
     rows_interact: str = ""  # how the simulator ties its rows together, if it does
     # For trainers that know a single agent, with one reward.
@@ -126,6 +127,7 @@ class Layout(NotState):
             rewards_after_death=inner.rewards_after_death,
             unpaid_dead=inner.unpaid_dead,
             padded_infos=inner.padded_infos,
+            stays_ended=inner.stays_ended,
             seeds_episodes=inner.seeds_episodes,
             agents_as_rows=inner.agents_as_rows,
             shared_by_rows=inner.shared_by_rows,
@@ -163,6 +165,7 @@ class Layout(NotState):
             any_options=all(x.any_options for x in layouts),
             can_wait=all(x.can_wait for x in layouts),
             seeds_episodes=all(x.seeds_episodes for x in layouts),
+            stays_ended=any(x.stays_ended for x in layouts),
             foreign=any(x.foreign for x in layouts),
             births_in_step=any(x.births_in_step for x in layouts),
         )

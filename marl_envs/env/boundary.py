@@ -11,7 +11,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from marl_envs.core.engine import Engine, Outcome, ResetArgs, with_frozen_rows
+from marl_envs.core.engine import Engine, Outcome, ResetArgs, warn_if_stuck, with_frozen_rows
 from marl_envs.core.errors import CallOrderError, InputError, WorkerError
 from marl_envs.core.internals import assert_later, set_unchecked
 from marl_envs.core.keys import NEXT, RESET, Key, TimeStep, nested_key
@@ -149,6 +149,7 @@ class Boundary(NotState):
         if current:
             shown = {**current, **self._flags_in(after, [top.done for top in tree.tops])}
             self._cancelled = and_not(finished_rows(tree, current), finished_rows(tree, shown))
+            warn_if_stuck(self.layout, self._cancelled)
 
     def step_flat(self, given: TimeStep, stepping: Tensor | None) -> TimeStep:
         """A step for a caller that resets what is due. It gets the engine's own tensors."""

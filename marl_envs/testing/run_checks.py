@@ -37,24 +37,28 @@ def _unchanged(run: Driver, one: TimeStep, other: TimeStep) -> Tensor:
 
 
 def specs(run: Driver, steps: list[Step]) -> None:
-    rule = "Specs"
+    _fits_specs(run, steps[0], steps[0].before, steps[0].before)
     for step in steps:
-        for key, value in step.after.items():
-            spec = run.layout.outputs.get(key)
-            if spec is not None and (value.shape, value.dtype) != (spec.shape, spec.dtype):
-                found = (
-                    f"is {value.dtype} {tuple(value.shape)}, not {spec.dtype} {tuple(spec.shape)}"
-                )
-                fail(rule, key, 0, step.number, found, "Change the value or its spec.")
-            level = run.layout.tree.owner(key)
-            if spec is not None and value.is_floating_point():
-                bad = value.isnan()
-                if level is not None and level.has_alive:
-                    bad &= run.layout.tree.fit(step.before[level.alive], key, value.shape)
-                valid = step.after.get((OBSERVATION_VALID,))
-                if valid is not None and key in run.layout.observations:
-                    bad &= align(valid, value.shape)
-                _require(run, step, key, bad, rule, "is NaN", "Look for a division by zero.")
+        _fits_specs(run, step, step.after, step.before)
+        _fits_specs(run, step, step.first, step.first)
+
+
+def _fits_specs(run: Driver, step: Step, time_step: TimeStep, lives: TimeStep) -> None:
+    """NaN counts only for the agents that are alive in `lives`."""
+    rule, valid = "Specs", time_step.get((OBSERVATION_VALID,))
+    for key, value in time_step.items():
+        if (spec := run.layout.outputs.get(key)) is None:
+            continue
+        if (value.shape, value.dtype) != (spec.shape, spec.dtype):
+            found = f"is {value.dtype} {tuple(value.shape)}, not {spec.dtype} {tuple(spec.shape)}"
+            fail(rule, key, 0, step.number, found, "Change the value or its spec.")
+        if value.is_floating_point():
+            bad, level = value.isnan(), run.layout.tree.owner(key)
+            if level is not None and level.has_alive:
+                bad &= run.layout.tree.fit(lives[level.alive], key, value.shape)
+            if valid is not None and key in run.layout.observations:
+                bad &= align(valid, value.shape)
+            _require(run, step, key, bad, rule, "is NaN", "Look for a division by zero.")
 
 
 def flags(run: Driver, steps: list[Step]) -> None:
@@ -112,7 +116,9 @@ def autoreset(run: Driver, steps: list[Step]) -> None:
     openings = [(steps[x.number], row) for x, row in endings if x.number < len(steps)]
     usual = sum(is_idle(x, row) for x in steps for row in range(run.rows)) - len(openings)
     rare = usual < 0.2 * (len(steps) * run.rows - len(openings))
-    if len(openings) > 1 and rare and all(is_idle(*opening) for opening in openings):
+    # No ending comes before the very first step, so an env that idles there is slow to start.
+    slow = all(is_idle(steps[0], row) for row in range(run.rows))
+    if len(openings) > 1 and rare and not slow and all(is_idle(*x) for x in openings):
         found = "stands still, with no reward, on the first step after each ending"
         fix = "That is a filler step: cancel the simulator's own autoreset when the row is reset."
         fail(rule, keys[0], openings[0][1], openings[0][0].number, found, fix)

@@ -140,7 +140,9 @@ class Transform(DeclaresState, torchrl.envs.Transform):
     def _parent_layout(self, output_spec: Composite) -> Layout:
         parent = self.parent
         layout = specs.read_layout(parent.input_spec, output_spec, parent.batch_size, parent.device)
-        return with_meanings_in(parent, layout)
+        # In TorchRL's wrapper, a life starts within a step.
+        births = any(level.has_alive for level in layout.tree.below)
+        return replace(with_meanings_in(parent, layout), births_in_step=births)
 
     def _tracker_in_container(self) -> Tracker:
         """The copies of this transform in a `parent` share its tracker, as they share the env."""

@@ -19,6 +19,7 @@ from marl_envs.core.engine import (
     no_row_stepped,
     paid,
     pick_rows,
+    warn_if_stuck,
     with_frozen_rows,
 )
 from marl_envs.core.errors import ContractError, InputError
@@ -27,6 +28,7 @@ from marl_envs.core.layout import Layout
 from marl_envs.core.masks import (
     Masks,
     can_look,
+    finished_rows,
     masks_of,
     may_be_set,
     passed_down,
@@ -34,6 +36,7 @@ from marl_envs.core.masks import (
     with_faulted,
     without_rows,
 )
+from marl_envs.core.rules import and_not
 from marl_envs.core.state import State
 from marl_envs.core.validation import ActionChecker
 from marl_envs.core.wrapper import Wrapper
@@ -146,6 +149,9 @@ class TorchRLWrapper(Wrapper):
                 deaths.merge_endings(data, before)
         flags = {key: shown[key].to(layout.device) for key in self.inner.layout.flags}
         time_step = self._reader.after_step(data, inputs, flags)
+        if layout.stays_ended and not self.forwards:
+            ended = finished_rows(self.inner.layout.tree, flags)
+            warn_if_stuck(layout, and_not(ended, finished_rows(layout.tree, time_step)))
         for key in ahead.keys() - layout.outputs.keys() - shown.keys():
             if _is_unchanged(time_step.get(key), ahead[key]):  # It is the policy's, not the env's.
                 del time_step[key]

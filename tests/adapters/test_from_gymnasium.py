@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+import torchrl.envs
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
@@ -416,3 +417,14 @@ for name in names:
     extras = ["brax", "envpool", "gymnasium", "pettingzoo", "tianshou"]
     for line, extra in zip(lines, extras, strict=True):
         assert "pip install '/" in line and line.endswith(f"[{extra}]'")
+
+
+@pytest.mark.parametrize("wrapper", [TransformedEnv, torchrl.envs.TransformedEnv])
+def test_a_cancelled_ending_is_warned_of_since_the_row_cannot_go_on(wrapper):
+    class Endless(torchrl.envs.Transform):
+        def _step(self, tensordict, after):
+            return after.update({x: torch.zeros_like(after[x]) for x in ("done", "truncated")})
+
+    env = wrapper(make("gymnasium/Pendulum-v1", 2, max_episode_steps=2), Endless())
+    with pytest.warns(UserWarning, match="can't go on after one"):
+        env.rollout(4, break_when_any_done=False)

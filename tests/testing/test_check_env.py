@@ -16,7 +16,9 @@ from torchrl.data import Categorical, Composite, Unbounded
 from marl_envs import (
     AgentsAsBatch,
     ContractError,
+    Group,
     InputError,
+    MultiAgentEnv,
     TransformedEnv,
     check_env,
     list_envs,
@@ -245,6 +247,31 @@ def test_a_sound_plain_env_passes_and_what_is_optional_is_reported():
 )
 def test_no_false_alarm(factory):
     assert {"seeds", "last observations, no filler steps"} <= set(check_env(factory).passed)
+
+
+class FromRest(MultiAgentEnv):
+    """Explicit Euler, so the first step of an episode moves nothing. It observes `show`."""
+
+    def __init__(self, show):
+        super().__init__({"a": Group(1, Unbounded(1), Categorical(2))}, 3, max_steps=9)
+        self.show, self.place, self.speed = show, torch.zeros(3, 1, 1), torch.zeros(3, 1, 1)
+
+    def on_reset(self, mask):
+        self.place[mask], self.speed[mask] = 0, 0
+
+    def on_step(self, actions):
+        self.place, self.speed = self.place + self.speed, self.speed + 1
+        return {"a": {"reward": 0}}
+
+    def observe(self):
+        return {"a": self.show(self.place, self.speed)}
+
+
+def test_a_slow_start_is_no_filler_step_and_a_nan_at_the_start_is_found():
+    report = check_env(partial(FromRest, lambda place, speed: place))
+    assert "last observations, no filler steps" in report.passed
+    with pytest.raises(ContractError, match="is NaN"):
+        check_env(partial(FromRest, lambda place, speed: place / speed))
 
 
 def test_an_env_that_never_ends_is_not_passed_on_endings():

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torchrl.envs
 from support import TwoAgentEnv, Walk, counting, flat, run
 from support.life_transforms import Oldest, everything
 from tensordict.nn import TensorDictModule, TensorDictSequential
@@ -227,3 +228,12 @@ def test_a_transforms_last_reward_is_its_rows_own():
     paid = TransformedEnv(env, Carries()).rollout(5, break_when_any_done=False)["next", "agents"]
     assert paid["reward"][0, :, :, 0].T.tolist() == [[1, 2, 3, 4, 5], [1, 2, 1, 2, 1]]
     assert paid["reward"][1, :, :, 0].T.tolist() == [[1, 2, 3, 1, 2], [1, 2, 1, 1, 2]]
+
+
+def test_ours_restart_with_lives_inside_torchrls_wrapper():
+    env = CountingEnv([9], 2, lifetimes=[2, 9], respawn=True)
+    parts = torchrl.envs.Compose(t.InitTracker(), t.RewardSum(), t.LifeId())
+    data = torchrl.envs.TransformedEnv(env, parts).rollout(8)[0]
+    assert data["agents", "is_init"][:, 0, 0].tolist() == [1, 0, 0, 1, 0, 0, 1, 0]
+    assert data["next", "agents", "episode_reward"][:, 0, 0].tolist() == [1, 2, 0, 1, 2, 0, 1, 2]
+    assert [len(x.unique()) for x in data["agents", "life_id"].unbind(1)] == [3, 1]
