@@ -140,15 +140,14 @@ class Transform(DeclaresState, torchrl.envs.Transform):
     def _parent_layout(self, output_spec: Composite) -> Layout:
         parent = self.parent
         layout = specs.read_layout(parent.input_spec, output_spec, parent.batch_size, parent.device)
-        # In TorchRL's wrapper, a life starts within a step.
-        births = any(level.has_alive for level in layout.tree.below)
-        return replace(with_meanings_in(parent, layout), births_in_step=births)
+        return with_meanings_in(parent, layout)
 
     def _tracker_in_container(self) -> Tracker:
         """The copies of this transform in a `parent` share its tracker, as they share the env."""
         tracker: Tracker | None = vars(self).get("_tracker")
         if tracker is None or tracker.base_env is not self.container.base_env:
             tracker = self._bind(self._parent_layout(self.parent.output_spec))
+            tracker.sees_births = True  # In TorchRL's wrapper, every life starts within a step.
         return tracker
 
     def _bind(self, layout: Layout) -> Tracker:
@@ -170,6 +169,7 @@ class Tracker(NotState):
         self.step_mask: Tensor | None = None
         self.first_row = 0  # the env's place in the batch that it is part of
         self.first_life = 0
+        self.sees_births = inner.births_in_step
         self._may_fault = (FAULTED,) in inner.observations
         self._all_shown = len(self.shown) == len(self.slots)
         self._restarts = {
@@ -205,7 +205,7 @@ class Tracker(NotState):
             values = with_frozen_rows(self.layout, values, self.last, self.step_mask)
             values.update({key: values[key] | x for key, x in flags.items() if key in values})
         self.last = values
-        if self.inner.births_in_step:
+        if self.sees_births:
             born = birth_masks(self.inner.tree, self.before, after)
             if born:
                 self.restarted(after, born)
