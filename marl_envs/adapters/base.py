@@ -38,8 +38,13 @@ class SimulatorEngine(Engine):
     seed_each_episode: bool | None = None  # None: if a trial shows that the simulator needs it
 
     def __init__(self, layout: Layout, seed: int | None) -> None:
-        layout = replace(layout, any_options=self.takes_options, seeds_episodes=self.seeds_episodes)
-        self.layout, self.current = replace(layout, stays_ended=True), {}
+        layout = replace(
+            layout,
+            any_options=self.takes_options,
+            seeds_episodes=self.seeds_episodes,
+            stays_ended=True,
+        )
+        self.layout, self.current = layout, {}
         self.options: dict[int, dict[str, Any]] = {}  # by row
         self._reseeds: dict[Any, bool] = {}  # by kind of env
         self.count = layout.batch_size.numel()

@@ -58,7 +58,7 @@ def rollout(
             raise InputError("Give rollout a policy or actions, not both.")
         if isinstance(actions, Sized):
             length = min(length, whole_number("The number of actions", len(actions), 1))
-        policy, trust_policy = partial(_replay, env, iter(actions)), True
+        policy, trust_policy = _replaying(env, iter(actions)), True
     policy = env.rand_action if policy is None else internals.as_policy(env, policy, trust_policy)
     if auto_cast_to_device and isinstance(policy, torch.nn.Module):
         policy = _on_its_device(policy, env.device)
@@ -85,12 +85,17 @@ def rollout(
     return data
 
 
-def _replay(env: Any, actions: Iterator[Any], data: TensorDictBase) -> TensorDictBase:
+def _replaying(env: Any, actions: Iterator[Any]) -> Policy:
     """As in TorchRL, an item goes under the action spec's first name; but it replaces no group."""
-    item, name = next(actions), next(iter(env.full_action_spec.keys()))
-    if isinstance(item, Mapping | TensorDictBase):
-        return data.update({name: item})
-    return data.set(env.action_keys[0] if len(env.action_keys) == 1 else name, item)
+    name = next(iter(env.full_action_spec.keys()))
+    key = env.action_keys[0] if len(env.action_keys) == 1 else name
+
+    def act(data: TensorDictBase) -> TensorDictBase:
+        if isinstance(item := next(actions), Mapping | TensorDictBase):
+            return data.update({name: item})
+        return data.set(key, item)
+
+    return act
 
 
 def _on_its_device(policy: torch.nn.Module, home: torch.device) -> Policy:

@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -265,8 +264,8 @@ def in_sequence(parts: list[tuple[Any, list[Key]]]) -> Policy:
         if not callable(part):
             raise InputError(f"A policy takes and returns a TensorDict; got {type(part).__name__}.")
 
-    kept = [_results_in(groups, part) for part, groups in parts[:-1]]
-    return partial(_act, list(zip_longest((part for part, _ in parts), kept)))
+    earlier = [(part, _results_in(groups, part)) for part, groups in parts[:-1]]
+    return partial(_act, earlier + [(part, []) for part, _ in parts[-1:]])
 
 
 def _results_in(groups: list[Key], part: Any) -> list[Key]:
@@ -276,7 +275,7 @@ def _results_in(groups: list[Key], part: Any) -> list[Key]:
     return [*((*group, ACTION) for group in groups), *own]
 
 
-def _act(parts: list[tuple[Policy, Any]], data: TensorDictBase) -> TensorDictBase:
+def _act(parts: list[tuple[Policy, list[Key]]], data: TensorDictBase) -> TensorDictBase:
     kept = []
     for part, keys in parts:
         result = part(data)

@@ -39,12 +39,12 @@ class TianshouEnv(RowsExport):
         role, self.env_num = rows.role, rows.count
         # Tianshou's policies look for a mask in the observation.
         masked = Value.of(obs=role.observation, mask=role.mask)
-        self._observation = masked if role.mask else role.observation
+        seen = masked if role.mask else role.observation
         self.workers = [None] * rows.count
         self._seed: Any = None
         self._warned = False
         self._attributes = {
-            "observation_space": self._observation.make_space(),
+            "observation_space": seen.make_space(),
             "action_space": role.action.make_space(),
             "metadata": self._metadata,
             "spec": None,
@@ -118,9 +118,12 @@ class TianshouEnv(RowsExport):
             raise InputError(f"Each row's action must be a dict with {names}.") from None
 
     def _observations(self, time_step: TimeStep, ids: Array) -> Array:
-        values = rows_of(self._observation.read(time_step), ids)
-        if mask := self._rows.role.mask:  # Tianshou's random policy indexes with it.
-            values["mask"] = rows_of(mask.map(lambda x: x.array(time_step).astype(bool)), ids)
+        role = self._rows.role
+        values = role.observation.read(time_step)
+        if role.mask:  # Boolean, since Tianshou's random policy indexes with it.
+            mask = role.mask.map(lambda part: part.array(time_step).astype(bool))
+            values = {"obs": values, "mask": mask}
+        values = rows_of(values, ids)
         return object_array(by_row(values, len(ids))) if isinstance(values, dict) else values
 
     def _infos(self, values: dict[str, Any], ids: Array) -> Array:

@@ -182,7 +182,6 @@ class _SkippingRun(Wrapper):
         super().__init__(inner, inner.layout)
 
     def stepped(self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
-        self.skipped = self.inner.skipped
         return after
 
     def restarted(self, first: TimeStep, masks: Masks | None, args: ResetArgs) -> TimeStep:

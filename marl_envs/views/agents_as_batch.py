@@ -78,9 +78,9 @@ class AgentRows(Wrapper):
             lifted, own = {}, [self._name(key) for key in specs if is_under(key, group)]
             for key in sorted(specs, key=lambda key: is_under(key, group)):
                 spec, name = specs[key], self._name(key)
-                if not is_under(key, group) and name_beside(key, own) != key:
-                    continue
                 if not is_under(key, group):
+                    if name_beside(key, own) != key:
+                        continue
                     widened, repeated = self._widened(spec.shape), self._repeated(spec.shape)
                     self._shared[key] = tuple(widened), tuple(repeated)
                     spec = spec.reshape(widened).expand(repeated)
@@ -124,6 +124,9 @@ class AgentRows(Wrapper):
             late_deaths=frozenset([ROOT] if level.path in old.late_deaths else []),
         )
         super().__init__(inner, layout)
+        of_root = {*self._root_states, *((NEXT, *key) for key in self._root_states)}
+        known = {**layout.actions, **layout.optional_inputs}
+        self._inner_keys = {key: self._inner_key(key) for key in known if key not in of_root}
         self._false = layout.flags[(FLAGS[0],)].zero()
 
     def inner_inputs(
@@ -138,11 +141,9 @@ class AgentRows(Wrapper):
                 raise InputError(
                     "'_step' must be the same for all living agents of one simulation."
                 )
-        known = {**self.layout.actions, **self.layout.optional_inputs}
-        given = {self._inner_key(key): inputs[key] for key in known if key in inputs}
+        given = {inner: inputs[key] for key, inner in self._inner_keys.items() if key in inputs}
         for key in self._root_states:
-            given.pop(self._inner_key(key), None)
-            if (state := given.pop(self._inner_key((NEXT, *key)), None)) is not None:
+            if (state := inputs.get((NEXT, *key))) is not None:
                 given[NEXT, *key] = self._one_for_all(key, state)
         return given, stepping
 

@@ -197,7 +197,8 @@ class VectorEngine(SingleAgentEngine):
 
         like = int(first[0])
         # A mask needs a whole reset before it, and so does a seed for all rows.
-        if rows is self.every_row and not (others and self.current and not isinstance(seeds, int)):
+        takes_masks = bool(self.current) and not isinstance(seeds, int)
+        if rows is self.every_row and not (others and takes_masks):
             first = rows
         arrays = reset(first, like)
         for chosen in others:

@@ -26,7 +26,7 @@ def note_paid(account: Account, id: Any, reward: Any) -> None:
 def note_turn(account: Account, id: Any, shown: Any, kept: Any) -> None:
     """`shown` is the reward from `last()`, and `kept` the env's own sum, if it has one."""
     paid = account["since turn"].pop(id, 0.0)
-    if not _same(shown, 0.0):
+    if "adds" not in account and not _same(shown, 0.0):
         account["adds"] = True
     if _same(shown, paid):
         return

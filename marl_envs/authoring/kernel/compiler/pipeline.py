@@ -145,8 +145,7 @@ class _Lower(lowering.Lower):
         return self._instead[name] if name in self._instead else super().loadvar(name)
 
     def _check_taken(self, call: Any) -> None:
-        function = getattr(self.typeof(call.func.name), "typing_key", None)
-        if variables := numpy_checks.taken_along_an_axis(call, function):
+        if variables := numpy_checks.taken_along_an_axis(call, self._callee(call)):
             (kind, array), *rest = map(self._typed, variables)
             kind = kind.this if isinstance(kind, types.BoundFunction) else kind
             self._call(numpy_checks.require_in_range, (kind, array), *rest)
@@ -155,9 +154,11 @@ class _Lower(lowering.Lower):
         """The base and the exponent, if `expr` is a power."""
         if expr.op in ("binop", "inplace_binop") and expr.fn in (operator.pow, operator.ipow):
             return [expr.lhs, expr.rhs]
-        is_call = expr.op == "call" and len(expr.args) == 2
-        function = getattr(self.typeof(expr.func.name), "typing_key", None) if is_call else None
-        return list(expr.args) if function is pow else []
+        is_call = expr.op == "call" and self._callee(expr) is pow
+        return list(expr.args) if is_call and len(expr.args) == 2 else []
+
+    def _callee(self, call: Any) -> Any:
+        return getattr(self.typeof(call.func.name), "typing_key", None)
 
     def _in_place(self, expr: Any) -> tuple[list[Any], list[Any]]:
         """The arrays that `a += b` or `np.add(a, b, out)` writes to, and those that it reads."""
@@ -165,7 +166,7 @@ class _Lower(lowering.Lower):
         if expr.op == "inplace_binop":
             results, operands = [expr.lhs], [expr.rhs]
         elif expr.op == "call":
-            function = getattr(self.typeof(expr.func.name), "typing_key", None)
+            function = self._callee(expr)
             if isinstance(function, np.ufunc) and function.signature is None:
                 given = [*expr.args, *(value for _, value in expr.kws)]
                 results, operands = given[function.nin :], given[: function.nin]
