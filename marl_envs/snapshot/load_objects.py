@@ -42,6 +42,7 @@ from marl_envs.snapshot.settings import (
     warn_of_other_details,
 )
 
+Item = tuple[Any, Any, Any, bool]  # a saved key and value, the live value, and whether it is shared
 _MISSING: Any = object()
 _BARE_CONTAINERS = "dict", "OrderedDict", "Counter", "_StringOnlyDict", "list", "set"
 _DTYPES = {name: x for name, x in vars(torch).items() if isinstance(x, torch.dtype)}
@@ -80,7 +81,7 @@ class Restorer:
         """How the arrays of one group lie in their memory."""
         return [(self.nodes[at]["view"][1], tuple(self.nodes[at]["view"][2])) for at in numbers]
 
-    def plain(self, saved: Any, live: Any, path: str) -> Any:
+    def plain(self, saved: Any, live: Any, path: str, is_shared: bool) -> Any:
         return saved
 
     def run(self) -> None:
@@ -104,14 +105,14 @@ class Restorer:
         for at, items in contents.items():
             _fill(self.nodes[at], self._targets[at], items, at in self._owners)
 
-    def _decoded(self, number: int, items: list[tuple[Any, Any, Any]]) -> list[tuple[Any, Any]]:
+    def _decoded(self, number: int, items: list[Item]) -> list[tuple[Any, Any]]:
         node = self.nodes[number]
         return [
-            (self._decode(key, _MISSING, node), self._decode(item, live, node))
-            for key, item, live in items
+            (self._decode(key, _MISSING, node, False), self._decode(item, live, node, is_shared))
+            for key, item, live, is_shared in items
         ]
 
-    def _paired_items(self, number: int) -> list[tuple[Any, Any, Any]]:
+    def _paired_items(self, number: int) -> list[Item]:
         node, holder = self.nodes[number], self._live.get(number, _MISSING)
         own = {} if holder is _MISSING or "items" not in node else dict(items_of(holder))
         in_order, paired, roles = list(own.values()), [], roles_of(holder)
@@ -121,12 +122,12 @@ class Restorer:
         for at, (key, item) in enumerate(items):
             by_position = in_order[at] if at < len(in_order) else _MISSING
             live = by_position if isinstance(key, list) else own.get(key, _MISSING)
-            role = roles.get(key) if roles else None
+            is_shared = (bool(roles) and roles.get(key) == "shared") or number in self.shared
             self._pair(key, _MISSING, False)
-            self._pair(item, live, role == "shared" or number in self.shared)
+            self._pair(item, live, is_shared)
             if owner_of(holder, key) is not None:
                 self._owners[item[1]] = holder
-            paired.append((key, item, live))
+            paired.append((key, item, live, is_shared))
         return paired
 
     def _state_items(self, node: Node, holder: Any) -> list[Any]:
@@ -241,14 +242,14 @@ class Restorer:
             raise _cannot_rebuild(node)
         return object.__new__(_find_class(node["module"], name, object, node))
 
-    def _decode(self, saved: Any, live: Any, node: Node) -> Any:
+    def _decode(self, saved: Any, live: Any, node: Node, is_shared: bool) -> Any:
         if not isinstance(saved, list):
-            return saved if live is _MISSING else self.plain(saved, live, node["path"])
+            return self.plain(saved, live, node["path"], is_shared)
         tag, *rest = saved
         if tag == "node":
             return self._targets[rest[0]]
         if tag == "number":
-            return np.dtype(rest[0]).type(rest[1])
+            return self.plain(np.dtype(rest[0]).type(rest[1]), live, node["path"], True)
         if tag == "bytes":
             return bytes.fromhex(rest[0])
         if tag == "text array":
@@ -275,8 +276,9 @@ class Restorer:
         if tag == "enum":
             return kind[rest[2]]
         pairs = zip(rest[2], _parts(live, len(rest[2])), strict=True)
-        parts = [self._decode(part, own, node) for part, own in pairs]
-        return kind(*parts) if hasattr(kind, "_fields") else kind(parts)
+        parts = [self._decode(part, own, node, is_shared) for part, own in pairs]
+        whole = kind(*parts) if hasattr(kind, "_fields") else kind(parts)
+        return self.plain(whole, live, node["path"], True)
 
 
 def _form(array: Any) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from marl_envs.core.errors import InputError
 from marl_envs.snapshot.aliases import View, same_values
-from marl_envs.snapshot.load_objects import Restorer
+from marl_envs.snapshot.load_objects import Item, Restorer
 from marl_envs.snapshot.save_objects import Node
 
 
@@ -67,7 +67,7 @@ class Recut(Restorer):
             raise _tied(node["path"])
         return values[0]
 
-    def _paired_items(self, number: int) -> list[tuple[Any, Any, Any]]:
+    def _paired_items(self, number: int) -> list[Item]:
         node, live = self.nodes[number], self._live.get(number)
         if isinstance(live, list) and self._changes_rows([len(node["items"])], [len(live)]):
             _warn_of_rows(node["path"])
@@ -94,12 +94,23 @@ class Recut(Restorer):
         outer = [row * prod(size[at + 1 :]) * (n > 1) for at, n in enumerate(size)]
         return [(offset, (*outer, *strides)) for offset, strides in inner]
 
-    def plain(self, saved: Any, live: Any, path: str) -> Any:
-        if type(live) is not type(saved) or saved == live or self._cut.is_one_part:
+    def plain(self, saved: Any, live: Any, path: str, is_shared: bool) -> Any:
+        """The number of rows, and a shape that starts with the batch size, stay the env's own."""
+        cut = self._cut
+        if type(live) is not type(saved):
             return saved
-        if (saved, live) != (prod(self._cut.saved_size), self._cut.size.numel()):
-            raise _tied(path)
-        return live
+        if isinstance(saved, tuple):
+            is_shape = all(type(x) is int for x in (*saved, *live))
+            rest = live[len(cut.size) :]
+            fits = is_shape and (saved, live) == ((*cut.saved_size, *rest), (*cut.size, *rest))
+            return live if fits else saved
+        if saved == live or cut.is_one_part:
+            return saved
+        if (saved, live) == (prod(cut.saved_size), cut.size.numel()):
+            return live
+        if not is_shared:
+            raise _tied(path, _DECLARE_NUMBERS)
+        return saved
 
 
 def _joined(graphs: list[list[Node]]) -> list[Node]:
@@ -159,8 +170,14 @@ def _warn_of_rows(path: str) -> None:
     )
 
 
-def _tied(path: str) -> InputError:
+_DECLARE_NUMBERS = (
+    " If that is a number which doesn't depend on the number of rows, such as a count of steps, "
+    "name it in declare_state(shared=...)."
+)
+
+
+def _tied(path: str, fix: str = "") -> InputError:
     return InputError(
         f"{path} has state that belongs to no single row, so the snapshot loads only on the "
-        "number of workers that it was saved on."
+        f"number of workers that it was saved on.{fix}"
     )

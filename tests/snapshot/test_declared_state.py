@@ -14,6 +14,7 @@ import torch
 import torchrl.envs
 from support import Walk, flat, run, same
 from support.small_kernel import small
+from tensordict import TensorDict
 from torchrl.data import Categorical, Unbounded
 
 from marl_envs import (
@@ -218,6 +219,46 @@ def test_a_snapshot_of_any_step_loads_on_any_number_of_workers():
             other.load_state_dict(env.state_dict())
             after = other.rand_step(other.current_input())["next"]
             assert flat(after, "agents", "observation") == [steps % n + 1 for n in lengths]
+
+
+class Sized(MultiAgentEnv):
+    """Keeps its number of rows in several forms, and counts its steps."""
+
+    def __init__(self, rows, shared=("total",)):
+        super().__init__({"a": Group(1, Unbounded(1), Categorical(2))}, rows, seed=0)
+        self.rows, self.form = np.int64(self.batch_size.numel()), (*self.batch_size, 1, 1)
+        self.body = TensorDict(x=torch.zeros(self.batch_size), batch_size=self.batch_size)
+        self.total, self.mean = 0, np.float32(0)
+        self.declare_state(shared=shared)
+
+    def on_reset(self, mask):
+        self.body["x"] = torch.where(mask, self.random.uniform(), self.body["x"])
+
+    def on_step(self, actions):
+        self.total, self.mean = self.total + 1, self.mean + np.float32(10)
+        return {"a": {"reward": self.total + float(self.mean)}}
+
+    def observe(self):
+        return {"a": self.body["x"].view(self.rows).view(self.form)}
+
+
+@pytest.mark.parametrize("cuts", [(0, 1), (1, 0), (0, 2), (2, 0)])
+def test_sizes_follow_the_workers_and_a_shared_count_goes_on(cuts):
+    makers = [lambda: Sized(4), lambda: SerialEnv(2, lambda: Sized(2))]
+    makers.append(lambda: SerialEnv(4, lambda: Sized(())))
+    env, other = (makers[at]() for at in cuts)
+    seen = flat(env.rollout(2)[..., -1], "next", *SEEN)
+    other.load_state_dict(env.state_dict())
+    after = other.rand_step(other.current_input())["next"]
+    assert flat(after, *SEEN) == seen and len(set(seen)) == 4
+    assert flat(after, "a", "reward") == [33] * 4
+
+
+def test_a_number_that_may_depend_on_the_rows_is_refused_with_the_fix():
+    env = Sized(4, ())
+    env.rollout(3)
+    with pytest.raises(InputError, match=r"declare_state\(shared="):
+        SerialEnv(2, lambda: Sized(2, ())).load_state_dict(env.state_dict())
 
 
 def test_format_2_has_none_of_our_private_names():
