@@ -254,6 +254,9 @@ def test_sending_an_env_to_another_process_leaves_the_sender_as_it_was():
     run(env, 3), run(twin, 3)
     sent = ForkingPickler.loads(ForkingPickler.dumps(env))
     assert not any(x.is_shared() for x in env._lives.clock.state().values())
+    for name, value in ForkingPickler.loads(ForkingPickler.dumps(env)).variables.items():
+        value.fill_(1)
+        assert torch.equal(env.variables[name], twin.variables[name])
     expected = run(twin)
     assert (run(env) == expected).all() and (run(sent) == expected).all()
     assert torch.equal(env.steps, twin.steps)

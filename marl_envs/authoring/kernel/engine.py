@@ -101,9 +101,9 @@ class KernelEngine(Engine):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         with torch.inference_mode(False):
-            for name, value in self._tensors(program.VARIABLE).items():
+            for value in self._tensors(program.VARIABLE).values():
                 if value.is_shared():  # type: ignore[no-untyped-call]
-                    self._memory[program.VARIABLE, name] = value.clone()
+                    value.data = value.clone()  # The env holds this very tensor.
         self._connect()
 
     @property
