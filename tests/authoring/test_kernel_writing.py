@@ -634,11 +634,27 @@ def test_int_gives_a_signed_number(debug):
 
 
 @both_ways
+def test_int_of_any_arithmetic_on_bytes_is_signed(debug):
+    def computes(row):
+        a = row.bytes
+        row.x[0] = int(a[0] // a[0]) - int(a[2] // a[0])
+        row.x[1] = int(a[0] & a[1]) - int(a[0] | a[2])
+        row.x[2] = int(a[2] % a[1]) - int(a[2] << a[0])
+        total = a[0]
+        total += a[1]
+        row.x[3] = int(min(total, a[1] * a[2])) - int(max(total, a.prod()))
+
+    variables = {"x": np.zeros(4), "bytes": np.array([1, 2, 9], np.uint8)}
+    step(env := small(computes, variables=variables, debug=debug))
+    assert env.variables["x"][0].tolist() == [-8, -9, -17, -15]
+
+
+@both_ways
 def test_int_keeps_every_bit_of_a_uint64(debug):
     def draws_bits(row):
         bits = np.array([np.uint64(3) << np.uint64(62), np.uint64(1)])
         row.x[0] = int(bits[0]) / 2.0**64
-        row.x[1] = int(bits[0] * bits[1]) / 2.0**64 + int(np.sum(bits)) / 2.0**64
+        row.x[1] = int(max((bits[0], bits[1]))) / 2.0**64 + int(np.sum(bits) ^ bits[1]) / 2.0**64
 
     step(env := small(draws_bits, debug=debug))
     assert env.variables["x"][0].tolist() == [0.75, 1.5]

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 from numba import types
 from numba.core import cgutils, ir, ir_utils
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.extending import intrinsic
+
+# Functions and methods that give a `uint64` only if they widen their arguments, or are given one.
+_ARITHMETIC = "sum", "prod", "min", "max", "abs"
 
 
 def _signed_int(typing: Any, value: Any, terms: Any) -> Any:
@@ -32,16 +34,19 @@ def _widen(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
 
 
 def _terms(variable: Any, definitions: Any) -> list[Any]:
-    """The numbers and arrays that `variable` is a sum or a product of, or else itself."""
+    """The numbers and arrays that `variable` is computed from by arithmetic, or else itself."""
     own, *others = definitions[variable.name]
     if not others and isinstance(own, ir.Var):
         return _terms(own, definitions)
     op = own.op if not others and isinstance(own, ir.Expr) else None
-    if op == "binop" and own.fn in (operator.add, operator.mul):
-        return _terms(own.lhs, definitions) + _terms(own.rhs, definitions)
-    if op == "call" and getattr(method := definitions[own.func.name][0], "attr", None) == "sum":
-        return [own.args[0] if own.args else method.value]  # `np.sum(a)` or `a.sum()`
-    return [variable]
+    parts = own.list_vars() if op in ("binop", "inplace_binop", "unary") else []
+    if op == "call" and not own.kws:
+        callee = definitions[own.func.name][0]
+        if isinstance(callee, ir.Global) and callee.value in (sum, min, max, abs):
+            parts = own.args
+        elif getattr(callee, "attr", None) in _ARITHMETIC:
+            parts = own.args or [callee.value]  # `np.sum(a)` or `a.sum()`
+    return [term for part in parts for term in _terms(part, definitions)] or [variable]
 
 
 _INT = intrinsic(_signed_int)
