@@ -7,25 +7,24 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from marl_envs import limits
 from marl_envs.core import rules
 from marl_envs.core.errors import ContractError, InputError, suggest
-from marl_envs.core.keys import ACTION, FAULTED, NEXT, Key, as_key, is_under, whole_number
+from marl_envs.core.keys import FAULTED, as_key, whole_number
 from marl_envs.core.masks import ended_rows, requested_masks, spawn_masks
 from marl_envs.core.rules import and_not
 from marl_envs.env.base import Env, require_env
 from marl_envs.env.loop import Loop, Transition
 from marl_envs.env.loop import Policy as Policy
 from marl_envs.env.threads import others_draw
+from marl_envs.episodes.parts import in_sequence
 from marl_envs.transforms.env import TransformedEnv
 
 DEFAULT_MAX_STEPS = 10_000
@@ -256,34 +255,3 @@ def actor(env: Env, policy: Any) -> Policy:
             parts.insert(0, (env.rand_action, others))
         return in_sequence(parts)
     return in_sequence([(env.rand_action if policy is None else policy, [])])
-
-
-def in_sequence(parts: list[tuple[Any, list[Key]]]) -> Policy:
-    """Each part comes with its groups, where no later part replaces its actions or `out_keys`."""
-    for part, _ in parts:
-        if not callable(part):
-            raise InputError(f"A policy takes and returns a TensorDict; got {type(part).__name__}.")
-
-    earlier = [(part, _results_in(groups, part)) for part, groups in parts[:-1]]
-    return partial(_act, earlier + [(part, []) for part, _ in parts[-1:]])
-
-
-def _results_in(groups: list[Key], part: Any) -> list[Key]:
-    places = [*groups, *((NEXT, *group) for group in groups)]
-    declared = map(as_key, getattr(part, "out_keys", ()))
-    own = [key for key in declared if any(is_under(key, place) for place in places)]
-    return [*((*group, ACTION) for group in groups), *own]
-
-
-def _act(parts: list[tuple[Policy, list[Key]]], data: TensorDictBase) -> TensorDictBase:
-    kept = []
-    for part, keys in parts:
-        result = part(data)
-        if not isinstance(result, TensorDictBase):
-            raise InputError(f"A policy must return a TensorDict; got {type(result).__name__}.")
-        data = data if result is data else data.update(result)
-        if keys:
-            kept.append(data.select(*keys, strict=False).copy())
-    for own in kept:
-        data.update(own)
-    return data

@@ -16,7 +16,7 @@ from torch import nn
 from torchrl.modules import GRUModule, LSTMModule, ProbabilisticActor, SafeProbabilisticModule
 
 from marl_envs.core.keys import ROOT, Key, as_key, is_under
-from marl_envs.episodes.play import in_sequence
+from marl_envs.episodes.parts import in_sequence
 from marl_envs.episodes.roster import Roster
 from marl_envs.transforms.recurrent import InGroup, states_of
 

@@ -15,6 +15,7 @@ from marl_envs import (
     InputError,
     MultiAgentEnv,
     Seats,
+    TransformedEnv,
     collect_episodes,
     cross_play,
     evaluate,
@@ -61,6 +62,28 @@ def test_no_part_of_a_dict_replaces_another_groups_results(seated):
     returns = evaluate(env, Seats(env, {"a": parts}) if seated else parts, 4).returns
     assert (returns["red"] == 4).all() and (returns["blue"] == 8).all()
     assert len(returns["green"].unique()) == 4
+
+
+@pytest.mark.parametrize("copies", [False, True])
+def test_a_part_that_declares_no_keys_keeps_its_results_and_its_memory(copies):
+    def counts(by):
+        def act(data):
+            data = data.clone() if copies else data
+            for name in "red", "blue":
+                data[name, "action"] = data["next", name, "h"] = data[name, "h"] + by
+                data[name, "score"] = -data[name, "action"]
+            return data
+
+        return act
+
+    memory = {x: Composite(h=Unbounded((4, 1, 1)), shape=(4, 1)) for x in ("red", "blue")}
+    env = TransformedEnv(
+        Pay({"red": 1, "blue": 1}), TensorDictPrimer(Composite(memory, shape=(4,)))
+    )
+    data = collect_episodes(env, {"red": counts(1), "blue": counts(10)}, 4)[0]
+    assert data["red", "action"].flatten().tolist() == [1, 2, 3, 4]
+    assert data["red", "score"].flatten().tolist() == [-1, -2, -3, -4]
+    assert data["blue", "action"].flatten().tolist() == [10, 20, 30, 40]
 
 
 def test_a_group_that_a_dict_leaves_out_acts_at_random():
