@@ -6,7 +6,6 @@ import inspect
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -15,7 +14,7 @@ from torchrl.envs import EnvBase
 from marl_envs import limits
 from marl_envs.batching.attributes import look_up
 from marl_envs.batching.engine import BatchEngine
-from marl_envs.batching.factories import PackedFactory, is_shared, shared_tensors
+from marl_envs.batching.factories import PackedFactory, own_copy
 from marl_envs.batching.pool import Pool, PoolSettings
 from marl_envs.batching.processes import ProcessPool
 from marl_envs.batching.remote import RemoteTransport
@@ -231,7 +230,7 @@ class SerialEnv(BatchEnv):
     """
 
     def _connect(self, factories: list[EnvFactory]) -> Transport:
-        return LocalTransport([EnvFactory(x.factory, _own_copy(x.kwargs)) for x in factories])
+        return LocalTransport([own_copy(factory) for factory in factories])
 
 
 class RemoteEnv(BatchEnv):
@@ -321,20 +320,6 @@ def _seconds(name: str, value: Any) -> float:
     if value is not None and not (isinstance(value, int | float) and value > 0):
         raise InputError(f"{name} must be a number of seconds above 0, or None; got {value!r}.")
     return math.inf if value is None else float(value)
-
-
-def _own_copy(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Envs must not share a list or a tensor by accident, but a lock or a queue is meant to be."""
-
-    def copy(value: Any) -> Any:
-        if is_shared(value):
-            return value
-        try:
-            return deepcopy(value, {id(part): part for part in shared_tensors(value)})
-        except (TypeError, RuntimeError):
-            return value
-
-    return {name: copy(value) for name, value in kwargs.items()}
 
 
 def _each_factory(count: int, factories: Any, kwargs: Any) -> list[EnvFactory]:

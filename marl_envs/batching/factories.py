@@ -1,11 +1,13 @@
-"""Gets a factory into a worker: closures by value, shared objects as themselves."""
+"""Gives each env its factory: closures by value, shared objects as themselves."""
 
 from __future__ import annotations
 
 import io
 import pickle
 import sys
+import warnings
 from contextlib import suppress
+from copy import deepcopy
 from functools import cache
 from multiprocessing import connection, queues, sharedctypes, synchronize
 from types import FunctionType
@@ -37,15 +39,38 @@ def is_shared(value: Any) -> bool:
     return isinstance(value, _INHERITED)
 
 
-def shared_tensors(value: Any) -> list[Tensor]:
-    """Those in `value`, as far as it can be pickled."""
+def own_copy(factory: EnvFactory) -> EnvFactory:
+    """For one env of this process, which must not share a list or a tensor by accident."""
+    return factory._replace(kwargs={name: _copy(name, x) for name, x in factory.kwargs.items()})
+
+
+def _copy(name: str, value: Any) -> Any:
+    """An argument that holds a lock or a queue can't be copied, and is meant to be shared."""
+    if is_shared(value):
+        return value
+    parts = _parts_of(value)
+    # A copy of a pipe's end would close the user's when it is dropped.
+    kept = [x for x in parts if isinstance(x, Tensor | connection.Connection) and is_shared(x)]
+    with suppress(TypeError, RuntimeError):
+        return deepcopy(value, {id(part): part for part in kept})
+    if not all(map(is_shared, parts)):
+        warnings.warn(
+            f"The argument {name!r} can't be copied, so the envs share the tensors in it. If an "
+            "env writes to one, pass the lock or queue that it holds as an argument of its own.",
+            stacklevel=1,
+        )
+    return value
+
+
+def _parts_of(value: Any) -> list[Any]:
+    """The tensors and the `multiprocessing` objects in `value`, as far as it can be pickled."""
     found = []
 
     class Finder(cloudpickle.Pickler):
         def persistent_id(self, part: Any) -> int | None:
-            if isinstance(part, Tensor) and is_shared(part):
+            if isinstance(part, (Tensor, *_INHERITED)):
                 found.append(part)
-            return 0 if isinstance(part, Tensor | np.ndarray) else None
+            return 0 if isinstance(part, (Tensor, np.ndarray, *_INHERITED)) else None
 
     with suppress(Exception):
         Finder(io.BytesIO()).dump(value)

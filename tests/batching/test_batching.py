@@ -287,6 +287,14 @@ class Watches(TwoAgentEnv):
 def test_an_argument_that_holds_a_lock_is_not_copied():
     given = {"lock": multiprocessing.Lock(), "log": []}
     assert all(x is given for x in SerialEnv(2, Watches, {"given": given}).given)
+    with pytest.warns(UserWarning, match="'given' can't be copied, so the envs share the tensors"):
+        SerialEnv(2, Watches, {"given": {**given, "start": torch.zeros(1)}})
+
+
+def test_a_pipes_end_inside_an_argument_is_not_copied():
+    given = {"log": multiprocessing.Pipe()[0], "start": torch.zeros(1)}
+    for own in SerialEnv(2, Watches, {"given": given}).given:
+        assert own["log"] is given["log"] and own["start"] is not given["start"]
 
 
 @both
