@@ -92,7 +92,7 @@ def buffers(run: Driver, steps: list[Step]) -> None:
             fail(rule, *found[:2], number, f"was overwritten later: it {found[2]}", fix)
 
 
-def autoreset(run: Driver, steps: list[Step]) -> None:
+def autoreset(run: Driver, steps: list[Step]) -> str | None:
     rule = "Rule 5 (one autoreset convention)"
     endings = [
         (step, row) for step in steps for row in run.ended(step.after).nonzero().flatten().tolist()
@@ -106,7 +106,10 @@ def autoreset(run: Driver, steps: list[Step]) -> None:
     step, row = endings[0]
     if all(_unchanged(run, x.after, x.first)[row] for x, row in endings) and len(endings) > 1:
         found = "is the same at an episode's end and at the next one's start"
-        fix = "Restart the state in the reset, and not in the step."
+        fix = (
+            "Restart the state in the reset, and not in the step. If episodes are meant to end "
+            "where they start, check the env with a time limit that cuts some of them short."
+        )
         fail(rule, keys[0], row, step.number, found, fix)
 
     def is_idle(step: Step, row: int) -> bool:
@@ -116,12 +119,19 @@ def autoreset(run: Driver, steps: list[Step]) -> None:
     openings = [(steps[x.number], row) for x, row in endings if x.number < len(steps)]
     usual = sum(is_idle(x, row) for x in steps for row in range(run.rows)) - len(openings)
     rare = usual < 0.2 * (len(steps) * run.rows - len(openings))
-    # No ending comes before the very first step, so an env that idles there is slow to start.
-    slow = all(is_idle(steps[0], row) for row in range(run.rows))
-    if len(openings) > 1 and rare and not slow and all(is_idle(*x) for x in openings):
-        found = "stands still, with no reward, on the first step after each ending"
-        fix = "That is a filler step: cancel the simulator's own autoreset when the row is reset."
-        fail(rule, keys[0], openings[0][1], openings[0][0].number, found, fix)
+    if len(openings) < 2 or not rare or not all(is_idle(*x) for x in openings):
+        return None
+    fix = "cancel the simulator's own autoreset when the row is reset."
+    # No ending comes before the very first step, so an env that idles there may be slow to start.
+    if all(is_idle(steps[0], row) for row in range(run.rows)):
+        return (
+            f"{show(keys[0])} stands still, with no reward, on the first step of every episode. "
+            f"Unless the world starts at rest, that is a filler step: {fix}"
+        )
+    found = "stands still, with no reward, on the first step after each ending"
+    fail(
+        rule, keys[0], openings[0][1], openings[0][0].number, found, f"That is a filler step: {fix}"
+    )
 
 
 def lives(run: Driver, steps: list[Step]) -> None:

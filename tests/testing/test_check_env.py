@@ -268,10 +268,31 @@ class FromRest(MultiAgentEnv):
 
 
 def test_a_slow_start_is_no_filler_step_and_a_nan_at_the_start_is_found():
-    report = check_env(partial(FromRest, lambda place, speed: place))
+    with pytest.warns(UserWarning, match="Unless the world starts at rest"):
+        report = check_env(partial(FromRest, lambda place, speed: place))
     assert "last observations, no filler steps" in report.passed
     with pytest.raises(ContractError, match="is NaN"):
         check_env(partial(FromRest, lambda place, speed: place / speed))
+
+
+def test_an_env_that_ends_where_it_starts_passes_once_some_episodes_are_cut_short():
+    class Round(FromRest):
+        def __init__(self, max_steps):
+            groups = {"a": Group(1, Unbounded(1), Categorical(2))}
+            MultiAgentEnv.__init__(self, groups, 3, max_steps=max_steps)
+            self.show, self.place, self.speed = (
+                torch.add,
+                torch.zeros(3, 1, 1),
+                torch.zeros(3, 1, 1),
+            )
+
+        def on_step(self, actions):
+            self.place = (self.place + 2 * actions["a"][..., None] - 1) % 5
+            return {"a": {"reward": 1}, "terminated": self.place.flatten() == 0}
+
+    with pytest.raises(ContractError, match="time limit that cuts"):
+        check_env(partial(Round, None))
+    assert "last observations, no filler steps" in check_env(partial(Round, 3)).passed
 
 
 def test_an_env_that_never_ends_is_not_passed_on_endings():
