@@ -122,6 +122,8 @@ class FixedState:
                 plain[place] = value.tobytes()
             elif isinstance(value, int | float | str | np.number):
                 plain[place] = repr(value)
+            elif isinstance(value, random.SystemRandom):  # It has no state to compare.
+                continue
             elif isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
                 plain[place] = pickle.dumps(generator_state(value))
         return tensors, plain

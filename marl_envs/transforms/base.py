@@ -205,7 +205,7 @@ class Tracker(NotState):
             values = with_frozen_rows(self.layout, values, self.last, self.step_mask)
             values.update({key: values[key] | x for key, x in flags.items() if key in values})
         self.last = values
-        if self.sees_births:
+        if self.sees_births and self.before:
             born = birth_masks(self.inner.tree, self.before, after)
             if born:
                 self.restarted(after, born)

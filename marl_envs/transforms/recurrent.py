@@ -103,17 +103,19 @@ class RecurrentState(Transform):
         }
 
 
+def _is_zero(default: Any) -> bool:
+    if isinstance(default, Mapping):
+        return all(map(_is_zero, default.values()))
+    return default is None or not (callable(default) or torch.as_tensor(default).any())
+
+
 def states_of(module: nn.Module, path: Key) -> Iterator[tuple[Key, Key, TensorSpec]]:
     if isinstance(module, InGroup):
         path = (*path, *module.group)
     elif callable(make_primer := getattr(type(module), "make_tensordict_primer", None)):
         primer = make_primer(module)
-        given = primer.default_value
-        starts = given.values() if isinstance(given, Mapping) else [given]
         is_idle = isinstance(module, ConsistentDropoutModule) and not module.training
-        if not is_idle and any(
-            callable(x) or torch.as_tensor(0 if x is None else x).any() for x in starts
-        ):
+        if not is_idle and not _is_zero(primer.default_value):
             warnings.warn(
                 f"The state of {type(module).__name__} starts at 0 here, whatever its primer's "
                 "default. If that matters, use the module alone, with its own primer.",

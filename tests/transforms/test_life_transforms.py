@@ -237,3 +237,10 @@ def test_ours_restart_with_lives_inside_torchrls_wrapper():
     assert data["agents", "is_init"][:, 0, 0].tolist() == [1, 0, 0, 1, 0, 0, 1, 0]
     assert data["next", "agents", "episode_reward"][:, 0, 0].tolist() == [1, 2, 0, 1, 2, 0, 1, 2]
     assert [len(x.unique()) for x in data["agents", "life_id"].unbind(1)] == [3, 1]
+
+
+def test_a_normaliser_may_join_torchrls_wrapper_in_mid_episode():
+    env = torchrl.envs.TransformedEnv(CountingEnv([9], 2, lifetimes=[2, 9], respawn=True))
+    data = env.step_and_maybe_reset(env.rand_action(env.reset()))[1]
+    env.append_transform(t.NormalizeObservation())
+    assert flat(env.step(env.rand_action(data)), "next", "agents", "observation") == [0, 0]
