@@ -57,6 +57,9 @@ class _ShardWorkers(Workers):
                 self.failed.add(error.worker)
             raise
 
+    def raised(self) -> dict[int, WorkerError]:
+        return self._transport.step_failures()
+
 
 class BatchEngine(Engine):
     """With `max_restarts`, a shard that fails is rebuilt, and its rows end as "faulted".
@@ -127,7 +130,7 @@ class BatchEngine(Engine):
         calls = self._reset_calls(masks, args)
         old, self.current = {} if masks is None else self.current, {}
         time_step = self.transport.refresh("reset", calls)
-        if lost := self.recovery.recover():
+        if lost := set(self.recovery.recover(calls)):
             time_step = self.transport.refresh("reset", {})
             self._lost, self._ahead = self._lost | lost, self._ahead | lost
         self.recovery.episode_seeds.clear()
@@ -137,7 +140,8 @@ class BatchEngine(Engine):
         elif self._ahead or self.workers.pending or self.workers.failed:
             # A reset may also change rows outside its mask, if they share a simulation.
             sound = self.workers.rows(self.layout, calls.keys() - self._ahead)
-            rows = ~self.layout.step_mask_spec.zero() if sound is None else masks.rows() | sound
+            rows = ~self.layout.step_mask_spec.zero() if sound is None else sound
+            rows = rows | masks.whole_rows()
             time_step = {
                 key: pick(align(rows, x.shape), x, old[key]) for key, x in time_step.items()
             }
@@ -147,12 +151,17 @@ class BatchEngine(Engine):
         self.current = time_step
         return time_step
 
-    def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
-        self.current = self._step(inputs, step_mask, then_reset=False)[0]
+    def step(
+        self, inputs: TimeStep, step_mask: Tensor | None, seen: Collection[int] = ()
+    ) -> TimeStep:
+        """If the caller is shown only the shards in `seen`, the others' faults wait."""
+        self.current = self._step(inputs, step_mask, seen, then_reset=False)[0]
         return self.current
 
-    def step_and_reset(self, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
-        return self._outcome(*self._step(inputs, step_mask, then_reset=True))
+    def step_and_reset(
+        self, inputs: TimeStep, step_mask: Tensor | None, seen: Collection[int] = ()
+    ) -> Outcome:
+        return self._outcome(*self._step(inputs, step_mask, seen, then_reset=True))
 
     def step_and_reset_giving(self, inputs: TimeStep) -> tuple[Outcome, TimeStep]:
         if self._lost or self._ahead:  # The shards don't show what `current` does.
@@ -199,6 +208,8 @@ class BatchEngine(Engine):
         }
         self.call("set_options", calls)
         self.recovery.note_options(values, rows)
+        for index in self._lost.intersection(calls):  # Their next episodes had started already.
+            self.recovery.start_anew(index)
 
     def next_options(self) -> dict[str, Any]:
         own, device = self.call_all("next_options"), self.layout.device
@@ -242,8 +253,8 @@ class BatchEngine(Engine):
         self._fetch()
         replies = self.transport.answers(method, calls)
         if again := {index: args for index, args in calls.items() if index not in replies}:
-            lost = self.recovery.recover()
-            self._lost, self._ahead = self._lost | lost, self._ahead | lost
+            for index in self.recovery.recover():  # one by one, since a later restart may fail
+                self._lost, self._ahead = self._lost | {index}, self._ahead | {index}
             replies.update(zip(again, self.transport.call(method, again), strict=True))
         return [replies[index] for index in calls]
 
@@ -258,12 +269,14 @@ class BatchEngine(Engine):
         """Have `current` here, before the shards are busy or can change."""
         _ = self.current
 
-    def _step(self, inputs: TimeStep, step_mask: Tensor | None, then_reset: bool) -> _Stepped:
+    def _step(
+        self, inputs: TimeStep, step_mask: Tensor | None, seen: Collection[int], then_reset: bool
+    ) -> _Stepped:
         woken = self._stepping(step_mask)
         # Empty until the step is through, so that an exception leaves the batch in need of a reset.
         self._before, self.current = self.current or self._before, {}
         after, first = self.transport.step(inputs, woken, then_reset)
-        return self._completed(after, first, step_mask, woken, self._everyone, then_reset)
+        return self._completed(after, first, step_mask, woken, seen or self._everyone, then_reset)
 
     def _completed(
         self,
@@ -275,7 +288,7 @@ class BatchEngine(Engine):
         then_reset: bool,
     ) -> _Stepped:
         """Fill in the shards that were not `woken`, and end those `reporting` that were lost."""
-        layout, lost = self.layout, self._lost | self.recovery.recover()
+        layout, lost = self.layout, self._lost.union(self.recovery.recover())
         partly: set[int] = set()  # their waiting rows must not show the new episode yet
         if lost or self._ahead:
             self._lost = lost.difference(reporting)

@@ -136,12 +136,13 @@ class Pool(ABC):
         faults = {index: self._silent_fault(index) for index in self._owed}
         self._listen(0)  # A reply that came in time counts, however late it is read.
         for index, ticket in list(self._owed.items()):
-            limit = getattr(self._settings, ticket.limit)
             if fault := faults[index]:
                 self._lose(index, fault)
-            elif now - ticket.sent > limit:
-                late = f"did not answer within {ticket.limit}={limit:g} s, and was killed"
-                self._lose(index, late)
+            elif now - ticket.sent > getattr(self._settings, ticket.limit):
+                self._lose(index, self._too_late(ticket.limit))
+
+    def _too_late(self, limit: str) -> str:
+        return f"did not answer within {limit}={getattr(self._settings, limit):g} s, and was killed"
 
     def _deliver(self, index: int, kind: bytes, message: bytes | None) -> None:
         ticket = self._owed[index]

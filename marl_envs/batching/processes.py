@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import mmap
 import os
 import select
 import signal
 import socket
+import struct
 import weakref
 from collections.abc import Sequence
 from multiprocessing.util import Finalize
@@ -60,6 +62,10 @@ class ProcessPool(Pool):
         handle = launch(index, self._factories[index], self._start_method, self._settings.threads)
         self._handles[index], self._index_of[handle.connection.fileno()] = handle, index
         self._poll.register(handle.connection, select.POLLIN)
+        # A long message can stall halfway. `settimeout` would add a system call to every step.
+        seconds = struct.pack("ll", math.ceil(min(self._settings.timeout, 2**31 - 1)), 0)
+        for direction in socket.SO_SNDTIMEO, socket.SO_RCVTIMEO:
+            handle.connection.setsockopt(socket.SOL_SOCKET, direction, seconds)
 
     def _send(self, index: int, message: bytes) -> None:
         self._handles[index].connection.sendall(message)
@@ -108,6 +114,8 @@ class ProcessPool(Pool):
         return None if self._handles[index].process.is_alive() else self._exit_status(index)
 
     def _cause_of_death(self, index: int, error: BaseException) -> str:
+        if isinstance(error, BlockingIOError):
+            return self._silent_fault(index) or self._too_late("timeout")
         self._handles[index].process.join(0.5)
         return self._exit_status(index)
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from marl_envs.batching.transport import Transport
+from marl_envs.batching.transport import Calls, Transport
 from marl_envs.core.engine import NO_ARGS
 from marl_envs.core.errors import WorkerError
 from marl_envs.core.keys import LIFE_ID, NEXT_LIFE
@@ -49,15 +50,22 @@ class Recovery:
             if count != self.restarts[index]:
                 self._seed_afresh(index)
 
-    def recover(self) -> set[int]:
-        """The shards whose episodes were lost. With no restarts, those that raised are reset."""
-        transport, lost = self._transport, set()
-        while failures := transport.take_failures():
+    def recover(self, resets: Calls | None = None) -> Iterator[int]:
+        """Each shard whose episodes were lost. With no restarts, those that raised are reset.
+
+        `resets` are those of a reset that is under way, whose arguments still hold.
+        """
+        while failures := self._transport.take_failures():
             for index, error in failures.items():
-                lost.add(index)
                 if self._max_restarts is None or self._restart(index, error, self._max_restarts):
-                    transport.refresh("reset", {index: (None, NO_ARGS)})
-        return lost
+                    self.start_anew(index, resets)
+                yield index
+
+    def start_anew(self, index: int, resets: Calls | None = None) -> None:
+        args = resets[index][1] if resets and index in resets else NO_ARGS
+        self._transport.refresh("reset", {index: (None, args)})
+        if resets is None:  # The reset that the seeds are for is still to come.
+            self._seed_episodes(index)
 
     def _restart(self, index: int, error: WorkerError, most: int) -> bool:
         if self.restarts[index] >= most:
@@ -72,13 +80,16 @@ class Recovery:
         place = Seeding(None, self.seedings[index].first_row, first_life=lives)
         self._transport.call("seed", {index: (place,)})
         self._seed_afresh(index)
-        for seed, streams in self.episode_seeds:
-            self._transport.call("seed_episodes", {index: (seed, streams[index])})
+        self._seed_episodes(index)
         for name, (value, rows) in self._options.items():
             self._transport.call("set_options", {index: ({name: value[index]}, rows[index])})
         if self.orders[index] is not None:
             self._transport.answers("apply", {index: (self.orders[index],)})
         return True
+
+    def _seed_episodes(self, index: int) -> None:
+        for seed, streams in self.episode_seeds:
+            self._transport.call("seed_episodes", {index: (seed, streams[index])})
 
     def _seed_afresh(self, index: int) -> None:
         """A resumed run counts restarts from 0 again, so what it has loaded keeps its seeds new."""

@@ -128,6 +128,10 @@ class RemoteTransport(Transport):
             first = self._read(self._buffers.first, pages, self._loose_current)
         return self._read(self._buffers.after, self._lent(Role.AFTER), loose_after), first
 
+    def step_failures(self) -> dict[int, WorkerError]:
+        self._require_workers(self._steps, patient=False)
+        return {index: x.failure for index, x in self._steps.items() if x.failure is not None}
+
     def take_failures(self) -> dict[int, WorkerError]:
         failures, self._failures = {**self._pool.dead, **self._failures}, {}
         return failures
@@ -196,9 +200,8 @@ class RemoteTransport(Transport):
             )
         self._pool.settle(shards)
         for index, error in () if patient else self._pool.dead.items():
-            fix = (
-                "The next step restarts it" if self.survives else "Close this env and make another"
-            )
+            restart = "The next step or reset restarts it"
+            fix = restart if self.survives else "Close this env and make another"
             raise WorkerError(f"{error}. {fix}.", index)
 
     def _step_mask(self, rows: dict[int, Tensor | None]) -> Tensor:

@@ -69,8 +69,7 @@ class Selection(Engine):
         """A failure would clear it. Whether the envs can go on is for the batch to say."""
 
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
-        batch, boundary, kwargs = self.batch, self._whole._boundary, dict(args.kwargs)
-        boundary.workers.require_idle("reset some of its envs")
+        batch, kwargs = self.batch, dict(args.kwargs)
         if own := kwargs.get("list_of_kwargs"):
             if len(own) != len(self.chosen):
                 raise InputError(
@@ -82,11 +81,8 @@ class Selection(Engine):
         else:
             given = masks.given
         wide = Masks(batch.layout.tree, {path: self._mask(x) for path, x in given.items()})
-        # A batch starts as a whole.
         args = ResetArgs(self._spread(args.data), kwargs)
-        first = boundary.run(batch.reset, wide if batch.current else None, args)
-        boundary.mark_healthy()
-        return self._own(first)
+        return self._own(self._whole._boundary.reset_for_slice(wide, args))
 
     def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         return self._own(self._call(self.batch.step, inputs, step_mask))
@@ -124,7 +120,7 @@ class Selection(Engine):
         boundary.require_consistent("step some of its envs")
         rows = ~self.layout.step_mask_spec.zero() if step_mask is None else step_mask
         boundary.left_by = None
-        return boundary.run(step, self._spread(inputs), self._mask(rows))
+        return boundary.run(step, self._spread(inputs), self._mask(rows), self.chosen)
 
     def _own(self, values: dict[Any, Tensor]) -> dict[Any, Tensor]:
         return {key: value[self.chosen] for key, value in values.items()}

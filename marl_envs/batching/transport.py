@@ -64,6 +64,10 @@ class Transport(ABC):
     def receive(self, shards: Collection[int]) -> tuple[TimeStep, TimeStep | None]:
         """The result, and the next input unless that is the same. Other shards' rows are junk."""
 
+    def step_failures(self) -> dict[int, WorkerError]:
+        """Those of a step that has raised, once every shard is through with it."""
+        return {}
+
     def take_failures(self) -> dict[int, WorkerError]:
         """The shards that have failed, unless that was raised and has been dealt with."""
         return {}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marl_envs.core.errors import CallOrderError
+from marl_envs.core.errors import CallOrderError, WorkerError
 from marl_envs.core.keys import TimeStep
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import align, may_be_set, pick
@@ -31,6 +31,10 @@ class Workers:
     def ready(self, least: int) -> list[int]:
         """The pending workers that have finished, oldest first, once there are `least`."""
         return list(self.pending)
+
+    def raised(self) -> dict[int, WorkerError]:
+        """What each worker raised in a step that failed. Only the first was passed on."""
+        return {}
 
     def require_idle(self, action: str) -> None:
         if self.pending:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -240,10 +241,27 @@ class Boundary(NotState):
         if options:
             self._set_options(options, None if masks is None else masks.rows())
         args = ResetArgs(given if layout.foreign else {}, kwargs)
-        first = self.run(engine.reset, masks, args)
+        return self.next_input(self._reset(masks, args, mended), given if keep else {})
+
+    def reset_for_slice(self, masks: Masks, args: ResetArgs) -> TimeStep:
+        """A batch starts as a whole: at first, and after a failure that `masks` can't mend."""
+        self.workers.require_idle("reset some of its envs")
+        if self._interrupted and not self._interrupted.objection(self.workers, masks):
+            self._possible_now(masks)
+        own = masks if self.engine.current else None
+        if own is None and self.failed and not masks.covers_everything():
+            warnings.warn(
+                "The batch's last call failed, so this reset starts all of its envs anew. For the "
+                "others, go on from their current_input().",
+                stacklevel=1,
+            )
+        return self._reset(own, args, mended_by(self.workers, own))
+
+    def _reset(self, masks: Masks | None, args: ResetArgs, mended: Iterable[int]) -> TimeStep:
+        first = self.run(self.engine.reset, masks, args)
         self.mark_healthy()
-        workers.failed.difference_update(mended)
-        return self.next_input(first, given if keep else {})
+        self.workers.failed.difference_update(mended)
+        return first
 
     def current_input(self) -> TensorDictBase:
         return self.next_input(self._require_started("give its input"), {})
@@ -392,8 +410,9 @@ class Boundary(NotState):
         """`masks`, or None if they cover everything and no partial reset could be made."""
         engine, step = self.engine, self._interrupted
         if masks and step is not None:
-            step.rewind(engine, masks)
-            self._interrupted = None
+            if objection := step.objection(self.workers, masks):
+                raise CallOrderError(objection)
+            engine.current, self._interrupted = step.before, None
             self.run(step.call)
         if self.workers.pending or not engine.current:
             if masks.covers_everything():

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import NamedTuple
 
-from marl_envs.core.engine import Engine
-from marl_envs.core.errors import CallOrderError
 from marl_envs.core.keys import TimeStep
 from marl_envs.core.masks import Masks
 from marl_envs.core.pending import Workers
@@ -15,19 +13,24 @@ from marl_envs.core.rules import and_not
 
 
 class Interrupted(NamedTuple):
-    """A step in which one worker raised. Calling it again finishes it for the other rows."""
+    """A step in which a worker raised. Calling it again finishes it for the other rows."""
 
     call: Callable[[], object]
     before: TimeStep
     failed: tuple[Fraction, Fraction]  # where that worker's rows lie, as shares of the batch
 
-    def rewind(self, engine: Engine, masks: Masks) -> None:
-        """Make the engine ready for `call`, provided that `masks` will mend the failed rows."""
+    def objection(self, workers: Workers, masks: Masks) -> str | None:
+        """Why `masks` won't mend the failed rows."""
         covered = masks.whole_rows().flatten()
         start, stop = (int(share * len(covered)) for share in self.failed)
         if not covered[start:stop].all():
-            raise CallOrderError("Reset all the rows of the worker that failed, or every row.")
-        engine.current = self.before
+            return "Reset all the rows of the worker that failed, or every row."
+        raised, whole = workers.raised(), covered.view(workers.count, -1).all(1)
+        for error in (error for worker, error in raised.items() if not whole[worker]):
+            return (
+                f"Workers {sorted(raised)} all failed in that step. Reset all their rows. {error}"
+            )
+        return None
 
 
 def mended_by(workers: Workers, masks: Masks | None) -> list[int]:

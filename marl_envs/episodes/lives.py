@@ -142,7 +142,7 @@ def _by_agent(data: TensorDictBase, path: Key, numberings: dict[Key, Numbering])
     for mask in map(per_row, (MASK, ("collector", MASK), keys.STEP)):
         stepped = stepped if mask is None else stepped & mask
     if (faulted := per_row((NEXT, keys.FAULTED))) is not None:
-        ended_here, stepped = stepped, rules.takes_step(stepped, faulted)
+        ended_here, stepped = stepped | faulted, rules.takes_step(stepped, faulted)
     else:
         ended_here = stepped
     # A reset by hand leaves no done flag behind, but shows in these.

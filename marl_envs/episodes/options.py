@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from torchrl.data import Unbounded
 from torchrl.envs import EnvBase
 
 from marl_envs.authoring.streams import RowClock, RowRandom
-from marl_envs.core.engine import Engine, ResetArgs
+from marl_envs.core.engine import NO_ARGS, Engine, Outcome, ResetArgs
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import TimeStep
 from marl_envs.core.layout import Layout, flag_spec
@@ -119,7 +119,17 @@ class _Options(Wrapper):
         super().__init__(inner, replace(old, nodes=nodes, observations=old.observations | specs))
         self._every_row = ~old.step_mask_spec.zero()
         self._now = self._next = inner.next_options()
+        self._waiting: list[tuple[dict[str, Tensor], Tensor]] = []  # values, and their busy rows
         self._draw(self._every_row)
+
+    def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
+        self._hand_in()
+        return super().reset(masks, args)
+
+    def receive(self, chosen: list[int]) -> Outcome:
+        outcome = super().receive(chosen)
+        self._hand_in(chosen)
+        return outcome
 
     def stepped(self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         return self._shown(after)
@@ -132,7 +142,7 @@ class _Options(Wrapper):
                 self._next = self.inner.next_options()
             self._now = _where(rows, self._next, self._now)
             self._draws.clock.start_episodes(rows)
-            self._draw(rows)
+            self._set_next(self._draws(), rows)
         return self._shown(first)
 
     def seed(self, seeding: Seeding) -> None:
@@ -146,8 +156,8 @@ class _Options(Wrapper):
         self._draw(streams >= 0)
 
     def set_options(self, values: dict[str, Tensor], rows: Tensor) -> None:
-        super().set_options(values, rows)
-        self._next = _where(rows, values, self._next)
+        self._waiting.append((values, rows))
+        self._hand_in()
 
     def state(self) -> State:
         rows: Rows = {"current": self.current, "clock": self._draws.clock.state()}
@@ -162,6 +172,22 @@ class _Options(Wrapper):
     def _draw(self, rows: Tensor) -> None:
         if values := self._draws():
             self.set_options(values, rows)
+
+    def _hand_in(self, received: Collection[int] = ()) -> None:
+        """A pending step may have started an episode with the old values, so its rows wait."""
+        waiting, self._waiting, idle = self._waiting, [], None
+        if waiting and self.workers and self.workers.pending:
+            busy = set(self.workers.pending).difference(received)
+            idle = self.workers.rows(self.layout, set(range(self.workers.count)) - busy)
+        for values, rows in waiting:
+            self._set_next(values, rows if idle is None else rows & idle)
+            if idle is not None and may_be_set(left := rows & ~idle):
+                self._waiting.append((values, left))
+
+    def _set_next(self, values: dict[str, Tensor], rows: Tensor) -> None:
+        if values:
+            self.inner.set_options(values, rows)
+            self._next = _where(rows, values, self._next)
 
     def _shown(self, time_step: TimeStep) -> TimeStep:
         return {**time_step, **{(OPTIONS, name): x for name, x in self._now.items()}}

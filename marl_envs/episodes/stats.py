@@ -119,9 +119,11 @@ class EpisodeStats:
     def _real_steps(self, steps: Steps) -> Array | None:
         """Leaves out padding, frozen rows, and rows that wait for their reset. None for all."""
         real = ~reduce(and_, (steps.done(top).all(1) for top in self._layout.tree.tops))
-        for key in (MASK,), (STEP,), _REAL:
+        # A fault ends an episode even in a frozen row.
+        faulted = steps[NEXT, FAULTED][:, 0] if (NEXT, FAULTED) in steps else False
+        for key, also in ((MASK,), False), ((STEP,), faulted), (_REAL, False):
             if key in steps and key not in self._layout.observations:
-                real &= steps[key][:, 0]
+                real &= steps[key][:, 0] | also
         return None if real.all() else np.flatnonzero(real)
 
     def _check_endings(

@@ -323,3 +323,4 @@ class OwnWrapper(Wrapper):
         super().load_state(rows, objects)
         for at, tracker in enumerate(self._trackers):
             tracker.last, tracker.before = rows[f"last {at}"], rows[f"before {at}"]
+            tracker.first_life = 0  # The loaded ids count on by themselves.
