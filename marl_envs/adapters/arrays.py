@@ -55,10 +55,15 @@ class ArrayEngine(SimulatorEngine):
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
         if masks is None:
             rows, self.shown, self._tensors = self.every_row, self.blank, self._blank_time_step
-        else:
-            mask = masks.given.get(ROOT)
-            if mask is None or not len(rows := self._array(mask).nonzero()[0]):
-                return self.current
+            seeds = dict(self.seeds)
+            try:
+                return self.show_firsts(rows, self.reset_rows(rows))
+            except BaseException:
+                self.seeds = seeds  # for the next try
+                raise
+        mask = masks.given.get(ROOT)
+        if mask is None or not len(rows := self._array(mask).nonzero()[0]):
+            return self.current
         return self.show_firsts(rows, self.reset_rows(rows))
 
     def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:

@@ -23,7 +23,7 @@ from marl_envs.core.engine import (
     reset_finished,
     with_frozen_rows,
 )
-from marl_envs.core.errors import ContractError
+from marl_envs.core.errors import ContractError, InputError, mark_late
 from marl_envs.core.keys import ACTION, REWARD, ROOT, Key, TimeStep, nested_key, show
 from marl_envs.core.layout import Layout, zeros
 from marl_envs.core.masks import (
@@ -96,9 +96,13 @@ class LivesEngine(Engine):
             except BaseException:
                 self.current = {}  # The zeros are no time step.
                 raise
-        time_step = self._reset(masks)
-        if self._may_start_done:
-            time_step = reset_finished(self.layout, self._reset, time_step, masks)
+        try:
+            time_step = self._reset(masks)
+            if self._may_start_done:
+                time_step = reset_finished(self.layout, self._reset, time_step, masks)
+        except InputError as error:
+            mark_late(error)
+            raise
         return time_step
 
     def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
@@ -108,13 +112,17 @@ class LivesEngine(Engine):
         saved = None if step_mask is None else self._row_arrays.saved()
         clock.steps = clock.steps + (clock.one if step_mask is None else step_mask)
         clock.enter("step")
-        result = self._call_step(inputs, step_mask)
         time_step: TimeStep = {}
-        for level in self._levels:
-            self._advance_group(level, result, time_step)
-        self._advance_root(result, time_step)
-        self.status = time_step
-        time_step.update(self._seen_after_step(step_mask))
+        try:
+            result = self._call_step(inputs, step_mask)
+            for level in self._levels:
+                self._advance_group(level, result, time_step)
+            self._advance_root(result, time_step)
+            self.status = time_step
+            time_step.update(self._seen_after_step(step_mask))
+        except InputError as error:
+            mark_late(error)
+            raise
         if step_mask is not None:
             if saved is not None:
                 saved.restore_except(step_mask)

@@ -15,6 +15,7 @@ from torchrl.data import NonTensor
 
 from marl_envs.batching.pages import LEAST_BYTES, PAGES_EACH, Paged, Role, ShardPages
 from marl_envs.core.errors import InputError
+from marl_envs.core.internals import put_rows
 from marl_envs.core.keys import STEP, Key, TimeStep
 from marl_envs.core.layout import Layout, Specs
 from marl_envs.env.memory import CACHE_LINE, cloner, copies_of, copy_into
@@ -155,7 +156,7 @@ class Buffers:
             self.memory[at : at + len(present)] = present
         index = torch.tensor(shards, dtype=torch.int64)
         for key, view in views.items():
-            view.index_copy_(0, index, inputs[key].cpu().index_select(0, index))
+            put_rows(view, index, inputs[key].cpu().index_select(0, index))
 
     def read_inputs(self) -> TimeStep:
         """Views, which the next step overwrites."""

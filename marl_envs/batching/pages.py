@@ -47,7 +47,7 @@ class Paged(NamedTuple):
         """The tensor, and an array that lives for as long as anything refers to its values."""
         size = self.shape.numel() * self.dtype.itemsize
         lease = np.frombuffer(memory, np.uint8, size, self.offsets[page - 1])
-        return torch.from_numpy(lease).view(self.dtype).view(self.shape), lease
+        return torch.from_numpy(lease).view(self.dtype).view(self.shape).detach(), lease
 
 
 class ShardPages:

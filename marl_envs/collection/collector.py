@@ -16,7 +16,7 @@ from marl_envs.collection.capture import CapturedLoop, NotCapturable
 from marl_envs.collection.internals import CollectorHooks
 from marl_envs.collection.next_input import restored_input, stored_input
 from marl_envs.collection.trajectories import NumberingLoop, renumber
-from marl_envs.core.errors import CallOrderError, InputError
+from marl_envs.core.errors import CallOrderError, InputError, is_refusal
 from marl_envs.core.keys import ALIVE, as_key
 from marl_envs.env.base import Env
 from marl_envs.env.internals import innermost
@@ -119,8 +119,14 @@ class Collector(CollectorHooks):
         if index is not None:  # It refreshes the other rows' input, which would hide any change.
             self._catch_up()
         # TorchRL's writes into the input, which may have a buffer or a weight of the policy.
-        self._next_input = outside_inference(self._next_input.clone)()
-        super().reset(index, **kwargs)
+        before, self._next_input = self._next_input, outside_inference(self._next_input.clone)()
+        try:
+            super().reset(index, **kwargs)
+        except BaseException as error:
+            self._next_input = before
+            if self._holds_episodes_back or not is_refusal(error):
+                self._lose_batch()
+            raise
         if index is None:
             self._restarts = False
 
@@ -159,6 +165,8 @@ class Collector(CollectorHooks):
 
         One whose env or policy doesn't fit is refused, and changes nothing.
         """
+        for name in {"frames", "iter"} - state_dict.keys():
+            raise InputError(f"The state has no {name!r}. Give a collector's whole state_dict().")
         if not self._has_policy_state and "policy_state_dict" not in state_dict:
             kwargs.setdefault("strict", False)  # TorchRL's would ask a function for its weights.
         has_run = self._has_run
@@ -255,10 +263,10 @@ def _hides_agents(env: Any) -> bool:
 
 
 def _by_value(policy: Policy) -> Policy:
-    """TorchRL's loop keeps the policy's own tensors until the batch is complete."""
+    """TorchRL's loop keeps the policy's tensors, and hands the stored ones on to its next call."""
 
     def act(data: TensorDictBase) -> TensorDictBase:
-        result = policy(data)
+        result = policy(data.update(data.clone()))
         return data.update(result.clone()) if result is data else result.clone()
 
     return act

@@ -97,8 +97,9 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
     def _maybe_make_final_rollout(self, make_rollout: bool) -> None:
         """TorchRL's loop stacks into a whole batch. Until it runs, one step stands for that."""
         length, self.frames_per_batch = self.frames_per_batch, 1
+        first, self._carrier = self._carrier, self._carrier.clone()  # The policy may write to it.
         super()._maybe_make_final_rollout(make_rollout)
-        self.frames_per_batch = length
+        self.frames_per_batch, self._carrier = length, first
         if make_rollout:
             step = self._final_rollout
             self._final_rollout: Any = step.expand(*step.shape[:-1], length)
@@ -133,10 +134,14 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
 
     def _finished(self, batch: TensorDictBase) -> TensorDictBase:
         self._increment_frames(batch.numel())
-        with self._weight_update_lock:
-            batch = self._postproc(batch)
-        if self.post_collect_hook is not None:
-            self.post_collect_hook(batch)
+        try:
+            with self._weight_update_lock:
+                batch = self._postproc(batch)
+            if self.post_collect_hook is not None:
+                self.post_collect_hook(batch)
+        except BaseException:
+            self._lose_batch()
+            raise
         return batch
 
     def _start_batch(self) -> None:

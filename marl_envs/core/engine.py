@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from marl_envs.core.errors import ContractError, InputError
+from marl_envs.core.errors import ContractError, InputError, mark_late
 from marl_envs.core.keys import FAULTED, Key, TimeStep
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, align, automatic_masks, cut_short, finished_starts, pick
@@ -75,6 +75,11 @@ class Engine(NotState, ABC):
         """`current`, but perhaps only its boolean tensors, if the rest would have to be fetched."""
         return self.current
 
+    @property
+    def has_failed_inside(self) -> bool:
+        """Whether the last call of an env beneath this layer failed, whoever made it."""
+        return False
+
     @abstractmethod
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
         """Observations and flags of every row, reset or not."""
@@ -86,7 +91,15 @@ class Engine(NotState, ABC):
     def step_and_reset(self, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
         after = self.step(inputs, step_mask)
         masks = automatic_masks(self.layout.tree, after, step_mask)
-        return Outcome(after, self.reset(masks) if masks else after, masks)
+        return Outcome(after, self.reset_in_step(masks) if masks else after, masks)
+
+    def reset_in_step(self, masks: Masks) -> TimeStep:
+        """`reset`, within a call that has taken its step already."""
+        try:
+            return self.reset(masks)
+        except InputError as error:
+            mark_late(error)
+            raise
 
     def step_and_reset_giving(self, inputs: TimeStep) -> tuple[Outcome, TimeStep]:
         """`step_and_reset` of every row, and the tensors of `first` that the caller may keep."""

@@ -10,6 +10,8 @@ from fractions import Fraction
 class InputError(ValueError):
     """A call was refused because of its arguments. The env has not changed."""
 
+    _is_late = False  # whether it came from a hook or a transform, after rows had moved
+
 
 class CallOrderError(RuntimeError):
     """The env can't take this call now: it has not been reset, or it is closed."""
@@ -29,6 +31,17 @@ class WorkerError(RuntimeError):
     def __init__(self, message: str, worker: int | None = None) -> None:
         super().__init__(message)
         self.worker = worker
+
+
+def mark_late(error: InputError) -> None:
+    """`error` is then a failure like any other, and no refusal."""
+    if not error._is_late:
+        error._is_late = True
+        error.add_note("Rows had moved by then, so the env needs a reset.")
+
+
+def is_refusal(error: BaseException) -> bool:
+    return isinstance(error, InputError) and not error._is_late
 
 
 def suggest(word: object, choices: Iterable[str], cutoff: float = 0.5) -> str:

@@ -74,6 +74,17 @@ def set_unchecked(data: TensorDictBase, name: str, value: Any) -> None:
         data.set(name, value)
 
 
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+def put_rows(target: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """`index_copy_`, which torch lacks for its wider unsigned types."""
+    if (signed := _SIGNED.get(target.dtype)) is None:
+        return target.index_copy_(0, rows, values)
+    target.view(signed).index_copy_(0, rows, values.view(signed))
+    return target
+
+
 def assert_later(condition: torch.Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from marl_envs.core import rules
+from marl_envs.core.internals import put_rows
 from marl_envs.core.keys import (
     ALIVE,
     DONE,
@@ -440,7 +441,7 @@ def _with_slices(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     """`where` goes element by element; a copy is ten times faster, and resets are mostly few."""
     at = torch.from_numpy(np.flatnonzero(mask.numpy()))
     result = other.clone(memory_format=torch.contiguous_format)
-    result.view(len(mask), -1).index_copy_(0, at, chosen.reshape(len(mask), -1).index_select(0, at))
+    put_rows(result.view(len(mask), -1), at, chosen.reshape(len(mask), -1).index_select(0, at))
     return result
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from marl_envs.core.engine import NO_ARGS, Engine, Layers, Outcome, ResetArgs, SavePart, pick_rows
+from marl_envs.core.errors import InputError, mark_late
 from marl_envs.core.keys import ALIVE, DONE, ROOT, TimeStep
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks, automatic_masks, finished_rows, masks_of, may_be_set
@@ -29,6 +30,10 @@ class Wrapper(Engine):
         self.layout = layout
         self.current = {}
         self.workers = inner.workers
+
+    @property
+    def has_failed_inside(self) -> bool:
+        return self.inner.has_failed_inside
 
     @property
     def moves_waiting_rows(self) -> bool:
@@ -63,7 +68,11 @@ class Wrapper(Engine):
         first = self.reset_inner(masks, args)
         if masks and before:
             masks = self._with_revived(masks, before, first)
-        self.current = self.restarted(first, masks, args)
+        try:
+            self.current = self.restarted(first, masks, args)
+        except InputError as error:
+            mark_late(error)
+            raise
         return self.current
 
     def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
@@ -72,7 +81,11 @@ class Wrapper(Engine):
             stepping = self._with_waiting_rows(stepping)
         after = self.inner.step(inputs, stepping)
         self._note_skipped()
-        self.current = self.stepped(after, self.remembered(inputs), step_mask)
+        try:
+            self.current = self.stepped(after, self.remembered(inputs), step_mask)
+        except InputError as error:
+            mark_late(error)
+            raise
         return self.current
 
     def step_and_reset(self, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
@@ -167,13 +180,17 @@ class Wrapper(Engine):
     def _lifted(self, outcome: Outcome, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
         after, first, masks = outcome
         self._note_skipped()
-        self.current = after = self.stepped(after, inputs, step_mask)
-        masks = self.masks_from_inner(masks, after)
-        if self.may_end:
-            extra = automatic_masks(self.layout.tree, after, step_mask).without(masks)
-            if extra:
-                masks = extra.joined(masks)
-                first = self.reset_inner(self._by_simulation(extra, masks), NO_ARGS)
-        if masks:
-            self.current = self.restarted(first, masks, NO_ARGS)
+        try:
+            self.current = after = self.stepped(after, inputs, step_mask)
+            masks = self.masks_from_inner(masks, after)
+            if self.may_end:
+                extra = automatic_masks(self.layout.tree, after, step_mask).without(masks)
+                if extra:
+                    masks = extra.joined(masks)
+                    first = self.reset_inner(self._by_simulation(extra, masks), NO_ARGS)
+            if masks:
+                self.current = self.restarted(first, masks, NO_ARGS)
+        except InputError as error:
+            mark_late(error)
+            raise
         return Outcome(after, self.current, masks)

@@ -15,7 +15,7 @@ from torchrl.data import NonTensor
 
 from marl_envs.core.engine import Engine, Outcome, rows_that_differ, with_frozen_rows
 from marl_envs.core.errors import CallOrderError, InputError
-from marl_envs.core.internals import set_unchecked
+from marl_envs.core.internals import put_rows, set_unchecked
 from marl_envs.core.keys import NEXT, STEP, Key, TimeStep, show, whole_number
 from marl_envs.core.masks import automatic_masks, may_be_set, without_rows
 from marl_envs.core.validation import BadAction, conform
@@ -276,7 +276,7 @@ class Mailbox:
         if part.places is None:
             target.copy_(value)
         elif isinstance(target, Tensor):
-            target.index_copy_(0, part.places, value)
+            put_rows(target, part.places, value)
         else:
             for place, row in zip(part.places.tolist(), value.clone().unbind(0), strict=True):
                 target[place] = row

@@ -98,8 +98,12 @@ class Env(internals.EnvHooks):
             boundary = self._boundary
         except specs.UnfitError:
             return self._stand_in().step(tensordict)
-        data = boundary.tensordict(tensordict)
-        set_unchecked(data, NEXT, boundary.step(data))
+        data = boundary.writable(tensordict)
+        try:
+            set_unchecked(data, NEXT, boundary.step(data))
+        except KeyboardInterrupt as error:  # The step may have been taken, and its result is lost.
+            boundary.note_error(error)
+            raise
         return data
 
     def step_and_maybe_reset(
@@ -110,8 +114,12 @@ class Env(internals.EnvHooks):
             boundary = self._boundary
         except specs.UnfitError:
             return tuple(self._stand_in().step_and_maybe_reset(tensordict))
-        data = boundary.tensordict(tensordict)
-        return data, boundary.step_and_reset(data)
+        data = boundary.writable(tensordict)
+        try:
+            return data, boundary.step_and_reset(data)
+        except KeyboardInterrupt as error:
+            boundary.note_error(error)
+            raise
 
     def step_mdp(self, next_tensordict: TensorDictBase) -> TensorDictBase:
         """The input that follows a transition, before any reset. It has no `_step`."""

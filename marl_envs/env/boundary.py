@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from marl_envs.core.engine import Engine, Outcome, ResetArgs, warn_if_stuck, with_frozen_rows
-from marl_envs.core.errors import CallOrderError, InputError, WorkerError
+from marl_envs.core.errors import CallOrderError, InputError, WorkerError, is_refusal
 from marl_envs.core.internals import assert_later, set_unchecked
 from marl_envs.core.keys import NEXT, RESET, Key, TimeStep, nested_key
 from marl_envs.core.lazy import cached_property
@@ -29,7 +29,7 @@ from marl_envs.core.masks import (
 from marl_envs.core.pending import Workers
 from marl_envs.core.rules import and_not
 from marl_envs.core.state import NotState
-from marl_envs.core.validation import ActionChecker
+from marl_envs.core.validation import ActionChecker, conform
 from marl_envs.env.inputs import read_mask, read_options, take_reset_masks, take_step_mask
 from marl_envs.env.memory import cloner, copies_of
 from marl_envs.env.modes import outside_inference
@@ -112,6 +112,13 @@ class Boundary(NotState):
             )
         return data
 
+    def writable(self, data: Any) -> TensorDictBase:
+        """`tensordict`, for an input that is to get "next"."""
+        data = self.tensordict(data)
+        if data.is_locked:
+            raise InputError('The input is locked, so it can\'t take "next". Pass its copy().')
+        return data
+
     def step(self, data: TensorDictBase) -> TensorDictBase:
         """What goes under "next"."""
         current, given, step_mask = self._read_step(data)
@@ -192,7 +199,7 @@ class Boundary(NotState):
             return engine.step_and_reset(inputs, stepping)
         after = engine.step(inputs, stepping)
         masks = automatic_masks(self.layout.tree, after, step_mask)
-        return Outcome(after, engine.reset(masks) if masks else after, masks)
+        return Outcome(after, engine.reset_in_step(masks) if masks else after, masks)
 
     @outside_inference
     def step_and_reset(
@@ -270,13 +277,18 @@ class Boundary(NotState):
         self.failed, self._interrupted, self._why_not = False, None, _NOT_RESET
         self.left_by = None
 
+    def note_error(self, error: BaseException) -> None:
+        """Unless it is a refusal, some rows or layers may have moved and others not."""
+        if not is_refusal(error):
+            self.engine.current, self.failed, self._interrupted = {}, True, None
+
     def mark_played_out(self) -> None:
         """Whoever was stepping the env before now holds an input that is out of date."""
         self.engine.current, self._why_not = {}, _PLAYED_OUT
 
     def require_consistent(self, action: str) -> None:
         self.require_open()
-        if self.failed:
+        if self.failed or self.engine.has_failed_inside:
             raise CallOrderError(self._why_not.format(action))
         self.workers.require_idle(action)
         self.workers.require_healthy(action)
@@ -285,7 +297,10 @@ class Boundary(NotState):
         """Reset what the flags in `data` call for."""
         given = self.packer.unpack(data)
         current = self._require_started("reset only some rows")
-        flags = {key: given.get(key, current[key]) for key in self.layout.tree.triggers.values()}
+        flags = {key: current[key] for key in self.layout.tree.triggers.values()}
+        for key in flags.keys() & given.keys():  # A kernel reads them by their address.
+            form = flags[key].shape, torch.bool, self.layout.device
+            flags[key] = conform(given[key], key, form, InputError)
         masks = automatic_masks(self.layout.tree, flags)
         return self.apply_masks(masks, given) if masks else data
 
@@ -375,7 +390,7 @@ class Boundary(NotState):
         late = spawn_masks(self.layout.tree, due, after, stepping) if self._spawning else None
         if not late:
             return after
-        first = self.run(self.engine.reset, late)
+        first = self.run(self.engine.reset_in_step, late)
         return {**after, **{key: first[key] for key in self._observed}}
 
     def _flags_in(self, data: TensorDictBase, keys: list[Key]) -> TimeStep:
@@ -395,11 +410,8 @@ class Boundary(NotState):
         before = self.engine.at_hand
         try:
             return call(*args)
-        except InputError:
-            raise
         except BaseException as error:
-            # Some rows or layers may have moved and others not.
-            self.engine.current, self.failed, self._interrupted = {}, True, None
+            self.note_error(error)
             if isinstance(error, WorkerError) and error._failed_share:
                 self._interrupted = Interrupted(partial(call, *args), before, error._failed_share)
             raise

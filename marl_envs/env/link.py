@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 from torchrl.envs import EnvBase
 
 from marl_envs.core.engine import NO_ARGS, Engine, Layers, Outcome, ResetArgs, SavePart
-from marl_envs.core.errors import InputError
+from marl_envs.core.errors import InputError, WorkerError
 from marl_envs.core.keys import TimeStep, show
 from marl_envs.core.layout import Layout
 from marl_envs.core.lazy import cached_property
 from marl_envs.core.masks import Masks
 from marl_envs.core.seeding import Seeding
 from marl_envs.env.base import Env
+from marl_envs.env.boundary import Result
 from marl_envs.env.from_torchrl import ForeignEngine
 from marl_envs.snapshot.layers import Span
 
@@ -37,21 +40,27 @@ class Link(Engine):
     def resets_apart(self) -> bool:  # type: ignore[override]
         return self.env._is_stock("step_and_maybe_reset") and self.env._boundary.engine.resets_apart
 
+    @property
+    def has_failed_inside(self) -> bool:
+        return self.env._boundary.failed or self.env._boundary.engine.has_failed_inside
+
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
-        engine = self._engine_for("reset")
+        engine = self._engine_for("reset", goes_on=masks is not None)
         if masks is None and (layout := self.env._boundary.layout) is not self.layout:
             _check_unchanged(self.layout, layout)
-        self.current = engine.reset(masks, args)
+        self.current = self._run(engine.reset, masks, args)
+        if self.env._boundary.failed:
+            self.env._boundary.mark_healthy()
         return self.current
 
     def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         engine = self._engine_for("step")
-        self.current, self.skipped = engine.step(inputs, step_mask), engine.skipped
+        self.current, self.skipped = self._run(engine.step, inputs, step_mask), engine.skipped
         return self.current
 
     def step_and_reset(self, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
         engine = self._engine_for("step_and_maybe_reset")
-        outcome = engine.step_and_reset(inputs, step_mask)
+        outcome = self._run(engine.step_and_reset, inputs, step_mask)
         self.current, self.skipped = outcome.first, engine.skipped
         return outcome
 
@@ -59,7 +68,7 @@ class Link(Engine):
         self, inputs: TimeStep, step_mask: Tensor | None, after: TimeStep, first: TimeStep
     ) -> bool | None:
         engine = self._engine_for("step_and_maybe_reset")
-        was_reset = engine.step_and_reset_into(inputs, step_mask, after, first)
+        was_reset = self._run(engine.step_and_reset_into, inputs, step_mask, after, first)
         if was_reset is not None:
             vars(self).pop("current", None)  # `first` is not ours to keep.
         return was_reset
@@ -112,9 +121,21 @@ class Link(Engine):
     def _public(self) -> ForeignEngine:
         return ForeignEngine(self.env, self.layout)
 
-    def _engine_for(self, method: str) -> Engine:
+    def _run(self, call: Callable[..., Result], *args: Any) -> Result:
+        """The env's owner may hold it too, and must not step or save half a step."""
+        try:
+            return call(*args)
+        except BaseException as error:
+            if not (
+                isinstance(error, WorkerError) and error._failed_share
+            ):  # That can be finished.
+                self.env._boundary.note_error(error)
+            raise
+
+    def _engine_for(self, method: str, goes_on: bool = True) -> Engine:
         boundary = self.env._boundary
-        boundary.require_open()
+        if boundary.closed or (boundary.failed and goes_on):
+            boundary.require_consistent("go on with the env inside")
         if self.env._is_stock(method):
             return boundary.engine
         self._public.current = self.current

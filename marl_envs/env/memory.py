@@ -155,7 +155,8 @@ class Memory:
             return torch.empty(shape, dtype=dtype, device=device)
         if size not in self._recyclers:
             self._recyclers[size] = _Recycler((size,), np.dtype(np.uint8), self._most)
-        return self._recyclers[size].new().view(dtype).view(shape)
+        # Detached, or autograd would take it for a view and refuse some writes to it.
+        return self._recyclers[size].new().view(dtype).view(shape).detach()
 
     def stage(self, place: int, like: Tensor, length: int) -> tuple[Tensor, tuple[Tensor, ...]]:
         """Room for `length` such values, and a view of each. A later batch gets the same again."""

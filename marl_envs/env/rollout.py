@@ -66,6 +66,8 @@ def rollout(
     first = (
         env.reset(tensordict, set_state=set_state) if auto_reset else env.maybe_reset(tensordict)
     )
+    if tensordict is not None:  # It may be a view of the last rollout, and the policy may write.
+        first = first.clone()
 
     loop, contiguous = Loop(env, policy, first), return_contiguous is None or return_contiguous
     if break_when_all_done or break_when_any_done is None or break_when_any_done:

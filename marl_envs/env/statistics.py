@@ -17,8 +17,8 @@ from marl_envs.snapshot.internals import HELD
 @contextlib.contextmanager
 def frozen_statistics(env: EnvBase) -> Iterator[None]:
     """A worker that is restarted meanwhile is held too, with the statistics that ours had."""
-    _hold(env)
     try:
+        _hold(env)
         yield
     finally:
         _release(env)

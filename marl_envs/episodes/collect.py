@@ -14,11 +14,12 @@ from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType
 
 from marl_envs.core.errors import InputError
-from marl_envs.core.internals import entries
+from marl_envs.core.internals import entries, put_rows
 from marl_envs.core.keys import NEXT, ROOT, Key, TimeStep, show, whole_number
 from marl_envs.core.layout import Layout
 from marl_envs.core.non_tensors import moved
 from marl_envs.core.seeding import digest
+from marl_envs.env.boundary import Boundary
 from marl_envs.env.loop import warn_if_replaced
 from marl_envs.env.packing import copied
 from marl_envs.env.threads import acting, callers_exploration
@@ -89,13 +90,21 @@ def iter_episodes(
         while True:
             draws = None if seed is None else digest(seed, played) % 2**63
             with policy_seeded(draws), acting(callers_exploration() or ExplorationType.RANDOM):
-                recording = Recording(
-                    ours._boundary.layout, play(ours, policy, quota, seed, played)
-                )
+                recording = _recorded(ours._boundary, play(ours, policy, quota, seed, played))
             played += len(recording.lengths)
             yield recording.result(padded)
 
     return batches()
+
+
+def _recorded(boundary: Boundary, moments: Iterable[Moment]) -> Recording:
+    before = boundary.engine.at_hand
+    try:
+        return Recording(boundary.layout, moments)
+    except BaseException:
+        if boundary.engine.at_hand is not before:
+            boundary.mark_played_out()
+        raise
 
 
 class Recording:
@@ -195,7 +204,7 @@ def _require_same_keys(one: dict[Key, Any], other: dict[Key, Any], path: Key) ->
 def _placed(steps: Any, targets: Tensor, length: int) -> Any:
     size = (length, *steps.shape[1:])
     if isinstance(steps, Tensor):
-        return steps.new_zeros(size).index_copy_(0, targets.to(steps.device), steps)
+        return put_rows(steps.new_zeros(size), targets.to(steps.device), steps)
     if is_non_tensor(steps):
         return moved(lambda numbers: _placed(numbers, targets, length), steps)
     if type(steps) is not TensorDict:  # a lazy stack or a tensorclass

@@ -113,6 +113,8 @@ class Dispatcher:
         }
         written: dict[Key, dict[int, Tensor]] = {}
         for at, (outputs, unchanged) in results.items():
+            if not players[at].is_random and at not in shares.guests:  # now that none has raised
+                self._memories[at] = self._remembered(at, shares, outputs)
             # Where one policy overwrites the caller's entry, another may write just what it held.
             also = {k: x for k, x in unchanged.items() if any(k in y for y, _ in results.values())}
             self._file(at, shares, outputs | also, written)
@@ -199,8 +201,6 @@ class Dispatcher:
         for key, value in list(outputs.items()):  # Later steps have the memory, so this one must.
             if key[0] == NEXT and key[1:] not in outputs and self._is_memory(player, key[1:]):
                 outputs[key[1:]] = torch.zeros_like(value)
-        if at not in shares.guests:
-            self._memories[at] = self._remembered(at, shares, outputs)
         return outputs, unchanged
 
     def _remembered(self, at: int, shares: Shares, outputs: TimeStep) -> TimeStep:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from marl_envs.core.errors import InputError
+from marl_envs.core.internals import put_rows
 from marl_envs.core.keys import TimeStep, show
 from marl_envs.episodes.play import Numbers
 from marl_envs.episodes.player import Player
@@ -73,4 +74,4 @@ def _copy_memory(
                 f"{tuple(values.shape[1:])}, and here {tuple(old.shape[1:])}. Give that name to "
                 "one policy in both Seats, or reset those rows."
             )
-        memory[key] = old.index_copy(0, torch.from_numpy(to).to(old.device), values.to(old))
+        memory[key] = put_rows(old.clone(), torch.from_numpy(to).to(old.device), values.to(old))

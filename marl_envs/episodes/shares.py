@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from marl_envs.core.internals import put_rows
 from marl_envs.core.keys import NEXT, Key, is_under
 from marl_envs.core.non_tensors import Numbering, moved
 from marl_envs.episodes.play import Numbers
@@ -41,7 +42,7 @@ class Shares:
         return value.index_select(0, index) if isinstance(value, Tensor) else value[index]
 
     def put(self, policy: int, whole: Tensor, part: Tensor) -> Tensor:
-        return whole.index_copy(0, self._index[policy].to(part.device), part)
+        return put_rows(whole.clone(), self._index[policy].to(part.device), part)
 
     def row_shape(self, part: Tensor) -> torch.Size:
         """The shape in one row of the value that a policy has written this part of."""

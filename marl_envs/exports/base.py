@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import wraps
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from torchrl.envs import EnvBase
@@ -17,6 +19,7 @@ else:
     _LibraryEnv = object
 
 Kind = TypeVar("Kind", bound="Picklable")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 _MADE: dict[tuple[type, type], Any] = {}
 
@@ -63,6 +66,20 @@ class Export(Picklable):
 
     def __del__(self) -> None:
         """Gymnasium 1.2's would close the env, which its owner may still be using."""
+
+
+def lost_if_interrupted(step: Method) -> Method:
+    """For an export's step, whose result is gone even if the env has finished its part."""
+
+    @wraps(step)
+    def guarded(self: Export, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return step(self, *args, **kwargs)
+        except KeyboardInterrupt as error:
+            self._driver.note_error(error)
+            raise
+
+    return cast(Method, guarded)
 
 
 def subclass(ours: type[Kind], theirs: type) -> type[Kind]:

@@ -13,7 +13,7 @@ from marl_envs.adapters.spaces import Array
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import STATE, TimeStep
 from marl_envs.env.inputs import read_mask
-from marl_envs.exports.base import subclass
+from marl_envs.exports.base import lost_if_interrupted, subclass
 from marl_envs.exports.rows import RowsExport, Step
 from marl_envs.exports.values import by_row, object_array, rows_of
 from marl_envs.extras import require
@@ -60,6 +60,7 @@ class GymnasiumEnv(RowsExport):
         super().reset(seed=seed if isinstance(seed, int) else None)
         return rows.role.observation.read(first), self._infos(first)
 
+    @lost_if_interrupted
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
         rows, mode = self._rows, self.autoreset_mode.name
         if mode == "SAME_STEP":

@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import OBSERVATION, TEAM_REWARD
-from marl_envs.exports.base import subclass
+from marl_envs.exports.base import lost_if_interrupted, subclass
 from marl_envs.exports.match import Match, MatchExport, Report, columns
 from marl_envs.extras import require
 
@@ -53,6 +53,7 @@ class PettingZooParallelEnv(_PettingZooEnv):
         self.agents = list(self._match.living)
         return columns({x: reports[x] for x in self.agents}, "observation", "info")
 
+    @lost_if_interrupted
     def step(self, actions: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
         reports = self._match.step(actions)
         self.agents = list(self._match.living)
@@ -76,6 +77,7 @@ class PettingZooAECEnv(_PettingZooEnv):
         report = self._reports.get(agent)
         return None if report is None else deepcopy(report.observation)
 
+    @lost_if_interrupted
     def step(self, action: Any) -> None:
         match, reports = self._match, {}
         if not self.agents:

@@ -8,7 +8,7 @@ from typing import Any
 from torchrl.envs import EnvBase
 
 from marl_envs.core.errors import ContractError
-from marl_envs.exports.base import subclass
+from marl_envs.exports.base import lost_if_interrupted, subclass
 from marl_envs.exports.match import Match, MatchExport, Report, columns
 from marl_envs.extras import require
 
@@ -51,6 +51,7 @@ class RLlibEnv(MatchExport):
         self._any_terminated = False
         return columns({x: reports[x] for x in self._match.movers}, "observation", "info")
 
+    @lost_if_interrupted
     def step(self, action_dict: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
         match = self._match
         reports, held, self._held = match.step(action_dict), self._held, {}

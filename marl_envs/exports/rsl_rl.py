@@ -17,7 +17,7 @@ from marl_envs.core.layout import Layout
 from marl_envs.core.masks import ended_rows, masks_of
 from marl_envs.core.validation import conform
 from marl_envs.env.modes import outside_inference
-from marl_envs.exports.base import Export, subclass
+from marl_envs.exports.base import Export, lost_if_interrupted, subclass
 from marl_envs.exports.driver import Driver
 from marl_envs.exports.features import entries_under, features
 from marl_envs.exports.roles import observed_entries
@@ -92,9 +92,11 @@ class RslRlEnv(Export):
         return self._observations(first), {}
 
     @outside_inference
+    @lost_if_interrupted
     def step(self, actions: Tensor) -> tuple[TensorDict, Tensor, Tensor, dict[str, Any]]:
         """`actions` is `(num_envs, num_actions)`, and is clamped to the env's bounds."""
-        self._start()
+        if not self._driver.failed:  # A restart would join two episodes.
+            self._start()
         before, given = self._driver.current, self._actions(actions)
         if self._steps_left is None:
             after, first, _ = self._driver.step_and_reset_flat(given)
@@ -116,7 +118,7 @@ class RslRlEnv(Export):
     def _start(self) -> None:
         """A runner never resets. If the env has been used elsewhere since, the driver refuses."""
         if not self._driver.engine.current:
-            self._driver.restart()
+            self.reset()
 
     def _step_with_head_start(self, given: TimeStep, left: Tensor) -> tuple[TimeStep, TimeStep]:
         driver, tree = self._driver, self._layout.tree

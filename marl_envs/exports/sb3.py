@@ -13,7 +13,7 @@ from marl_envs.adapters.spaces import Array
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ACTING, ACTION_MASK, TimeStep, show
 from marl_envs.core.rules import and_not
-from marl_envs.exports.base import subclass
+from marl_envs.exports.base import lost_if_interrupted, subclass
 from marl_envs.exports.roles import Role
 from marl_envs.exports.rows import ABSENT, RowsExport, Step
 from marl_envs.exports.values import Value, by_row, rows_of
@@ -57,6 +57,7 @@ class SB3Env(RowsExport):
     def step_async(self, actions: Array) -> None:
         self._actions = actions
 
+    @lost_if_interrupted
     def step_wait(self) -> tuple[Any, Array, Array, list[dict[str, Any]]]:
         step = self._rows.step_and_reset(self._actions)
         done, infos = step.terminated | step.truncated, self._infos(step)

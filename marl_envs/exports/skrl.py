@@ -19,7 +19,7 @@ from marl_envs.core.masks import ended_rows
 from marl_envs.core.rules import and_not
 from marl_envs.core.validation import conform
 from marl_envs.env.specs import groups_of
-from marl_envs.exports.base import Export, subclass
+from marl_envs.exports.base import Export, lost_if_interrupted, subclass
 from marl_envs.exports.driver import Driver
 from marl_envs.exports.roles import Role, roles_by_name
 from marl_envs.exports.rows import ABSENT
@@ -77,6 +77,7 @@ class _SkrlEnv(Export):
         observations = {name: _flat(role.observation, first) for name, role in roles}
         return observations, {name: _infos(role, first, first) for name, role in roles}
 
+    @lost_if_interrupted
     def _step(self, given: Mapping[str, Any]) -> list[dict[str, Any]]:
         driver = self._driver
         before = driver.shown(driver.current)

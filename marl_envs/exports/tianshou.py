@@ -14,7 +14,7 @@ from torchrl.envs import EnvBase
 from marl_envs.adapters.spaces import Array
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import TimeStep
-from marl_envs.exports.base import subclass
+from marl_envs.exports.base import lost_if_interrupted, subclass
 from marl_envs.exports.rows import RowsExport
 from marl_envs.exports.values import Value, by_row, nested, object_array, rows_of
 from marl_envs.extras import require
@@ -65,6 +65,7 @@ class TianshouEnv(RowsExport):
             first = rows.reset(np.isin(np.arange(rows.count), ids), seed, options)
         return self._observations(first, ids), self._infos(rows.infos(first), ids)
 
+    @lost_if_interrupted
     def step(self, action: Any, id: Any = None) -> tuple[Array, Array, Array, Array, Array]:
         rows, ids = self._rows, self._ids(id)
         step = rows.step(self._batched(action), ids)

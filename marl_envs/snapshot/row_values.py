@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.parameter import Parameter, is_lazy
 from torchrl.envs import TimeMaxPool, VecNorm, VecNormV2
 
+from marl_envs.core.internals import put_rows
 from marl_envs.core.state import State
 from marl_envs.snapshot import aliases
 from marl_envs.snapshot.objects import (
@@ -193,6 +194,6 @@ def _takes_rows(array: Any) -> bool:
 def _put(array: Any, size: torch.Size, rows: Tensor, values: Tensor) -> None:
     flat = array.reshape(size.numel(), *values.shape[1:])
     if isinstance(array, Tensor):
-        flat.index_copy_(0, rows.to(array.device), values.to(array.device))
+        put_rows(flat, rows.to(array.device), values.to(array.device))
     else:
         flat[rows.numpy()] = values.cpu().numpy()

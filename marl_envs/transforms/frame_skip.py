@@ -21,7 +21,7 @@ from marl_envs.core.engine import (
     pick_rows,
     with_frozen_rows,
 )
-from marl_envs.core.errors import InputError, WorkerError
+from marl_envs.core.errors import InputError, WorkerError, mark_late
 from marl_envs.core.keys import FAULTED, TimeStep
 from marl_envs.core.masks import (
     Masks,
@@ -69,8 +69,13 @@ class _FrameSkip(Wrapper):
     def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         if not self.inner.layout.foreign:
             inputs = {key: value for key, value in inputs.items() if key in self._read}
+        before = self.inner.current
         try:
             time_step = self._repeated(inputs, step_mask)
+        except InputError as error:
+            if self.inner.current is not before:
+                mark_late(error)
+            raise
         except WorkerError as error:
             error._failed_share = None  # Some repeats are done, so the step can't be taken again.
             raise

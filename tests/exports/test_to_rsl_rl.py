@@ -164,3 +164,17 @@ def test_bad_input_is_refused_and_changes_nothing():
     env.base_env.rollout(2)
     with pytest.raises(CallOrderError, match="other than through this export"):
         env.step(torch.zeros(4, 1))
+
+
+def test_a_failed_step_is_followed_by_no_hidden_restart(monkeypatch):
+    env = to_rsl_rl(Aim([9, 9]))
+    actions = torch.zeros(env.num_envs, env.num_actions)
+    env.step(actions)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Aim, "on_step", lambda *_: 1 / 0)
+        env.step(actions)
+    with pytest.raises(CallOrderError):
+        env.step(actions)
+    env.get_observations()
+    env.step(actions)
+    assert (env.episode_length_buf == 1).all()

@@ -16,6 +16,7 @@ from marl_envs.adapters.base import SimulatorEngine
 from marl_envs.adapters.jaxmarl.game import Game, Row
 from marl_envs.core.engine import NO_ARGS, ResetArgs, with_frozen_rows
 from marl_envs.core.errors import ContractError, InputError
+from marl_envs.core.internals import put_rows
 from marl_envs.core.keys import DONE, ROOT, TimeStep
 from marl_envs.core.layout import Specs, zeros
 from marl_envs.core.masks import Masks, may_be_set, without_rows
@@ -59,7 +60,7 @@ class JaxEngine(SimulatorEngine):
             self._rows, results = self._reset(self._rows, padded)
             index = torch.from_numpy(own).to(layout.device)
             for key, value in _tensors(layout.observed, results, self._on_cpu).items():
-                fresh[key].index_copy_(0, index, value[: len(own)])
+                put_rows(fresh[key], index, value[: len(own)])
         self.current = fresh
         return fresh
 

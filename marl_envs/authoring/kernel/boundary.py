@@ -56,10 +56,8 @@ class KernelBoundary(Boundary):
         except BadAction:
             self.read_inputs(given, engine.current, step_mask)  # It names the key and the value.
             raise
-        except InputError:
-            raise
-        except BaseException:
-            engine.current, self.failed = {}, True
+        except BaseException as error:
+            self.note_error(error)
             raise
         values += given.values()
         self.left_by = None
