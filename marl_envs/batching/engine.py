@@ -84,6 +84,7 @@ class BatchEngine(Engine):
         # Shards whose episodes were lost, until a step has said so or a reset has replaced them.
         self._lost: set[int] = set()
         self._ahead: set[int] = set()  # shards that show a new episode which `current` doesn't
+        self._stale: set[int] = set()  # lost, and given options since their new episodes started
         transport.survives = max_restarts is not None
         self.move_to(device or first.device)
         transport.start(transport.layout)
@@ -133,7 +134,7 @@ class BatchEngine(Engine):
         if lost := set(self.recovery.recover(calls)):
             time_step = self.transport.refresh("reset", {})
             self._lost, self._ahead = self._lost | lost, self._ahead | lost
-        self.recovery.episode_seeds.clear()
+        self.recovery.note_reset()
         time_step.update(self._healthy)
         if masks is None:
             self._lost, self._ahead = set(), set()
@@ -208,8 +209,7 @@ class BatchEngine(Engine):
         }
         self.call("set_options", calls)
         self.recovery.note_options(values, rows)
-        for index in self._lost.intersection(calls):  # Their next episodes had started already.
-            self.recovery.start_anew(index)
+        self._stale = self._lost.intersection([*self._stale, *calls])
 
     def next_options(self) -> dict[str, Any]:
         own, device = self.call_all("next_options"), self.layout.device
@@ -288,6 +288,10 @@ class BatchEngine(Engine):
         then_reset: bool,
     ) -> _Stepped:
         """Fill in the shards that were not `woken`, and end those `reporting` that were lost."""
+        if self._stale:
+            for index in self._stale.intersection(self._lost, reporting) if then_reset else ():
+                self.recovery.start_anew(index)
+            self._stale = self._stale.difference(reporting)
         layout, lost = self.layout, self._lost.union(self.recovery.recover())
         partly: set[int] = set()  # their waiting rows must not show the new episode yet
         if lost or self._ahead:

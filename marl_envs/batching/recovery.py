@@ -29,6 +29,7 @@ class Recovery:
         self.loaded: tuple[str, ...] = ()  # the checksum of the latest snapshot, if there is one
         self.orders: list[Any] = [None] * len(transport.layouts)  # to call on each rebuilt env
         self._options: dict[str, tuple[Any, Tensor]] = {}  # values, and the rows that have one
+        self._unused: dict[str, Tensor] = {}  # the rows that were given one since the last reset
 
     def note_options(self, values: dict[str, Any], rows: Tensor) -> None:
         for name, value in values.items():
@@ -39,9 +40,15 @@ class Recovery:
             else:
                 joined = torch.where(align(rows, value.shape), value, old)
             self._options[name] = joined, given | rows
+            self._unused[name] = self._unused.get(name, rows) | rows
+
+    def note_reset(self) -> None:
+        self.episode_seeds.clear()
+        self._unused.clear()
 
     def forget_options(self) -> None:
         self._options.clear()
+        self._unused.clear()
 
     def return_to(self, seedings: list[Seeding], restarts: list[int]) -> None:
         """Go back to earlier seeds. A shard that was restarted since then has lost its stream."""
@@ -79,13 +86,18 @@ class Recovery:
             return False
         place = Seeding(None, self.seedings[index].first_row, first_life=lives)
         self._transport.call("seed", {index: (place,)})
+        self._set_options(index, {name: rows for name, (_, rows) in self._options.items()})
         self._seed_afresh(index)
         self._seed_episodes(index)
-        for name, (value, rows) in self._options.items():
-            self._transport.call("set_options", {index: ({name: value[index]}, rows[index])})
+        self._set_options(index, self._unused)  # A sampler in the worker has drawn anew.
         if self.orders[index] is not None:
             self._transport.answers("apply", {index: (self.orders[index],)})
         return True
+
+    def _set_options(self, index: int, rows: dict[str, Tensor]) -> None:
+        for name, own in rows.items():
+            values = {name: self._options[name][0][index]}
+            self._transport.call("set_options", {index: (values, own[index])})
 
     def _seed_episodes(self, index: int) -> None:
         for seed, streams in self.episode_seeds:

@@ -159,6 +159,12 @@ class _Options(Wrapper):
         self._waiting.append((values, rows))
         self._hand_in()
 
+    def next_options(self) -> dict[str, Tensor]:
+        options = super().next_options()
+        for values, rows in self._waiting:
+            options = _where(rows, values, options)
+        return options
+
     def state(self) -> State:
         rows: Rows = {"current": self.current, "clock": self._draws.clock.state()}
         rows.update(options=self._now, next_options=self._next)

@@ -11,7 +11,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ACTION, NEXT, Key, as_key, is_under
+from marl_envs.core.keys import ACTION, NEXT, Key, as_key
 from marl_envs.env.loop import Policy
 
 
@@ -20,12 +20,14 @@ def in_sequence(parts: list[tuple[Any, list[Key]]]) -> Policy:
     for part, _ in parts:
         if not callable(part):
             raise InputError(f"A policy takes and returns a TensorDict; got {type(part).__name__}.")
-    return partial(_act, [_Part(*x) for x in parts[:-1]], [part for part, _ in parts[-1:]])
+    every = [group for _, groups in parts for group in groups]
+    return partial(_act, [_Part(*x, every) for x in parts[:-1]], [part for part, _ in parts[-1:]])
 
 
 class _Part:
-    def __init__(self, policy: Policy, groups: list[Key]) -> None:
-        self._policy, self._places = policy, [*groups, *((NEXT, *group) for group in groups)]
+    def __init__(self, policy: Policy, groups: list[Key], every: list[Key]) -> None:
+        self._policy, self._places = policy, _places(groups)
+        self._every_place = set(_places(every))
         # These are its results even if it writes them in place.
         declared = filter(self._is_own, map(as_key, getattr(policy, "out_keys", ())))
         self._declared = {*((*group, ACTION) for group in groups), *declared}
@@ -38,13 +40,19 @@ class _Part:
         if result is not data:  # In a copy, every entry is new.
             new = {key: x for key, x in new.items() if not _are_equal(x, old.get(key))}
             data.update(result)
-        return data.select(*self._declared.union(new), strict=False).copy()
+        return data.select(*self._declared.union(filter(self._is_own, new)), strict=False).copy()
 
     def _is_own(self, key: Key) -> bool:
-        return any(is_under(key, place) for place in self._places)
+        """A group may lie inside another, and the innermost counts."""
+        above = (key[:end] for end in range(len(key), 0, -1))
+        return next(filter(self._every_place.__contains__, above), None) in self._places
 
     def _entries(self, data: TensorDictBase) -> dict[Key, Tensor]:
         return dict(x for place in self._places for x in _tensors(place, data.get(place, None)))
+
+
+def _places(groups: list[Key]) -> list[Key]:
+    return [*groups, *((NEXT, *group) for group in groups)]
 
 
 def _tensors(key: Key, value: Any) -> Iterator[tuple[Key, Tensor]]:

@@ -188,6 +188,24 @@ def test_options_that_are_set_while_a_step_is_pending_hold_from_after_it(batch, 
     assert goals(env.reset()) == (goals(twin.reset()) if samplers else [9, 9])
 
 
+def test_an_option_that_waits_for_a_step_outlasts_an_evaluation(batch):
+    env = ResetOptions(batch(partial(Goal, 1)))
+    env.send(env.rand_action(env.reset()))
+    env.set_reset_options({"goal": 9})
+    marl_envs.evaluate(env, episodes=2, seed=0)
+    assert goals(env.reset()) == [9, 9]
+
+
+def test_a_value_for_an_option_that_a_worker_samples_holds_for_one_episode(batch):
+    env = batch(lambda: ResetOptions(Goal(1), DRAWN))
+    kill(env.base_env)
+    data = env.reset(options={"goal": 9})
+    assert goals(data) == [9, 9]
+    kill(env.base_env)
+    first, second = goals(step(env, data)[1])
+    assert first == 9 and second >= 10
+
+
 @pytest.mark.parametrize("draws", [3, 4, 5])
 def test_a_death_just_before_a_seeded_reset_changes_no_start(batch, draws):
     inner, calls = batch(partial(Goal, 1)), []

@@ -5,8 +5,8 @@ import warnings
 import pytest
 import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
-from torchrl.data import Bounded, Composite, Unbounded
-from torchrl.envs import TensorDictPrimer
+from torchrl.data import Bounded, Categorical, Composite, Unbounded
+from torchrl.envs import EnvBase, TensorDictPrimer
 from torchrl.modules import ConsistentDropoutModule, OrnsteinUhlenbeckProcessModule
 
 from marl_envs import (
@@ -84,6 +84,39 @@ def test_a_part_that_declares_no_keys_keeps_its_results_and_its_memory(copies):
     assert data["red", "action"].flatten().tolist() == [1, 2, 3, 4]
     assert data["red", "score"].flatten().tolist() == [-1, -2, -3, -4]
     assert data["blue", "action"].flatten().tolist() == [10, 20, 30, 40]
+
+
+class Squads(EnvBase):
+    """Two squads that act, each with three units that act. It ends after one step."""
+
+    def __init__(self):
+        super().__init__(batch_size=())
+
+        def tree(name, spec, *last):
+            units = Composite({name: spec((2, 3, *last))}, shape=(2, 3))
+            return Composite(squad=Composite({name: spec((2, *last)), "unit": units}, shape=(2,)))
+
+        self.full_observation_spec = tree("observation", Unbounded, 1)
+        self.full_action_spec = tree("action", lambda shape: Categorical(99, shape))
+        self.full_reward_spec = tree("reward", Unbounded, 1)
+        self.full_done_spec = tree("done", lambda x: Categorical(2, x, dtype=torch.bool), 1)
+
+    def _set_seed(self, seed):
+        pass
+
+    def _reset(self, data=None):
+        return self.full_observation_spec.zero()
+
+    def _step(self, data):
+        ended = self.full_done_spec.zero().apply(torch.logical_not)
+        return self._reset().update(self.full_reward_spec.zero()).update(ended)
+
+
+def test_a_random_group_leaves_a_group_inside_it_to_its_policy():
+    key = "squad", "unit", "action"
+    parts = {key[:2]: lambda data: data.set(key, torch.full((2, 3), 7))}
+    data = collect_episodes(TransformedEnv(Squads()), parts, 3, seed=0)
+    assert (data[key] == 7).all() and len(data["squad", "action"].unique()) > 1
 
 
 def test_a_group_that_a_dict_leaves_out_acts_at_random():
