@@ -139,7 +139,7 @@ class Player:
                     later = torch.cat([now[name][1:], self.now[name][None]])
                     after[name] = x.where(done.view(*root.shape, *[1] * (x.ndim - 2)), later)
         if shaping:
-            bonus = own["info", "shaped_reward"].squeeze(-1) * now["alive"]
+            bonus = own["info", "shaped_reward"].squeeze(-1).where(now["alive"], 0)
             reward = reward + shaping * (bonus.sum(-1, keepdim=True) if self.team_reward else bonus)
         outcome = {"reward": reward, "done": done, "terminated": terminated, "counts": counts}
         views = {"after": after, "remembers": _remembers(now, own)}

@@ -26,6 +26,8 @@ from marl_envs.core.keys import (
 from marl_envs.core.layout import Specs
 from marl_envs.core.validation import Form, conform, form_of
 
+_WIDE = torch.float64, torch.int64, torch.int32  # They hold numbers that a float32 would round.
+
 
 @dataclass(slots=True)
 class _Entry:
@@ -78,7 +80,9 @@ class HookReader:
                 entry = entry.parts[OBSERVATION]
             if entry.form is not None:
                 if type(value) is not Tensor and isinstance(value, bool | int | float):
-                    value = torch.full(entry.form[0], value, device=entry.form[2])
+                    shape, dtype, device = entry.form
+                    exact = torch.float64 if isinstance(value, float) and dtype in _WIDE else None
+                    value = torch.full(shape, value, dtype=exact, device=device)
                 time_step[entry.key] = conform(
                     value, entry.key, entry.form, ContractError, self._source
                 )

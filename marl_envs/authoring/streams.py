@@ -126,7 +126,7 @@ class RowRandom(NotState):
         """Floats from `low` up to `high`."""
         low, high = self._as_tensor(low), self._as_tensor(high)
         unit = (self._bits(shape, low, high) & (2**24 - 1)).to(torch.float32) * 2.0**-24
-        return unit * (high - low) + low
+        return unit * (_widened(high) - _widened(low)) + low
 
     def normal(
         self, mean: float | Tensor = 0.0, std: float | Tensor = 1.0, shape: int | Sequence[int] = ()
@@ -144,9 +144,12 @@ class RowRandom(NotState):
         """Whole numbers from `low` up to, but without, `high`. A float bound makes them floats."""
         low, high = self._as_tensor(low), self._as_tensor(high)
         start, stop = _rounded_up(low), _rounded_up(high)
-        if isinstance(start, int) and isinstance(stop, int) and stop <= start:
-            raise InputError(f"integers() needs low < high; got low={low}, high={high}.")
-        drawn: Tensor = (self._bits(shape, low, high) & (2**63 - 1)) % (stop - start) + start
+        span = stop - start
+        if isinstance(span, int) and not (0 < span <= 2**63 and -(2**63) <= start < stop <= 2**63):
+            limit = "" if span <= 0 else ", within int64 and at most 2**63 apart"
+            raise InputError(f"integers() needs low < high{limit}; got low={low}, high={high}.")
+        bits = self._bits(shape, low, high) & (2**63 - 1)
+        drawn: Tensor = (bits if isinstance(span, int) and span == 2**63 else bits % span) + start
         if any(isinstance(x, int) and abs(x) > 2**24 for x in (start, stop)):
             return drawn  # Floats would round them.
         return drawn if start is low and stop is high else drawn.to((drawn + low + high).dtype)
@@ -154,7 +157,7 @@ class RowRandom(NotState):
     def _as_tensor(self, argument: float | Tensor | NDArray[Any]) -> float | Tensor:
         if isinstance(argument, np.ndarray):
             return torch.tensor(argument.copy(), device=self._clock.one.device)
-        return argument
+        return int(argument) if isinstance(argument, np.integer) else argument
 
     def _bits(self, shape: int | Sequence[int], *arguments: Any) -> Tensor:
         sizes = (shape,) if isinstance(shape, int | np.integer) else shape
@@ -170,6 +173,11 @@ class RowRandom(NotState):
                     f"doesn't fit. To draw so many in each row, pass shape={tuple(own)}."
                 )
         return self._clock.bits(self._name, sizes)
+
+
+def _widened(bound: float | Tensor) -> float | Tensor:
+    """The range between narrow integers may overflow."""
+    return bound.long() if isinstance(bound, Tensor) and not bound.is_floating_point() else bound
 
 
 def _rounded_up(bound: Any) -> Any:

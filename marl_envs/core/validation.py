@@ -62,12 +62,19 @@ def conform(value: Any, key: Key, form: Form, error: type[Exception], source: st
         widened = dtype.is_floating_point or (
             tensor.dtype in (torch.bool, torch.int32) and (dtype == torch.int64)
         )
-        if tensor.is_complex() or not (widened or torch.equal(cast.to(tensor.dtype), tensor)):
-            lost = tensor[cast.to(tensor.dtype) != tensor]
+        if tensor.is_complex() or (not widened and _changed(tensor, cast).any()):
+            lost = tensor.flatten()[_changed(tensor, cast).flatten().nonzero()]
             example = f" with the value {lost[0].item()}" if len(lost) else ""
             raise error(f"{source}{show(key)} must hold {dtype}; got {tensor.dtype}{example}.")
         tensor = cast
     return tensor if tensor.device == device else tensor.to(device)
+
+
+def _changed(tensor: Tensor, cast: Tensor) -> Tensor:
+    changed = cast.to(tensor.dtype) != tensor
+    if cast.dtype.is_signed != tensor.dtype.is_signed:  # The cast back undoes a change of sign.
+        changed |= (cast if cast.dtype.is_signed else tensor.real) < 0
+    return changed
 
 
 class BadAction(InputError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from dataclasses import asdict, dataclass, field
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -42,6 +43,11 @@ class CrossPlay:
             }
 
         first, second = returns[..., 0], returns[..., 1]
+        if np.isnan(returns).any():
+            warnings.warn(
+                "Some returns are NaN, so `scores` and `ratings` mean nothing. See `table`.",
+                stacklevel=1,
+            )
         # Two agents' sums of the same rewards may differ in the last bit.
         won = np.where(np.isclose(first, second, rtol=1e-9, atol=0), 0.5, first > second)
         # The two games of a start are one sample, since the start's luck is in both.

@@ -234,7 +234,8 @@ class _Padded(Wrapper):
             )
         if not all(isinstance(spec, Bounded) for spec in specs):
             return Unbounded(shape, dtype=dtype, device=device)
-        low, high = (torch.full(shape, end, dtype=dtype, device=device) for end in (-1, 1))
+        ends = -1 if dtype.is_signed else 0, 1
+        low, high = (torch.full(shape, end, dtype=dtype, device=device) for end in ends)
         for part in self._parts[name]:
             low[part.place] = own[part.key].low.reshape(part.block)
             high[part.place] = own[part.key].high.reshape(part.block)
