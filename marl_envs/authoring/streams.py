@@ -7,6 +7,7 @@ the hook that made it. No generator advances, so no row can disturb another.
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -55,10 +56,16 @@ class RowClock(NotState):
         self.one = self._zero + 1  # Adding a tensor is faster than adding a number.
         self._hook = ""
         self._draws: dict[str, int] = {}
-        self._seed = checked_seed(seed)
+        self._seed, self._was_given_seed = checked_seed(seed), seed is not None
         self.reseed(Seeding(None))
 
     def reseed(self, seeding: Seeding) -> None:
+        if seeding.first_row and self._draws and not self._hook and self._was_given_seed:
+            warnings.warn(
+                "The env drew from self.random before it knew its place in the batch, so envs with "
+                "one seed have drawn the same numbers. Draw in on_reset, and not in __init__.",
+                stacklevel=1,
+            )
         self._seed = self._seed if seeding.seed is None else seeding.seed
         rows = torch.arange(self.batch_size.numel(), device=self._zero.device) + seeding.first_row
         self._keys = _row_keys(self._seed, rows.view_as(self._zero))

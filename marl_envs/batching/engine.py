@@ -134,7 +134,7 @@ class BatchEngine(Engine):
         if lost := set(self.recovery.recover(calls)):
             time_step = self.transport.refresh("reset", {})
             self._lost, self._ahead = self._lost | lost, self._ahead | lost
-        self.recovery.note_reset()
+        self.recovery.note_reset(masks)
         time_step.update(self._healthy)
         if masks is None:
             self._lost, self._ahead = set(), set()

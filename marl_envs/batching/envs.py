@@ -181,7 +181,8 @@ class BatchEnv(_Envs):
     def update_kwargs(self, kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Make the envs anew, with these arguments over the old ones. Reset the batch afterwards.
 
-        They keep their seeds, but not their reset options.
+        They lose their reset options. They keep their seeds, and so play their first episodes again
+        unless you call `set_seed`.
 
         Args:
             kwargs: a dict for all envs, or a list with one for each.

@@ -14,7 +14,7 @@ from marl_envs.batching.transport import Calls, Transport
 from marl_envs.core.engine import NO_ARGS
 from marl_envs.core.errors import WorkerError
 from marl_envs.core.keys import LIFE_ID, NEXT_LIFE
-from marl_envs.core.masks import align
+from marl_envs.core.masks import Masks, align
 from marl_envs.core.seeding import Seeding, checked_seed, digest
 
 _log = logging.getLogger("marl_envs")
@@ -29,7 +29,7 @@ class Recovery:
         self.loaded: tuple[str, ...] = ()  # the checksum of the latest snapshot, if there is one
         self.orders: list[Any] = [None] * len(transport.layouts)  # to call on each rebuilt env
         self._options: dict[str, tuple[Any, Tensor]] = {}  # values, and the rows that have one
-        self._unused: dict[str, Tensor] = {}  # the rows that were given one since the last reset
+        self._unused: dict[str, Tensor] = {}  # the rows that were given one since their last reset
 
     def note_options(self, values: dict[str, Any], rows: Tensor) -> None:
         for name, value in values.items():
@@ -42,9 +42,10 @@ class Recovery:
             self._options[name] = joined, given | rows
             self._unused[name] = self._unused.get(name, rows) | rows
 
-    def note_reset(self) -> None:
+    def note_reset(self, masks: Masks | None) -> None:
         self.episode_seeds.clear()
-        self._unused.clear()
+        unused = self._unused.items()
+        self._unused = {name: x & ~masks.whole_rows() for name, x in unused} if masks else {}
 
     def forget_options(self) -> None:
         self._options.clear()

@@ -59,6 +59,8 @@ class Shard:
         return self.engine.next_options()
 
     def save(self, save_part: SavePart) -> Layers:
+        if self.engine.has_failed_inside and not save_part.backup:
+            raise InputError("The env can't be saved, since a worker's last call failed. Reset it.")
         return self.engine.save(save_part)
 
     def load(self, spans: list[Span]) -> TimeStep:

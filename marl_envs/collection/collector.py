@@ -124,7 +124,7 @@ class Collector(CollectorHooks):
             super().reset(index, **kwargs)
         except BaseException as error:
             self._next_input = before
-            if self._holds_episodes_back or not is_refusal(error):
+            if index is None and (self._holds_episodes_back or not is_refusal(error)):
                 self._lose_batch()
             raise
         if index is None:
@@ -141,7 +141,7 @@ class Collector(CollectorHooks):
                     "TorchRL's, and the env's max_steps in place of max_frames_per_traj."
                 )
             self.env._boundary.require_open()  # It has none if TorchRL's step runs it.
-            if self.env._boundary.failed or self.env._boundary.workers.failed:
+            if self.env._boundary.has_failed or self.env._boundary.workers.failed:
                 raise InputError("The env can't be saved, since its last call failed.")
             if self._holds_episodes_back:
                 raise InputError(

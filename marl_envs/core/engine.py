@@ -30,6 +30,10 @@ Layers = list[list[dict[str, Any]]]
 
 
 class SavePart(Protocol):
+    @property
+    def backup(self) -> bool:
+        """Whether the parts serve only to undo a load."""
+
     def __call__(self, engine: Engine) -> dict[str, Any]: ...
 
     def share(self, index: int, count: int) -> SavePart:

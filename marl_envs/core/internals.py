@@ -85,6 +85,11 @@ def put_rows(target: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> 
     return target
 
 
+def is_slice(value: torch.Tensor) -> bool:
+    """A view of another tensor, and no broadcast one."""
+    return value._base is not None and value._base.numel() >= value.numel()
+
+
 def assert_later(condition: torch.Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 

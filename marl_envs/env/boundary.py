@@ -277,6 +277,15 @@ class Boundary(NotState):
         self.failed, self._interrupted, self._why_not = False, None, _NOT_RESET
         self.left_by = None
 
+    @property
+    def is_stopped(self) -> bool:
+        """By a failure. A slice goes on once its batch has been reset."""
+        return self.failed and not self.engine.at_hand
+
+    @property
+    def has_failed(self) -> bool:
+        return self.is_stopped or self.engine.has_failed_inside
+
     def note_error(self, error: BaseException) -> None:
         """Unless it is a refusal, some rows or layers may have moved and others not."""
         if not is_refusal(error):
@@ -288,7 +297,7 @@ class Boundary(NotState):
 
     def require_consistent(self, action: str) -> None:
         self.require_open()
-        if self.failed or self.engine.has_failed_inside:
+        if self.has_failed:
             raise CallOrderError(self._why_not.format(action))
         self.workers.require_idle(action)
         self.workers.require_healthy(action)
@@ -300,7 +309,8 @@ class Boundary(NotState):
         flags = {key: current[key] for key in self.layout.tree.triggers.values()}
         for key in flags.keys() & given.keys():  # A kernel reads them by their address.
             form = flags[key].shape, torch.bool, self.layout.device
-            flags[key] = conform(given[key], key, form, InputError)
+            flag = given[key].reshape(()).expand(form[0]) if given[key].numel() == 1 else given[key]
+            flags[key] = conform(flag, key, form, InputError)
         masks = automatic_masks(self.layout.tree, flags)
         return self.apply_masks(masks, given) if masks else data
 

@@ -42,9 +42,11 @@ class Link(Engine):
 
     @property
     def has_failed_inside(self) -> bool:
-        return self.env._boundary.failed or self.env._boundary.engine.has_failed_inside
+        return self.env._boundary.has_failed
 
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
+        if masks and self.env._boundary.is_stopped and masks.covers_everything():
+            masks = None
         engine = self._engine_for("reset", goes_on=masks is not None)
         if masks is None and (layout := self.env._boundary.layout) is not self.layout:
             _check_unchanged(self.layout, layout)
@@ -134,7 +136,7 @@ class Link(Engine):
 
     def _engine_for(self, method: str, goes_on: bool = True) -> Engine:
         boundary = self.env._boundary
-        if boundary.closed or (boundary.failed and goes_on):
+        if boundary.closed or (boundary.failed and goes_on and boundary.is_stopped):
             boundary.require_consistent("go on with the env inside")
         if self.env._is_stock(method):
             return boundary.engine

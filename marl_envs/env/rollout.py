@@ -12,6 +12,7 @@ from torchrl.envs import EnvBase
 
 from marl_envs.core import rules
 from marl_envs.core.errors import InputError
+from marl_envs.core.internals import is_slice
 from marl_envs.core.keys import NEXT, STEP, nested_key, whole_number
 from marl_envs.core.masks import ended_rows, finished_rows, spawn_masks
 from marl_envs.env import internals
@@ -66,8 +67,8 @@ def rollout(
     first = (
         env.reset(tensordict, set_state=set_state) if auto_reset else env.maybe_reset(tensordict)
     )
-    if tensordict is not None:  # It may be a view of the last rollout, and the policy may write.
-        first = first.clone()
+    if tensordict is not None:  # It may be a step of the last rollout, and the policy may write.
+        first = first.apply(lambda x: x.clone() if is_slice(x) else x, filter_empty=False)
 
     loop, contiguous = Loop(env, policy, first), return_contiguous is None or return_contiguous
     if break_when_all_done or break_when_any_done is None or break_when_any_done:

@@ -56,7 +56,8 @@ def collect_episodes(
             dict of policies by group leaves out.
         episodes: return exactly this many.
         min_steps: or, return at least this many steps in all.
-        seed: gives episode `j` the same start for any policy and batch size, and seeds the policy.
+        seed: gives episode `j` the same start for any policy and batch size, and seeds the policy's
+            draws from torch. Unlike in `evaluate`, the env keeps this seed afterwards.
         padded: the result is `[episode, time]`, with a boolean "mask". If False it is `[step]`, one
             episode after another, with each step's "episode".
         max_steps: an episode that has not ended by then is an error.

@@ -14,7 +14,7 @@ import torchrl.envs
 from torchrl.envs import EnvBase
 
 from marl_envs.authoring.env import AuthoredEnv
-from marl_envs.batching.envs import BatchEnv
+from marl_envs.batching.envs import BatchEnv, SomeEnvs
 from marl_envs.core.engine import Engine
 from marl_envs.core.errors import InputError
 from marl_envs.core.seeding import Seeding, digest
@@ -115,9 +115,9 @@ def _streams(env: EnvBase) -> Iterator[Undo]:
         yield from _generators_in(env.transform)
     if isinstance(env, View | torchrl.envs.TransformedEnv):
         yield from _streams(env.base_env)
-    elif isinstance(env, BatchEnv):
-        recovery = env._batch.recovery
-        yield partial(recovery.return_to, recovery.seedings, list(recovery.restarts))
+    elif isinstance(env, BatchEnv | SomeEnvs):
+        recovery = env._selection()[0]._batch.recovery
+        yield partial(recovery.return_to, list(recovery.seedings), list(recovery.restarts))
         env._for_each_inner(_hold)
         yield partial(env._for_each_inner, _release)
     elif not isinstance(env, AuthoredEnv):

@@ -54,6 +54,7 @@ class RowReader(NamedTuple):
     """A `SavePart` for the rows of a flat mask. Where agents are rows, it selects simulations."""
 
     mask: Tensor
+    backup: bool = False
 
     def share(self, index: int, count: int) -> RowReader:
         return RowReader(self.mask.view(count, -1)[index].clone())

@@ -19,7 +19,15 @@ from support.marks import slow
 from support.named_env import Named
 from torchrl.envs import EnvCreator, check_env_specs
 
-from marl_envs import CallOrderError, ContractError, InputError, ParallelEnv, SerialEnv, WorkerError
+from marl_envs import (
+    CallOrderError,
+    ContractError,
+    InputError,
+    ParallelEnv,
+    SerialEnv,
+    WorkerError,
+    evaluate,
+)
 from marl_envs.testing import CountingEnv
 
 both = pytest.mark.parametrize("batch", BATCHES)
@@ -303,3 +311,21 @@ def test_a_shared_tensor_inside_an_argument_stays_shared(batch, closing):
     env = closing(batch(2, Watches, {"given": given}))
     given["net"].bias.data.fill_(7), given["own"].fill_(7)
     assert env.seen() == [[7, 0]] * 2
+
+
+def test_a_seeded_evaluation_of_a_slice_puts_its_streams_back():
+    env, twin = (SerialEnv(3, lambda: Walk(2, max_steps=3, seed=0)) for _ in range(2))
+    env.reset(), twin.reset()
+    for index in range(3):
+        evaluate(env[index], episodes=4, seed=7)
+    assert same(env.reset(), twin.reset())
+
+
+def test_draws_in_init_are_warned_of_where_they_repeat():
+    def make():
+        env = Walk(2, seed=0)
+        env.random.uniform()
+        return env
+
+    with pytest.warns(UserWarning, match="Draw in on_reset"):
+        SerialEnv(2, make)

@@ -204,6 +204,10 @@ def test_a_value_for_an_option_that_a_worker_samples_holds_for_one_episode(batch
     kill(env.base_env)
     first, second = goals(step(env, data)[1])
     assert first == 9 and second >= 10
+    env.set_reset_options({"goal": 8})
+    env.reset_rows([0])
+    kill(env.base_env)
+    assert goals(env.reset_rows([1])) == [8, 8]
 
 
 @pytest.mark.parametrize("draws", [3, 4, 5])

@@ -34,6 +34,9 @@ class Halves(marl_envs.MultiAgentEnv):
         self.counts[..., 1] += 1
         return {"a": {"reward": 1}}
 
+    def fail_next(self):
+        self.error = ZeroDivisionError()
+
     def observe(self):
         return {"a": self.counts}
 
@@ -194,3 +197,27 @@ def test_seats_keep_their_memories_through_a_policys_error():
         transition, data = env.step_and_maybe_reset(seats(data))
         seen.append(transition["a", "count"].max().item())
     assert seen == [1, 2, 3, 4]
+
+
+def test_a_wrapper_of_a_failed_env_takes_a_reset_of_every_row_and_keeps_its_checkpoint():
+    env = TransformedEnv(inner := Halves())
+    collector = marl_envs.Collector(env, frames_per_batch=4)
+    inner.error = ZeroDivisionError()
+    with pytest.raises(ZeroDivisionError):
+        step(inner, inner.current_input())
+    with pytest.warns(UserWarning, match="last call failed"):
+        assert "next_input" not in collector.state_dict()
+    assert flat(step(env, env.reset_rows([0, 1]))[1], *SEEN) == [101] * 4
+
+
+def test_a_workers_half_step_is_not_saved(closing):
+    env = closing(marl_envs.ParallelEnv(2, Halves, mp_start_method="fork"))
+    outer = marl_envs.FlatBatch(env)
+    data, saved = outer.reset(), env.state_dict()
+    env.fail_next()
+    with pytest.raises(marl_envs.WorkerError):
+        step(outer, data)
+    with pytest.raises(InputError, match="last call failed"):
+        env.state_dict()
+    env.load_state_dict(saved)
+    assert flat(step(env, env.current_input())[1], *SEEN) == [101] * 8

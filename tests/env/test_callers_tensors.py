@@ -95,3 +95,10 @@ def test_wide_unsigned_observations_work_at_any_size():
     assert env.recv()[0][SEEN][0, 0, 0].item() == 40_001
     data = marl_envs.collect_episodes(Depth(3), episodes=3)
     assert data["next"][SEEN][2, :, 0, 0].tolist() == [40_001, 40_002, 40_003]
+
+
+def test_a_rollout_shares_the_callers_own_tensors():
+    env, rate = marl_envs.make(SPREAD, 2), torch.ones(1)
+    first = env.reset().set("rate", rate.expand(2, 1))
+    data = env.rollout(3, tensordict=first, callback=lambda *_: rate.div_(2))
+    assert flat(data[0], "rate") == [1, 0.5, 0.25]

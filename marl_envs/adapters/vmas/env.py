@@ -47,7 +47,8 @@ def from_vmas(
     Args:
         env: the simulator. Step and reset it only through the env returned.
         group_map: group names with their agents' names. By default as TorchRL groups them.
-        seed: by default it follows from the simulator's present state, and so from its own seed.
+        seed: by default it follows from the simulator's present state. Give one if the scenario
+            always starts alike, since VMAS's own seed then has no effect.
         categorical_actions: whether a discrete action is an index. If false, it is one-hot.
     """
     if not isinstance(env, _import_vmas().simulator.environment.Environment):
