@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -13,10 +12,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from marl_envs.core.engine import Engine, Outcome, ResetArgs, warn_if_stuck, with_frozen_rows
-from marl_envs.core.errors import CallOrderError, InputError, WorkerError, is_refusal
+from marl_envs.core.errors import InputError
 from marl_envs.core.internals import assert_later, set_unchecked
 from marl_envs.core.keys import NEXT, RESET, Key, TimeStep, nested_key
-from marl_envs.core.lazy import cached_property
 from marl_envs.core.masks import (
     Masks,
     automatic_masks,
@@ -26,19 +24,16 @@ from marl_envs.core.masks import (
     with_endings,
     without_rows,
 )
-from marl_envs.core.pending import Workers
 from marl_envs.core.rules import and_not
-from marl_envs.core.state import NotState
 from marl_envs.core.validation import ActionChecker, conform
+from marl_envs.env.guard import Guard
 from marl_envs.env.inputs import read_mask, read_options, take_reset_masks, take_step_mask
 from marl_envs.env.memory import cloner, copies_of
 from marl_envs.env.modes import outside_inference
 from marl_envs.env.packing import Packer
-from marl_envs.env.recovery import Interrupted, mended_by
+from marl_envs.env.recovery import mended_by
 from marl_envs.env.row_notes import RowNotes
 from marl_envs.env.storage import Destination
-
-Result = TypeVar("Result")
 
 
 class Subset(NamedTuple):
@@ -56,23 +51,18 @@ class Subset(NamedTuple):
         return torch.stack([value[place].clone() for place in self.places.tolist()])
 
 
-class Boundary(NotState):
+class Boundary(Guard):
     """The TensorDict side of one env."""
 
     has_undeclared = False  # whether a step may give entries that have no spec
 
     def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self.layout = layout = engine.layout
+        super().__init__(engine)
+        layout = self.layout
         self.packer = Packer(layout)
-        self.workers = engine.workers or Workers(1)
         self.mailbox: Any = None  # for `send` and `recv`, from their first use
         self.notes = RowNotes()
-        self.left_by: object = None  # a collector's mark, which lasts until the env is next used
-        self.closed = self.failed = False
         self.fault: Tensor | None = None  # if set, a bad action only makes this true
-        self._why_not = _NOT_RESET
-        self._interrupted: Interrupted | None = None
         self._clone = cloner(spec.shape for spec in layout.outputs.values())
         self.actions = ActionChecker(layout)
         self._observed = tuple(layout.observed)
@@ -90,11 +80,6 @@ class Boundary(NotState):
         # The last such flag that was read and found false. An engine never writes to one.
         self._none_ended: Tensor | None = None
         self._spent = {*layout.outputs, *((*path, RESET) for path in layout.nodes)}
-
-    @cached_property
-    def _autocast_device(self) -> str:
-        kind = self.layout.device.type
-        return kind if torch.amp.is_autocast_available(kind) else "cpu"
 
     def tensordict(self, data: Any) -> TensorDictBase:
         """`data`, or a TensorDict made from a plain dict."""
@@ -273,35 +258,6 @@ class Boundary(NotState):
     def current_input(self) -> TensorDictBase:
         return self.next_input(self._require_started("give its input"), {})
 
-    def mark_healthy(self) -> None:
-        self.failed, self._interrupted, self._why_not = False, None, _NOT_RESET
-        self.left_by = None
-
-    @property
-    def is_stopped(self) -> bool:
-        """By a failure. A slice goes on once its batch has been reset."""
-        return self.failed and not self.engine.at_hand
-
-    @property
-    def has_failed(self) -> bool:
-        return self.is_stopped or self.engine.has_failed_inside
-
-    def note_error(self, error: BaseException) -> None:
-        """Unless it is a refusal, some rows or layers may have moved and others not."""
-        if not is_refusal(error):
-            self.engine.current, self.failed, self._interrupted = {}, True, None
-
-    def mark_played_out(self) -> None:
-        """Whoever was stepping the env before now holds an input that is out of date."""
-        self.engine.current, self._why_not = {}, _PLAYED_OUT
-
-    def require_consistent(self, action: str) -> None:
-        self.require_open()
-        if self.has_failed:
-            raise CallOrderError(self._why_not.format(action))
-        self.workers.require_idle(action)
-        self.workers.require_healthy(action)
-
     def maybe_reset(self, data: TensorDictBase) -> TensorDictBase:
         """Reset what the flags in `data` call for."""
         given = self.packer.unpack(data)
@@ -330,35 +286,10 @@ class Boundary(NotState):
         if values:
             self._set_options(values, mask)
 
-    def require_open(self) -> None:
-        if self.closed:
-            raise CallOrderError("The env is closed. Make a new one.")
-
     def _set_options(self, values: dict[str, Tensor], rows: Tensor | None) -> None:
         if rows is None:
             rows = ~self.layout.step_mask_spec.zero()
         self.engine.set_options(values, rows)
-
-    def require_reset(self, action: str) -> TimeStep:
-        if self.closed or not self.engine.current:
-            self.require_open()
-            raise CallOrderError(self._why_not.format(action))
-        return self.engine.current
-
-    def _require_started(self, action: str) -> TimeStep:
-        """The current time step, with no step under way."""
-        self._started_flags(action)
-        return self.engine.current
-
-    def _started_flags(self, action: str) -> TimeStep:
-        """The same, but perhaps only its flags, which no worker need be asked for."""
-        flags, workers = self.engine.at_hand, self.workers
-        if self.closed or not flags:
-            self.require_reset(action)
-        if workers.pending or workers.failed:
-            workers.require_idle(action)
-            workers.require_healthy(action)
-        return flags
 
     def _read_step(self, data: TensorDictBase) -> tuple[TimeStep, TimeStep, Tensor | None]:
         """The current flags, the input's entries, and its `_step`."""
@@ -411,38 +342,6 @@ class Boundary(NotState):
             for key, flag in found.items()
             if flag is not None and (flag.shape, flag.dtype) == (specs[key].shape, torch.bool)
         }
-
-    def _run(self, call: Callable[..., Result], *args: Any) -> Result:
-        if torch.is_autocast_enabled(kind := self._autocast_device):
-            # A policy's autocast would round the simulation's own arithmetic.
-            with torch.autocast(kind, enabled=False):
-                return self._run(call, *args)
-        before = self.engine.at_hand
-        try:
-            return call(*args)
-        except BaseException as error:
-            self.note_error(error)
-            if isinstance(error, WorkerError) and error._failed_share:
-                self._interrupted = Interrupted(partial(call, *args), before, error._failed_share)
-            raise
-
-    run = outside_inference(_run)
-
-    def _possible_now(self, masks: Masks) -> Masks | None:
-        """`masks`, or None if they cover everything and no partial reset could be made."""
-        engine, step = self.engine, self._interrupted
-        if masks and step is not None:
-            if objection := step.objection(self.workers, masks):
-                raise CallOrderError(objection)
-            engine.current, self._interrupted = step.before, None
-            self.run(step.call)
-        if self.workers.pending or not engine.current:
-            if masks.covers_everything():
-                return None
-            self.require_reset("reset only some rows")
-            if engine.workers is None:
-                self.workers.require_idle("reset only some rows")
-        return masks
 
     def after(
         self,
@@ -497,10 +396,3 @@ class Boundary(NotState):
     def is_handed_on(self, key: Key) -> bool:
         """Whether an input's entry goes on to the next input."""
         return key not in self._spent and key[0] != NEXT
-
-
-_NOT_RESET = "Can't {}: the env has not been reset, or its last call failed. Call env.reset()."
-_PLAYED_OUT = (
-    "Can't {}: the env has been used to collect or evaluate whole episodes. Call env.reset(), or "
-    "give a collector an env of its own."
-)

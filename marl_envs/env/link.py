@@ -17,8 +17,8 @@ from marl_envs.core.lazy import cached_property
 from marl_envs.core.masks import Masks
 from marl_envs.core.seeding import Seeding
 from marl_envs.env.base import Env
-from marl_envs.env.boundary import Result
 from marl_envs.env.from_torchrl import ForeignEngine
+from marl_envs.env.guard import Result
 from marl_envs.snapshot.layers import Span
 
 
@@ -128,9 +128,8 @@ class Link(Engine):
         try:
             return call(*args)
         except BaseException as error:
-            if not (
-                isinstance(error, WorkerError) and error._failed_share
-            ):  # That can be finished.
+            can_be_finished = isinstance(error, WorkerError) and error._failed_share
+            if not can_be_finished:
                 self.env._boundary.note_error(error)
             raise
 

@@ -17,8 +17,9 @@ from marl_envs.core.keys import TimeStep
 from marl_envs.core.masks import Masks, align, with_endings
 from marl_envs.core.seeding import Seeding, checked_seed
 from marl_envs.env.base import Env, require_env
-from marl_envs.env.boundary import Boundary, Result
+from marl_envs.env.boundary import Boundary
 from marl_envs.env.from_torchrl import close_env
+from marl_envs.env.guard import Result
 from marl_envs.env.inputs import read_options
 from marl_envs.env.link import engine_of
 from marl_envs.env.specs import groups_of
