@@ -21,6 +21,8 @@ from marl_envs.core.seeding import Seeding, checked_seed, digest, simulator_seed
 from marl_envs.core.state import Rows, State
 from marl_envs.env.base import Env
 from marl_envs.env.render import Image, row_to_render
+from marl_envs.snapshot.objects import STATE
+from marl_envs.snapshot.row_arrays import walk
 
 _SEEDS = {"seed": "_seed", "waiting seeds": "seeds", "reset options": "options"}
 # Where Gymnasium and PettingZoo keep the arguments of an env, and the way that it draws.
@@ -52,6 +54,12 @@ class SimulatorEngine(Engine):
         # Simulators are seeded by a reset, so each row's seed waits here for its next one.
         self.seeds: dict[int, int] = {}
         self.seed(Seeding(None))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Gymnasium's `EzPickle` makes a simulator anew from its arguments, so it needs a reset."""
+        parts = (part for *_, part in walk([self.simulator], lambda _: False, STATE))
+        is_made_anew = any("_ezpickle_args" in getattr(part, "__dict__", ()) for part in parts)
+        return {**vars(self), "current": {}} if is_made_anew else vars(self)
 
     def seed(self, seeding: Seeding) -> None:
         self._seed = self._seed if seeding.seed is None else seeding.seed

@@ -108,6 +108,11 @@ class BatchEngine(Engine):
         time_step: TimeStep = vars(self).get("current", self._kept)
         return time_step
 
+    @property
+    def is_started(self) -> bool:
+        """Also while a step in which a worker raised can be finished."""
+        return bool(self.at_hand or self._before)
+
     def move_to(self, device: torch.device) -> None:
         layouts = self.transport.layouts
         self.layout = self.transport.layout = layout = layouts[0].stacked(layouts, device)

@@ -68,6 +68,10 @@ class Selection(Engine):
     def current(self, time_step: TimeStep) -> None:
         """A failure would clear it. Whether the envs can go on is for the batch to say."""
 
+    @property
+    def is_started(self) -> bool:
+        return self.batch.is_started
+
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
         batch, kwargs = self.batch, dict(args.kwargs)
         if own := kwargs.get("list_of_kwargs"):

@@ -80,6 +80,10 @@ class Engine(NotState, ABC):
         return self.current
 
     @property
+    def is_started(self) -> bool:
+        return bool(self.at_hand)
+
+    @property
     def has_failed_inside(self) -> bool:
         """Whether the last call of an env beneath this layer failed, whoever made it."""
         return False

@@ -45,14 +45,16 @@ class Link(Engine):
         return self.env._boundary.has_failed
 
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
-        if masks and self.env._boundary.is_stopped and masks.covers_everything():
+        boundary = self.env._boundary
+        is_stopped = not boundary.closed and (boundary.is_stopped or not boundary.engine.is_started)
+        if masks and is_stopped and masks.covers_everything():
             masks = None
         engine = self._engine_for("reset", goes_on=masks is not None)
-        if masks is None and (layout := self.env._boundary.layout) is not self.layout:
+        if masks is None and (layout := boundary.layout) is not self.layout:
             _check_unchanged(self.layout, layout)
         self.current = self._run(engine.reset, masks, args)
-        if self.env._boundary.failed:
-            self.env._boundary.mark_healthy()
+        if boundary.failed:
+            boundary.mark_healthy()
         return self.current
 
     def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
@@ -137,6 +139,8 @@ class Link(Engine):
         boundary = self.env._boundary
         if boundary.closed or (boundary.failed and goes_on and boundary.is_stopped):
             boundary.require_consistent("go on with the env inside")
+        if goes_on and not boundary.engine.is_started:  # as in a copy of a wrapped ParallelEnv
+            boundary.require_reset("go on with the env inside")
         if self.env._is_stock(method):
             return boundary.engine
         self._public.current = self.current
@@ -152,6 +156,12 @@ def _check_unchanged(old: Layout, new: Layout) -> None:
             raise InputError(
                 f"The env inside has changed {show(key)} since it was wrapped. {advice}"
             )
+    for key in (key for key, spec in old.actions.items() if spec != new.actions[key]):
+        warnings.warn(
+            f"The env inside has changed the spec of {show(key)}, and the wrapper keeps the old "
+            "one. Wrap it anew.",
+            stacklevel=1,
+        )
     if added := [show(key) for key in now if key not in before]:
         warnings.warn(
             f"The env inside has gained {', '.join(added)}, which the wrapper hides. {advice}",

@@ -163,6 +163,9 @@ class Tracker(NotState):
         self.slots = transform._slots(inner)
         self.shown = [slot.key for slot in self.slots if not str(slot.key[-1]).startswith("_")]
         self.layout = self._layout()
+        self.made_with = ", ".join(map(show, self.shown))  # for snapshots
+        self.may_end = any(key in inner.flags for key in self.shown)
+        self.wrapper: Wrapper | None = None
         self.last: TimeStep = {}  # the transform's latest values
         self.before: TimeStep = {}  # the time step from inside that those were made from
         self.inputs: TimeStep = {}  # of the step under way
@@ -193,6 +196,18 @@ class Tracker(NotState):
     @cached_property
     def reader(self) -> OutputReader:
         return OutputReader(self.inner, "the env")
+
+    def add_flags(self, slots: list[Slot]) -> None:
+        """For a transform that has begun to end episodes."""
+        self.last = {**{x.key: self.before[x.key] for x in slots}, **self.last}
+        for slot in (slot for slot in slots if slot.key not in self.shown):
+            self.slots.append(slot)
+            self.shown.append(slot.key)
+            self._restarts[slot.key] = slot.key
+            self.zeros[slot.key] = self.starts[slot.key] = slot.zero
+        self.may_end = True
+        if self.wrapper is not None:
+            self.wrapper.may_end = True
 
     def stepped(self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         self.inputs, self.step_mask = inputs, step_mask
@@ -283,7 +298,9 @@ class OwnWrapper(Wrapper):
             self._trackers.append(transform._bind(layout))
             layout = self._trackers[-1].layout
         super().__init__(inner, layout)
-        self.may_end = any(key in layout.flags for x in self._trackers for key in x.shown)
+        self.may_end = any(tracker.may_end for tracker in self._trackers)
+        for tracker in self._trackers:
+            tracker.wrapper = self
 
     @property
     def resets_apart(self) -> bool:  # type: ignore[override]
@@ -316,11 +333,14 @@ class OwnWrapper(Wrapper):
         transforms = [tracker.transform for tracker in self._trackers]
         settings = {"transforms": ", ".join(map(repr, transforms))}
         for at, tracker in enumerate(self._trackers):
-            settings[f"the keys of transform {at}"] = ", ".join(map(show, tracker.shown))
+            settings[f"the keys of transform {at}"] = tracker.made_with
         return State(rows, {"transforms": transforms}, settings, rows_are_independent=True)
 
     def load_state(self, rows: Rows, objects: dict[str, Any]) -> None:
         super().load_state(rows, objects)
         for at, tracker in enumerate(self._trackers):
             tracker.last, tracker.before = rows[f"last {at}"], rows[f"before {at}"]
+            if tracker.last and tracker.may_end:  # It may be from before a limit was set.
+                flags = [slot for slot in tracker.slots if slot.key in self.layout.flags]
+                tracker.add_flags(flags)
             tracker.first_life = 0  # The loaded ids count on by themselves.

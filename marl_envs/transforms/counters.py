@@ -14,6 +14,8 @@ from marl_envs.core.layout import Layout, flag_spec
 from marl_envs.env.specs import groups_of
 from marl_envs.transforms.base import Slot, Tracker, Transform
 
+_NO_LIMIT = torch.iinfo(torch.int64).max
+
 
 class InitTracker(Transform):
     """Adds "is_init": at the root for an episode's first input, in each group for a life's."""
@@ -49,22 +51,19 @@ class StepCounter(Transform):
         self.declare_state(settings=["max_steps", "step_count_key"])
 
     def _slots(self, layout: Layout) -> list[Slot]:
-        tree, most = layout.tree, torch.iinfo(torch.int64).max
+        tree = layout.tree
         levels = tree.tops + [
             x for x in tree.below if x.spawns or (x.has_alive and layout.births_in_step)
         ]
         slots = [
             Slot(
                 (*level.path, self.step_count_key),
-                Bounded(0, most, level.shape, dtype=torch.int64, device=layout.device),
+                Bounded(0, _NO_LIMIT, level.shape, dtype=torch.int64, device=layout.device),
                 source=level.alive if level.parent is not None else (),
             )
             for level in levels
         ]
-        if self.max_steps is not None:
-            ends = [key for top in tree.tops for key in (top.done, top.truncated)]
-            slots += [Slot(key, layout.flags[key], source=key) for key in ends]
-        return slots
+        return slots if self.max_steps is None else slots + _endings(layout)
 
     def _next(self, tracker: Tracker, time_step: TimeStep) -> TimeStep:
         values = {}
@@ -72,14 +71,22 @@ class StepCounter(Transform):
             if slot.source != slot.key:
                 step = tracker.before[slot.source] if slot.source else slot.one
                 values[slot.key] = tracker.last[slot.key] + step
-        if self.max_steps is not None:
+        if self.max_steps is not None or tracker.may_end:
+            limit = _NO_LIMIT if self.max_steps is None else min(self.max_steps, _NO_LIMIT)
             for top in tracker.layout.tree.tops:
-                over = rules.out_of_time(values[(*top.path, self.step_count_key)], self.max_steps)
+                if top.done not in tracker.last:  # The limit was set after the env was made.
+                    tracker.add_flags(_endings(tracker.inner))
+                over = rules.out_of_time(values[(*top.path, self.step_count_key)], limit)
                 values.update({key: time_step[key] | over for key in (top.done, top.truncated)})
         return values
 
     def __repr__(self) -> str:
         return f"StepCounter(max_steps={self.max_steps})"
+
+
+def _endings(layout: Layout) -> list[Slot]:
+    keys = [key for top in layout.tree.tops for key in (top.done, top.truncated)]
+    return [Slot(key, layout.flags[key], source=key) for key in keys]
 
 
 class RewardSum(Transform):

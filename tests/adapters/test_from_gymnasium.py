@@ -1,3 +1,4 @@
+import copy
 import subprocess
 import sys
 from functools import partial
@@ -9,6 +10,7 @@ import torch
 import torchrl.envs
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium import spaces
+from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers import vector as wrappers
 from support.by_hand import Count, assert_rows_match, assert_same, counts, mask, seeds
@@ -16,7 +18,14 @@ from tensordict.nn import TensorDictModule
 from torchrl.envs import ObservationNorm
 from torchrl.envs.utils import check_env_specs
 
-from marl_envs import ContractError, InputError, TransformedEnv, from_gymnasium, make
+from marl_envs import (
+    CallOrderError,
+    ContractError,
+    InputError,
+    TransformedEnv,
+    from_gymnasium,
+    make,
+)
 from marl_envs.transforms import RewardSum
 
 modes = pytest.mark.parametrize("mode", list(AutoresetMode), ids=lambda mode: mode.name)
@@ -428,3 +437,18 @@ def test_a_cancelled_ending_is_warned_of_since_the_row_cannot_go_on(wrapper):
     env = wrapper(make("gymnasium/Pendulum-v1", 2, max_episode_steps=2), Endless())
     with pytest.warns(UserWarning, match="can't go on after one"):
         env.rollout(4, break_when_any_done=False)
+
+
+class MadeAnew(CartPoleEnv, gymnasium.utils.EzPickle):
+    def __init__(self):
+        super().__init__()
+        gymnasium.utils.EzPickle.__init__(self)
+
+
+def test_a_copy_of_a_simulator_that_is_made_anew_needs_a_reset():
+    env = from_gymnasium(gymnasium.wrappers.TimeLimit(MadeAnew(), 9))
+    data = env.rand_action(env.reset())
+    other = copy.deepcopy(env)
+    with pytest.raises(CallOrderError):
+        other.step(data)
+    other.rollout(2), env.step(data)

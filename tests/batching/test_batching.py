@@ -17,12 +17,16 @@ from support import BATCHES, TwoAgentEnv, Walk, flat, go_right, run, same
 from support.async_envs import Worded
 from support.marks import slow
 from support.named_env import Named
+from torchrl.data import Categorical, Unbounded
 from torchrl.envs import EnvCreator, check_env_specs
 
 from marl_envs import (
     CallOrderError,
     ContractError,
+    FlatBatch,
+    Group,
     InputError,
+    MultiAgentEnv,
     ParallelEnv,
     SerialEnv,
     WorkerError,
@@ -329,3 +333,28 @@ def test_draws_in_init_are_warned_of_where_they_repeat():
 
     with pytest.warns(UserWarning, match="Draw in on_reset"):
         SerialEnv(2, make)
+
+
+def test_a_copy_of_a_wrapped_batch_needs_a_reset(closing):
+    env = closing(FlatBatch(ParallelEnv(2, lambda: Walk(2, seed=0), mp_start_method="fork")))
+    data = env.rand_action(env.reset())
+    other = closing(copy.deepcopy(env))
+    with pytest.raises(CallOrderError, match="has not been reset"):
+        other.step(data)
+    assert other.rollout(2).shape == (4, 2)
+
+
+def test_a_wrapper_says_when_its_batch_has_other_actions():
+    class Chooses(MultiAgentEnv):
+        def __init__(self, n):
+            super().__init__({"a": Group(1, Unbounded(1), Categorical(n))})
+
+        on_reset = on_step = lambda *_: None
+
+        def observe(self):
+            return {"a": 0}
+
+    env = FlatBatch(batch := SerialEnv(2, Chooses, {"n": 2}))
+    batch.update_kwargs({"n": 6})
+    with pytest.warns(UserWarning, match="keeps the old one"):
+        env.reset()

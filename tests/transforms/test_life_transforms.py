@@ -244,3 +244,35 @@ def test_a_normaliser_may_join_torchrls_wrapper_in_mid_episode():
     data = env.step_and_maybe_reset(env.rand_action(env.reset()))[1]
     env.append_transform(t.NormalizeObservation())
     assert flat(env.step(env.rand_action(data)), "next", "agents", "observation") == [0, 0]
+
+
+@pytest.mark.parametrize("wrap", [TransformedEnv, torchrl.envs.TransformedEnv])
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_step_counters_limit_can_be_set_and_lifted_later(wrap, batched):
+    counter = t.StepCounter()
+    env = wrap(
+        SerialEnv(2, CountingEnv, {"lengths": 99}) if batched else CountingEnv([99] * 2), counter
+    )
+    data, counts = env.reset(), []
+    for limit in [None, 3, 3, 3, 3, 3, 3, None, None, None]:
+        counter.max_steps = limit
+        transition, data = env.step_and_maybe_reset(env.rand_action(data))
+        counts.append(transition["next", "agents", "observation"][1].flatten()[0].item())
+    assert counts == [1, 2, 3, 1, 2, 3, 1, 2, 3, 4]
+
+
+def test_a_limit_that_was_set_later_holds_rows_and_goes_into_a_snapshot():
+    def make():
+        counter = t.StepCounter()
+        env = TransformedEnv(SerialEnv(2, CountingEnv, {"lengths": 99}), counter)
+        counter.max_steps = 2
+        return env
+
+    env, resumed = make(), make()
+    data = env.rand_action(env.reset())
+    for rows in [0], [0, 1], [0, 1]:
+        after = env.step_rows(data, rows)["next"]
+    assert flat(after, "step_count") == [2, 2] and flat(after, "done") == [True, True]
+    assert flat(env.reset_rows([1]), "done") == [True, False]
+    resumed.load_state_dict(env.state_dict())
+    assert flat(resumed.rand_step(resumed.current_input())["next"], "step_count") == [2, 1]

@@ -118,6 +118,10 @@ class KernelEngine(Engine):
         self.started, self._copy = bool(time_step), time_step
 
     @property
+    def is_started(self) -> bool:
+        return self.started
+
+    @property
     def status(self) -> TimeStep:
         self._end_run()
         return self._tensors(program.CURRENT)
