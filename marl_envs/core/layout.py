@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -178,6 +179,14 @@ class Layout(NotState):
                     f"The envs of a batch must agree on {name}: env 0 has "
                     f"{mine.get(name, 'none')}, env {index} has {theirs.get(name, 'none')}. "
                     "Pad them to one form, or batch them apart."
+                )
+        for group, names in self.group_map.items():
+            others = list(other.group_map.get(group, ()))
+            if list(names) != others and sorted(names) == sorted(others):
+                warnings.warn(
+                    f"Env {index} of the batch has the agents of {group!r} in the order {others}, "
+                    f"and the batch names them as env 0 does, {list(names)}. Give them one order.",
+                    stacklevel=1,
                 )
 
     @cached_property

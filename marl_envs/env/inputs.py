@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import warnings
 from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
@@ -52,7 +53,21 @@ def row_indices(layout: Layout, rows: Any, name: str) -> Tensor:
         index.dtype.kind not in "iu" or not -count <= index.min() <= index.max() < count
     ):
         raise InputError(f"{name} must be flat indices from 0 to {count - 1}; got {rows!r}.")
+    if _may_be_coordinates(layout.batch_size, index, isinstance(rows, tuple)):
+        warnings.warn(
+            f"{name} has the shape {index.shape}, as coordinates from nonzero() do, and each "
+            "number is read as a flat index. Pass the mask, or flat indices in one dimension.",
+            stacklevel=1,
+        )
     return torch.from_numpy(index.astype(np.int64).reshape(-1) % count)
+
+
+def _may_be_coordinates(size: torch.Size, index: Any, by_dimension: bool) -> bool:
+    """`recv` gives flat indices in the form of the batch, so that form is taken as it is."""
+    if index.ndim != 2 or not index.size or (index.shape[1:] == size[1:] and not by_dimension):
+        return False
+    width = index.shape[0 if by_dimension else 1]
+    return width > 1 and width in (len(size), len(size) + 1)
 
 
 def take_step_mask(layout: Layout, given: TimeStep) -> Tensor | None:
@@ -140,9 +155,10 @@ def read_options(layout: Layout, options: Any) -> dict[str, Any]:
 
 
 def _for_each_row(layout: Layout, value: Any) -> Any:
-    """A `(*B, 1)` array of objects. Only such an array of the batch's shape has a value a row."""
+    """A `(*B, 1)` array of objects. Only such an array, flat or in the batch's shape, is by row."""
     values, value = np.empty(layout.tree.row_shape, object), deepcopy(value)
-    if isinstance(value, np.ndarray) and value.dtype == object and value.shape == layout.batch_size:
+    shapes = layout.batch_size, *[(values.size,)] * (len(layout.batch_size) > 1)
+    if isinstance(value, np.ndarray) and value.dtype == object and value.shape in shapes:
         return value.reshape(values.shape)
     values.fill(value)
     return values

@@ -103,10 +103,11 @@ def _alike_everywhere(boundary: Boundary, spec: Composite, data: TensorDictBase)
 
 def never_empty(spec: TensorSpec, mask: Tensor) -> Tensor:
     """`mask`, in which each part of the action that has no legal choice allows its first."""
-    parts = []
-    for part in torch.split(mask.bool(), _choices(spec), -1):
+    sizes, parts = _all_choices(spec), []
+    flags = mask if sizes == _choices(spec) else mask.reshape(-1, sum(sizes))
+    for part in torch.split(flags.bool(), sizes, -1):
         parts += [part[..., :1] | ~part.any(-1, keepdim=True), part[..., 1:]]
-    return torch.cat(parts, -1).to(mask.dtype)
+    return torch.cat(parts, -1).view(mask.shape).to(mask.dtype)
 
 
 def masked_actions(layout: Layout) -> Specs:
@@ -119,9 +120,11 @@ def masked_actions(layout: Layout) -> Specs:
 
 
 def _legal_action(spec: TensorSpec, mask: Tensor, key: Key) -> Tensor:
-    sizes = _choices(spec)
+    sizes = _all_choices(spec)
     several = isinstance(spec, OneHot | MultiCategorical)
     choosers = (spec.shape[:-1] if several else spec.shape).numel()
+    if isinstance(spec, MultiCategorical):
+        choosers = spec.shape.numel() // len(sizes)
     shared = (1,) * (len(spec.shape) + 1 - mask.ndim)
     if shared and not several and mask.shape == (*spec.shape[: mask.ndim - 1], *sizes):
         # One mask may serve all the elements of an action.
@@ -144,6 +147,16 @@ def _legal_action(spec: TensorSpec, mask: Tensor, key: Key) -> Tensor:
     else:
         action = torch.stack(picks, -1)
     return action.reshape(spec.shape).to(spec.dtype)
+
+
+def _all_choices(spec: TensorSpec) -> list[int]:
+    """`_choices`, for as many of the last dimensions of `nvec` as differ."""
+    if not isinstance(spec, MultiCategorical):
+        return _choices(spec)
+    nvec = spec.nvec.expand(spec.shape)
+    while nvec.ndim > 1 and (nvec.stride(0) == 0 or (nvec == nvec[0]).all()):
+        nvec = nvec[0]
+    return [int(n) for n in nvec.flatten().tolist()]
 
 
 def _choices(spec: TensorSpec) -> list[int]:

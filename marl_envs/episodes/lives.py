@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -61,6 +62,12 @@ def split_lives(
     device = data[NEXT, *path, keys.REWARD].device
     if (ids := data.get(("collector", "traj_ids"), None)) is not None and ids.device != device:
         data = data.to(device)  # TorchRL's loop keeps them on the CPU.
+    if ids is not None and data.names[-1] != "time" and _runs_across_rows(ids):
+        warnings.warn(
+            "Each trajectory lies across the data's last dimension, which is taken for time. Move "
+            "time there with data.permute.",
+            stacklevel=2,
+        )
     numberings: dict[Key, Numbering] = {}
     steps = _by_agent(data, path, numberings)
     counted, life = _lives(steps)
@@ -184,6 +191,12 @@ def _root_entries(moment: TensorDictBase, group: Key) -> Iterator[tuple[Key, Any
             yield (name,), value
         elif name in (keys.STATE, keys.INFO) and name != group[0]:
             yield from (((name, *key), x) for key, x in leaves(value))
+
+
+def _runs_across_rows(ids: Tensor) -> bool:
+    if ids.ndim < 2 or ids.shape[-1] < 2:
+        return False
+    return bool(ids.diff(dim=-1).all() and not ids.diff(dim=0).all())
 
 
 def _credit_the_dead(steps: TensorDictBase, counted: Tensor) -> None:

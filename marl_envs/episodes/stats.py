@@ -168,7 +168,14 @@ class EpisodeStats:
         size = self._layout.batch_size
         if self._trusts_ids and _IDS in steps:
             return steps[_IDS][:, 0]
-        whole_episodes = ({(MASK,), ("episode",)} & data.keys()) - self._layout.observed.keys()
+        if "time" in batch.names[:-1]:
+            raise InputError(
+                f"Time must be the last batch dimension; the batch's are named {batch.names}. Move "
+                "it there with batch.permute."
+            )
+        is_step = batch.shape == size and "time" not in batch.names
+        marks = {("episode",)} if is_step else {(MASK,), ("episode",)}
+        whole_episodes = (marks & data.keys()) - self._layout.observed.keys()
         if batch.ndim and (whole_episodes or batch.shape[:-1] == size):
             length = batch.shape[-1]
         elif batch.shape == size:

@@ -29,7 +29,7 @@ _GROUP: Key = ("agents",)
 
 
 class PaddedAgents(View):
-    """All of `env`'s agents as one dense group, "agents", in the order of its `group_map`.
+    """All of `env`'s agents as one dense group, "agents". The view's `group_map` has their order.
 
     Entries are padded with zeros to the largest shape. "observation_mask" and "action_mask" are
     true where an element or a choice is the agent's own. Padding in an action is dropped.
