@@ -58,7 +58,7 @@ class SimulatorEngine(Engine):
     def __getstate__(self) -> dict[str, Any]:
         """Gymnasium's `EzPickle` makes a simulator anew from its arguments, so it needs a reset."""
         parts = (part for *_, part in walk([self.simulator], lambda _: False, STATE))
-        is_made_anew = any("_ezpickle_args" in getattr(part, "__dict__", ()) for part in parts)
+        is_made_anew = any(map(_is_made_anew, parts))
         return {**vars(self), "current": {}} if is_made_anew else vars(self)
 
     def seed(self, seeding: Seeding) -> None:
@@ -185,6 +185,15 @@ def arguments_of(env: Any) -> dict[str, Any]:
 
 def arguments_by_row(envs: Iterable[Any]) -> dict[str, Any]:
     return {f"the arguments of env {row}": arguments_of(env) for row, env in enumerate(envs)}
+
+
+def _is_made_anew(part: Any) -> bool:
+    if "_ezpickle_args" not in getattr(part, "__dict__", ()):
+        return False
+    from gymnasium.utils import EzPickle
+
+    kind = type(part)
+    return kind.__setstate__ is EzPickle.__setstate__ and not hasattr(kind, "__deepcopy__")
 
 
 def _row_seed(seed: int, row: int) -> int:

@@ -63,7 +63,7 @@ class RowClock(NotState):
         if seeding.first_row and self._draws and not self._hook and self._was_given_seed:
             warnings.warn(
                 "The env drew from self.random before it knew its place in the batch, so envs with "
-                "one seed have drawn the same numbers. Draw in on_reset, and not in __init__.",
+                "one seed have drawn the same numbers. If it keeps them, draw them at a reset.",
                 stacklevel=1,
             )
         self._seed = self._seed if seeding.seed is None else seeding.seed

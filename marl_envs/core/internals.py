@@ -86,7 +86,9 @@ def put_rows(target: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> 
 
 
 def is_slice(value: torch.Tensor) -> bool:
-    """A view of another tensor, and no broadcast one."""
+    """A part or a view of another tensor, and no broadcast one."""
+    if value.untyped_storage().nbytes() > value.nbytes:
+        return True
     return value._base is not None and value._base.numel() >= value.numel()
 
 

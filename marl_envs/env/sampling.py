@@ -103,7 +103,7 @@ def _alike_everywhere(boundary: Boundary, spec: Composite, data: TensorDictBase)
 
 def never_empty(spec: TensorSpec, mask: Tensor) -> Tensor:
     """`mask`, in which each part of the action that has no legal choice allows its first."""
-    sizes, parts = _all_choices(spec), []
+    sizes, parts = _all_choices(spec, mask), []
     flags = mask if sizes == _choices(spec) else mask.reshape(-1, sum(sizes))
     for part in torch.split(flags.bool(), sizes, -1):
         parts += [part[..., :1] | ~part.any(-1, keepdim=True), part[..., 1:]]
@@ -120,7 +120,7 @@ def masked_actions(layout: Layout) -> Specs:
 
 
 def _legal_action(spec: TensorSpec, mask: Tensor, key: Key) -> Tensor:
-    sizes = _all_choices(spec)
+    sizes = _all_choices(spec, mask)
     several = isinstance(spec, OneHot | MultiCategorical)
     choosers = (spec.shape[:-1] if several else spec.shape).numel()
     if isinstance(spec, MultiCategorical):
@@ -149,14 +149,15 @@ def _legal_action(spec: TensorSpec, mask: Tensor, key: Key) -> Tensor:
     return action.reshape(spec.shape).to(spec.dtype)
 
 
-def _all_choices(spec: TensorSpec) -> list[int]:
-    """`_choices`, for as many of the last dimensions of `nvec` as differ."""
+def _all_choices(spec: TensorSpec, mask: Tensor) -> list[int]:
+    """`_choices`, over all the dimensions in which `nvec` differs, unless `mask` is padded."""
     if not isinstance(spec, MultiCategorical):
         return _choices(spec)
     nvec = spec.nvec.expand(spec.shape)
     while nvec.ndim > 1 and (nvec.stride(0) == 0 or (nvec == nvec[0]).all()):
         nvec = nvec[0]
-    return [int(n) for n in nvec.flatten().tolist()]
+    sizes = [int(n) for n in nvec.flatten().tolist()]
+    return sizes if mask.numel() * len(sizes) == spec.shape.numel() * sum(sizes) else _choices(spec)
 
 
 def _choices(spec: TensorSpec) -> list[int]:

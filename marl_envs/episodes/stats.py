@@ -168,12 +168,16 @@ class EpisodeStats:
         size = self._layout.batch_size
         if self._trusts_ids and _IDS in steps:
             return steps[_IDS][:, 0]
-        if "time" in batch.names[:-1]:
+        try:
+            names = batch.names
+        except ValueError:  # A lazy stack's parts may differ in them.
+            names = []
+        if "time" in names[:-1]:
             raise InputError(
-                f"Time must be the last batch dimension; the batch's are named {batch.names}. Move "
+                f"Time must be the last batch dimension; the batch's are named {names}. Move "
                 "it there with batch.permute."
             )
-        is_step = batch.shape == size and "time" not in batch.names
+        is_step = batch.shape == size and "time" not in names
         marks = {("episode",)} if is_step else {(MASK,), ("episode",)}
         whole_episodes = (marks & data.keys()) - self._layout.observed.keys()
         if batch.ndim and (whole_episodes or batch.shape[:-1] == size):

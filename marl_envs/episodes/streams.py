@@ -81,9 +81,9 @@ def afterwards(undo: Undo) -> Iterator[None]:
 
 
 @outside_inference
-def _hold(env: EnvBase) -> None:
+def _hold(env: EnvBase, rewinds: bool = True) -> None:
     """Called on the whole env, and on each env of a batch in the process that has it."""
-    _UNDO[env] = [_global_generators(), *_streams(env)]
+    _UNDO[env] = [_global_generators(), *_streams(env, rewinds)]
 
 
 @outside_inference
@@ -106,7 +106,8 @@ def _global_generators() -> Undo:
     return undo
 
 
-def _streams(env: EnvBase) -> Iterator[Undo]:
+def _streams(env: EnvBase, rewinds: bool) -> Iterator[Undo]:
+    """A slice's batch goes on from where the evaluation ends, so no simulator `rewinds` there."""
     if isinstance(env, AuthoredEnv | ResetOptions):
         yield _clock(env._boundary.engine)
     if isinstance(env, AuthoredEnv):
@@ -114,14 +115,14 @@ def _streams(env: EnvBase) -> Iterator[Undo]:
     if isinstance(env, torchrl.envs.TransformedEnv):
         yield from _generators_in(env.transform)
     if isinstance(env, View | torchrl.envs.TransformedEnv):
-        yield from _streams(env.base_env)
+        yield from _streams(env.base_env, rewinds)
     elif isinstance(env, BatchEnv | SomeEnvs):
         recovery = env._selection()[0]._batch.recovery
         yield partial(recovery.return_to, list(recovery.seedings), list(recovery.restarts))
-        env._for_each_inner(_hold)
+        env._for_each_inner(partial(_hold, rewinds=rewinds and isinstance(env, BatchEnv)))
         yield partial(env._for_each_inner, _release)
     elif not isinstance(env, AuthoredEnv):
-        yield _simulator(env._boundary.engine if isinstance(env, Env) else engine_of(env))
+        yield _simulator(env._boundary.engine if isinstance(env, Env) else engine_of(env), rewinds)
 
 
 def _generators_in(holder: object) -> Iterator[Undo]:
@@ -141,7 +142,7 @@ def _clock(engine: Engine) -> Undo:
     return undo
 
 
-def _simulator(engine: Engine) -> Undo:
+def _simulator(engine: Engine, rewinds: bool) -> Undo:
     """An outside simulator doesn't say where its streams are, so all of its state is put back."""
     own = engine.seeding
 
@@ -149,6 +150,8 @@ def _simulator(engine: Engine) -> Undo:
         if own.seed is not None:
             engine.seed(Seeding(digest(own.seed, "evaluated") % 2**31, own.first_row))
 
+    if not rewinds:
+        return move_on
     try:
         saved = save_layers(engine)
     except InputError:

@@ -72,10 +72,10 @@ class StepCounter(Transform):
                 step = tracker.before[slot.source] if slot.source else slot.one
                 values[slot.key] = tracker.last[slot.key] + step
         if self.max_steps is not None or tracker.may_end:
-            limit = _NO_LIMIT if self.max_steps is None else min(self.max_steps, _NO_LIMIT)
+            limit = _NO_LIMIT if self.max_steps is None else self.max_steps
+            if not tracker.may_end:  # The limit was set after the env was made.
+                tracker.add_flags(_endings(tracker.inner))
             for top in tracker.layout.tree.tops:
-                if top.done not in tracker.last:  # The limit was set after the env was made.
-                    tracker.add_flags(_endings(tracker.inner))
                 over = rules.out_of_time(values[(*top.path, self.step_count_key)], limit)
                 values.update({key: time_step[key] | over for key in (top.done, top.truncated)})
         return values

@@ -31,6 +31,7 @@ from marl_envs import (
     SerialEnv,
     WorkerError,
     evaluate,
+    make,
 )
 from marl_envs.testing import CountingEnv
 
@@ -325,13 +326,22 @@ def test_a_seeded_evaluation_of_a_slice_puts_its_streams_back():
     assert same(env.reset(), twin.reset())
 
 
+def test_a_batch_of_outside_simulators_goes_on_from_a_slices_evaluation():
+    env = SerialEnv(2, lambda: make("gymnasium/CartPole-v1", 2, seed=0))
+    env.reset()
+    evaluate(env[:1], episodes=3, seed=3)
+    data = env.rand_step(env.maybe_reset(env.current_input()))
+    place, speed = data["observation"][..., :2].unbind(-1)
+    assert torch.allclose(data["next", "observation"][..., 0], place + 0.02 * speed, atol=1e-6)
+
+
 def test_draws_in_init_are_warned_of_where_they_repeat():
     def make():
         env = Walk(2, seed=0)
         env.random.uniform()
         return env
 
-    with pytest.warns(UserWarning, match="Draw in on_reset"):
+    with pytest.warns(UserWarning, match="draw them at a reset"):
         SerialEnv(2, make)
 
 

@@ -14,8 +14,8 @@ from marl_envs.transforms import SafeActionMask
 
 
 class Masked(marl_envs.MultiAgentEnv):
-    def __init__(self, mask):
-        choices = MultiCategorical([[2, 3], [3, 2]])
+    def __init__(self, mask, sizes=((2, 3), (3, 2))):
+        choices = MultiCategorical(torch.tensor(sizes))
         super().__init__({"a": marl_envs.Group(2, Unbounded(1), choices, action_mask=True)}, 2)
         self.mask = torch.tensor(mask).bool().expand(2, 2, 2, 5)
 
@@ -34,6 +34,13 @@ def test_each_row_of_an_actions_choices_has_its_own_sizes():
     assert flat(env.rand_action(env.reset()), "a", "action") == [1, 2, 2, 0] * 4
     safe = TransformedEnv(Masked([[0, 0, 0, 0, 1], [0, 0, 1, 0, 0]]), SafeActionMask())
     assert flat(safe.reset(), "a", "action_mask") == [1, 0, 0, 0, 1, 0, 0, 1, 1, 0] * 4
+
+
+def test_a_mask_may_be_padded_to_the_first_rows_sizes():
+    env = Masked([[0, 0, 0, 1, 0], [0, 0, 0, 0, 0]], [[5], [3]])
+    data = TransformedEnv(env, SafeActionMask()).reset()
+    assert flat(data, "a", "action_mask") == [0, 0, 0, 1, 0, 1, 0, 0, 0, 0] * 4
+    assert flat(env.rand_action(data), "a", "action") == [3, 0] * 4
 
 
 def test_episode_stats_take_masked_steps_one_by_one_and_refuse_time_first():

@@ -275,4 +275,10 @@ def test_a_limit_that_was_set_later_holds_rows_and_goes_into_a_snapshot():
     assert flat(after, "step_count") == [2, 2] and flat(after, "done") == [True, True]
     assert flat(env.reset_rows([1]), "done") == [True, False]
     resumed.load_state_dict(env.state_dict())
-    assert flat(resumed.rand_step(resumed.current_input())["next"], "step_count") == [2, 1]
+    transition, data = resumed.step_and_maybe_reset(resumed.rand_action(resumed.current_input()))
+    assert flat(transition["next"], "step_count") == [2, 1] and flat(data, "step_count") == [0, 1]
+    resumed = make()
+    env.step_and_maybe_reset(env.rand_action(env.reset()))
+    resumed.load_state_dict(env.state_dict())
+    data = resumed.step_and_maybe_reset(resumed.rand_action(resumed.current_input()))[1]
+    assert flat(data, "step_count") == [0, 0]
