@@ -265,6 +265,7 @@ def test_a_limit_that_was_set_later_holds_rows_and_goes_into_a_snapshot():
     def make():
         counter = t.StepCounter()
         env = TransformedEnv(SerialEnv(2, CountingEnv, {"lengths": 99}), counter)
+        env.reset()
         counter.max_steps = 2
         return env
 
