@@ -655,9 +655,10 @@ def test_int_keeps_every_bit_of_a_uint64(debug):
         bits = np.array([np.uint64(3) << np.uint64(62), np.uint64(1)])
         row.x[0] = int(bits[0]) / 2.0**64
         row.x[1] = int(max((bits[0], bits[1]))) / 2.0**64 + int(np.sum(bits) ^ bits[1]) / 2.0**64
+        row.x[2] = int(bits[0] * bits[1]) / 2.0**64 + int(np.sum(bits)) / 2.0**64
 
-    step(env := small(draws_bits, debug=debug))
-    assert env.variables["x"][0].tolist() == [0.75, 1.5]
+    step(env := small(draws_bits, variables={"x": np.zeros(3)}, debug=debug))
+    assert env.variables["x"][0].tolist() == [0.75, 1.5, 1.5]
 
 
 def pays_into_a_list(row):
