@@ -152,7 +152,7 @@ class RowRandom(NotState):
         low, high = self._as_tensor(low), self._as_tensor(high)
         start, stop = _rounded_up(low), _rounded_up(high)
         span = stop - start
-        if isinstance(span, int) and not (0 < span <= 2**63 and -(2**63) <= start < stop <= 2**63):
+        if isinstance(span, int) and not (span <= 2**63 and -(2**63) <= start < stop <= 2**63):
             limit = "" if span <= 0 else ", within int64 and at most 2**63 apart"
             raise InputError(f"integers() needs low < high{limit}; got low={low}, high={high}.")
         bits = self._bits(shape, low, high) & (2**63 - 1)

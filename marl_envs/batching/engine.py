@@ -146,12 +146,12 @@ class BatchEngine(Engine):
         elif self._ahead or self.workers.pending or self.workers.failed:
             # A reset may also change rows outside its mask, if they share a simulation.
             sound = self.workers.rows(self.layout, calls.keys() - self._ahead)
-            rows = ~self.layout.step_mask_spec.zero() if sound is None else sound
-            rows = rows | masks.whole_rows()
+            anew = masks.whole_rows()
+            rows = ~self.layout.step_mask_spec.zero() if sound is None else anew | sound
             time_step = {
                 key: pick(align(rows, x.shape), x, old[key]) for key, x in time_step.items()
             }
-            whole = self._by_shard(masks.whole_rows())
+            whole = self._by_shard(anew)
             self._ahead = {index for index in self._ahead if whole[index] < self._rows_each}
             self._lost &= self._ahead
         self.current = time_step

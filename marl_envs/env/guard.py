@@ -61,6 +61,11 @@ class Guard(NotState):
         return self.failed and not self.engine.at_hand
 
     @property
+    def needs_reset(self) -> bool:
+        """Also if it has never started, as in a copy of a `ParallelEnv`."""
+        return self.is_stopped or not self.engine.is_started
+
+    @property
     def has_failed(self) -> bool:
         return self.is_stopped or self.engine.has_failed_inside
 

@@ -157,7 +157,7 @@ def read_options(layout: Layout, options: Any) -> dict[str, Any]:
 def _for_each_row(layout: Layout, value: Any) -> Any:
     """A `(*B, 1)` array of objects. Only such an array, flat or in the batch's shape, is by row."""
     values, value = np.empty(layout.tree.row_shape, object), deepcopy(value)
-    shapes = layout.batch_size, *[(values.size,)] * (len(layout.batch_size) > 1)
+    shapes = (layout.batch_size, (values.size,)) if layout.batch_size else [()]
     if isinstance(value, np.ndarray) and value.dtype == object and value.shape in shapes:
         return value.reshape(values.shape)
     values.fill(value)

@@ -46,8 +46,7 @@ class Link(Engine):
 
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
         boundary = self.env._boundary
-        is_stopped = not boundary.closed and (boundary.is_stopped or not boundary.engine.is_started)
-        if masks and is_stopped and masks.covers_everything():
+        if masks and not boundary.closed and boundary.needs_reset and masks.covers_everything():
             masks = None
         engine = self._engine_for("reset", goes_on=masks is not None)
         if masks is None and (layout := boundary.layout) is not self.layout:
@@ -137,9 +136,7 @@ class Link(Engine):
 
     def _engine_for(self, method: str, goes_on: bool = True) -> Engine:
         boundary = self.env._boundary
-        if boundary.closed or (boundary.failed and goes_on and boundary.is_stopped):
-            boundary.require_consistent("go on with the env inside")
-        if goes_on and not boundary.engine.is_started:  # as in a copy of a wrapped ParallelEnv
+        if boundary.closed or (goes_on and boundary.needs_reset):
             boundary.require_reset("go on with the env inside")
         if self.env._is_stock(method):
             return boundary.engine

@@ -16,6 +16,7 @@ from marl_envs.core.internals import leaves
 from marl_envs.core.keys import NEXT, ROOT, Key, as_key, nested_key, show
 from marl_envs.core.non_tensors import Numbering, is_leaf
 from marl_envs.episodes.padding import MASK, finish_padding, steps_mask
+from marl_envs.episodes.shapes import require_time_last
 from marl_envs.views.single_agents import name_beside
 
 
@@ -48,11 +49,7 @@ def split_lives(
         raise InputError(
             "split_lives takes transitions over time, as a rollout or a collector gives."
         )
-    if "time" in data.names[:-1]:
-        raise InputError(
-            f"Time must be the last batch dimension; the data's are named {data.names}. Move it "
-            "there with data.permute."
-        )
+    require_time_last(data.names, "data")
     if data.names[-1] != "time" and data.get(("collector", "traj_ids"), None) is None:
         raise InputError(
             "The data's last dimension is not named 'time', so it may run across rows. If it is "

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from marl_envs.core.errors import InputError
 from marl_envs.core.keys import Key, is_under
 from marl_envs.core.layout import Layout
 from marl_envs.env.packing import Packer
@@ -28,3 +29,12 @@ def packer_for(layout: Layout, size: torch.Size, one_agent: Key | None = None) -
             agent_dims={path: dim - rank + len(size) for path, dim in layout.agent_dims.items()},
         )
     )
+
+
+def require_time_last(names: list[str | None], noun: str) -> None:
+    """`noun` is what the message calls the data."""
+    if "time" in names[:-1]:
+        raise InputError(
+            f"Time must be the last batch dimension; the {noun}'s are named {names}. Move it "
+            f"there with {noun}.permute."
+        )

@@ -20,7 +20,7 @@ from marl_envs.episodes.ledger import Array, Ledger, Steps
 from marl_envs.episodes.padding import MASK
 from marl_envs.episodes.play import ByEpisode, as_ours
 from marl_envs.episodes.results import Evaluation, Score
-from marl_envs.episodes.shapes import packer_for
+from marl_envs.episodes.shapes import packer_for, require_time_last
 
 if TYPE_CHECKING:
     from marl_envs.episodes.seats import Seats
@@ -119,11 +119,12 @@ class EpisodeStats:
     def _real_steps(self, steps: Steps) -> Array | None:
         """Leaves out padding, frozen rows, and rows that wait for their reset. None for all."""
         real = ~reduce(and_, (steps.done(top).all(1) for top in self._layout.tree.tops))
-        # A fault ends an episode even in a frozen row.
-        faulted = steps[NEXT, FAULTED][:, 0] if (NEXT, FAULTED) in steps else False
-        for key, also in ((MASK,), False), ((STEP,), faulted), (_REAL, False):
+        for key in (MASK,), (STEP,), _REAL:
             if key in steps and key not in self._layout.observations:
-                real &= steps[key][:, 0] | also
+                counts = steps[key][:, 0]
+                if key == (STEP,) and (NEXT, FAULTED) in steps:  # It ends even a frozen episode.
+                    counts = counts | steps[NEXT, FAULTED][:, 0]
+                real &= counts
         return None if real.all() else np.flatnonzero(real)
 
     def _check_endings(
@@ -172,11 +173,7 @@ class EpisodeStats:
             names = batch.names
         except ValueError:  # A lazy stack's parts may differ in them.
             names = []
-        if "time" in names[:-1]:
-            raise InputError(
-                f"Time must be the last batch dimension; the batch's are named {names}. Move "
-                "it there with batch.permute."
-            )
+        require_time_last(names, "batch")
         is_step = batch.shape == size and "time" not in names
         marks = {("episode",)} if is_step else {(MASK,), ("episode",)}
         whole_episodes = (marks & data.keys()) - self._layout.observed.keys()

@@ -129,9 +129,8 @@ def autoreset(run: Driver, steps: list[Step]) -> str | None:
             f"Unless the world starts at rest, that is a filler step: {fix}"
         )
     found = "stands still, with no reward, on the first step after each ending"
-    fail(
-        rule, keys[0], openings[0][1], openings[0][0].number, found, f"That is a filler step: {fix}"
-    )
+    step, row = openings[0]
+    fail(rule, keys[0], row, step.number, found, f"That is a filler step: {fix}")
 
 
 def lives(run: Driver, steps: list[Step]) -> None:

@@ -71,10 +71,10 @@ class StepCounter(Transform):
             if slot.source != slot.key:
                 step = tracker.before[slot.source] if slot.source else slot.one
                 values[slot.key] = tracker.last[slot.key] + step
-        if self.max_steps is not None or tracker.may_end:
+        if self.max_steps is not None and not tracker.may_end:  # It was set after the env was made.
+            tracker.add_flags(_endings(tracker.inner))
+        if tracker.may_end:
             limit = _NO_LIMIT if self.max_steps is None else self.max_steps
-            if not tracker.may_end:  # The limit was set after the env was made.
-                tracker.add_flags(_endings(tracker.inner))
             for top in tracker.layout.tree.tops:
                 over = rules.out_of_time(values[(*top.path, self.step_count_key)], limit)
                 values.update({key: time_step[key] | over for key in (top.done, top.truncated)})
