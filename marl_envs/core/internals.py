@@ -15,7 +15,7 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.base import _is_leaf_nontensor
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 from torchrl._utils import _make_ordinal_device
-from torchrl.data import TensorSpec
+from torchrl.data import Bounded, Composite, TensorSpec
 
 from marl_envs.core.keys import Key, as_key
 
@@ -122,6 +122,19 @@ def full_device(device: Any) -> torch.device:
     """A device as TorchRL compares them: "cuda" is "cuda:0"."""
     full: torch.device = _make_ordinal_device(torch.device(device))
     return full
+
+
+def set_bounded(node: Composite, name: str, spec: Bounded) -> None:
+    """`node[name] = spec`, for a new spec that fits. Bounds that all rows share are kept once.
+
+    TorchRL compares the rows in floats, which takes 25 times the memory of bounds that are bytes.
+    """
+    box, first = spec.space, (0,) * node.ndim
+    bounds = box.low, box.high
+    if all(x.numel() and torch.equal(x, x[first].expand_as(x)) for x in bounds):
+        box._low, box._high = (x[first].clone() for x in bounds)
+        box._batch_size = node.shape
+    node._specs[name] = spec
 
 
 def stacked_specs(spec: TensorSpec) -> Sequence[TensorSpec]:

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import torch
 from tensordict import TensorDictBase, is_tensorclass
-from torchrl.data import Composite, StackedComposite, TensorSpec
+from torchrl.data import Bounded, Composite, StackedComposite, TensorSpec
 
 from marl_envs.core import internals
 from marl_envs.core.errors import InputError
@@ -203,12 +203,22 @@ def nest(layout: Layout, specs: Specs, path: Key = ROOT) -> TensorSpec:
     under = {key: spec for key, spec in specs.items() if is_under(key, path)}
     names = dict.fromkeys(key[len(path)] for key in under)
     kind = layout.classes.get(path)
+    size = layout.nodes[path]
+    own = {name: nest(layout, under, (*path, name)) for name in names if isinstance(name, str)}
+    bounded = {
+        name: spec
+        for name, spec in own.items()
+        if isinstance(spec, Bounded)
+        and (spec.device, spec.shape[: len(size)]) == (layout.device, size)
+    }
     dense = Composite(
-        {name: nest(layout, under, (*path, name)) for name in names if isinstance(name, str)},
-        shape=layout.nodes[path],
+        {**own, **dict.fromkeys(bounded)},
+        shape=size,
         device=layout.device,
         data_cls=kind if kind is not None and _has_fields(kind, names) else None,
     )
+    for name, spec in bounded.items():
+        internals.set_bounded(dense, name, spec)
     if not any(isinstance(name, int) for name in names):
         return dense
     dim = layout.agent_dims[path]

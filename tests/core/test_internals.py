@@ -11,6 +11,7 @@ import torch
 import torchrl.envs
 from support import TwoAgentEnv
 from tensordict import TensorDict
+from torchrl.data import Bounded, Composite
 
 import marl_envs
 from marl_envs.core import internals
@@ -119,3 +120,18 @@ def test_threads_can_start_on_torch_together_in_a_forked_process(loaded):
     command = [sys.executable, "-c", THREADS_AFTER_A_FORK, loaded]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("size", [(), (3,), (3, 2)], ids=str)
+@pytest.mark.parametrize("differs", [False, True])
+def test_bounds_are_set_as_torchrl_sets_them(size, differs):
+    high = torch.tensor([5, 9], dtype=torch.uint8).expand(*size, 2).clone()
+    if differs:
+        high.view(-1)[-1] = 7
+    spec = Bounded(0, high, dtype=torch.uint8)
+    ours = Composite({"x": None}, shape=size)
+    internals.set_bounded(ours, "x", spec.clone())
+    assert torch.equal(ours["x"].high, high) and torch.equal(ours["x"].low, 0 * high)
+    theirs = Composite(x=spec.clone(), shape=size)
+    assert ours == theirs == ours.clone()
+    assert ours["x"].space._high.shape == theirs["x"].space._high.shape
