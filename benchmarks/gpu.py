@@ -30,7 +30,7 @@ def captured(step, device):
     results = []
     graph = graph_of(lambda: results.append(step()), device)
 
-    def replay():
+    def replay(step=step):  # The graph uses the memory of the tensors that `step` holds.
         graph()
         return results[0]
 
