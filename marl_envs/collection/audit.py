@@ -25,23 +25,29 @@ class Audit:
         self.trace: list[Any] = []
         self.obstacle: str | None = None
         self.watcher = Watcher(self._note)
-        self._device, self._is_paused = device, False
+        self._device = device
         self._made: dict[int, int] = {}  # by address: the place in the trace that allocated it
         self._kept: list[Tensor] = []  # so that no address is used twice
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        self._is_paused = True
-        yield
-        self._is_paused = False
+        """Within `watcher`, which costs several times as much as a small operation."""
+        self.watcher.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+        try:
+            yield
+        finally:
+            self.watcher.__enter__()  # type: ignore[no-untyped-call]
+
+    def note_use(self, work: object, values: list[Tensor]) -> None:
+        """For `work` that is not watched, and that is the same whenever these values are."""
+        self.trace.append((work, *map(self._describe, values)))
+        self._kept += values
 
     def finish(self) -> None:
         """Let go of what the step itself has made."""
         self._kept = [x for x in self._kept if _base(x) not in self._made]
 
     def _note(self, operation: Any, arguments: list[Any], results: list[Any]) -> None:
-        if self._is_paused:
-            return
         given = [x for x in arguments if isinstance(x, Tensor)]
         made = [x for x in results if isinstance(x, Tensor)]
         self.obstacle = self.obstacle or self._obstacle(operation, given, made)

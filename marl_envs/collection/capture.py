@@ -9,6 +9,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -129,17 +130,28 @@ class CapturedLoop:
         return True
 
     def _step(self, loop: NumberingLoop, audit: Audit | None = None) -> str | None:
-        # A copy, since a policy may keep its input, and the buffers are written to.
-        loop.data, loop.counter = self._carried["input"].clone(), self._carried.get("counter")
+        # A policy may keep its input, and the buffers are written to. A graph needs no copy, since
+        # the audit has refused a policy that reads what it has kept anywhere but in its state.
+        given, loop.counter = self._carried["input"], self._carried.get("counter")
+        loop.data = given.copy() if audit is None else given.clone()
         data, boundary = loop.act(), self._boundary
         if audit is not None:
             with audit.paused():  # An eager step can refuse a bad action at once.
                 boundary.actions.read(boundary.packer.unpack(data), boundary.engine.current, None)
         transition, loop.data = self._env.step_and_maybe_reset(data)
         loop.stepped(transition, None)
-        self._tape.write(transition)
+        if audit is None:
+            self._tape.write(transition)
+        else:
+            with audit.paused():
+                written = self._tape.write(transition)
+                audit.note_use(self._tape.place, written)
         self._carried["input"] = loop.data
         return self._state.commit()
+
+    def _captured_step(self, loop: NumberingLoop) -> None:
+        if problem := self._step(loop):
+            raise RuntimeError(problem)
 
     def _audited_step(self, loop: NumberingLoop) -> tuple[str | None, Callable[[], object] | None]:
         """Why the step will never be captured, if that is known; and its graph, if it has one."""
@@ -158,7 +170,7 @@ class CapturedLoop:
             else:
                 unbind = self._state.checkpoint(values=False)
                 try:
-                    self._graph = audit, graph_of(lambda: self._step(loop), self._device)
+                    self._graph = audit, graph_of(partial(self._captured_step, loop), self._device)
                 except RuntimeError as error:
                     unbind()
                     self._boundary.mark_healthy()
@@ -176,8 +188,7 @@ class CapturedLoop:
         """If these steps had one, go back, and step with the usual checks until they raise."""
         go_back = self._state.checkpoint()
         yield
-        if self._fault:
-            self._fault.zero_()
+        if self._take_bad_action():
             go_back()
             steps = self._tape.read(start, stop)
             for step in steps.unbind(steps.ndim - 1):
@@ -185,6 +196,17 @@ class CapturedLoop:
                 transition, loop.data = self._env.step_and_maybe_reset(step.copy())
                 loop.stepped(transition, None)
             raise BadAction("The policy gave an action outside its spec, or a NaN.")
+
+    def _take_bad_action(self) -> bool:
+        """A kernel with no layer above it checks the actions itself."""
+        try:
+            for kernel in self._kernels:
+                kernel.state()
+        except BadAction:
+            return True
+        found = bool(self._fault)
+        self._fault.zero_()
+        return found
 
     @contextmanager
     def _deferring(self) -> Iterator[None]:

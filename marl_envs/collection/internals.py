@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from functools import partial
@@ -16,7 +16,6 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.distributions import Distribution
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from marl_envs.core.errors import InputError
 from marl_envs.core.internals import copy_each
@@ -25,6 +24,8 @@ from marl_envs.core.validation import conform
 from marl_envs.env.base import Env
 from marl_envs.env.loop import Policy
 from marl_envs.transforms.env import TransformedEnv
+
+_MOST_FOR_A_BLOCK = 2**13  # elements
 
 
 class _Older:
@@ -250,15 +251,25 @@ class Watcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self._note(func, tree_leaves((args, kwargs)), tree_leaves(result))
+        self._note(func, _flat((*args, *(kwargs or {}).values())), _flat((result,)))
         return result
 
 
+def _flat(values: Iterable[Any]) -> list[Any]:
+    """An operation's arguments and results hold lists, and nothing deeper."""
+    return [y for x in values for y in (x if isinstance(x, list | tuple) else (x,))]
+
+
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """One launch for each dtype."""
-    for dtype in dict.fromkeys(target.dtype for target in targets):
-        own = [at for at, target in enumerate(targets) if target.dtype == dtype]
-        copy_each([targets[at] for at in own], [sources[at] for at in own])
+    """Small ones of one dtype share a launch. In that, one block of threads copies a tensor."""
+    small: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        if target.numel() > _MOST_FOR_A_BLOCK:
+            target.copy_(source)
+        else:
+            small.setdefault(target.dtype, []).append((target, source))
+    for pairs in small.values():
+        copy_each(*zip(*pairs, strict=True))
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -11,7 +12,10 @@ from torch import Tensor
 from marl_envs.core.errors import InputError
 from marl_envs.core.internals import entries, unchecked_tensordict
 
-_ALIGNMENT = 16  # bytes
+# Torch copies one element a thread, so the bytes travel as the widest of these that fits.
+_UNITS = {x.itemsize: x for x in (torch.uint8, torch.int16, torch.int32, torch.int64)}
+_UNITS[16] = torch.complex128
+_ALIGNMENT = max(_UNITS)
 
 
 class Tape:
@@ -26,14 +30,20 @@ class Tape:
         self._at.zero_()
         self._is_empty, self.loose = True, None
 
-    def write(self, step: TensorDictBase) -> None:
+    @property
+    def place(self) -> object:
+        """Equal for two writes that put the same keys in the same memory."""
+        return (self._bytes.data_ptr(), *self._forms) if self._forms else None
+
+    def write(self, step: TensorDictBase) -> list[Tensor]:
+        """Returns the tensors that it has read."""
         if not _is_plain(step):
             if not self._is_empty:
                 raise InputError(
                     "The policy must write text or a tensorclass on every step or none."
                 )
             self.loose = step.clone()
-            return
+            return []
         # The widest come first, so that each lies at a multiple of its own width.
         leaves = sorted(step.items(True, True), key=lambda x: (-x[1].itemsize, str(x[0])))
         forms = {key: (value.shape, value.dtype) for key, value in leaves}
@@ -44,10 +54,12 @@ class Tape:
                     f"batch; these differ: {[x for x, _ in forms.items() ^ self._forms.items()]}."
                 )
             self._allocate(step, forms)
-        parts = [_bytes_of(value) for _, value in leaves]
-        self._bytes.index_copy_(0, self._at, torch.cat([*parts, self._padding]).unsqueeze(0))
+        values, unit = [value for _, value in leaves], self._padding.dtype
+        row = torch.cat([*(_flat(x, unit) for x in values if x.numel()), self._padding])
+        self._bytes.view(unit).index_copy_(0, self._at, row.unsqueeze(0))
         self._at += 1
         self._is_empty = False
+        return values
 
     def read(self, start: int, stop: int) -> TensorDictBase:
         """Those steps, in new `[rows, time]` tensors."""
@@ -65,9 +77,10 @@ class Tape:
         return self._nested(self._like, (), values, stop - start)
 
     def _allocate(self, step: TensorDictBase, forms: dict[Any, Any]) -> None:
-        size = sum(shape.numel() * dtype.itemsize for shape, dtype in forms.values())
-        self._padding = torch.zeros(-size % _ALIGNMENT, dtype=torch.uint8, device=self._device)
-        self._bytes = self._padding.new_empty((self._length, size + len(self._padding)))
+        sizes = [shape.numel() * dtype.itemsize for shape, dtype in forms.values()]
+        padding = torch.zeros(-sum(sizes) % _ALIGNMENT, dtype=torch.uint8, device=self._device)
+        self._bytes = padding.new_empty((self._length, sum(sizes) + len(padding)))
+        self._padding = padding.view(_UNITS[math.gcd(_ALIGNMENT, *sizes)])
         self._forms, self._like = forms, step.copy()
 
     def _nested(
@@ -91,6 +104,9 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, Tensor)
 
 
-def _bytes_of(value: Tensor) -> Tensor:
-    """A single element counts as contiguous whatever its stride."""
-    return value.resolve_conj().contiguous().as_strided((value.numel(),), (1,)).view(torch.uint8)
+def _flat(value: Tensor, unit: torch.dtype) -> Tensor:
+    value = value.resolve_conj().contiguous()
+    if value.data_ptr() % unit.itemsize:
+        value = value.clone()
+    # A single element counts as contiguous whatever its stride.
+    return value.as_strided((value.numel(),), (1,)).view(unit)

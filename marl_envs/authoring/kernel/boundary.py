@@ -45,12 +45,9 @@ class KernelBoundary(Boundary):
             if not self.layout.actions.keys() <= given.keys():
                 return super().step_and_reset(data, out)
             remember(self._plans, keys, plan := self._plan(keys))
-        valid = (
-            given if self.fault is None else self._unchecked(given, engine.status, step_mask, None)
-        )
         actions = []
         for key, form in self._forms:
-            actions.append(conform(valid[key], key, form, InputError).contiguous())
+            actions.append(conform(given[key], key, form, InputError).contiguous())
         try:
             values = engine.step_for_caller(actions, step_mask, out)
         except BadAction:
