@@ -11,13 +11,14 @@ from contextlib import contextmanager
 from unittest import mock
 
 import llvmlite.binding as llvm
+import torch
 
 from marl_envs.authoring.kernel import env as kernel_env
 from marl_envs.authoring.kernel.compiler.front_end import FrontEnd
-from marl_envs.authoring.kernel.cuda import backend, kernels, ptx, staging
+from marl_envs.authoring.kernel.cuda import backend, clears, kernels, ptx, staging
 
-RUN_THREADS = 3  # The kernel takes any number, and Python's threads are slow.
-REGISTERS = {name: ctypes.c_int32() for name in ("tid", "ntid", "ctaid")}
+RUN_THREADS = 3  # Python's threads are slow.
+REGISTERS = {name: ctypes.c_int32() for name in ("tid", "ctaid")}
 _turns, _built = [], {}
 
 
@@ -30,8 +31,9 @@ def _barrier(_):
 
 
 def _build(front, code):
-    with front.compiling() as step:
+    with front.compiling() as step, mock.patch.object(staging, "THREADS", RUN_THREADS):
         text, errors = ptx.linked(code, step)
+    text = clears.with_wide_clears(text)
     text = re.sub(r"^declare .*@llvm\.nvvm.*", "", text, flags=re.M)
     text = re.sub(
         r"call i32 @llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x\(\)", r"load i32, ptr @gpu_\1", text
@@ -53,7 +55,8 @@ def _build(front, code):
 class HostDriver:
     graph = None  # a list, while launches are captured
 
-    def __init__(self, code, device):
+    def __init__(self, code, device, grids, arguments):
+        self._grids, self._arguments = grids, arguments
         front = FrontEnd(code, "a stand-in for a GPU", on_cpu=False)
         if front.key not in _built:
             _built[front.key] = _build(front, code)
@@ -62,13 +65,16 @@ class HostDriver:
     def is_capturing(self):
         return HostDriver.graph is not None
 
-    def launch(self, blocks, arguments):
+    def new_alarm(self):
+        return torch.zeros(1, dtype=torch.uint8)
+
+    def launch(self, waits):
         count = len(self._functions["run"].argtypes)
-        addresses = (ctypes.c_int64 * count).from_address(arguments)
+        addresses = (ctypes.c_int64 * count).from_address(self._arguments)
         values = [ctypes.c_int64.from_address(x).value for x in addresses]
 
         def run():
-            for name, count in blocks.items():
+            for name, (count, _) in self._grids.items():
                 for REGISTERS["ctaid"].value in reversed(range(count)):
                     run_block = _one_by_one if name == "check" else _in_turns
                     run_block(self._functions[name], values)
@@ -77,8 +83,7 @@ class HostDriver:
 
 
 def _one_by_one(function, values):
-    REGISTERS["ntid"].value = staging.THREADS
-    for REGISTERS["tid"].value in reversed(range(staging.THREADS)):
+    for REGISTERS["tid"].value in reversed(range(kernels.CHECK_THREADS)):
         function(*values)
 
 
@@ -89,7 +94,6 @@ def _in_turns(function, values):
         function(*values)
         _turns[thread - 1].release()
 
-    REGISTERS["ntid"].value = RUN_THREADS
     _turns[:] = [threading.Semaphore(x == RUN_THREADS - 1) for x in range(RUN_THREADS)]
     threads = [threading.Thread(target=run, args=(x,)) for x in range(RUN_THREADS)]
     for thread in threads:

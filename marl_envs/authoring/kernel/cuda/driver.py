@@ -6,42 +6,49 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from marl_envs.authoring.kernel.calls import Code
+from marl_envs.authoring.kernel.cuda.internals import current_stream
 from marl_envs.authoring.kernel.cuda.ptx import KERNELS, arch_for, ptx_of
-from marl_envs.authoring.kernel.cuda.staging import THREADS
 from marl_envs.extras import require
+
+# By a kernel's name: how many blocks, and how many threads in each.
+Grids = dict[str, tuple[int, int]]
 
 
 class Driver:
     """One env's kernels on one GPU. This is all of the back end that needs a card."""
 
-    def __init__(self, code: Code, device: torch.device) -> None:
-        self._api, self._device = require("cuda.bindings.driver", "cuda"), device
+    def __init__(self, code: Code, device: torch.device, grids: Grids, arguments: int) -> None:
+        """`arguments` is the address of the addresses of the kernels' values."""
+        self._api, self._index = require("cuda.bindings.driver", "cuda"), device.index
         major, minor = torch.cuda.get_device_capability(device)
         ptx = ptx_of(code, arch_for(10 * major + minor))
-        self.errors = ptx.errors
-        self._context, self._functions = _loaded(self._api, ptx.text, device.index)
+        self.errors, self._arguments = ptx.errors, arguments
+        self._context, functions = _loaded(self._api, ptx.text, device.index)
+        self._launches = [(functions[x], a, 1, 1, b, 1, 1, 0) for x, (a, b) in grids.items()]
 
-    def launch(self, blocks: dict[str, int], arguments: int) -> None:
-        """Start kernels, in order. `arguments` is the address of the addresses of their values."""
-        api, stream = self._api, torch.cuda.current_stream(self._device).cuda_stream
+    def new_alarm(self) -> Tensor:
+        """A byte of the host's memory that a kernel can write to."""
+        return torch.zeros(1, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def launch(self, waits: bool) -> None:
+        """Start the kernels, in order."""
+        api, stream = self._api, current_stream(self._index)
         # The calling thread may have another GPU's context, or none yet.
         _checked(api.cuCtxPushCurrent(self._context))
         try:
-            for name, count in blocks.items():
-                function = self._functions[name]
-                _checked(
-                    api.cuLaunchKernel(
-                        function, count, 1, 1, THREADS, 1, 1, 0, stream, arguments, 0
-                    )
-                )
+            for launch in self._launches:
+                _checked(api.cuLaunchKernel(*launch, stream, self._arguments, 0))
+            if waits:
+                _checked(api.cuStreamSynchronize(stream))
         finally:
             _checked(api.cuCtxPopCurrent())
 
     def is_capturing(self) -> bool:
-        with torch.cuda.device(self._device):
-            return torch.cuda.is_current_stream_capturing()
+        stream = current_stream(self._index)  # The default one, 0, is never captured.
+        return bool(stream and _checked(self._api.cuStreamIsCapturing(stream)))
 
 
 @cache

@@ -1,16 +1,15 @@
 """The two kernels around the phases, as LLVM code.
 
 `check` looks at every row's actions. `run` has a block of threads copy some rows into shared
-memory, adjacent threads to adjacent bytes; one thread steps each row there, and all copy out.
-A thread that worked on its row in global memory would be many times slower.
+memory; one thread steps each row there, and all copy out. A thread that worked on its row in
+global memory would be many times slower.
 
 Both take the same arguments: the words of a `Table` at `parameters(program)`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
 from typing import Any
 
 from llvmlite import ir
@@ -25,21 +24,25 @@ from marl_envs.authoring.kernel.compiler.emit import (
     smaller,
 )
 from marl_envs.authoring.kernel.compiler.front_end import SIGNATURES, call
-from marl_envs.authoring.kernel.cuda.staging import staging_of
+from marl_envs.authoring.kernel.cuda import staging
+from marl_envs.authoring.kernel.cuda.copies import INT, Copier, Move
 from marl_envs.authoring.kernel.fields import Home
 from marl_envs.authoring.kernel.phases import AUTORESET, OUTERMOST, RESET, STEP
 from marl_envs.authoring.kernel.program import Program
 
-# The words that follow a table's addresses.
-STATUS, SPILL, ROWS, MODE = MORE = range(-4, 0)
+# The words that follow a table's addresses. The alarm is a word of the host's memory, or null.
+# A fault sets it, so a call that has had none need not fetch the status.
+STATUS, ALARM, SPILL, ROWS, MODE = MORE = range(-5, 0)
 # The status has the first row with a bad action; the first row that raised, with the number of its
 # error in the low bits; and whether an earlier call has had either. Then no row moves.
 BAD_ROW, RAISED, STOPPED = range(3)
 NONE, ERROR_BITS = 2**63 - 1, 20
 SOUND = [NONE, NONE, 0]
+CHECK_THREADS = 128
 
-_SHARED_SPACE, _INT = 3, ir.IntType(32)
-_UNITS = {16: ir.VectorType(_INT, 4), 4: _INT, 1: cgutils.int8_t}
+_BYTE = cgutils.int8_t
+_GLOBAL_ADDRESS, _SHARED_SPACE = _BYTE.as_pointer(1), 3
+_ALIGNMENT = 16  # of shared memory, and of the engine's own tensors
 
 
 def parameters(program: Program) -> list[int]:
@@ -50,26 +53,31 @@ def parameters(program: Program) -> list[int]:
 
 def kernels_module(program: Program) -> str:
     module = ir.Module()
-    _Check(module, "check", program).emit()
-    _Run(module, "run", program).emit()
+    _Check(module, "check", program, parameters(program)).emit()
+    _Run(module, "run", program, parameters(program)).emit()
     return str(module)
 
 
-class _Kernel:
-    def __init__(self, module: Any, name: str, program: Program) -> None:
-        self._program, places = program, parameters(program)
-        kinds = [WORD if at in (ROWS, MODE) else ADDRESS for at in places]
-        function = ir.Function(module, ir.FunctionType(ir.VoidType(), kinds), name)
-        function.calling_convention = "ptx_kernel"
-        self._words = dict(zip(places, function.args, strict=True))
-        for at, slot in enumerate(program.slots):
-            if slot.home in (Home.INPUT, Home.SHARED):  # Nothing writes these during a call.
-                self._words[at].add_attribute("noalias")
-        self._builder = ir.IRBuilder(function.append_basic_block())
-        self._thread, self._threads, self._block = map(self._register, ("tid", "ntid", "ctaid"))
+class _Function:
+    """Its arguments are the table's words at `places`, and then `more`."""
 
-    def _register(self, name: str) -> Any:
-        return self._builder.zext(self._intrinsic(f"read.ptx.sreg.{name}.x", _INT), WORD)
+    def __init__(
+        self, module: Any, name: str, program: Program, places: list[int], *more: Any
+    ) -> None:
+        self._program = program
+        kinds = [WORD if at in (ROWS, MODE) else _GLOBAL_ADDRESS for at in places]
+        self.function = ir.Function(module, ir.FunctionType(ir.VoidType(), [*kinds, *more]), name)
+        self._builder = builder = ir.IRBuilder(self.function.append_basic_block())
+        self._given = dict(zip(places, self.function.args, strict=False))
+        for at, slot in enumerate(program.slots):
+            if at in places and slot.home in (Home.INPUT, Home.SHARED):  # Nothing writes these.
+                self._given[at].add_attribute("noalias")
+        self._words = {
+            at: x if x.type == WORD else builder.addrspacecast(x, ADDRESS)
+            for at, x in self._given.items()
+        }
+        self._thread = self._intrinsic("read.ptx.sreg.tid.x", INT)
+        self._block = builder.zext(self._intrinsic("read.ptx.sreg.ctaid.x", INT), WORD)
 
     def _intrinsic(self, name: str, result: Any, *values: Any) -> Any:
         kind = ir.FunctionType(result, [value.type for value in values])
@@ -87,18 +95,29 @@ class _Kernel:
 
     def _report(self, word: int, value: Any) -> None:
         self._builder.atomic_rmw("min", self._status(word), value, "monotonic")
+        self._sound_alarm()
+
+    def _stop(self) -> None:
+        self._builder.store(WORD(1), self._status(STOPPED))
+        self._sound_alarm()
+
+    def _sound_alarm(self) -> None:
+        with self._builder.if_then(cgutils.is_not_null(self._builder, self._given[ALARM])):
+            self._builder.store(_BYTE(1), self._words[ALARM])
 
     def _call(self, name: str, *values: Any) -> tuple[Any, Any]:
         return call(self._builder, name, SIGNATURES[name], *values)
 
 
-class _Check(_Kernel):
+class _Check(_Function):
     def emit(self) -> None:
         builder, words = self._builder, self._words
-        index = builder.add(builder.mul(self._block, self._threads), self._thread)
+        self.function.calling_convention = "ptx_kernel"
+        first = builder.mul(self._block, WORD(CHECK_THREADS))
+        index = builder.add(first, builder.zext(self._thread, WORD))
         with builder.if_else(builder.or_(self._has(RAISED), self._has(STOPPED))) as (stop, go):
             with stop:
-                builder.store(WORD(1), self._status(STOPPED))
+                self._stop()
             with go, builder.if_then(builder.icmp_signed("<", index, words[ROWS])):
                 _, bad = self._call(
                     "bad_actions", open_row(builder, self._program, words, index), words[MODE]
@@ -108,115 +127,140 @@ class _Check(_Kernel):
         builder.ret_void()
 
 
-class _Run(_Kernel):
-    def emit(self) -> None:
-        builder, words, program = self._builder, self._words, self._program
-        slots, staging = program.slots, staging_of(program)
-        self._most = staging.rows
-        self._first = builder.mul(self._block, WORD(staging.rows))
-        self._count = smaller(builder, WORD(staging.rows), builder.sub(words[ROWS], self._first))
+class _OfBlock(_Function):
+    """Knows where its block's rows are."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        builder, words, slots = self._builder, self._words, self._program.slots
+        self._plan = plan = staging.staging_of(self._program)
+        self._first = builder.mul(self._block, WORD(plan.rows))
+        count = smaller(builder, WORD(plan.rows), builder.sub(words[ROWS], self._first))
+        self._count = builder.trunc(count, INT)
         self._homes = {
             at: at_row(builder, words[at], self._first, 0 if x.home is Home.SHARED else x.size)
             for at, x in enumerate(slots)
             if at in words
         }
-        spill = at_row(builder, words[SPILL], self._block, staging.spill_bytes)
+        spill = at_row(builder, words[SPILL], self._block, plan.spill_bytes)
         self._starts = {
             **self._homes,
-            **{at: builder.gep(spill, [WORD(x)]) for at, x in staging.spilled.items()},
+            **{at: builder.gep(spill, [WORD(x)]) for at, x in plan.spilled.items()},
             **{
-                at: self._shared(f"slot{at}", slots[at].size * staging.rows)
-                for at in staging.staged
+                at: self._shared(f"slot{at}", staging.block_bytes(slots[at], plan.rows))
+                for at in plan.staged
             },
         }
-        self._observed = self._shared("observed", staging.rows)
-        state = [at for at in staging.staged if slots[at].home is Home.STATE]
-        # A row that steps writes its observations anew, so only the others need their old ones.
-        late = [at for at in state if at in program.observations]
-
-        stopped = builder.or_(self._has(BAD_ROW), self._has(STOPPED))
-        with cgutils.if_unlikely(builder, stopped):
-            builder.store(WORD(1), self._status(STOPPED))
-        mode = builder.select(stopped, builder.and_(words[MODE], WORD(OUTERMOST)), words[MODE])
-        for at in state:
-            if at not in late:
-                self._copy_block(self._starts[at], self._homes[at], at)
-        self._barrier()
-        with cgutils.for_range(builder, WORD(2)) as phases:
-            self._run_rows(phases.index, mode)
-            self._barrier()
-            self._copy_results(phases.index, late)
-            self._barrier()
-        for at in state:
-            self._copy_block(self._homes[at], self._starts[at], at)
-        builder.ret_void()
-
-    def _run_rows(self, phase: Any, mode: Any) -> None:
-        builder = self._builder
-        with self._shared_out(self._count) as index:
-            row = open_row(builder, self._program, self._starts, index)
-            status, observed = self._call("run_phase", row, phase, mode)
-            observed = builder.zext(builder.and_(status.is_ok, observed), cgutils.int8_t)
-            builder.store(observed, builder.gep(self._observed, [index]))
-            with cgutils.if_unlikely(builder, status.is_error):
-                # `ptx.py` puts numbers in the place of the errors' addresses.
-                error = builder.select(
-                    status.is_user_exc, builder.ptrtoint(status.excinfoptr, WORD), WORD(0)
-                )
-                place = builder.shl(builder.add(self._first, index), WORD(ERROR_BITS))
-                self._report(RAISED, builder.or_(place, error))
-
-    def _copy_results(self, phase: Any, late: list[int]) -> None:
-        builder, program = self._builder, self._program
-        is_step = cgutils.is_null(builder, phase)
-        with builder.if_then(is_step):
-            with cgutils.for_range(builder, self._count) as rows:
-                observed = builder.load(builder.gep(self._observed, [rows.index]))
-                with builder.if_then(cgutils.is_null(builder, observed)):
-                    for at in late:
-                        size = program.slots[at].size
-                        target = at_row(builder, self._starts[at], rows.index, size)
-                        source = at_row(builder, self._homes[at], rows.index, size)
-                        self._copy(target, source, WORD(size), size)
-            self._barrier()
-        place = len(program.slots)
-        turns = (is_step, STEP), (builder.not_(is_step), AUTORESET | RESET)
-        for outputs, (is_turn, bits) in zip(program.outputs, turns, strict=True):
-            with builder.if_then(builder.and_(is_turn, has_bits(builder, self._words[MODE], bits))):
-                for at in outputs:
-                    size = program.slots[at].size
-                    target = at_row(builder, self._words[place], self._first, size)
-                    self._copy_block(target, self._starts[at], at)
-                    place += 1
+        # Which rows the phase has not observed anew; and whether the step has left any such.
+        self._unobserved, self._some = (
+            self._shared("unobserved", plan.rows),
+            self._shared("some", 1),
+        )
 
     def _shared(self, name: str, size: int) -> Any:
-        kind = ir.ArrayType(cgutils.int8_t, max(size, 1))
-        array = ir.GlobalVariable(self._builder.module, kind, name, _SHARED_SPACE)
-        array.linkage, array.align, array.initializer = "internal", 16, kind(ir.Undefined)
-        return self._builder.addrspacecast(array, ADDRESS)
+        module, kind = self._builder.module, ir.ArrayType(_BYTE, max(size, 1))
+        if name not in module.globals:
+            array = ir.GlobalVariable(module, kind, name, _SHARED_SPACE)
+            array.linkage, array.align = "internal", _ALIGNMENT
+            array.initializer = kind(ir.Undefined)
+        return self._builder.addrspacecast(module.globals[name], ADDRESS)
+
+
+class _Phase(_OfBlock):
+    """One phase of the block's rows. It stays a function, so that `observe` is there only once."""
+
+    def emit(self) -> None:
+        builder, phase = self._builder, self.function.args[-1]
+        self.function.linkage = "internal"
+        self.function.attributes.add("noinline")
+        rows = self._thread, self._count, INT(staging.THREADS)
+        if self._plan.rows <= staging.THREADS:  # Around a loop, constants would fill the registers.
+            with builder.if_then(builder.icmp_unsigned("<", *rows[:2])):
+                self._run_row(self._thread, phase)
+        else:
+            with cgutils.for_range_slice(builder, *rows, INT) as (index, _):
+                self._run_row(index, phase)
+        builder.ret_void()
+
+    def _run_row(self, index: Any, phase: Any) -> None:
+        builder, index = self._builder, self._builder.zext(index, WORD)
+        row = open_row(builder, self._program, self._starts, index)
+        status, observed = self._call("run_phase", row, phase, self._words[MODE])
+        unobserved = builder.not_(builder.and_(status.is_ok, observed))
+        builder.store(builder.zext(unobserved, _BYTE), builder.gep(self._unobserved, [index]))
+        with builder.if_then(unobserved):
+            builder.store(_BYTE(1), self._some)
+        with cgutils.if_unlikely(builder, status.is_error):
+            # `ptx.py` puts numbers in the place of the errors' addresses.
+            error = builder.select(
+                status.is_user_exc, builder.ptrtoint(status.excinfoptr, WORD), WORD(0)
+            )
+            place = builder.shl(builder.add(self._first, index), WORD(ERROR_BITS))
+            self._report(RAISED, builder.or_(place, error))
+
+
+class _Run(_OfBlock):
+    def emit(self) -> None:
+        builder, program, staged = self._builder, self._program, self._plan.staged
+        self.function.calling_convention = "ptx_kernel"
+        copy = Copier(builder, self._thread, staging.THREADS).copy
+        places = [at for at in self._given if at < len(program.slots) and at not in staged]
+        phase = _Phase(builder.module, "phase", program, places, WORD)
+        phase.emit()
+        # A row that steps writes its observations anew, so only the others need their old ones.
+        late = [at for at in staged if at in program.observations]
+
+        stopped = builder.or_(self._has(BAD_ROW), self._has(STOPPED))
+        builder.store(_BYTE(0), self._some)
+        copy(self._move_in(at) for at in staged if at in self._homes and at not in late)
+        with cgutils.if_unlikely(builder, stopped):
+            self._stop()
+        mode = self._given[MODE]
+        given = {**self._given}
+        given[MODE] = builder.select(stopped, builder.and_(mode, WORD(OUTERMOST)), mode)
+
+        def run(number: int) -> None:
+            self._barrier()
+            builder.call(phase.function, [*map(given.__getitem__, places), WORD(number)])
+            self._barrier()
+
+        run(0)
+        with builder.if_then(cgutils.is_not_null(builder, builder.load(self._some))):
+            copy(self._move_in(at)._replace(wanted=self._is_unobserved) for at in late)
+            self._barrier()
+        with builder.if_then(has_bits(builder, mode, STEP)):
+            copy(self._moves_out(program.outputs[0], len(program.slots)))
+        run(1)
+        with builder.if_then(has_bits(builder, mode, AUTORESET | RESET)):
+            copy(self._moves_out(program.outputs[1], len(program.slots) + len(program.outputs[0])))
+        state = (at for at in staged if program.slots[at].home is Home.STATE)
+        copy(self._move(self._homes[at], self._starts[at], at) for at in state)
+        builder.ret_void()
+
+    def _move(self, target: Any, source: Any, at: int) -> Move:
+        slot = self._program.slots[at]
+        count, most = (INT(1), 1) if slot.home is Home.SHARED else (self._count, self._plan.rows)
+        # An input may be a view that starts anywhere in the caller's tensor.
+        alignment = slot.itemsize if slot.home is Home.INPUT else _ALIGNMENT
+        return Move(target, source, slot.size, count, most, math.gcd(alignment, slot.size * most))
+
+    def _move_in(self, at: int) -> Move:
+        return self._move(self._starts[at], self._homes[at], at)
+
+    def _moves_out(self, outputs: tuple[int, ...], first_place: int) -> list[Move]:
+        builder, slots = self._builder, self._program.slots
+        return [
+            self._move(
+                at_row(builder, self._words[place], self._first, slots[at].size),
+                self._starts[at],
+                at,
+            )
+            for place, at in enumerate(outputs, first_place)
+        ]
+
+    def _is_unobserved(self, row: Any) -> Any:
+        builder = self._builder
+        return cgutils.is_not_null(builder, builder.load(builder.gep(self._unobserved, [row])))
 
     def _barrier(self) -> None:
-        self._intrinsic("barrier.cta.sync.aligned.all", ir.VoidType(), _INT(0))
-
-    @contextmanager
-    def _shared_out(self, stop: Any, start: Any = None) -> Iterator[Any]:
-        """A loop in which each of the block's threads takes every nth index."""
-        first = self._thread if start is None else self._builder.add(start, self._thread)
-        with cgutils.for_range_slice(self._builder, first, stop, self._threads) as (index, _):
-            yield index
-
-    def _copy_block(self, target: Any, source: Any, slot: int) -> None:
-        size = self._program.slots[slot].size
-        self._copy(target, source, self._builder.mul(self._count, WORD(size)), size * self._most)
-
-    def _copy(self, target: Any, source: Any, size: Any, period: int) -> None:
-        """Both ends lie a multiple of `period` bytes after an address that 16 divides."""
-        builder, done = self._builder, None
-        for width in dict.fromkeys([next(x for x in _UNITS if period % x == 0), 1]):
-            count, unit = builder.udiv(size, WORD(width)), _UNITS[width].as_pointer()
-            with self._shared_out(count, done) as index:
-                to, start = (
-                    builder.gep(builder.bitcast(x, unit), [index]) for x in (target, source)
-                )
-                builder.store(builder.load(start, align=width), to, align=width)
-            done = builder.mul(count, WORD(width))
+        self._intrinsic("barrier.cta.sync.aligned.all", ir.VoidType(), INT(0))

@@ -16,6 +16,7 @@ from marl_envs.authoring.kernel.compiler import cache as disk
 from marl_envs.authoring.kernel.compiler import reshape
 from marl_envs.authoring.kernel.compiler.front_end import FrontEnd
 from marl_envs.authoring.kernel.compiler.pipeline import Library, Need
+from marl_envs.authoring.kernel.cuda.clears import with_wide_clears
 from marl_envs.authoring.kernel.cuda.kernels import kernels_module
 from marl_envs.core.errors import InputError
 from marl_envs.extras import MissingExtraError, install_command
@@ -30,6 +31,7 @@ _ON_DEVICE = "malloc", "free", "__nvvm_reflect"
 _HOST_ADDRESS = "numba.dynamic.globals"
 # LLVM has no instruction for these on a GPU, and would abort on meeting one.
 _LIBRARY_MATH = r"a?(?:sin|cos|tan)h?|atan2|exp2?|exp10|log2?|log10|powi?|ldexp"
+_EXACT = {"__nv_sqrtf": "__nv_fsqrt_rn"}  # libdevice's own choice is an approximation.
 _UNKNOWN_ERROR = pickle.dumps((RuntimeError, ("Compiled code has failed.",), None))
 # Numba's is in C, and is left with the arrays that are not contiguous.
 _NO_RESHAPE = f"define internal i32 @{reshape.IN_C}({reshape.ARGUMENTS}) {{\n  ret i32 0\n}}"
@@ -112,6 +114,7 @@ def _retargeted(front: FrontEnd, code: Code, arch: str, step: Library) -> Ptx:
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(3))
     builder.getModulePassManager().run(module, builder)
     _refuse_host_code(front, module, step.all_needs())
+    module = llvm.parse_assembly(with_wide_clears(str(module)))
     return Ptx(machine.emit_assembly(module), errors)
 
 
@@ -129,6 +132,7 @@ def _with_libdevice_math(text: str, known: set[str]) -> str:
         if intrinsic := re.fullmatch(rf"llvm\.({_LIBRARY_MATH})\.f(32|64)(\.i32)?", name):
             base = intrinsic[1] + "f" * (".f32" in name)
         twin = "__nv_" + re.sub("^gamma", "tgamma", base)
+        twin = _EXACT.get(twin, twin)
         if twin in known:
             text = text.replace(line, "") if twin in declared else text
             text = text.replace(f"@{name}(", f"@{twin}(")

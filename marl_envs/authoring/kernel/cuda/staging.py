@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
 from typing import NamedTuple
 
 from marl_envs.authoring.kernel.calls import in_work_area, packed
-from marl_envs.authoring.kernel.fields import Home
+from marl_envs.authoring.kernel.fields import Home, Slot
 from marl_envs.authoring.kernel.program import Program
 
-THREADS = 128  # of a block. They all copy, and the first warp runs the rows.
-SHARED_BYTES = 47 * 1024  # Every card gives a block 48 KiB.
+THREADS = 64  # of a block. They all copy, and the first warp runs the rows.
+# Every card gives a block 48 KiB: so much for the slots that are written, and for the others.
+WRITTEN_BYTES, READ_BYTES = 44 * 1024, 3 * 1024
 _ROWS = 32, 16, 8, 4
 
 
@@ -23,6 +25,10 @@ class Staging(NamedTuple):
         return -(-rows // self.rows)
 
 
+def block_bytes(slot: Slot, rows: int) -> int:
+    return slot.size if slot.home is Home.SHARED else slot.size * rows
+
+
 def staging_of(program: Program) -> Staging:
     """As many rows as fit. Slots that are too large even for the fewest stay in global memory."""
     slots, work = program.slots, in_work_area(program)
@@ -30,10 +36,22 @@ def staging_of(program: Program) -> Staging:
     staged = sorted([*state, *work], key=lambda at: slots[at].size)
 
     def fits(rows: int) -> bool:
-        return packed(program, staged, rows)[1] <= SHARED_BYTES
+        return packed(program, staged, rows)[1] <= WRITTEN_BYTES
 
     while not fits(_ROWS[-1]):
         staged.pop()
     rows = next(filter(fits, _ROWS))
     spilled = packed(program, [at for at in work if at not in staged], rows)
-    return Staging(rows, sorted(staged), *spilled)
+    return Staging(rows, sorted([*staged, *_smallest_read(program, rows)]), *spilled)
+
+
+def _smallest_read(program: Program, rows: int) -> list[int]:
+    """A row would otherwise wait for each of these in turn."""
+    sizes = {
+        at: -(-block_bytes(slot, rows) // 16) * 16
+        for at, slot in enumerate(program.slots)
+        if slot.home in (Home.INPUT, Home.SHARED)
+    }
+    order = sorted(sizes, key=sizes.__getitem__)
+    totals = accumulate(sizes[at] for at in order)
+    return [at for at, total in zip(order, totals, strict=True) if total <= READ_BYTES]
