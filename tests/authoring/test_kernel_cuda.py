@@ -9,11 +9,12 @@ import pytest
 import torch
 from support.host_gpu import captured, host_gpu
 from support.marks import slow
-from support.small_kernel import line_marked, small
+from support.small_kernel import all_of_math, line_marked, small
 from torch.utils._python_dispatch import TorchDispatchMode
+from torchrl.data import Categorical, Unbounded
 
 import marl_envs
-from marl_envs import CallOrderError, ContractError, InputError
+from marl_envs import CallOrderError, ContractError, Group, InputError
 from marl_envs.authoring.kernel.cuda import staging
 from marl_envs.testing import CountingEnv, compile_for_cuda
 from marl_envs.worlds import catalogue
@@ -43,27 +44,20 @@ def test_every_world_assembles(id, options, tmp_path):
     assemble(text, tmp_path)
 
 
-def all_of_math(row):
-    x, y, out = row.x[0], row.x[1], row.out
-    out[0] = math.sin(x) + math.cos(x) + math.tan(x) + math.asin(x) + math.acos(x) + math.atan(x)
-    out[1] = math.sinh(x) + math.cosh(x) + math.tanh(x) + math.asinh(x) + math.acosh(y)
-    out[2] = math.exp(x) + math.expm1(x) + math.log(y) + math.log1p(x) + math.log2(y)
-    out[3] = math.hypot(x, y) + math.atan2(x, y) + math.pow(x, y) + x**y + x**row.n + x % y + x // y
-    out[4] = math.erf(x) + math.erfc(x) + math.gamma(y) + math.lgamma(y) + math.atanh(x)
-    out[5] = math.floor(x) + math.ceil(x) + math.trunc(x) + round(x) + round(x, 2) + math.log10(y)
-    out[6] = math.copysign(x, y) + math.ldexp(x, row.n) + math.frexp(x)[0] + math.nextafter(x, y)
-    out[7] = math.degrees(x) + math.gcd(row.n, 6) + math.isnan(x) + math.sqrt(y) + math.exp2(x)
-    out[8] = np.exp(x) + np.arctan2(x, y) + np.cbrt(y) + np.sign(x) + np.rint(x) + np.fmod(x, y)
-    out[9] = row.random.normal() + out.sum() + out.argmax() + out.min() + out.mean()
-    out[1:] = out[:-1]
-    out[:] = out[::-1]
-
-
 @pytest.mark.parametrize(("dtype", "arch"), [(np.float64, "sm_120"), (np.float32, "sm_75")])
 def test_math_assembles(dtype, arch, tmp_path):
     variables = {"x": np.array([0.5, 2], dtype), "n": 2, "out": np.zeros(10, dtype)}
     env = small(all_of_math, variables=variables, debug=True)
     assemble(compile_for_cuda(env, arch), tmp_path, arch)
+
+
+def takes_roots(row):
+    row.x[0], row.x[1] = math.sqrt(row.x[0]), np.sqrt(row.x[1]) / row.x[0]
+
+
+def test_roots_and_quotients_of_float32_are_exact():
+    text = compile_for_cuda(small(takes_roots, variables={"x": np.ones(2, np.float32)}, debug=True))
+    assert "sqrt.rn.f32" in text and "approx" not in text
 
 
 def adds_arrays(row):
@@ -134,6 +128,41 @@ def test_staged_rows_of_any_number_and_size_give_what_the_cpu_gives(
         ours = gpu.step_and_maybe_reset(data.clone())
         step, data = cpu.step_and_maybe_reset(data)
         assert (ours[0] == step).all() and (ours[1] == data).all()
+
+
+def test_a_block_has_more_threads_only_while_all_blocks_run_at_once():
+    plan = staging.staging_of(small(debug=True)._lives.code.program)
+    threads = [plan.threads(32 * blocks, multiprocessors=10) for blocks in (1, 20, 21, 40, 41)]
+    assert plan.rows == 32 and threads == [128, 128, 64, 64, 32]
+
+
+def echoes(row):
+    row.x[:] = row.a.action
+    row.n += row.c[0] + row.d[-1]
+
+
+def shows(row):
+    row.a.observation[:, 0] = row.x
+    row.a.observation[:, -1] = row.n
+
+
+@pytest.mark.parametrize("width", [2, 9, 700])
+@pytest.mark.parametrize("rows", [1, 45])
+def test_actions_at_any_address_and_constants_of_any_size_reach_the_rows(rows, width):
+    settings = {
+        "groups": {"a": Group(3, Unbounded(width), Categorical(5, dtype=torch.int8))},
+        "variables": {"x": np.zeros(3, np.int8), "n": 0},
+        "constants": {"c": np.ones(3, np.int8), "d": np.arange(5_000)},
+    }
+    with host_gpu():
+        env = small(echoes, shows, rows, **settings)
+    data, actions = env.reset(), torch.randint(5, (3 * rows + 3,), dtype=torch.int8)
+    for start in 1, 2, 3:
+        given = actions[start:][: 3 * rows].view(rows, 3)
+        _, data = env.step_and_maybe_reset(data.set(("a", "action"), given))
+        seen = data["a", "observation"]
+        assert torch.equal(seen[..., 0], given.float()) and seen[..., -1].eq(5_000 * start).all()
+        assert not seen[..., 1:-1].any()
 
 
 def risky(row):

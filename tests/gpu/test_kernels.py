@@ -1,11 +1,13 @@
 """Compiled envs."""
 
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from stored.kernels import Cards, Hunt, Teams
+from support.small_kernel import all_of_math, small
 from torchrl.data import Categorical, Unbounded
 
 from benchmarks.gpu import replayer
@@ -38,7 +40,38 @@ def test_other_sizes_and_actions(id, options, device):
     play_both(*pair(make, device, id, 5, **options), device, tolerance=1e-5)
 
 
-@pytest.mark.parametrize("rows", [(), 1, 31, 32, 33, (3, 11), 4_099], ids=str)
+@pytest.mark.parametrize(
+    ("id", "options"),
+    [
+        ("smax/2s3z", {}),
+        ("smax/smacv2_5_units", {"scripted_enemy": False}),
+        ("overcooked/cramped_room", {"random_reset": True, "agent_view_size": 2, "max_steps": 60}),
+        ("hanabi/full", {"num_agents": 3}),
+        ("rware/tiny-4ag", {"max_steps": 90}),
+        ("lbf/10x10-3p-3f", {}),
+    ],
+    ids=str,
+)
+def test_long_games_are_the_cpus_bit_for_bit(id, options, device):
+    cpu, twin = (make(id, 301, seed=5, device=x, **options) for x in ("cpu", device))
+    _, endings = step_both(cpu, twin, device, (cpu.reset(), twin.reset()), 310, tolerance=0)
+    assert endings >= 3 * 301
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-12), (np.float32, 1e-5)])
+def test_math(dtype, tolerance, device):
+    variables = {"x": np.zeros(2, dtype), "n": 2, "out": np.zeros(10, dtype)}
+    envs = pair(small, device, all_of_math, size=500, variables=variables)
+    numbers = torch.rand(500, 2) * torch.tensor([0.9, 3]) + torch.tensor([0.05, 1])
+    for env in envs:
+        data = env.rand_action(env.reset())
+        env.variables["x"].copy_(numbers)
+        env.step(data)
+    expected, got = (env.variables["out"].cpu() for env in envs)
+    torch.testing.assert_close(got, expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("rows", [(), 1, 31, 32, 33, (3, 11), 4_099, 12_001, 40_001], ids=str)
 def test_any_number_of_rows(rows, device):
     play_both(*pair(Teams, device, rows), device, tolerance=1e-5)
 
@@ -68,6 +101,18 @@ def test_a_bad_action_moves_no_row(part, value, device):
     with pytest.raises(InputError, match=part):
         twin.step_and_maybe_reset(bad)
     step_both(cpu, twin, device, inputs, 8)
+
+
+@pytest.mark.parametrize("rows", [1_000, 100_001])
+def test_no_block_steps_before_the_last_row_is_checked(rows, device):
+    env = make("mpe/simple_spread", rows, seed=0, device=device)
+    data = env.rand_action(env.reset())
+    before = env.current_input()
+    data["agent", "action"][-1, -1] = 5
+    for _ in range(50):
+        with pytest.raises(InputError, match=rf"\({rows - 1}, 2\)"):
+            env.step_and_maybe_reset(data)
+    assert_same(env.current_input(), before.cpu(), device, 0)
 
 
 class Reckless(KernelEnv):
@@ -123,6 +168,28 @@ def test_a_step_runs_on_the_current_stream(device):
             )
             theirs, expected = cpu.step_and_maybe_reset(expected)
             assert_same(transition["next"], theirs["next"], device)
+
+
+def test_a_new_thread_steps_and_sees_its_error(device):
+    cpu, twin = pair(Teams, device, 37)
+    inputs, _ = step_both(cpu, twin, device, (cpu.reset(), twin.reset()), 2)
+    bad = twin.rand_action(inputs[1].clone())
+    bad["red", "scouts", "action", "pick"][36] = 9
+    with ThreadPoolExecutor(1) as thread:
+        with pytest.raises(InputError, match="pick"):
+            thread.submit(twin.step_and_maybe_reset, bad).result()
+        thread.submit(step_both, cpu, twin, device, inputs, 8).result()
+
+
+def test_results_that_are_kept_stay_as_they_were(device):
+    cpu, twin = pair(Teams, device, 37)
+    runs = [cpu.reset()], [twin.reset()]
+    for _ in range(12):
+        actions = cpu.full_action_spec.rand()
+        for env, run in zip((cpu, twin), runs, strict=True):
+            run += env.step_and_maybe_reset(run[-1].copy().update(actions.to(env.device)))
+    for expected, got in zip(*runs, strict=True):
+        assert_same(got, expected, device, 1e-5)
 
 
 @pytest.fixture
