@@ -130,10 +130,10 @@ class CapturedLoop:
         return True
 
     def _step(self, loop: NumberingLoop, audit: Audit | None = None) -> str | None:
-        # A policy may keep its input, and the buffers are written to. A graph needs no copy, since
-        # the audit has refused a policy that reads what it has kept anywhere but in its state.
+        # A policy may keep its input, and the buffers are written to. The audit refuses one that
+        # reads it later, so a graph needs no copy: only new tensors, for the policy to change.
         given, loop.counter = self._carried["input"], self._carried.get("counter")
-        loop.data = given.copy() if audit is None else given.clone()
+        loop.data = given.apply(lambda x: x.data) if audit is None else given.clone()
         data, boundary = loop.act(), self._boundary
         if audit is not None:
             with audit.paused():  # An eager step can refuse a bad action at once.
@@ -199,13 +199,13 @@ class CapturedLoop:
 
     def _take_bad_action(self) -> bool:
         """A kernel with no layer above it checks the actions itself."""
+        found = bool(self._fault)
+        self._fault.zero_()
         try:
             for kernel in self._kernels:
                 kernel.state()
         except BadAction:
             return True
-        found = bool(self._fault)
-        self._fault.zero_()
         return found
 
     @contextmanager

@@ -3,11 +3,12 @@
 import math
 import subprocess
 from importlib import metadata
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from support.host_gpu import captured, host_gpu
+from support.host_gpu import HostDriver, captured, host_gpu
 from support.marks import slow
 from support.small_kernel import all_of_math, line_marked, small
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -217,6 +218,13 @@ def test_a_bad_action_moves_no_row_and_the_env_goes_on():
         env.step_and_maybe_reset(data)
     data["a", "action"][66, 1] = 0
     assert env.step_and_maybe_reset(data)[1]["a", "observation"].eq(1).all()
+
+
+def test_a_step_needs_no_memory_for_the_next(monkeypatch):
+    env, data = trapped()
+    monkeypatch.setattr(HostDriver, "new_tensors", mock.Mock(side_effect=torch.OutOfMemoryError))
+    for count in 1, 2, 3:
+        assert env.step_and_maybe_reset(data)[1]["a", "observation"].eq(count).all()
 
 
 class Operations(TorchDispatchMode):

@@ -7,9 +7,10 @@ from support import capture_cases as cases
 from support.collected import CAPTURED, assert_same_batch
 from support.host_gpu import HostDriver, host_gpu
 from support.host_graph import host_graphs
+from support.small_kernel import small
 
-from marl_envs import TransformedEnv
-from marl_envs.transforms import AgentTransform, NormalizeObservation
+from marl_envs import Collector, TransformedEnv
+from marl_envs.transforms import AgentTransform, NormalizeObservation, StepCounter
 
 
 @pytest.fixture
@@ -28,6 +29,11 @@ def test_batches_are_the_eager_ones(name, graphs):
 def test_changes_between_batches_are_seen(graphs):
     cases.changes_between_batches_are_seen("cpu")
     assert graphs.replays > 3 * cases.STEPS
+
+
+@pytest.mark.parametrize("name", cases.CHANGES_OF_TENSORS)
+def test_a_policy_may_change_its_inputs_tensors(name, graphs):
+    cases.a_policy_may_change_its_inputs_tensors(name, "cpu")
 
 
 def test_a_sampling_policy_draws_anew(graphs):
@@ -62,6 +68,27 @@ def test_a_capture_that_fails_inside_the_env_goes_on_eagerly(name, graphs):
     with pytest.warns(UserWarning, match="not permitted"):
         for _ in range(3):
             cases.assert_next_alike(*both)
+
+
+def trapped(row):
+    if row.a.action[0] == 2:
+        raise KeyError("trap")
+
+
+def test_a_batch_with_a_bad_action_and_a_hooks_error_leaves_the_next_sound(graphs):
+    env, calls = TransformedEnv(small(trapped), StepCounter(5)), torch.zeros((), dtype=torch.long)
+
+    def policy(data):
+        calls.add_(1)
+        action = 9 * (calls == 17) + 2 * (calls == 19)
+        return data.set(("a", "action"), action.expand(3, 2).clone())
+
+    collector = Collector(env, policy, frames_per_batch=3 * cases.STEPS, capture=True)
+    with pytest.raises(KeyError, match="trap"):
+        for _ in range(3):
+            collector.rollout()
+    collector.reset()
+    assert not collector.rollout()["a", "action"].any()
 
 
 def test_text_is_kept_and_a_single_row_may_have_a_sliced_output(graphs):

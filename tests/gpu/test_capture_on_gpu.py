@@ -24,6 +24,11 @@ def test_changes_between_batches_are_seen(device):
     cases.changes_between_batches_are_seen(device)
 
 
+@pytest.mark.parametrize("name", cases.CHANGES_OF_TENSORS)
+def test_a_policy_may_change_its_inputs_tensors(name, device):
+    cases.a_policy_may_change_its_inputs_tensors(name, device)
+
+
 def test_a_sampling_policy_draws_anew(device):
     cases.a_sampling_policy_draws_anew(device)
 

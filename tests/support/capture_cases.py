@@ -58,6 +58,35 @@ def changes_between_batches_are_seen(device):
         assert_next_alike(*both)
 
 
+def _takes_a_gradient(data):
+    with torch.enable_grad():
+        state = data["state"].requires_grad_()
+        state.square().sum().backward()
+    return data.update({"slope": state.grad, "state": state.detach()})
+
+
+def _rebinds(data):
+    data["state"].data = 2 * data["state"]
+    return data
+
+
+def _reshapes(data):
+    return data.set("column", data.pop("state").unsqueeze_(-1)).set("state", data["column"][..., 0])
+
+
+CHANGES_OF_TENSORS = {x.__name__[1:]: x for x in (_takes_a_gradient, _rebinds, _reshapes)}
+
+
+def a_policy_may_change_its_inputs_tensors(name, device):
+    def case():
+        env, policy = plain(Walk(3, seed=1, max_steps=5, device=device))
+        return env, lambda data: policy(CHANGES_OF_TENSORS[name](data))
+
+    both = list(collectors(case))
+    for _ in range(4):
+        assert_next_alike(*both)
+
+
 def a_sampling_policy_draws_anew(device):
     env = Walk(64, seed=1, device=device)
     collector = Collector(env, sampling(env, "walkers"), frames_per_batch=64 * STEPS, capture=True)

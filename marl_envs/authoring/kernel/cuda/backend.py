@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import pickle
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -110,4 +111,5 @@ class CudaBackend(Backend):
         for stock in self._stocks:
             if stock.ready is None:
                 stock.stream = self._eager_stream()
-                stock.ready = self._driver.new_tensors(stock.forms)
+                with suppress(torch.OutOfMemoryError):  # It would cost the step that is under way.
+                    stock.ready = self._driver.new_tensors(stock.forms)
