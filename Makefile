@@ -39,8 +39,8 @@ gpu-tests:
 	MARL_ENVS_TEST_DEVICE=cuda $(PYTHON) -m pytest -n auto --maxprocesses 8 tests/gpu
 
 gpu-bench:
-	$(PYTHON) -m benchmarks.gpu
-	$(PYTHON) -m benchmarks.gpu_collection
+	$(PYTHON) -m benchmarks.gpu --publish
+	$(PYTHON) -m benchmarks.gpu_collection --publish
 
 # Slow: installs the wheel, the git URL and each extra into new environments. CHECKS picks some.
 check-install:

@@ -5,12 +5,14 @@
 
 import argparse
 import sys
+from dataclasses import asdict
 from functools import partial
 from itertools import chain
 
 import torch
 
 import marl_envs
+from benchmarks import page
 from benchmarks.jaxmarl_peer import SCAN_STEPS, jaxmarl
 from benchmarks.timing import HEADER, Result, duration, medians, seconds_a_call, stepper
 from benchmarks.worlds import SPREAD, staggered
@@ -114,22 +116,29 @@ def compare_games(device, rows, rounds, seconds):
             yield Result(work, figures, theirs / ours, GAME_TARGET)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--smoke", action="store_true")
-    if parser.parse_args().smoke:
-        place = "A smoke run on the CPU"
-        results = chain(compare("cpu", (50,), 1, 0.05), compare_games("cpu", 4, 1, 0.05))
-    elif torch.cuda.is_available():
-        place = torch.cuda.get_device_name()
-        sizes = 1_024, 16_384, 262_144
-        results = chain(compare("cuda", sizes, 7, 0.3), compare_games("cuda", sizes[1], 7, 0.3))
-    else:
+def main(name, measure, smoke):
+    """The command of a file of GPU benchmarks. Each of the two functions gives its results."""
+    parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--smoke", action="store_true")
+    choice.add_argument("--publish", action="store_true", help="put the results into the docs")
+    args, results = parser.parse_args(), []
+    if not (args.smoke or torch.cuda.is_available()):
         sys.exit(f"These benchmarks need an NVIDIA GPU, and torch {torch.__version__} sees none.")
+    place = "A smoke run on the CPU" if args.smoke else torch.cuda.get_device_name()
     print(f"{place}, torch {torch.__version__}\n\n{HEADER}", flush=True)
-    for result in results:
+    for result in smoke() if args.smoke else measure():
         print(result, flush=True)
+        results.append(asdict(result))
+    if args.publish:
+        page.store(name, results, order=("gpu-worlds", "gpu-collection"), card=place)
+        page.PAGE.write_text(page.text())
 
 
 if __name__ == "__main__":
-    main()
+    ROWS = 1_024, 16_384, 262_144
+    main(
+        "gpu-worlds",
+        lambda: chain(compare("cuda", ROWS, 7, 0.3), compare_games("cuda", ROWS[1], 7, 0.3)),
+        lambda: chain(compare("cpu", (50,), 1, 0.05), compare_games("cpu", 4, 1, 0.05)),
+    )

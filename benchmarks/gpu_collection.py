@@ -3,10 +3,11 @@
 `--smoke` tries this file out on the CPU, with few rows and no graph. Its figures mean nothing.
 """
 
-import argparse
 import os
 import subprocess
 import sys
+from functools import partial
+from itertools import chain
 
 import torch
 import torchrl.collectors
@@ -14,8 +15,9 @@ from torchrl.envs import VmasEnv
 
 import marl_envs
 from benchmarks.collection import STEPS, batches, mlp
-from benchmarks.timing import HEADER, Result, duration, in_turns
-from benchmarks.worlds import SPREAD
+from benchmarks.gpu import main
+from benchmarks.timing import Result, duration, in_turns, medians
+from benchmarks.worlds import SPREAD, on_threads, spread
 
 SIZES = 18, 64, 64, 5
 
@@ -60,19 +62,18 @@ def compare(device, sizes, rounds):
     yield Result(f"collecting {SPREAD}_tensor, {rows:,} rows", figures, theirs / mine, 15)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--smoke", action="store_true")
-    if parser.parse_args().smoke:
-        place, results = "A smoke run on the CPU", compare("cpu", (4,), 1)
-    elif torch.cuda.is_available():
-        place, results = torch.cuda.get_device_name(), compare("cuda", (1_024, 16_384), 5)
-    else:
-        sys.exit(f"These benchmarks need an NVIDIA GPU, and torch {torch.__version__} sees none.")
-    print(f"{place}, torch {torch.__version__}\n\n{HEADER}", flush=True)
-    for result in results:
-        print(result, flush=True)
+def all_cores(rows=65_536):
+    """On the CPU: a GPU's machine is where many cores are at hand."""
+    step, cores = spread(rows), os.cpu_count()
+    one, every = medians(*(partial(on_threads, n, step, 0.3) for n in (1, cores)), rounds=5)
+    work = f"{SPREAD}, {rows:,} rows on the CPU: {cores} threads over one"
+    target = 7 if cores >= 16 else None
+    yield Result(work, f"{duration(every)}, {duration(one)}", one / every, target)
 
 
 if __name__ == "__main__":
-    main()
+    main(
+        "gpu-collection",
+        lambda: chain(all_cores(), compare("cuda", (1_024, 16_384), 5)),
+        lambda: chain(all_cores(64), compare("cpu", (4,), 1)),
+    )

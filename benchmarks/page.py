@@ -1,4 +1,4 @@
-"""Writes docs/benchmarks.md and the README's chart from `results.json` and `page.md`."""
+"""Writes docs/benchmarks.md and the README's chart from the stored results and `page.md`."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 HERE = Path(__file__).parent
-RESULTS, TEMPLATE = HERE / "results.json", HERE / "page.md"
+RESULTS, GPU_RESULTS, TEMPLATE = HERE / "results.json", HERE / "gpu_results.json", HERE / "page.md"
 PAGE, CHART = HERE.parent / "docs/benchmarks.md", HERE.parent / "docs/images/speed.png"
 
 # The label of each bar, and the benchmark and the row that it shows.
@@ -33,36 +33,36 @@ def machine():
     return f"{cores}; Python {platform.python_version()}, {libraries}"
 
 
-def store(name, results, order):
-    """Results from another machine are dropped, so that the page is of one."""
-    stored = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    known = {**(stored["results"] if stored.get("machine") == machine() else {}), name: results}
+def _stored(path):
+    return json.loads(path.read_text()) if path.exists() else {"machine": "None", "results": {}}
+
+
+def store(name, results, order, card=None):
+    """Results from another machine are dropped, so that a file's are of one."""
+    path, place = (GPU_RESULTS, f"{card}, and {machine()}") if card else (RESULTS, machine())
+    stored = _stored(path)
+    known = {**(stored["results"] if stored["machine"] == place else {}), name: results}
     ordered = {name: known[name] for name in order if name in known}
-    RESULTS.write_text(json.dumps({"machine": machine(), "results": ordered}, indent=1) + "\n")
+    path.write_text(json.dumps({"machine": place, "results": ordered}, indent=1) + "\n")
 
 
 def text():
     """The template, with a table for each `{table: PREFIX ...}` line."""
-    stored = json.loads(RESULTS.read_text())
+    stored, on_gpu = _stored(RESULTS), _stored(GPU_RESULTS)
+    every = {**stored["results"], **on_gpu["results"]}
 
     def table(found):
-        own = [
-            x for name, x in stored["results"].items() if name.startswith(tuple(found[1].split()))
-        ]
+        own = [x for name, x in every.items() if name.startswith(tuple(found[1].split()))]
         lines = [
             f"| {x['work']} | {x['figures']} | {'' if x['at_most'] else _rounded(x['ratio'])} |"
             for results in own
             for x in results
         ]
         header = ["| work | measured | ratio |", "|---|---|---|"]
-        return (
-            "\n".join(header + lines)
-            if lines
-            else "Not part of the latest run; `make bench` measures these."
-        )
+        return "\n".join(header + lines) if lines else "No run of these is published."
 
     page = re.sub(r"{table: (.*)}", table, TEMPLATE.read_text())
-    return page.replace("{machine}", stored["machine"])
+    return page.replace("{machine}", stored["machine"]).replace("{gpu machine}", on_gpu["machine"])
 
 
 def draw():
