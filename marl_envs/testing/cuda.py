@@ -27,6 +27,8 @@ def compile_for_cuda(env: KernelEnv, arch: str = "sm_90") -> str:
     if not (capability := re.fullmatch(r"sm_(\d+)[a-z]?", str(arch))):
         raise InputError(f"arch has the form 'sm_90'; got {arch!r}.")
     require_numba(type(env).__name__)
-    from marl_envs.authoring.kernel.cuda.ptx import arch_for, ptx_of
+    from marl_envs.authoring.kernel.cuda.ptx import arch_for, form_for, ptx_of
+    from marl_envs.authoring.kernel.cuda.staging import MOST_THREADS
 
-    return ptx_of(env._lives.code, arch_for(int(capability[1]))).text
+    arch = arch_for(int(capability[1]))
+    return ptx_of(env._lives.code, arch, form_for(arch, MOST_THREADS)).text

@@ -16,8 +16,9 @@ import torch
 from marl_envs.authoring.kernel import env as kernel_env
 from marl_envs.authoring.kernel.compiler.front_end import FrontEnd
 from marl_envs.authoring.kernel.cuda import backend, clears, kernels, ptx, staging
+from marl_envs.core.internals import empty_on_cpu
 
-RUN_THREADS = 3  # Python's threads are slow.
+RUN_THREADS = 4  # in two warps, since Python's threads are slow
 REGISTERS = {name: ctypes.c_int32() for name in ("tid", "ctaid")}
 _turns, _built = [], {}
 
@@ -31,8 +32,8 @@ def _barrier(_):
 
 
 def _build(front, code):
-    with front.compiling() as step, mock.patch.object(staging, "THREADS", RUN_THREADS):
-        text, errors = ptx.linked(code, step)
+    with front.compiling() as step, mock.patch.object(staging, "WARP", 2):
+        text, errors = ptx.linked(code, kernels.Form(RUN_THREADS, overlaps=False), step)
     text = clears.with_wide_clears(text)
     text = re.sub(r"^declare .*@llvm\.nvvm.*", "", text, flags=re.M)
     text = re.sub(
@@ -55,31 +56,38 @@ def _build(front, code):
 class HostDriver:
     graph = None  # a list, while launches are captured
 
-    def __init__(self, code, device, grids, arguments):
-        self._grids, self._arguments = grids, arguments
+    def __init__(self, code, device, rows, arguments):
+        runs = staging.staging_of(code.program).blocks(rows)
+        self._blocks = {"check": -(-rows // kernels.CHECK_THREADS), "run": runs}
+        self._arguments = arguments
         front = FrontEnd(code, "a stand-in for a GPU", on_cpu=False)
         if front.key not in _built:
             _built[front.key] = _build(front, code)
         _, self._functions, self.errors = _built[front.key]
 
-    def is_capturing(self):
-        return HostDriver.graph is not None
+    def eager_stream(self):
+        return 0 if HostDriver.graph is None else None
+
+    def new_tensors(self, forms):
+        return [empty_on_cpu(*form) for form in forms]
 
     def new_alarm(self):
         return torch.zeros(1, dtype=torch.uint8)
 
-    def launch(self, waits):
+    def launch(self, meanwhile):
         count = len(self._functions["run"].argtypes)
         addresses = (ctypes.c_int64 * count).from_address(self._arguments)
         values = [ctypes.c_int64.from_address(x).value for x in addresses]
 
         def run():
-            for name, (count, _) in self._grids.items():
+            for name, count in self._blocks.items():
                 for REGISTERS["ctaid"].value in reversed(range(count)):
                     run_block = _one_by_one if name == "check" else _in_turns
                     run_block(self._functions[name], values)
 
-        HostDriver.graph.append(run) if self.is_capturing() else run()
+        run() if HostDriver.graph is None else HostDriver.graph.append(run)
+        if meanwhile is not None:
+            meanwhile()
 
 
 def _one_by_one(function, values):

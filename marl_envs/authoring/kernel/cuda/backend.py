@@ -5,6 +5,8 @@ from __future__ import annotations
 import linecache
 import pickle
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,8 +14,19 @@ from torch import Tensor
 
 from marl_envs.authoring.kernel.calls import Backend, Code, Fault, Place, Table
 from marl_envs.authoring.kernel.cuda import kernels, staging
-from marl_envs.authoring.kernel.cuda.driver import Driver
+from marl_envs.authoring.kernel.cuda.driver import Driver, TensorForm
 from marl_envs.authoring.kernel.phases import STEP
+from marl_envs.core.layout import Specs
+from marl_envs.env.memory import Allocator
+
+_MOST_AHEAD = 2**24  # bytes. Larger outputs take the GPU much longer than they take to allocate.
+
+
+@dataclass(slots=True)
+class _Stock:
+    forms: list[TensorForm]
+    ready: list[Tensor] | None = None
+    stream: int | None = None
 
 
 class CudaBackend(Backend):
@@ -28,11 +41,7 @@ class CudaBackend(Backend):
         places = np.array(kernels.parameters(code.program)) % len(table.words)
         self._arguments = table.address + table.words.itemsize * places
         plan = staging.staging_of(code.program)
-        grids = {
-            "check": (-(-rows // kernels.CHECK_THREADS), kernels.CHECK_THREADS),
-            "run": (plan.blocks(rows), staging.THREADS),
-        }
-        self._driver = Driver(code, device, grids, self._arguments.ctypes.data)
+        self._driver = Driver(code, device, rows, self._arguments.ctypes.data)
         with torch.inference_mode(False):
             self._healthy = torch.tensor(kernels.SOUND, device=device)
             self._status = self._healthy.clone()
@@ -42,6 +51,22 @@ class CudaBackend(Backend):
         table.bind({kernels.STATUS: self._status, kernels.SPILL: spill})
         table.words[kernels.ROWS] = rows
         self._words = table.words.data
+        self._stocks: list[_Stock] = []
+
+    def allocator(self, specs: Specs, device: torch.device) -> Allocator:
+        """The next call's tensors are made while the GPU works, since that takes as long."""
+        plain = super().allocator(specs, device)
+        likes = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in specs.values()]
+        if sum(x.nbytes for x in likes) > _MOST_AHEAD:
+            return plain
+        self._stocks.append(stock := _Stock([(tuple(x.shape), x.stride(), x.dtype) for x in likes]))
+
+        def allocate() -> list[Tensor]:
+            ready, stock.ready = stock.ready, None
+            # Memory belongs to the stream on which it was made, and a graph needs its own.
+            return ready if ready and stock.stream == self._eager_stream() else plain()
+
+        return allocate
 
     def bind(self, memory: dict[int, Tensor]) -> None:
         self._table.bind(memory)
@@ -50,18 +75,17 @@ class CudaBackend(Backend):
         self, mode: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor], place: Place
     ) -> Fault | None:
         self._table.point_to(inputs, outputs, mode & STEP)
-        waits = not (self.defers or self._driver.is_capturing())
         self._words[kernels.MODE] = mode
-        self._words[kernels.ALARM] = self._alarm_address if waits else 0
-        self._driver.launch(waits)
-        if not waits:
-            self.was_captured = True
-        elif self._alarm[0]:
-            return self.take_fault()
-        return None
+        if self._eager_stream() is None:
+            self._words[kernels.ALARM], self.was_captured = 0, True
+            self._driver.launch(None)
+            return None
+        self._words[kernels.ALARM] = self._alarm_address
+        self._driver.launch(self._restock)
+        return self.take_fault() if self._alarm[0] else None
 
     def take_fault(self) -> Fault | None:
-        if self.defers or self._driver.is_capturing():
+        if self._eager_stream() is None:
             return None
         self._alarm[0] = 0
         if (status := self._status.tolist()) == kernels.SOUND:
@@ -78,3 +102,14 @@ class CudaBackend(Backend):
                 f'  File "{file}", line {line}\n    {linecache.getline(file, line).strip()}'
             )
         return Fault(row, error)
+
+    def _eager_stream(self) -> int | None:
+        """The current stream, if a call may wait for it."""
+        return None if self.defers else self._driver.eager_stream()
+
+    def _restock(self) -> None:
+        for stock in self._stocks:
+            if stock.ready is None:
+                stock.stream = self._eager_stream()
+                with suppress(torch.OutOfMemoryError):  # It would cost the step that is under way.
+                    stock.ready = self._driver.new_tensors(stock.forms)

@@ -10,7 +10,8 @@ Both take the same arguments: the words of a `Table` at `parameters(program)`.
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -45,16 +46,23 @@ _GLOBAL_ADDRESS, _SHARED_SPACE = _BYTE.as_pointer(1), 3
 _ALIGNMENT = 16  # of shared memory, and of the engine's own tensors
 
 
+class Form(NamedTuple):
+    """What the kernels' code depends on, besides the env."""
+
+    threads: int  # in a block of `run`
+    overlaps: bool  # whether `run` may start, and copy its rows in, while `check` is at work
+
+
 def parameters(program: Program) -> list[int]:
     slots, homes = program.slots, (Home.STATE, Home.INPUT, Home.SHARED)
     outputs = range(len(slots), len(slots) + sum(map(len, program.outputs)))
     return [*(at for at, slot in enumerate(slots) if slot.home in homes), *outputs, *MORE]
 
 
-def kernels_module(program: Program) -> str:
+def kernels_module(program: Program, form: Form) -> str:
     module = ir.Module()
-    _Check(module, "check", program, parameters(program)).emit()
-    _Run(module, "run", program, parameters(program)).emit()
+    _Check(module, "check", program, form, parameters(program)).emit()
+    _Run(module, "run", program, form, parameters(program)).emit()
     return str(module)
 
 
@@ -62,9 +70,9 @@ class _Function:
     """Its arguments are the table's words at `places`, and then `more`."""
 
     def __init__(
-        self, module: Any, name: str, program: Program, places: list[int], *more: Any
+        self, module: Any, name: str, program: Program, form: Form, places: list[int], *more: Any
     ) -> None:
-        self._program = program
+        self._program, self._form = program, form
         kinds = [WORD if at in (ROWS, MODE) else _GLOBAL_ADDRESS for at in places]
         self.function = ir.Function(module, ir.FunctionType(ir.VoidType(), [*kinds, *more]), name)
         self._builder = builder = ir.IRBuilder(self.function.append_basic_block())
@@ -83,6 +91,12 @@ class _Function:
         kind = ir.FunctionType(result, [value.type for value in values])
         function = cgutils.get_or_insert_function(self._builder.module, kind, f"llvm.nvvm.{name}")
         return self._builder.call(function, values)
+
+    def _overlap(self, action: str) -> None:
+        """As an intrinsic, this would let LLVM move a load of the status ahead of it."""
+        if self._form.overlaps:
+            kind = ir.FunctionType(ir.VoidType(), [])
+            self._builder.asm(kind, f"griddepcontrol.{action};", "~{memory}", [], side_effect=True)
 
     def _status(self, word: int) -> Any:
         return cgutils.gep(
@@ -113,6 +127,7 @@ class _Check(_Function):
     def emit(self) -> None:
         builder, words = self._builder, self._words
         self.function.calling_convention = "ptx_kernel"
+        self._overlap("launch_dependents")
         first = builder.mul(self._block, WORD(CHECK_THREADS))
         index = builder.add(first, builder.zext(self._thread, WORD))
         with builder.if_else(builder.or_(self._has(RAISED), self._has(STOPPED))) as (stop, go):
@@ -173,8 +188,8 @@ class _Phase(_OfBlock):
         builder, phase = self._builder, self.function.args[-1]
         self.function.linkage = "internal"
         self.function.attributes.add("noinline")
-        rows = self._thread, self._count, INT(staging.THREADS)
-        if self._plan.rows <= staging.THREADS:  # Around a loop, constants would fill the registers.
+        rows = self._thread, self._count, INT(self._form.threads)
+        if self._plan.rows <= self._form.threads:  # A loop would fill the registers with constants.
             with builder.if_then(builder.icmp_unsigned("<", *rows[:2])):
                 self._run_row(self._thread, phase)
         else:
@@ -203,39 +218,45 @@ class _Run(_OfBlock):
     def emit(self) -> None:
         builder, program, staged = self._builder, self._program, self._plan.staged
         self.function.calling_convention = "ptx_kernel"
-        copy = Copier(builder, self._thread, staging.THREADS).copy
         places = [at for at in self._given if at < len(program.slots) and at not in staged]
-        phase = _Phase(builder.module, "phase", program, places, WORD)
+        phase = _Phase(builder.module, "phase", program, self._form, places, WORD)
         phase.emit()
-        # A row that steps writes its observations anew, so only the others need their old ones.
-        late = [at for at in staged if at in program.observations]
 
-        stopped = builder.or_(self._has(BAD_ROW), self._has(STOPPED))
+        # A row that steps writes its observations anew, so only the others need their old ones.
+        early = (at for at in staged if at in self._homes and at not in program.observations)
         builder.store(_BYTE(0), self._some)
-        copy(self._move_in(at) for at in staged if at in self._homes and at not in late)
+        self._copy(map(self._move_in, early))
+        self._overlap("wait")
+        stopped = builder.or_(self._has(BAD_ROW), self._has(STOPPED))
         with cgutils.if_unlikely(builder, stopped):
             self._stop()
-        mode = self._given[MODE]
-        given = {**self._given}
+        given, mode = {**self._given}, self._given[MODE]
         given[MODE] = builder.select(stopped, builder.and_(mode, WORD(OUTERMOST)), mode)
-
-        def run(number: int) -> None:
+        for number, copy_out in enumerate((self._copy_after, self._copy_first)):
             self._barrier()
             builder.call(phase.function, [*map(given.__getitem__, places), WORD(number)])
             self._barrier()
-
-        run(0)
-        with builder.if_then(cgutils.is_not_null(builder, builder.load(self._some))):
-            copy(self._move_in(at)._replace(wanted=self._is_unobserved) for at in late)
-            self._barrier()
-        with builder.if_then(has_bits(builder, mode, STEP)):
-            copy(self._moves_out(program.outputs[0], len(program.slots)))
-        run(1)
-        with builder.if_then(has_bits(builder, mode, AUTORESET | RESET)):
-            copy(self._moves_out(program.outputs[1], len(program.slots) + len(program.outputs[0])))
+            copy_out()
         state = (at for at in staged if program.slots[at].home is Home.STATE)
-        copy(self._move(self._homes[at], self._starts[at], at) for at in state)
+        self._copy(self._move(self._homes[at], self._starts[at], at) for at in state)
         builder.ret_void()
+
+    def _copy_after(self) -> None:
+        builder, program = self._builder, self._program
+        late = (at for at in self._plan.staged if at in program.observations)
+        with builder.if_then(cgutils.is_not_null(builder, builder.load(self._some))):
+            self._copy(self._move_in(at)._replace(wanted=self._is_unobserved) for at in late)
+            self._barrier()
+        with builder.if_then(has_bits(builder, self._words[MODE], STEP)):
+            self._copy(self._moves_out(program.outputs[0], len(program.slots)))
+
+    def _copy_first(self) -> None:
+        builder, (after, first) = self._builder, self._program.outputs
+        with builder.if_then(has_bits(builder, self._words[MODE], AUTORESET | RESET)):
+            self._copy(self._moves_out(first, len(self._program.slots) + len(after)))
+
+    def _copy(self, moves: Iterable[Move]) -> None:
+        Copier(self._builder, self._thread, self._form.threads, staging.WARP).copy(moves)
 
     def _move(self, target: Any, source: Any, at: int) -> Move:
         slot = self._program.slots[at]

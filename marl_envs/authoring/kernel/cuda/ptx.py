@@ -17,7 +17,7 @@ from marl_envs.authoring.kernel.compiler import reshape
 from marl_envs.authoring.kernel.compiler.front_end import FrontEnd
 from marl_envs.authoring.kernel.compiler.pipeline import Library, Need
 from marl_envs.authoring.kernel.cuda.clears import with_wide_clears
-from marl_envs.authoring.kernel.cuda.kernels import kernels_module
+from marl_envs.authoring.kernel.cuda.kernels import Form, kernels_module
 from marl_envs.core.errors import InputError
 from marl_envs.extras import MissingExtraError, install_command
 
@@ -53,21 +53,26 @@ def arch_for(capability: int) -> str:
     return f"sm_{max(x for x in CAPABILITIES if x <= capability)}"
 
 
-def ptx_of(code: Code, arch: str) -> Ptx:
-    front = FrontEnd(code, (arch, _libdevice_package().version), on_cpu=False)
+def form_for(arch: str, threads: int) -> Form:
+    return Form(threads, overlaps=int(arch.removeprefix("sm_")) >= 90)
+
+
+def ptx_of(code: Code, arch: str, form: Form) -> Ptx:
+    front = FrontEnd(code, (arch, form, _libdevice_package().version), on_cpu=False)
     if front.key not in _MADE:
         stored = disk.load(front.key)
         if stored is None:
             with front.compiling() as step:
-                stored = pickle.dumps(tuple(_retargeted(front, code, arch, step)))
+                stored = pickle.dumps(tuple(_retargeted(front, code, arch, form, step)))
             disk.store(front.key, stored)
         _MADE[front.key] = Ptx(*pickle.loads(stored))
     return _MADE[front.key]
 
 
-def linked(code: Code, step: Library) -> tuple[str, list[bytes]]:
+def linked(code: Code, form: Form, step: Library) -> tuple[str, list[bytes]]:
     """The kernels with all that they call, for no machine in particular; and their errors."""
-    module, part = llvm.parse_assembly(kernels_module(code.program)), step._get_module_for_linking()
+    module = llvm.parse_assembly(kernels_module(code.program, form))
+    part = step._get_module_for_linking()
     module.triple, module.data_layout = part.triple, part.data_layout
     module.link_in(part, preserve=True)
     text = re.sub(r'^target .*|"(target|tune)-(cpu|features)"="[^"]*"', "", str(module), flags=re.M)
@@ -92,12 +97,12 @@ def _bytes_of(literal: str) -> bytes:
     return re.sub(rb"\\(\\|[0-9A-F]{2})", unescaped, literal.encode())
 
 
-def _retargeted(front: FrontEnd, code: Code, arch: str, step: Library) -> Ptx:
+def _retargeted(front: FrontEnd, code: Code, arch: str, form: Form, step: Library) -> Ptx:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple("nvptx64-nvidia-cuda")
     machine = target.create_target_machine(arch, _PTX_VERSION, opt=3)
-    text, errors = linked(code, step)
+    text, errors = linked(code, form, step)
     library = llvm.parse_bitcode(
         Path(str(_libdevice_package().locate_file(_LIBDEVICE[1]))).read_bytes()
     )

@@ -9,7 +9,9 @@ from marl_envs.authoring.kernel.calls import in_work_area, packed
 from marl_envs.authoring.kernel.fields import Home, Slot
 from marl_envs.authoring.kernel.program import Program
 
-THREADS = 64  # of a block. They all copy, and the first warp runs the rows.
+WARP = 32  # threads that run in step
+MOST_THREADS = 4 * WARP  # of a block. They all copy, and the first warp runs the rows.
+_THREADS_AT_ONCE = 256  # on one multiprocessor, if each has all the registers that it may have
 # Every card gives a block 48 KiB: so much for the slots that are written, and for the others.
 WRITTEN_BYTES, READ_BYTES = 44 * 1024, 3 * 1024
 _ROWS = 32, 16, 8, 4
@@ -23,6 +25,11 @@ class Staging(NamedTuple):
 
     def blocks(self, rows: int) -> int:
         return -(-rows // self.rows)
+
+    def threads(self, rows: int, multiprocessors: int) -> int:
+        """More threads copy sooner, but their registers would keep other blocks waiting."""
+        room = multiprocessors * _THREADS_AT_ONCE // self.blocks(rows)
+        return next((x for x in (MOST_THREADS, 2 * WARP) if x <= room), WARP)
 
 
 def block_bytes(slot: Slot, rows: int) -> int:
