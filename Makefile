@@ -3,6 +3,9 @@ BIN := .venv/bin
 PACKAGES := import sysconfig; print(sysconfig.get_path('purelib'))
 OLDEST_TESTS := tests/core tests/env tests/transforms tests/collection/test_collector.py \
 	tests/exports/test_to_benchmarl.py
+# The GPU tests that need a second device and not CUDA itself. "npu" is a stand-in for one.
+STAND_IN_TESTS := tests/gpu/test_two_devices.py tests/gpu/test_stacks.py \
+	-k "not kernel and not vmas and not workers"
 
 .PHONY: demo test test-slow test-oldest lint bench gpu gpu-tests gpu-bench check-install
 
@@ -11,6 +14,7 @@ demo: .venv/base
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n 2
+	MARL_ENVS_TEST_DEVICE=npu $(BIN)/python -m pytest -n 2 $(STAND_IN_TESTS)
 
 # Further scenarios and options, every world assembled for CUDA, and the tests that take long.
 test-slow: .venv/installed

@@ -74,6 +74,8 @@ class Collector(CollectorHooks):
             try:
                 if obstacle := self._needs_torchrls_loop():
                     raise NotCapturable(f"{obstacle} needs TorchRL's own loop")
+                if self._policy_is_elsewhere:
+                    raise NotCapturable("the policy is on another device")
                 self._captured = CapturedLoop(self.env, self.policy, self.frames_per_batch)
             except NotCapturable as reason:
                 self._go_on_eagerly(reason)
@@ -197,7 +199,8 @@ class Collector(CollectorHooks):
             self._start_batch()
             data = self._next_input.exclude(*env.reset_keys).to(env.device)  # `reset` leaves them.
             counter = self._next_id.to(env.device) if self.track_traj_ids else None
-            loop = NumberingLoop(env, env.rand_action if at_random else self._act, data, counter)
+            policy = env.rand_action if at_random else self._beside_env(self._act)
+            loop = NumberingLoop(env, policy, data, counter)
             try:
                 if self._captured is None or at_random:
                     batch = loop.record(Storage(length, memory=self._memory), length)
@@ -236,10 +239,14 @@ class Collector(CollectorHooks):
             return "an env in TorchRL's classes, as max_frames_per_traj makes it,"
         if env._stand_in() is not None:
             return "an env that TorchRL's step runs"
-        devices = {self.policy_device, self.storing_device} - {None, env.device}
+        # Our loop fills a batch on the env's device, where a card may lack the room.
+        stores_elsewhere = env.device.type != "cpu" and self.storing_device not in (
+            None,
+            env.device,
+        )
         obstacles = {
             "an env with unlike agents or text": not is_dense(env._boundary.layout),
-            "a policy or storage on another device": bool(devices),
+            "storage on another device": stores_elsewhere,
             "extend_buffer=False": self._fills_buffer and not self.extend_buffer,
             "an interruptor": self.interruptor is not None,
             "return_same_td": self.return_same_td,

@@ -22,7 +22,7 @@ from marl_envs.core.internals import copy_each
 from marl_envs.core.keys import ACTION_MASK, as_key
 from marl_envs.core.validation import conform
 from marl_envs.env.base import Env
-from marl_envs.env.loop import Policy
+from marl_envs.env.loop import Policy, on_device
 from marl_envs.transforms.env import TransformedEnv
 
 _MOST_FOR_A_BLOCK = 2**13  # elements
@@ -103,6 +103,8 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
         self.frames_per_batch, self._carrier = length, first
         if make_rollout:
             step = self._final_rollout
+            if self._policy_is_elsewhere and self.storing_device is None:
+                step = step.to(self.env_device).clear_device_()
             self._final_rollout: Any = step.expand(*step.shape[:-1], length)
             self._final_rollout.refine_names(..., "time")
         self._has_whole_batch = not make_rollout
@@ -120,12 +122,40 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
     def _torchrls_rollout(self, wrap: Callable[[Policy], Policy]) -> TensorDictBase | None:
         if not self._has_whole_batch:
             self._final_rollout, self._has_whole_batch = self._final_rollout.clone(), True
-        policy, hook = self._wrapped_policy, self.pre_collect_hook  # The hook has run already.
-        self._wrapped_policy_maybe_compiled, self.pre_collect_hook = wrap(policy), None
+        act = self._beside_env(partial(self._act_with, wrap(self._wrapped_policy)))
+        changes = {
+            "_wrapped_policy_maybe_compiled": lambda data: (
+                self.env.rand_action(data) if self._acts_at_random else act(data)
+            ),
+            "_cast_to_policy_device": self._cast_to_policy_device and self.env_device is None,
+            "no_cuda_sync": True,  # Its copies to the host then block. It may not wait for others.
+            "pre_collect_hook": None,  # That has run already.
+        }
+        before = {name: getattr(self, name) for name in changes}
         try:
+            self._set_all(changes)
             return super().rollout()
         finally:
-            self._wrapped_policy_maybe_compiled, self.pre_collect_hook = policy, hook
+            self._set_all(before)
+
+    def _set_all(self, attributes: Mapping[str, Any]) -> None:
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def _should_use_random_frames(self) -> bool:
+        """TorchRL's loop would move random actions to the policy's device, so it is not told."""
+        return False
+
+    def _beside_env(self, policy: Policy) -> Policy:
+        """Data stays on the env's device. TorchRL's loop can't stack a state that goes to both."""
+        if not self._policy_is_elsewhere:
+            return policy
+        only_read = {*self._env_output_keys} - {*self._policy_output_keys}
+        return on_device(policy, self.policy_device, self.env_device, only_read)
+
+    @property
+    def _policy_is_elsewhere(self) -> bool:
+        return self.env_device is not None and self.policy_device not in (None, self.env_device)
 
     def _fresh_batches(self) -> Iterator[TensorDictBase]:
         """TorchRL's `iterator` with no replay buffer, less its copy of each batch."""
@@ -155,6 +185,8 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
         self._record_stepped_frames(batch.numel())
         if self.storing_device is None:
             batch.clear_device_()
+        else:
+            batch = batch.to(self.storing_device, non_blocking=False)
         if self._compact_next_keys:
             batch.exclude(*self._compact_next_keys, inplace=True)
         missing = []
@@ -194,8 +226,10 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
 
     def _act(self, data: TensorDictBase) -> TensorDictBase:
         with self._weight_update_lock:
-            result = self._wrapped_policy(data)
-        if result is not data:
+            return self._act_with(self._wrapped_policy, data)
+
+    def _act_with(self, policy: Policy, data: TensorDictBase) -> TensorDictBase:
+        if (result := policy(data)) is not data:
             data.update(result, keys_to_update=self._policy_output_keys)
         return data
 
@@ -215,7 +249,7 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
 
     @property
     def _acts_at_random(self) -> bool:
-        return bool(self._should_use_random_frames())
+        return bool(super()._should_use_random_frames())
 
     @property
     def _has_run(self) -> bool:

@@ -27,7 +27,13 @@ from marl_envs.core.masks import (
 from marl_envs.core.rules import and_not
 from marl_envs.core.validation import ActionChecker, conform
 from marl_envs.env.guard import Guard
-from marl_envs.env.inputs import read_mask, read_options, take_reset_masks, take_step_mask
+from marl_envs.env.inputs import (
+    read_mask,
+    read_options,
+    take_reset_masks,
+    take_step_mask,
+    wait_for_actions,
+)
 from marl_envs.env.memory import cloner, copies_of
 from marl_envs.env.modes import outside_inference
 from marl_envs.env.packing import Packer
@@ -294,6 +300,8 @@ class Boundary(Guard):
     def _read_step(self, data: TensorDictBase) -> tuple[TimeStep, TimeStep, Tensor | None]:
         """The current flags, the input's entries, and its `_step`."""
         flags, given = self._started_flags("step"), self._unpack_step(data)
+        if not is_dynamo_compiling():
+            wait_for_actions(self.layout, given)
         return flags, given, take_step_mask(self.layout, given)
 
     def _without_ended(

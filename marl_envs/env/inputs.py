@@ -1,4 +1,4 @@
-"""Checks a caller's masks and reset options, before any row moves."""
+"""Checks a caller's masks, actions and reset options, before any row moves."""
 
 from __future__ import annotations
 
@@ -162,3 +162,15 @@ def _for_each_row(layout: Layout, value: Any) -> Any:
         return value.reshape(values.shape)
     values.fill(value)
     return values
+
+
+def wait_for_actions(layout: Layout, given: TimeStep) -> None:
+    """A copy from a GPU that doesn't block arrives later, in pinned memory.
+
+    TorchRL's collectors make such copies, and wait for them only if they are given `env_device`.
+    """
+    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        return
+    for key in layout.actions:
+        if isinstance(action := given.get(key), Tensor) and action.is_cpu and action.is_pinned():
+            torch.cuda.synchronize()

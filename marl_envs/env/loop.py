@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
@@ -104,6 +105,20 @@ class Loop:
 
     def reset(self, masks: Masks, may_be_done: bool = True) -> None:
         self.data = self._boundary.apply_masks(masks, self._inputs, may_be_done)
+
+
+def on_device(
+    policy: Policy, device: torch.device, home: torch.device, only_read: Collection[Any] = ()
+) -> Policy:
+    """`policy` runs on `device`, for data that stays at `home`. `only_read` is not brought back."""
+
+    def act(data: TensorDictBase) -> TensorDictBase:
+        # By default, a TensorDict waits only for the current GPU, and the policy may have another.
+        there = data.to(device, non_blocking=False).copy()
+        result = there.update(policy(there)).exclude(*only_read)
+        return data.update(result.to(home, non_blocking=False))
+
+    return act
 
 
 def warn_if_replaced(data: TensorDictBase, name: str) -> None:

@@ -18,7 +18,7 @@ from marl_envs.core.masks import ended_rows, finished_rows, spawn_masks
 from marl_envs.env import internals
 from marl_envs.env.boundary import Boundary
 from marl_envs.env.in_torchrl import pass_endings_down
-from marl_envs.env.loop import Loop, Policy, warn_if_replaced
+from marl_envs.env.loop import Loop, Policy, on_device, warn_if_replaced
 from marl_envs.env.packing import copied
 from marl_envs.env.storage import Storage
 
@@ -62,7 +62,8 @@ def rollout(
         policy, trust_policy = _replaying(env, iter(actions)), True
     policy = env.rand_action if policy is None else internals.as_policy(env, policy, trust_policy)
     if auto_cast_to_device and isinstance(policy, torch.nn.Module):
-        policy = _on_its_device(policy, env.device)
+        own = next((parameter.device for parameter in policy.parameters()), env.device)
+        policy = on_device(policy, own, env.device)
     device = None if storing_device is None else torch.device(storing_device)
     first = (
         env.reset(tensordict, set_state=set_state) if auto_reset else env.maybe_reset(tensordict)
@@ -97,16 +98,6 @@ def _replaying(env: Any, actions: Iterator[Any]) -> Policy:
         if isinstance(item := next(actions), Mapping | TensorDictBase):
             return data.update({name: item})
         return data.set(key, item)
-
-    return act
-
-
-def _on_its_device(policy: torch.nn.Module, home: torch.device) -> Policy:
-    device = next((parameter.device for parameter in policy.parameters()), home)
-
-    def act(data: TensorDictBase) -> TensorDictBase:
-        moved = data.to(device)
-        return moved.update(policy(moved)).to(home)
 
     return act
 

@@ -92,7 +92,7 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode, FollowsRows):
         at_random = ours.rand_action if any(x.is_random for x in self._players) else None
         self._agents_apart = agents_apart
         self._dispatcher = Dispatcher(ours._boundary.layout, self._players, at_random, agents_apart)
-        self._rows = ours.batch_size.numel()
+        self._rows, self._env_device = ours.batch_size.numel(), ours.device
         self._upcoming = np.arange(self._rows)  # each row's next episode
         self._plays = self._loads = 0
         self._link = NotesLink(ours._boundary.notes)
@@ -204,7 +204,7 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode, FollowsRows):
             self._link.notes.kept = self._dispatcher.seating
 
     def _mark_absent(self, batch: TensorDictBase) -> None:
-        device = batch.device or self._dispatcher.layout.device
+        device = batch.device or self._env_device
         for path in self._roster.columns:
             group = batch.get(nested_key(path)) if path else batch
             group.set(POLICY, torch.full((*group.shape, 1), NOBODY, device=device))

@@ -13,7 +13,7 @@ from marl_envs.core.internals import set_unchecked
 from marl_envs.core.keys import NEXT, Key
 from marl_envs.core.validation import BadAction, conform, form_of
 from marl_envs.env.boundary import Boundary
-from marl_envs.env.inputs import take_step_mask
+from marl_envs.env.inputs import take_step_mask, wait_for_actions
 from marl_envs.env.modes import leaving_inference
 from marl_envs.env.packing import Builder, remember
 from marl_envs.env.storage import Destination
@@ -40,6 +40,7 @@ class KernelBoundary(Boundary):
         engine, given = self.engine, self._unpack_step(data)
         if not engine.started or self.closed or self.workers.pending:
             return super().step_and_reset(data, out)  # It knows what to say.
+        wait_for_actions(self.layout, given)
         step_mask = take_step_mask(self.layout, given)
         if (plan := self._plans.get(keys := tuple(given))) is None:
             if not self.layout.actions.keys() <= given.keys():
