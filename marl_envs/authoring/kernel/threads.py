@@ -24,6 +24,7 @@ Span = tuple[int, int]  # a first row, and the row after the last
 Result = TypeVar("Result")
 
 _HALVINGS = 6  # The last span of a thread's share is a 64th of it.
+_MOST_SPANS = 32  # or two a thread. Between spans, threads queue for the GIL.
 
 
 class _Pool:
@@ -57,9 +58,9 @@ def shares(rows: int, threads: int, unit: int) -> tuple[tuple[Span, ...], ...]:
     """
     unit = unit if rows >= 8 * threads * unit else 1
     units = -(-rows // unit)
-    result = []
+    spans, result = min(max(_MOST_SPANS // threads, 2), _HALVINGS + 1), []
     for start, stop in pairwise(units * at // threads for at in range(threads + 1)):
-        edges = sorted({stop, *(stop - ((stop - start) >> at) for at in range(_HALVINGS + 1))})
+        edges = sorted({stop, *(stop - ((stop - start) >> at) for at in range(spans))})
         result.append(tuple(pairwise(min(edge * unit, rows) for edge in edges)))
     return tuple(result)
 
