@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -18,6 +18,7 @@ from marl_envs.core.rules import Flag, lives_on
 from marl_envs.core.state import NotState
 
 Specs = dict[Key, TensorSpec]
+Agents = dict[str, list[str]]
 
 
 def flag_spec(shape: Sequence[int], device: torch.device) -> TensorSpec:
@@ -180,14 +181,23 @@ class Layout(NotState):
                     f"{mine.get(name, 'none')}, env {index} has {theirs.get(name, 'none')}. "
                     "Pad them to one form, or batch them apart."
                 )
-        for group, names in self.group_map.items():
-            others = list(other.group_map.get(group, ()))
-            if list(names) != others and sorted(names) == sorted(others):
-                warnings.warn(
-                    f"Env {index} of the batch has the agents of {group!r} in the order {others}, "
-                    f"and the batch names them as env 0 does, {list(names)}. Give them one order.",
-                    stacklevel=1,
-                )
+        for group, names, others in self.reordered(other.agents):
+            warnings.warn(
+                f"Env {index} of the batch has the agents of {group!r} in the order {others}, "
+                f"and the batch names them as env 0 does, {names}. Give them one order.",
+                stacklevel=1,
+            )
+
+    @property
+    def agents(self) -> Agents:
+        """`group_map` in plain text, as it is stored and compared."""
+        return {str(group): [*map(str, names)] for group, names in self.group_map.items()}
+
+    def reordered(self, other: Agents) -> Iterator[tuple[str, list[str], list[str]]]:
+        """Each group whose agents have another order in `other`, with our order and that one."""
+        for group, names in self.agents.items():
+            if names != (others := other.get(group, [])) and sorted(names) == sorted(others):
+                yield group, names, others
 
     @cached_property
     def _outline(self) -> dict[str, str]:

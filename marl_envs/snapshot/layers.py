@@ -47,6 +47,7 @@ def _save_part(engine: Engine, backup: bool) -> SavedLayer:
     return {
         "batch_size": list(engine.layout.batch_size),
         "settings": plain_settings(state.settings),
+        "agents": engine.layout.agents,
         "defaults": plain_settings(state.defaults),
         "rows": rows,
         "graph": describe(state.objects, state.ignored, backup),
@@ -80,6 +81,11 @@ class Span(NamedTuple):
             )
         for part in self.parts:
             require_same(part["settings"], plain_settings(state.settings))
+            for group, here, there in layout.reordered(part.get("agents", {})):
+                raise InputError(
+                    f"The snapshot has the agents of {group!r} in the order {there}, and this env "
+                    f"has {here}. Make this env with the same order."
+                )
         names = {name for name, _ in first["graph"][0]["items"]}
         if names != state.objects.keys() or not first["rows"].keys() <= state.rows.keys():
             raise InputError("The snapshot is of an env with other transforms or wrappers.")

@@ -7,9 +7,11 @@ import pytest
 import torch
 import torchrl.envs
 from support import TwoAgentEnv, Walk, flat, run, same
+from support.authored_envs import Scripted
 from support.lives_env import Lives
 from support.team_env import Team, TeamKernel
 from tensordict.nn import TensorDictModule, TensorDictSequential
+from torchrl.data import Categorical, Unbounded
 from torchrl.modules import GRUModule
 
 import marl_envs
@@ -17,6 +19,7 @@ from marl_envs import (
     AgentsAsBatch,
     CallOrderError,
     FlatBatch,
+    Group,
     InGroup,
     InputError,
     PaddedAgents,
@@ -307,3 +310,19 @@ def test_bad_arguments_are_refused():
         torchrl.envs.TransformedEnv(walk()).copy_rows(0, 1)
     assert same(env.copy_rows([], []), before)
     assert same(env.copy_rows(0, torch.arange(6) > 3), before[[0, 1, 2, 3, 0, 0]])
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, PaddedAgents])
+def test_agents_in_another_order_are_refused_and_renamed_ones_are_not(wrap):
+    def started(names):
+        env = wrap(Scripted({"red": Group(2, Unbounded(3), Categorical(2), names=[*names])}))
+        env.reset()
+        return env
+
+    source, swapped, renamed = map(started, ["ab", "ba", "xy"])
+    with pytest.raises(InputError, match=r"is \['a', 'b'\] in the source, and \['b', 'a'\]"):
+        swapped.copy_rows(0, 1, source=source)
+    with pytest.raises(InputError, match=r"in the order \['a', 'b'\], and this env has \['b', "):
+        swapped.load_state_dict(source.state_dict())
+    renamed.copy_rows(0, 1, source=source)
+    renamed.load_state_dict(source.state_dict())
