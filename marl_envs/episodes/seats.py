@@ -147,6 +147,7 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode, FollowsRows):
                 'Seats needs "is_init" to see where episodes start. Use '
                 "TransformedEnv(env, transforms.InitTracker())."
             )
+        self._require_own_modules()
         dispatcher, notes = self._dispatcher, self._link.notes
         starting = first.numpy(force=True).reshape(-1)
         if notes.copies:
@@ -209,6 +210,15 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode, FollowsRows):
             group = batch.get(nested_key(path)) if path else batch
             group.set(POLICY, torch.full((*group.shape, 1), NOBODY, device=device))
 
+    def _require_own_modules(self) -> None:
+        """One that was put into `policies` would be saved and trained, and never play."""
+        own = [part for x in self._players for part in x.parts if isinstance(part, nn.Module)]
+        if own != [*self.policies]:
+            raise InputError(
+                "seats.policies has been changed, and only lists the policies. Put it back, and "
+                "load new weights into a policy with load_state_dict, or use seats.add."
+            )
+
     def _owners_of_modules(self) -> list[str]:
         """Weights are stored by their place in `policies`."""
         players = self._players
@@ -216,6 +226,7 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode, FollowsRows):
 
     def _for_episodes(self, env: Env, seed: int | None) -> tuple[Policy, Callable[[Numbers], None]]:
         """With seats and memories of its own, so that a collector's episodes go on undisturbed."""
+        self._require_own_modules()
         dispatcher = Dispatcher(
             env._boundary.layout, self._players, env.rand_action, self._agents_apart
         )

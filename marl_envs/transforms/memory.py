@@ -61,10 +61,17 @@ class FrameStack(GroupTransform):
             stacks[key] = torch.cat([kept, value], self.dim)
         return stacks
 
-    @staticmethod
-    def _newest(tracker: Tracker, time_step: TimeStep) -> TimeStep:
-        values = ((slot, time_step[slot.key]) for slot in tracker.slots)
-        return {x.key: y if y.ndim == len(x.spec.shape) else y.unsqueeze(-1) for x, y in values}
+    def _newest(self, tracker: Tracker, time_step: TimeStep) -> TimeStep:
+        newest = {}
+        for slot in tracker.slots:
+            value, shape = time_step[slot.key], slot.spec.shape
+            newest[slot.key] = value = value if value.ndim == len(shape) else value.unsqueeze(-1)
+            if value.shape[self.dim] * self.n != shape[self.dim]:
+                raise InputError(
+                    "FrameStack's n or dim has changed since the env made its specs. Call "
+                    "env.empty_cache(), and then env.reset()."
+                )
+        return newest
 
 
 class PreviousAction(GroupTransform):

@@ -9,6 +9,7 @@ import torchrl.collectors
 from support import TwoAgentEnv, run, same
 from support.actors import actor
 from support.bidding import Bidding, bid
+from support.collected import greedy
 from support.game_env import Game
 from support.raid_env import Raid
 from support.unlike_env import Unlike
@@ -522,3 +523,14 @@ def test_whole_episodes_of_a_function_that_writes_its_memory_under_next():
     data = collect_episodes(env, Seats(env, {"a": policy, "b": policy}), episodes=9)
     ages = torch.arange(data.shape[1]) * data["mask"]
     assert torch.equal(data["players", "age"], ages[..., None].expand(-1, -1, 2).float())
+
+
+def test_a_policy_that_is_swapped_into_the_list_is_refused():
+    env = tracked(CountingEnv([3, 4]))
+    seats = Seats(env, {"a": greedy(env, "agents"), "b": None})
+    own, seats.policies[0] = seats.policies[0], greedy(env, "agents")
+    for play in lambda: rollout(env, seats, 2), lambda: evaluate(env, seats, episodes=2):
+        with pytest.raises(InputError, match=r"seats\.policies has been changed"):
+            play()
+    seats.policies[0] = own
+    assert rollout(env, seats, 2).shape == (2, 2)

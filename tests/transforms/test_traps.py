@@ -1,4 +1,4 @@
-"""Masks with no legal action, and values that aren't finite."""
+"""Masks with no legal action, values that aren't finite, and settings that change late."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from torchrl.objectives.value import GAE
 import marl_envs
 from marl_envs import Group, InputError, MultiAgentEnv, TransformedEnv
 from marl_envs.testing import CountingEnv
-from marl_envs.transforms import NormalizeObservation, NormalizeReward, SafeActionMask
+from marl_envs.transforms import FrameStack, NormalizeObservation, NormalizeReward, SafeActionMask
 
 MASK = ("a", "action_mask")
 
@@ -121,3 +121,15 @@ def test_normalisers_pass_over_one_bad_value_and_learn_from_the_rest(bad, when):
             assert got["count"][feature] == len(own)
             torch.testing.assert_close(got["mean"][feature], own.mean())
             torch.testing.assert_close(got["variance"][feature], own.var(correction=0))
+
+
+@pytest.mark.parametrize("n", [2, 5])
+def test_a_frame_stack_whose_length_changes_asks_for_new_specs(n):
+    stack, seen = FrameStack(3), ("agents", "observation")
+    env = TransformedEnv(CountingEnv([9, 9]), stack)
+    data, stack.n = env.reset(), n
+    for call in lambda: env.rand_step(data), env.reset:
+        with pytest.raises(InputError, match="empty_cache"):
+            call()
+    env.empty_cache()
+    assert env.rollout(2)["next", *seen].shape[-1] == env.observation_spec[seen].shape[-1] == n
