@@ -38,7 +38,8 @@ def copy_rows(target: Engine, source: Engine, rows: Tensor, to: Tensor, reseed: 
     try:
         _require_equal(row_forms(source.layout), row_forms(target.layout))
         for group, here, there in target.layout.reordered(source.layout.agents):
-            _require_equal(*({f"The order of the agents of {group!r}": x} for x in (there, here)))
+            order = f"The order of the agents of {group!r}"
+            _require_equal({order: there}, {order: here})
         olds = _read(target, torch.cat([rows, to]) if source is target else to)
         news = olds if source is target else _read(source, rows)
         if len(news) != len(olds):
