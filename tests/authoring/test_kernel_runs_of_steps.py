@@ -202,6 +202,47 @@ def test_outputs_that_pass_the_caches_are_the_same(monkeypatch, three_threads, r
         same(ours, plain)
 
 
+class Wide(KernelEnv):
+    """Each number that it shows is another, so a line that is misplaced or left out is seen."""
+
+    def __init__(self, rows, width, **settings):
+        group = Group(1, Unbounded(width, dtype=torch.int16), Categorical(2))
+        variables = {"start": 0, "length": 0}
+        super().__init__({"a": group}, rows, variables=variables, flags=["terminated"], **settings)
+
+    @staticmethod
+    def on_reset(row):
+        row.start, row.length = row.random.integers(9000), row.random.integers(2, 6)
+
+    @staticmethod
+    def on_step(row):
+        row.terminated = row.steps == row.length
+
+    @staticmethod
+    def observe(row):
+        for k in range(row.a.observation.shape[1]):
+            row.a.observation[0, k] = row.start + 1000 * row.steps + k
+
+
+@pytest.mark.parametrize("width", [65, 333])
+@pytest.mark.parametrize("rows", [1, 2, 35, 259])
+def test_large_outputs_that_pass_the_caches_row_by_row(monkeypatch, three_threads, rows, width):
+    """Rows of 130 bytes step and observe in two loops, and those of 666 in one."""
+    monkeypatch.setattr(cpu, "LEAST_STREAMED", (0, 2**40))
+
+    def play(env):
+        torch.manual_seed(0)
+        results = [data := env.reset()]
+        for count in range(9):
+            data = data.set("_step", torch.rand(rows, 1) < 0.6) if count % 4 == 3 else data
+            step, data = env.step_and_maybe_reset(env.rand_action(data))
+            results += [step, data.clone()]
+        return results
+
+    envs = (Wide(rows, width, seed=0, debug=debug) for debug in (False, True))
+    assert all(map(same, *map(play, envs)))
+
+
 def test_an_input_may_bring_other_keys_on_every_step():
     """The transformed env takes the general path, and has no transform to change anything."""
     envs = Noisy(), TransformedEnv(Noisy())

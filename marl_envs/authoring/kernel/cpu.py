@@ -16,10 +16,10 @@ from marl_envs.authoring.kernel.compiler.cpu_loop import (
     ALIGNED_ROWS,
     CHECK,
     RUN,
-    STREAM,
     loop_of,
     work_bytes,
 )
+from marl_envs.authoring.kernel.compiler.cpu_rows import STREAM
 from marl_envs.authoring.kernel.phases import STEP
 from marl_envs.authoring.kernel.threads import Span, in_threads, shares
 from marl_envs.core.layout import Specs

@@ -27,6 +27,10 @@ OUTERMOST = 8
 UNKEPT = 16
 OBSERVE = 32  # With RESET: bring those up to date, in every row.
 
+# Phase 0 in two halves. The second has STEP in its mode only for a row that the first has changed.
+MOVE, SHOW = 2, 3
+IS_DUE = 4  # only asks whether phase 1 may have work to do
+
 RETURNED = "A kernel's hook returns nothing: it writes its results into `row`."
 
 # What a group says about its episode.
@@ -65,13 +69,20 @@ def bad_actions(row: Any, mode: int) -> Any:
 
 
 def run_phase(row: Any, phase: int, mode: int) -> bool:
-    """Step the row in phase 0, and reset it in phase 1. Returns whether it was observed anew."""
+    """Step the row in phase 0, and reset it in phase 1. Returns whether it has changed."""
     whole = True
-    if phase == 0:
+    if phase == IS_DUE:
+        starts = _starts(row, mode, row.done, row.reset_mask)
+        return bool(starts | row.can_spawn | (mode & OBSERVE != 0))
+    if phase == SHOW:
+        changed = mode & STEP != 0
+    elif phase != 1:
         copy(row.before_step, 0)
         changed = _takes_step(row, mode)
         if changed:
             _step(row)
+        if phase == MOVE:
+            return bool(changed)
     else:
         whole = _starts(row, mode, row.done, row.reset_mask)
         if whole:
@@ -82,7 +93,7 @@ def run_phase(row: Any, phase: int, mode: int) -> bool:
         changed = changed or mode & OBSERVE != 0
     if changed:
         _observe(row, whole)
-    if phase == 0 and mode & OUTERMOST != 0 and row.done:
+    if phase != 1 and mode & OUTERMOST != 0 and row.done:
         each(row.groups, _pass_down, row, None)
     return bool(changed)
 
@@ -107,6 +118,10 @@ def _enter(row: Any, salt: Any) -> None:
 # Actions.
 
 
+def _counts(action: Any, i: int) -> Any:
+    return rules.acts(action.alive[i], action.acting[i]) if action.may_idle else True
+
+
 def _is_bad(action: Any, _: None, __: None) -> int:
     given, bad = action.given, False
     for i in range(given.shape[0]):
@@ -121,14 +136,14 @@ def _is_bad(action: Any, _: None, __: None) -> int:
                 if action.ends_span[i, j]:
                     wrong |= total != 1
                     total = 0.0
-        bad |= wrong & rules.acts(action.alive[i], action.acting[i])
+        bad |= wrong & _counts(action, i)
     return int(bad)
 
 
 def _take(action: Any, _: None, __: None) -> int:
     given, taken = action.given, action.taken
     for i in range(given.shape[0]):
-        counts = rules.acts(action.alive[i], action.acting[i])
+        counts = _counts(action, i)
         for j in range(given.shape[1]):
             value, idle = given[i, j], action.idle[i, j]
             taken[i, j] = value if counts else idle

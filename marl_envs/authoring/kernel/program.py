@@ -256,7 +256,7 @@ class Builder:
             "wanted": self._mark(WANTED, path),
             "spawns": level.spawns,
             "respawn": bool(group.respawn),
-            "reports_endings": any(key in self._declared.flags for key in level.causes),
+            "reports_endings": self._reports_endings(level),
             "reports_spawn": (*path, SPAWN) in self._declared.flags,
             "decides": level in self._ending.deciders,
             "spawn_salt": _salt(f"spawn {path}"),
@@ -264,6 +264,9 @@ class Builder:
             "restore_observations": self._copies(self._kept(level), group.n),
         }
         return Namespace(names)
+
+    def _reports_endings(self, level: Level) -> bool:
+        return any(key in self._declared.flags for key in level.causes)
 
     def _action(self, key: Key) -> Namespace:
         """The phases see each action, and its limits, as a line of numbers for each agent."""
@@ -282,7 +285,7 @@ class Builder:
         limits["ends_span"] = torch.zeros(given.shape, dtype=torch.bool)
         for _, stop in rule.one_hot:
             limits["ends_span"][..., stop - 1] = True
-        acting = (*level.path, ACTING)
+        acting, can_die = (*level.path, ACTING), self._reports_endings(level)
         names: dict[str, Any] = {
             **{
                 name: self._shared((name, key), x.expand(given.shape).reshape(lines))
@@ -292,6 +295,7 @@ class Builder:
             "taken": self._taken(key)._replace(shape=lines),
             "alive": self._current(level.alive),
             "acting": self._current(acting) if group.takes_turns else self._all(True, level.path),
+            "may_idle": bool(group.takes_turns or group.joins_late or level.spawns or can_die),
             "whole": rule.whole,
             "one_hot": bool(rule.one_hot),
             "clamps": clamps,

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import numba
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils, serialize
 from numba.core.compiler import CompileResult
@@ -22,6 +21,7 @@ from numba.extending import intrinsic
 
 from marl_envs.authoring.kernel.calls import Code, in_work_area, packed
 from marl_envs.authoring.kernel.compiler import cache
+from marl_envs.authoring.kernel.compiler.cpu_rows import BY_ROW, Output, Rows, call_phases, streams
 from marl_envs.authoring.kernel.compiler.emit import (
     ADDRESS,
     WORD,
@@ -29,11 +29,10 @@ from marl_envs.authoring.kernel.compiler.emit import (
     has_bits,
     move_bytes,
     open_row,
-    prefetch,
     smaller,
     stream_bytes,
 )
-from marl_envs.authoring.kernel.compiler.front_end import SIGNATURES, FrontEnd, call
+from marl_envs.authoring.kernel.compiler.front_end import FrontEnd
 from marl_envs.authoring.kernel.fields import Home
 from marl_envs.authoring.kernel.phases import AUTORESET, RESET, STEP, UNKEPT
 from marl_envs.authoring.kernel.program import Program
@@ -43,14 +42,11 @@ from marl_envs.authoring.kernel.program import Program
 # `Place`: the rows of a step's destinations are spaced by the length.
 Loop = Callable[[int, int, int, int, int], int]
 CHECK, RUN = 64, 128  # beside the modes of the phases
-STREAM = 256, 512  # for each phase: its large outputs go past the caches
 
 # So many rows of 4-byte numbers fill whole cache lines. Streaming is slow where it splits a line.
 ALIGNED_ROWS = 16
 
-_HEAD, _BLOCK_BYTES, _MOST_ROWS = 64, 2**15, 256
-_AHEAD = 2  # rows, for the next input, which `observe` may write at once
-_PREFETCHED = range(128, 2049)  # bytes of one row. The processor fetches smaller ones itself.
+_HEAD, _BLOCK_BYTES, _MOST_BYTES, _MOST_ROWS = 64, 2**15, 2**17, 256
 _LEAST_STREAMED = 32  # bytes of one row
 _SIGNATURE = (types.intp,) * 5
 _LOOPS: dict[str, CompileResult] = {}  # whole, since the code has bare addresses of their parts
@@ -58,7 +54,9 @@ _LOOPS: dict[str, CompileResult] = {}  # whole, since the code has bare addresse
 
 def block_rows(program: Program) -> int:
     size = sum(slot.size for slot in program.slots if slot.home is Home.STATE)
-    rows = max(1, min(_MOST_ROWS, _BLOCK_BYTES // size))
+    # Large rows overflow the first cache anyway, and each block has a cost of its own.
+    least = min(ALIGNED_ROWS, _MOST_BYTES // size)
+    rows = max(1, least, min(_MOST_ROWS, _BLOCK_BYTES // size))
     return rows - rows % ALIGNED_ROWS or 1 << (rows.bit_length() - 1)
 
 
@@ -124,23 +122,18 @@ def _vectorizing() -> Iterator[None]:
         numba.config.SLP_VECTORIZE = before
 
 
-def _streams(builder: Any, mode: Any, spacing: Any) -> tuple[Any, Any]:
-    """Whether each phase's outputs are streamed. Spaced rows fill too few whole cache lines."""
-    step, reset = (has_bits(builder, mode, bit) for bit in STREAM)
-    return builder.and_(step, builder.icmp_signed("==", spacing, WORD(1))), reset
-
-
 def _copy_out(
-    builder: Any, moves: list[tuple[Any, Any, int]], count: Any, spacing: Any, streams: Any
+    builder: Any, phase: int, moves: list[tuple[Any, Any, int]], count: Any, spacing: Any, past: Any
 ) -> None:
     with builder.if_else(builder.icmp_signed("==", spacing, WORD(1))) as (adjacent, spaced):
         with adjacent:
             for target, source, size in moves:
                 total = builder.mul(count, WORD(size))
-                past = streams if size >= _LEAST_STREAMED else cgutils.false_bit
-                with builder.if_else(past) as (streamed, cached):
+                own = past if size >= _LEAST_STREAMED else cgutils.false_bit
+                with builder.if_else(own) as (streamed, cached):
                     with streamed:
-                        stream_bytes(builder, target, source, total)
+                        if phase or size not in BY_ROW:  # `Rows.step` has done the others.
+                            stream_bytes(builder, target, source, total)
                     with cached, builder.if_then(builder.icmp_unsigned("!=", target, source)):
                         move_bytes(builder, target, source, total, 1)
         with spaced, cgutils.for_range(builder, count) as rows:
@@ -189,8 +182,8 @@ class _Emitter:
         first = cgutils.alloca_once_value(builder, stop)
         with cgutils.for_range(builder, stop, start) as rows:
             row = open_row(builder, self._program, starts, rows.index)
-            bad = cgutils.is_not_null(builder, self._call(builder, "bad_actions", row, mode))
-            own = builder.select(bad, rows.index, stop)
+            bad = call_phases(self._context, builder, "bad_actions", row, mode)
+            own = builder.select(cgutils.is_not_null(builder, bad), rows.index, stop)
             builder.store(smaller(builder, own, builder.load(first)), first)
         return builder.load(first)
 
@@ -210,78 +203,36 @@ class _Emitter:
             starts[at] = at_row(builder, addresses[at], first, size)
         rooms = {at: builder.gep(work, [WORD(_HEAD + x)]) for at, x in self._offsets.items()}
         starts = {**rooms, **starts}
-        outputs, destinations = self._program.outputs, iter(addresses[len(slots) :])
-        targets = [
-            [(at, at_row(builder, next(destinations), row, slots[at].size)) for at in own]
-            for own, row in zip(outputs, (builder.mul(first, spacing), first), strict=True)
+        destinations = iter(addresses[len(slots) :])
+        outputs = [
+            Output(at, phase, at_row(builder, next(destinations), row, slots[at].size))
+            for phase, row in enumerate((builder.mul(first, spacing), first))
+            for at in self._program.outputs[phase]
         ]
-        unkept = has_bits(builder, mode, UNKEPT)
-        streams = _streams(builder, mode, spacing)
-        for at, target in targets[1]:
-            if at in self._program.observations:
-                elsewhere = builder.select(streams[1], rooms[at], target)
+        unkept, streamed = has_bits(builder, mode, UNKEPT), streams(builder, mode, spacing)
+        for at, phase, target in outputs:
+            if phase and at in self._program.observations:
+                elsewhere = builder.select(streamed[1], rooms[at], target)
                 starts[at] = builder.select(unkept, elsewhere, starts[at])
-        early = [
-            (at, phase, target)
-            for phase, own in enumerate(targets)
-            for at, target in own
-            if slots[at].size in _PREFETCHED or (slots[at].size < _PREFETCHED.start and not phase)
-        ]
+        context, program = self._context, self._program
         for phase, bits in enumerate((STEP, AUTORESET | RESET)):
             with builder.if_then(has_bits(builder, mode, bits)):
-                ahead = [] if phase else early
-                rows = self._rows_function(
-                    builder.module, phase, list(starts), [x[:2] for x in ahead]
-                )
-                values = [*starts.values(), *(x for _, _, x in ahead), work]
-                kinds = [types.voidptr] * len(values) + [types.intp] * 4
+                early = [] if phase else outputs
+                name = f"phase_{phase}"
+                rows = Rows(context, builder.module, name, program, self._block, [*starts], early)
+                (rows.reset if phase else rows.step)()
+                values = [*starts.values(), *(x.target for x in early), work]
                 values += [first, count, mode, spacing]
-                convention = self._context.call_conv
-                status, _ = convention.call_function(builder, rows, types.none, kinds, values)
+                status, _ = context.call_conv.call_function(
+                    builder, rows.function, types.none, rows.kinds, values
+                )
                 with cgutils.if_unlikely(builder, status.is_error):
-                    convention.return_status_propagate(builder, status)
-                moves = [(target, starts[at], slots[at].size) for at, target in targets[phase]]
-                _copy_out(builder, moves, count, WORD(1) if phase else spacing, streams[phase])
-
-    def _rows_function(
-        self, module: Any, phase: int, slots: list[int], early: list[tuple[int, int]]
-    ) -> Any:
-        """One phase of a block. As arguments, the slots can be declared not to overlap.
-
-        It prefetches the destinations of the slots in `early`, so that they arrive as rows step.
-        """
-        convention, program = self._context.call_conv, self._program
-        kinds = [types.voidptr] * (len(slots) + len(early) + 1) + [types.intp] * 4
-        kind = convention.get_function_type(types.none, kinds)
-        function = ir.Function(module, kind, f"phase_{phase}")
-        function.linkage = "internal"
-        function.attributes.add("noinline")
-        convention.decorate_function(function, list(map(str, range(len(kinds)))), kinds, True)
-        *starts, work, first, count, mode, spacing = convention.get_arguments(function)
-        builder = ir.IRBuilder(function.append_basic_block())
-        streams = _streams(builder, mode, spacing)
-        with cgutils.for_range(builder, count) as rows:
-            builder.store(builder.add(first, rows.index), builder.bitcast(work, WORD.as_pointer()))
-            small = []  # Adjacent rows of these share their cache lines.
-            for (at, of_reset), start in zip(early, starts[len(slots) :], strict=True):
-                size = program.slots[at].size
-                index = builder.add(rows.index, WORD(_AHEAD))
-                index = index if of_reset else builder.mul(rows.index, spacing)
-                if size in _PREFETCHED:
-                    with builder.if_then(builder.not_(streams[of_reset])):
-                        prefetch(builder, at_row(builder, start, index, size), size)
-                else:
-                    small.append((start, index, size))
-            with builder.if_then(builder.icmp_signed("!=", spacing, WORD(1))):
-                for start, index, size in small:
-                    prefetch(builder, at_row(builder, start, index, size), size)
-            row = open_row(builder, program, dict(zip(slots, starts, strict=False)), rows.index)
-            self._call(builder, "run_phase", row, WORD(phase), mode)
-        convention.return_native_none(builder)
-        return function
-
-    def _call(self, builder: Any, name: str, *values: Any) -> Any:
-        status, result = call(builder, name, SIGNATURES[name], *values)
-        with cgutils.if_unlikely(builder, status.is_error):
-            self._context.call_conv.return_status_propagate(builder, status)
-        return result
+                    context.call_conv.return_status_propagate(builder, status)
+                moves = [
+                    (x.target, starts[x.slot], slots[x.slot].size)
+                    for x in outputs
+                    if x.phase == phase
+                ]
+                _copy_out(
+                    builder, phase, moves, count, WORD(1) if phase else spacing, streamed[phase]
+                )

@@ -54,18 +54,33 @@ def stream_bytes(builder: Any, target: Any, source: Any, count: Any) -> None:
 
 def _stream(builder: Any, target: Any, source: Any, count: Any) -> None:
     """Only whole cache lines can pass, so the two ends are copied as usual."""
-    line, size = ir.VectorType(WORD, CACHE_LINE // 8).as_pointer(), WORD(CACHE_LINE)
-    head = builder.urem(builder.neg(builder.ptrtoint(target, WORD)), size)
-    head = smaller(builder, head, count)
-    tail = builder.urem(builder.sub(count, head), size)
-    stop = builder.sub(count, tail)
-    with cgutils.for_range_slice(builder, head, stop, size) as (at, _):
-        to, start = (builder.bitcast(builder.gep(x, [at]), line) for x in (target, source))
-        store = builder.store(builder.load(start, align=1), to, align=CACHE_LINE)
-        store.set_metadata("nontemporal", builder.module.add_metadata([cgutils.int32_t(1)]))
+    head = smaller(builder, to_next_line(builder, target), count)
+    stop = smaller(builder, line_before(builder, target, count), count)
+    stream_lines(builder, target, source, head, stop)
     move_bytes(builder, target, source, head, 1)
+    tail = builder.sub(count, stop)
     move_bytes(builder, builder.gep(target, [stop]), builder.gep(source, [stop]), tail, 1)
     builder.ret_void()
+
+
+def stream_lines(builder: Any, target: Any, source: Any, start: Any, stop: Any) -> None:
+    """The bytes from `start` to `stop`, which must be whole cache lines of the target."""
+    line = ir.VectorType(WORD, CACHE_LINE // 8).as_pointer()
+    with cgutils.for_range_slice(builder, start, stop, WORD(CACHE_LINE)) as (at, _):
+        to, origin = (builder.bitcast(builder.gep(x, [at]), line) for x in (target, source))
+        store = builder.store(builder.load(origin, align=1), to, align=CACHE_LINE)
+        store.set_metadata("nontemporal", builder.module.add_metadata([cgutils.int32_t(1)]))
+
+
+def to_next_line(builder: Any, address: Any) -> Any:
+    return builder.urem(builder.neg(builder.ptrtoint(address, WORD)), WORD(CACHE_LINE))
+
+
+def line_before(builder: Any, address: Any, offset: Any) -> Any:
+    """The last offset, up to this one, at which a cache line starts. With none, the first."""
+    first = to_next_line(builder, address)
+    beyond = builder.sub(offset, smaller(builder, first, offset))
+    return builder.add(first, builder.and_(beyond, WORD(-CACHE_LINE)))
 
 
 def prefetch(builder: Any, start: Any, size: int) -> None:

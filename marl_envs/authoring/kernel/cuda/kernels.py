@@ -185,7 +185,8 @@ class _Phase(_OfBlock):
     """One phase of the block's rows. It stays a function, so that `observe` is there only once."""
 
     def emit(self) -> None:
-        builder, phase = self._builder, self.function.args[-1]
+        builder = self._builder
+        phase = builder.and_(self.function.args[-1], WORD(1))  # The halves' code is then dropped.
         self.function.linkage = "internal"
         self.function.attributes.add("noinline")
         rows = self._thread, self._count, INT(self._form.threads)
