@@ -69,22 +69,25 @@ def _hands(row: Any, me: int, out: Any) -> None:
 def _board(row: Any, out: Any, at: int) -> int:
     """The deck, the fireworks, the tokens and the discards. Returns where they end."""
     (players, slots), (colours, ranks) = row.hands.shape[:2], row.discards.shape
-    out[at : at + len(row.deck) - row.drawn] = 1
-    at += len(row.deck) - players * slots
-    for colour in range(colours):
-        if row.fireworks[colour] > 0:
-            out[at + int(row.fireworks[colour]) - 1] = 1
-        at += ranks
-    out[at : at + row.tokens] = 1
-    at += row.most_tokens
-    out[at : at + row.lives] = 1
-    at += row.most_lives
+    at = _thermometer(len(row.deck) - row.drawn, len(row.deck) - players * slots, out, at)
     for colour in range(colours):
         for rank in range(ranks):
-            for copy in range(row.discards[colour, rank]):
-                out[at + copy] = 1
-            at += row.copies[rank]
-    return int(at)
+            out[at + rank] = row.fireworks[colour] == rank + 1
+        at += ranks
+    at = _thermometer(row.tokens, row.most_tokens, out, at)
+    at = _thermometer(row.lives, row.most_lives, out, at)
+    discards = out[at : at + len(row.deck)]
+    assert len(discards) == len(row.deck)  # The compiler can then drop the checks in the loop.
+    for k in range(len(row.deck)):
+        discards[k] = row.discards.flat[np.uint64(row.sorted_deck[0, k])] > row.sorted_deck[1, k]
+    return int(at + len(row.deck))
+
+
+def _thermometer(number: int, most: int, out: Any, at: int) -> int:
+    """Returns its end. It writes the zeros too, since a processor can't predict `number`."""
+    for k in range(most):
+        out[at + k] = k < number
+    return at + most
 
 
 def _last_move(row: Any, me: int, out: Any) -> None:

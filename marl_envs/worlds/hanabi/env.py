@@ -89,6 +89,7 @@ class Hanabi(KernelEnv):
         size = encoded_size(players, slots, colours, ranks, len(deck), tokens + lives)
         seen = Bounded(0, 1, (size,), dtype=torch.float32 if weighted else torch.uint8)
         moves = 2 * slots + (players - 1) * (colours + ranks) + 1
+        numbered = [(card, k) for card, n in enumerate(copies * colours) for k in range(n)]
         unknown = np.repeat(np.array([1, 0], np.uint8), [colours * ranks, colours + ranks])
         super().__init__(
             {"agent": Group(players, seen, Categorical(moves), takes_turns=True, action_mask=True)},
@@ -111,6 +112,8 @@ class Hanabi(KernelEnv):
             },
             constants={
                 "copies": copies,
+                # Each card of a sorted deck, and which copy of its kind it is.
+                "sorted_deck": np.array([*zip(*numbered, strict=True)], np.int16),
                 "most_tokens": tokens,
                 "most_lives": lives,
                 "shuffles_seats": switch("shuffle_player_order", shuffle_player_order),

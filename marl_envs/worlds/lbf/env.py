@@ -15,7 +15,18 @@ from marl_envs.authoring.kernel.env import KernelEnv
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import whole_number
 from marl_envs.env.render import Image
-from marl_envs.worlds.lbf.field import DOWN, LEVEL, LOAD, RIGHT, X, Y
+from marl_envs.worlds.lbf.field import (
+    HALF,
+    LEVEL,
+    LOAD,
+    LOW,
+    MOVES,
+    NO_FOOD,
+    X,
+    Y,
+    cell_of,
+    is_open,
+)
 from marl_envs.worlds.lbf.picture import picture
 from marl_envs.worlds.lbf.sight import find_legal, look
 from marl_envs.worlds.options import is_number, switch
@@ -87,11 +98,12 @@ class Foraging(KernelEnv):
             batch_size,
             variables={
                 "players": np.zeros((n, 3), np.int16),
-                "foods": np.zeros((foods, 3), np.int16),  # in reading order; level 0 once gone
+                "foods": np.array([NO_FOOD] * foods, np.int16),  # in reading order; `NO_FOOD` last
                 "total_food": 0,  # the sum of the levels at the start
             },
             constants={
                 **levels,
+                "moves": MOVES,
                 "height": height,
                 "width": width,
                 "sight": sight,
@@ -101,7 +113,7 @@ class Foraging(KernelEnv):
                 "normalize_reward": switch("normalize_reward", normalize_reward),
                 "shows_levels": shows_levels,
             },
-            scratch={"targets": np.zeros((n, 2), np.int16)},
+            scratch={"targets": np.zeros(n, int)},
             flags=["terminated"],
             state=state,
             max_steps=TIME_LIMIT if max_steps is None else max_steps,
@@ -119,19 +131,16 @@ class Foraging(KernelEnv):
     def on_step(row: Any) -> None:
         _move(row)
         if _someone_loads(row):
-            for k in range(len(row.foods)):
+            for k in range(len(row.foods) - 1, -1, -1):  # Later foods move up when one is gone.
                 if row.foods[k, LEVEL] > 0:
                     _load(row, k)
-        row.terminated = True
-        for k in range(len(row.foods)):
-            row.terminated &= row.foods[k, LEVEL] == 0
+        row.terminated = row.foods[0, LEVEL] == 0
 
     @staticmethod
     def observe(row: Any) -> None:
-        look(row, row.agent.observation)
+        look(row, row.agent.observation, row.state)
         for i in range(len(row.players)):
             find_legal(row, i, row.agent.action_mask[i])
-        row.state[:] = row.agent.observation.ravel()
 
     def render(self, row: int = 0) -> Image:
         """The row with this flat index, as RGB bytes."""
@@ -210,31 +219,31 @@ def _place_foods(row: Any) -> None:
 
 def _move(row: Any) -> None:
     """A move succeeds if no other player heads for that cell, or means to stay on it."""
-    players, foods, targets = row.players, row.foods, row.targets
+    players, targets = row.players, row.targets
     for i in range(len(players)):
-        y, x = players[i, Y] + DOWN[row.agent.action[i]], players[i, X] + RIGHT[row.agent.action[i]]
-        legal = (y >= 0) & (y < row.height) & (x >= 0) & (x < row.width)
-        for k in range(len(foods)):
-            legal &= (foods[k, LEVEL] == 0) | (foods[k, Y] != y) | (foods[k, X] != x)
-        targets[i, Y], targets[i, X] = y if legal else players[i, Y], x if legal else players[i, X]
+        action = np.uint64(row.agent.action[i])  # As an index, it needs no test for a minus sign.
+        to = cell_of(players, i) + row.moves[action]
+        targets[i] = to if is_open(row, to) else cell_of(players, i)
     for i in range(len(players)):
         claims = 0
         for j in range(len(players)):
-            claims += int((targets[j, Y] == targets[i, Y]) & (targets[j, X] == targets[i, X]))
+            claims += int(targets[j] == targets[i])
         if claims == 1:
-            players[i, Y], players[i, X] = targets[i, Y], targets[i, X]
+            players[i, Y], players[i, X] = targets[i] & LOW, targets[i] >> HALF
 
 
 def _someone_loads(row: Any) -> bool:
     found = False
     for i in range(len(row.players)):
-        found |= row.agent.action[i] == LOAD
+        for k in range(len(row.foods)):
+            found |= _loads(row, i, k)
     return found
 
 
 def _loads(row: Any, i: int, k: int) -> Any:
-    down, right = row.players[i, Y] - row.foods[k, Y], row.players[i, X] - row.foods[k, X]
-    return (abs(down) + abs(right) == 1) & (row.agent.action[i] == LOAD)
+    # Only for a neighbour is the square 1 or `(1 << HALF) ** 2`, so one mask tests all four sides.
+    square = (cell_of(row.players, i) - cell_of(row.foods, k)) ** 2
+    return (square & ~(1 | 1 << 2 * HALF) == 0) & (row.agent.action[i] == LOAD)
 
 
 def _load(row: Any, k: int) -> None:
@@ -251,4 +260,6 @@ def _load(row: Any, k: int) -> None:
                 share * row.players[i, LEVEL] if strength >= level else -row.penalty
             )
     if strength >= level:
-        row.foods[k, LEVEL] = 0
+        for later in range(k + 1, len(row.foods)):
+            row.foods[later - 1] = row.foods[later]
+        row.foods[-1, Y], row.foods[-1, X], row.foods[-1, LEVEL] = NO_FOOD

@@ -4,56 +4,50 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
-from marl_envs.worlds.lbf.field import EAST, LEVEL, LOAD, NONE, NORTH, SOUTH, WEST, X, Y
+from marl_envs.worlds.lbf.field import LEVEL, LOAD, NONE, NORTH, X, Y, cell_of, has_food, is_open
 
 AGENTS, FOOD, FREE = range(3)  # the layers of a grid observation
-_TOWARDS = np.array([NORTH, WEST, NONE, EAST, SOUTH])  # the cells around one, in reading order
 
 
 def find_legal(row: Any, i: int, legal: Any) -> None:
-    y, x = int(row.players[i, Y]), int(row.players[i, X])
-    legal[NONE], legal[NORTH], legal[WEST] = True, y > 0, x > 0
-    legal[SOUTH], legal[EAST] = y < row.height - 1, x < row.width - 1
-    for k in range(len(row.foods)):
-        down, right = row.foods[k, Y] - y, row.foods[k, X] - x
-        if (abs(down) + abs(right) == 1) & (row.foods[k, LEVEL] > 0):
-            legal[_TOWARDS[2 + 2 * down + right]], legal[LOAD] = False, True
+    here, loads = cell_of(row.players, i), False
+    for action in range(NORTH, LOAD):
+        legal[action] = is_open(row, here + row.moves[action])
+        loads |= has_food(row, here + row.moves[action])
+    legal[NONE], legal[LOAD] = True, loads
 
 
-def look(row: Any, seen: Any) -> None:
+def look(row: Any, seen: Any, state: Any) -> None:
     # Numba knows an argument's `ndim`, and compiles only the branch that fits it.
     if seen.ndim > 2:
         for i in range(len(seen)):
             _draw_in_sight(row, i, seen[i])
     elif row.sight >= max(row.height, row.width):
-        _list_all(row, seen)
+        _list_all(row, seen, state)
+        return
     else:
         for i in range(len(seen)):
             _list_in_sight(row, i, seen[i])
+    state[:] = seen.ravel()
 
 
-def _list_all(row: Any, seen: Any) -> None:
-    """What `_list_in_sight` gives all players, where nothing is out of sight."""
-    players, foods, at = row.players, row.foods, 0
-    for k in range(len(foods)):
-        seen[:, 3 * k : 3 * k + 2] = -1
-        if foods[k, LEVEL] > 0:
-            for i in range(len(seen)):
-                seen[i, at], seen[i, at + 1], seen[i, at + 2] = (
-                    foods[k, Y],
-                    foods[k, X],
-                    foods[k, LEVEL],
-                )
-            at += 3
-    first = 3 * len(foods)
-    size = (seen.shape[1] - first) // len(players)  # 2 without levels
-    for j in range(len(players)):
-        for i in range(len(seen)):
-            place = 0 if j == i else j + int(j < i)
+def _list_all(row: Any, seen: Any, state: Any) -> None:
+    """What `_list_in_sight` gives all players, where nothing is out of sight.
+
+    It writes `state` too. A copy would wait for each of these small writes to land.
+    """
+    players, foods, each = row.players, row.foods, seen.shape[1]
+    size = (each - foods.size) // len(players)  # 2 without levels
+    for i in range(len(players)):
+        for k in range(len(foods)):
+            for column in range(3):
+                at = 3 * k + column
+                seen[i, at] = state[i * each + at] = foods[k, column]
+        for place in range(len(players)):
+            j = i if place == 0 else place - int(place <= i)
             for column in range(size):
-                seen[i, first + size * place + column] = players[j, column]
+                at = foods.size + size * place + column
+                seen[i, at] = state[i * each + at] = players[j, column]
 
 
 def _list_in_sight(row: Any, i: int, seen: Any) -> None:

@@ -158,8 +158,8 @@ class Overcooked(KernelEnv):
         for i in range(cooks):
             plates += int(row.held[i] == PLATE)
         row.served = False
+        row.shaped[:] = 0
         for i in range(cooks):
-            row.shaped[i] = 0
             if row.agent.action[i] == INTERACT:
                 reward += _interact(row, i, plates)
         row.reward[0] = reward
