@@ -116,5 +116,9 @@ def packed(program: Program, slots: Iterable[int], rows: int) -> tuple[dict[int,
     offsets, end = {}, 0
     for at in slots:
         offsets[at] = end
-        end += -(-program.slots[at].size * rows // _ALIGNMENT) * _ALIGNMENT
+        end += aligned(program.slots[at].size * rows)
     return offsets, end
+
+
+def aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT

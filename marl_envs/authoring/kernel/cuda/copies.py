@@ -68,12 +68,11 @@ class Copier:
                 self._copy_in_a_loop(move)
             else:
                 units += self._units(move, move.width(threads), self._thread, move.rounds(threads))
-        first, *later = _batches(units, _MOST_LOADS) or [[]]
+        first, later = units[:_MOST_LOADS], units[_MOST_LOADS:]
         loaded = self._load(first)
         self._copy_by_warps(small)
         self._store(first, loaded)
-        for batch in later:
-            self._store(batch, self._load(batch))
+        self._in_batches(later, _MOST_LOADS)
         self._copy_ends(
             [(x, x.width(warp)) for x in small] + [(x, x.width(threads)) for x in large]
         )
@@ -84,8 +83,7 @@ class Copier:
         for warp in range(warps):
             with builder.if_then(builder.icmp_unsigned("==", own, INT(warp))):
                 units = [_Unit(x, x.width(self._warp), lane) for x in moves[warp::warps]]
-                for batch in _batches(units, _MOST_SMALL_LOADS):
-                    self._store(batch, self._load(batch))
+                self._in_batches(units, _MOST_SMALL_LOADS)
 
     def _copy_in_a_loop(self, move: Move) -> None:
         builder, before, width = self._builder, self._builder.block, move.width(self._threads)
@@ -93,8 +91,7 @@ class Copier:
         builder.branch(body)
         builder.position_at_end(body)
         place = builder.phi(INT)
-        batch = self._units(move, width, place, _MOST_LOADS)
-        self._store(batch, self._load(batch))
+        self._in_batches(self._units(move, width, place, _MOST_LOADS), _MOST_LOADS)
         following = builder.add(place, INT(self._threads * _MOST_LOADS))
         place.add_incoming(self._thread, before)
         place.add_incoming(following, builder.block)
@@ -112,8 +109,12 @@ class Copier:
             for move, width in widths:
                 first = builder.add(builder.mul(self._count(move, width), INT(width)), self._thread)
                 units += self._units(move, 1, first, -(-width // self._threads))
-            for batch in _batches(units, _MOST_SMALL_LOADS):
-                self._store(batch, self._load(batch))
+            self._in_batches(units, _MOST_SMALL_LOADS)
+
+    def _in_batches(self, units: list[_Unit], most: int) -> None:
+        for at in range(0, len(units), most):
+            batch = units[at : at + most]
+            self._store(batch, self._load(batch))
 
     def _count(self, move: Move, width: int) -> Any:
         size = self._builder.mul(move.count, INT(move.size), flags=["nuw", "nsw"])
@@ -151,7 +152,3 @@ class Copier:
     def _at(self, start: Any, width: int, place: Any) -> Any:
         units = self._builder.bitcast(start, _UNITS[width].as_pointer())
         return self._builder.gep(units, [place], inbounds=True)
-
-
-def _batches(units: list[_Unit], most: int) -> list[list[_Unit]]:
-    return [units[at : at + most] for at in range(0, len(units), most)]

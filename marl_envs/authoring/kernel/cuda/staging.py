@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import accumulate
 from typing import NamedTuple
 
-from marl_envs.authoring.kernel.calls import in_work_area, packed
+from marl_envs.authoring.kernel.calls import aligned, in_work_area, packed
 from marl_envs.authoring.kernel.fields import Home, Slot
 from marl_envs.authoring.kernel.program import Program
 
@@ -55,7 +55,7 @@ def staging_of(program: Program) -> Staging:
 def _smallest_read(program: Program, rows: int) -> list[int]:
     """A row would otherwise wait for each of these in turn."""
     sizes = {
-        at: -(-block_bytes(slot, rows) // 16) * 16
+        at: aligned(block_bytes(slot, rows))
         for at, slot in enumerate(program.slots)
         if slot.home in (Home.INPUT, Home.SHARED)
     }
