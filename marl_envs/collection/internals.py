@@ -150,8 +150,7 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
         """Data stays on the env's device. TorchRL's loop can't stack a state that goes to both."""
         if not self._policy_is_elsewhere:
             return policy
-        only_read = {*self._env_output_keys} - {*self._policy_output_keys}
-        return on_device(policy, self.policy_device, self.env_device, only_read)
+        return on_device(policy, self.policy_device, self.env_device)
 
     @property
     def _policy_is_elsewhere(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -107,18 +107,15 @@ class Loop:
         self.data = self._boundary.apply_masks(masks, self._inputs, may_be_done)
 
 
-def on_device(
-    policy: Policy, device: torch.device, home: torch.device, only_read: Collection[Any] = ()
-) -> Policy:
-    """`policy` runs on `device`, for data that stays at `home`. `only_read` is not brought back."""
+def on_device(policy: Policy, device: torch.device, home: torch.device) -> Policy:
+    """`policy` runs on `device`. All comes `home` again, since it may have written to anything."""
 
     def act(data: TensorDictBase) -> TensorDictBase:
         # By default, a TensorDict waits only for the current GPU, and the policy may have another.
         there = data.to(device, non_blocking=False).copy()
-        result = there.update(policy(there)).exclude(*only_read)
-        return data.update(result.to(home, non_blocking=False))
+        return data.update(there.update(policy(there)).to(home, non_blocking=False))
 
-    return act
+    return policy if device == home else act
 
 
 def warn_if_replaced(data: TensorDictBase, name: str) -> None:

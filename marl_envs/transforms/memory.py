@@ -49,6 +49,16 @@ class FrameStack(GroupTransform):
             slots.append(Slot(key, stacked, source=key))
         return slots
 
+    def empty_cache(self) -> None:
+        """In TorchRL's wrapper the frames outlast this, unless their shape has changed."""
+        super().empty_cache()
+        if (tracker := vars(self).get("_tracker")) is not None:
+            old, new = (
+                [x.spec.shape for x in y] for y in (tracker.slots, self._slots(tracker.inner))
+            )
+            if old != new:
+                del self.__dict__["_tracker"]
+
     def _first(self, tracker: Tracker, time_step: TimeStep, masks: Masks | None) -> TimeStep:
         newest = self._newest(tracker, time_step)
         return {key: torch.cat([value] * self.n, self.dim) for key, value in newest.items()}

@@ -7,7 +7,7 @@ import torchrl.envs
 from stored.tensors import Unlike
 from support import other_device
 from support.collected import greedy, recurrent, spread, walk
-from tensordict.nn import TensorDictModule
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 from gpu.twins import assert_same
@@ -119,6 +119,16 @@ def test_a_policy_that_moves_its_own_data(torchrls_loop, device):
         return Collector(env, act, frames_per_batch=72, return_same_td=torchrls_loop).next()
 
     assert_same(run(device).cpu(), run(CPU), CPU)
+
+
+@pytest.mark.parametrize("torchrls_loop", [False, True])
+def test_what_a_policy_writes_over_an_observation_is_stored(torchrls_loop, device):
+    (env, policy), seen = walk(), ("walkers", "observation")
+    clamp = TensorDictModule(lambda x: x.clamp(max=0.5), [seen], [seen])
+    both = TensorDictSequential(clamp, policy).to(device)
+    settings = {"policy_device": device, "return_same_td": torchrls_loop}
+    batch = Collector(env, both, frames_per_batch=72, **settings).next()
+    assert batch[seen].max() == 0.5 < batch["next", *seen].max()
 
 
 def test_unlike_agents(device):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torchrl.envs
 from support import step
 from torchrl.data import Categorical, MultiCategorical, MultiOneHot, OneHot, Unbounded
 from torchrl.modules import EGreedyModule, MaskedCategorical
@@ -123,10 +124,11 @@ def test_normalisers_pass_over_one_bad_value_and_learn_from_the_rest(bad, when):
             torch.testing.assert_close(got["variance"][feature], own.var(correction=0))
 
 
+@pytest.mark.parametrize("wrapper", [TransformedEnv, torchrl.envs.TransformedEnv])
 @pytest.mark.parametrize("n", [2, 5])
-def test_a_frame_stack_whose_length_changes_asks_for_new_specs(n):
+def test_a_frame_stack_whose_length_changes_asks_for_new_specs(n, wrapper):
     stack, seen = FrameStack(3), ("agents", "observation")
-    env = TransformedEnv(CountingEnv([9, 9]), stack)
+    env = wrapper(CountingEnv([9, 9]), stack)
     data, stack.n = env.reset(), n
     for call in lambda: env.rand_step(data), env.reset:
         with pytest.raises(InputError, match="empty_cache"):

@@ -275,3 +275,18 @@ def test_bad_scenarios_are_refused(id, options, message):
 def test_an_option_that_the_id_sets_is_refused_as_such():
     with pytest.raises(InputError, match="choose another id"):
         make("lbf/8x8-2p-2f", max_num_food=3)
+
+
+@pytest.mark.parametrize("gone", [0, 1])
+def test_a_food_whose_level_is_set_to_0_is_gone(gone):
+    env, foods = make("lbf/8x8-2p-2f", 1, seed=0), [[2, 2, 1], [5, 5, 2]]
+    data = env.reset()
+    env.variables["foods"][0] = torch.tensor(foods)
+    env.variables["foods"][0, gone, 2] = 0
+    y, x, _ = foods.pop(gone)
+    env.variables["players"][0] = torch.tensor([[y - 2, x, 1], [y, x - 1, 1]])
+    after = env.step(data.set(("agent", "action"), torch.tensor([[2, 4]])))["next"]
+    own = [y - 1, x, 1, y, x, 1]  # The second has walked onto its cell.
+    assert after["agent", "observation"][0, 0].tolist() == [*foods[0], -1, -1, 0, *own]
+    assert after["agent", "action_mask"][0, 0].tolist() == [True] * 5 + [False]
+    assert not after["done"]

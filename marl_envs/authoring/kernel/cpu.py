@@ -97,7 +97,7 @@ class CpuBackend(Backend):
     def _work(
         self, mode: int, memory: object, thread: int, spans: Iterable[Span]
     ) -> tuple[float, Fault | None]:
-        """The seconds it took, and the fault of the lowest row, in whatever order spans come.
+        """The seconds it took, and the fault of the lowest span, in whatever order spans come.
 
         `memory` outlives the call, even if the caller is interrupted.
         """

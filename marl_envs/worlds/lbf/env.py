@@ -98,7 +98,7 @@ class Foraging(KernelEnv):
             batch_size,
             variables={
                 "players": np.zeros((n, 3), np.int16),
-                "foods": np.array([NO_FOOD] * foods, np.int16),  # in reading order; `NO_FOOD` last
+                "foods": np.zeros((foods, 3), np.int16),  # in reading order; level 0 once gone
                 "total_food": 0,  # the sum of the levels at the start
             },
             constants={
@@ -107,13 +107,15 @@ class Foraging(KernelEnv):
                 "height": height,
                 "width": width,
                 "sight": sight,
+                # A flag, as a length. The compiler knows lengths, and drops the other branch.
+                "sees_all": np.zeros(1 + (sight >= max(height, width))),
                 "force_coop": switch("force_coop", force_coop),
                 "paper_food_levels": switch("paper_food_levels", paper_food_levels),
                 "penalty": float(penalty),
                 "normalize_reward": switch("normalize_reward", normalize_reward),
                 "shows_levels": shows_levels,
             },
-            scratch={"targets": np.zeros(n, int)},
+            scratch={"cells": np.zeros(n, int)},
             flags=["terminated"],
             state=state,
             max_steps=TIME_LIMIT if max_steps is None else max_steps,
@@ -126,14 +128,18 @@ class Foraging(KernelEnv):
     def on_reset(row: Any) -> None:
         _place_players(row)
         _place_foods(row)
+        _close_gaps(row.foods)
 
     @staticmethod
     def on_step(row: Any) -> None:
+        if _has_gaps(row.foods):  # A user has taken a food away.
+            _close_gaps(row.foods)
         _move(row)
         if _someone_loads(row):
-            for k in range(len(row.foods) - 1, -1, -1):  # Later foods move up when one is gone.
+            for k in range(len(row.foods)):
                 if row.foods[k, LEVEL] > 0:
                     _load(row, k)
+            _close_gaps(row.foods)
         row.terminated = row.foods[0, LEVEL] == 0
 
     @staticmethod
@@ -219,7 +225,7 @@ def _place_foods(row: Any) -> None:
 
 def _move(row: Any) -> None:
     """A move succeeds if no other player heads for that cell, or means to stay on it."""
-    players, targets = row.players, row.targets
+    players, targets = row.players, row.cells
     for i in range(len(players)):
         action = np.uint64(row.agent.action[i])  # As an index, it needs no test for a minus sign.
         to = cell_of(players, i) + row.moves[action]
@@ -260,6 +266,24 @@ def _load(row: Any, k: int) -> None:
                 share * row.players[i, LEVEL] if strength >= level else -row.penalty
             )
     if strength >= level:
-        for later in range(k + 1, len(row.foods)):
-            row.foods[later - 1] = row.foods[later]
-        row.foods[-1, Y], row.foods[-1, X], row.foods[-1, LEVEL] = NO_FOOD
+        row.foods[k, LEVEL] = 0
+
+
+def _has_gaps(foods: Any) -> bool:
+    found = False
+    for k in range(len(foods)):
+        is_last = k + 1 == len(foods) or foods[k + 1, LEVEL] == 0
+        found |= (foods[k, LEVEL] == 0) & ((foods[k, Y] >= 0) | (not is_last))
+    return found
+
+
+def _close_gaps(foods: Any) -> None:
+    """Keep the list as observations show it, with `NO_FOOD` after the rest. All else counts on it."""
+    kept = 0
+    for k in range(len(foods)):
+        if foods[k, LEVEL] > 0:
+            for column in range(3):
+                foods[kept, column] = foods[k, column]
+            kept += 1
+    for k in range(kept, len(foods)):
+        foods[k, Y], foods[k, X], foods[k, LEVEL] = NO_FOOD

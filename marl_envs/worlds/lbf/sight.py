@@ -22,7 +22,7 @@ def look(row: Any, seen: Any, state: Any) -> None:
     if seen.ndim > 2:
         for i in range(len(seen)):
             _draw_in_sight(row, i, seen[i])
-    elif row.sight >= max(row.height, row.width):
+    elif len(row.sees_all) > 1:
         _list_all(row, seen, state)
         return
     else:
