@@ -60,17 +60,17 @@ def command(kind: type[Learner], words: list[str] | None = None) -> None:
         parser.error("--device must be cpu, cuda, or one card, such as cuda:1.")
     torch.set_num_threads(threads)
     try:
-        learner = (
+        learner, folder = (
             _resume(kind, given, options) if "resume" in given else _begin(kind, given, options)
         )
-        _report(learner, episodes)
+        _report(learner, episodes, folder)
     except (InputError, OSError) as error:
         parser.error(str(error))
     except KeyboardInterrupt:
         sys.exit(130)
 
 
-def _begin(kind: type[Learner], given: dict, options: list) -> Learner:
+def _begin(kind: type[Learner], given: dict, options: list) -> tuple[Learner, Path]:
     if "env" not in given:
         raise InputError("Give an env's id, or --resume.")
     folder = given.pop("out", None)
@@ -82,10 +82,10 @@ def _begin(kind: type[Learner], given: dict, options: list) -> Learner:
         learner = start(kind, settings, env)
         train(learner, env, folder)
     print(f"The log and the checkpoint are in {folder}.")
-    return learner
+    return learner, folder
 
 
-def _resume(kind: type[Learner], given: dict, options: list) -> Learner:
+def _resume(kind: type[Learner], given: dict, options: list) -> tuple[Learner, Path]:
     folder, device = given.pop("resume"), given.pop("device", "cpu")
     if given or options:
         raise InputError(
@@ -97,12 +97,14 @@ def _resume(kind: type[Learner], given: dict, options: list) -> Learner:
         torch.manual_seed(seed)
         with learner.settings.make_env(learner.settings.rows, seed) as env:
             train(learner, env, folder)
-    return learner
+    return learner, folder
 
 
-def _report(learner: Learner, episodes: int) -> None:
-    print(f"After {learner.frames:,} frames, over {episodes:,} episodes (95% intervals):")
+def _report(learner: Learner, episodes: int, folder: Path) -> None:
+    lines = [f"After {learner.frames:,} frames, over {episodes:,} episodes (95% intervals):"]
     acts = {"random": at_random, "exploring": learner.act}
     for name, act in {**acts, "greedy": partial(learner.act, greedy=True)}.items():
         torch.manual_seed(learner.settings.seed)  # so that a checkpoint gives these figures again
-        print(f"  {name}: {describe(learner.evaluate(act, episodes))}")
+        lines.append(f"  {name}: {describe(learner.evaluate(act, episodes))}")
+    print(text := "\n".join(lines))
+    (folder / "evaluation.txt").write_text(f"{text}\n", encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Draws runs' learning curves: a panel for each env, and a line for each run.
+"""Draws runs' learning curves: a panel for each env and its options, and a line for each run.
 
 python -m baselines.plot PICTURE.png FOLDER [FOLDER ...]
 """
@@ -15,26 +15,36 @@ from baselines.runs import CHECKPOINT
 POINTS, COLUMNS = 20, 3
 
 
-def curve(folder: Path) -> tuple[str, np.ndarray]:
-    """The score's name, and up to `POINTS` pairs of frames and the mean since the last pair."""
+def curve(folder: Path, rows: int) -> tuple[str, np.ndarray]:
+    """The score's name, and up to `POINTS` pairs of frames and the mean since the last pair.
+
+    Each mean has an episode for every row. Fewer are often only the quick successes.
+    """
     if not (text := (folder / "log.csv").read_text()):  # It was stopped in its first update.
         return "team_return", np.zeros((0, 2))
     log = np.atleast_1d(np.genfromtxt(text.splitlines(), delimiter=",", names=True))
-    name, points = "won" if "won" in log.dtype.names else "team_return", []
-    for lines in np.array_split(log, POINTS):
-        if len(lines := lines[lines["episodes"] > 0]):
+    name, points, lines = "won" if "won" in log.dtype.names else "team_return", [], log[:0]
+    for part in np.array_split(log, POINTS):
+        lines = np.concatenate([lines, part[part["episodes"] > 0]])
+        if lines["episodes"].sum() >= rows:
             points.append((lines["frames"][-1], np.average(lines[name], weights=lines["episodes"])))
+            lines = log[:0]
     return name, np.reshape(points, (-1, 2))
+
+
+def _title(settings: dict) -> str:
+    return "\n".join([settings["env"], *(f"{x}={y!r}" for x, y in settings["options"].items())])
 
 
 def draw(picture: Path, folders: list[Path]) -> None:
     runs = {folder: torch.load(folder / CHECKPOINT, map_location="cpu") for folder in folders}
-    ids = list(dict.fromkeys(run["settings"]["env"] for run in runs.values()))
+    ids = list(dict.fromkeys(_title(run["settings"]) for run in runs.values()))
     rows, columns = -(-len(ids) // COLUMNS), min(len(ids), COLUMNS)
     figure = Figure(figsize=(3.3 * columns, 2.7 * rows), dpi=90, layout="constrained")
     panels = {id: figure.add_subplot(rows, columns, at) for at, id in enumerate(ids, 1)}
     for folder, run in runs.items():
-        (name, points), id, seed = curve(folder), run["settings"]["env"], run["settings"]["seed"]
+        id, seed = _title(run["settings"]), run["settings"]["seed"]
+        name, points = curve(folder, run["settings"]["rows"])
         panels[id].plot(points[:, 0] / 1000, points[:, 1], label=f"{run['kind']}, seed {seed}")
         panels[id].set(title=id, xlabel="thousand frames", ylabel=name)
         panels[id].spines[["top", "right"]].set_visible(False)

@@ -2,8 +2,8 @@
 
 python -m baselines.references FOLDER [--episodes N]
 
-It covers LBF, Overcooked and SMAX, and needs `lbforaging` or `jaxmarl`. None of our worlds' code
-runs on the reference's side, so the two scores agree only if the worlds do.
+It covers runs of LBF, Overcooked and SMAX with no --option, and needs `lbforaging` or `jaxmarl`.
+None of our worlds' rules run on the reference's side, so the scores agree only if the worlds do.
 """
 
 import argparse
@@ -18,16 +18,21 @@ from baselines.mappo import MAPPO
 from baselines.qmix import QMIX
 from baselines.runs import Learner, describe, load
 from marl_envs import InputError
+from marl_envs.worlds.lbf import ids as lbf_ids
 
 # Yields all episodes' observations and masks, is sent their actions, and returns their figures.
 Episodes = Generator[tuple[np.ndarray, np.ndarray], np.ndarray, dict[str, np.ndarray]]
 
 
 def lbf(name: str, count: int) -> Episodes:
-    import gymnasium
+    from lbforaging.foraging import ForagingEnv
 
-    id = f"lbforaging:Foraging-{name}-v3"
-    envs = [gymnasium.make(id, disable_env_checker=True).unwrapped for _ in range(count)]
+    given = lbf_ids.read(name).arguments  # It registers only some ids, all with the values below.
+    if given["grid_observation"]:
+        raise InputError("lbforaging fails with grid observations. Give a run without grid-.")
+    given |= {"sight": given["sight"] or max(given["field_size"]), "max_episode_steps": 50}
+    levels = {"min_player_level": 1, "max_player_level": 2, "min_food_level": 1}
+    envs = [ForagingEnv(**given, **levels, max_food_level=None) for _ in range(count)]
     seen = np.array([env.reset(seed=seed)[0] for seed, env in enumerate(envs)])
     legal, earned = np.zeros((*seen.shape[:2], 6), bool), np.zeros(count)
     playing = dict(enumerate(envs))

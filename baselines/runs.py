@@ -2,6 +2,7 @@
 
 import csv
 import math
+import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -137,7 +138,7 @@ def start(kind: type[Learner], settings: Run, env: EnvBase) -> Learner:
     if settings.shaping and shaped not in env.observation_keys:
         raise InputError(f"{settings.env} has no shaped_reward in its info. Leave shaping at 0.")
     if "shaping" in settings.options:
-        raise InputError("The team's reward leaves out the env's own shaping. Use --shaping.")
+        raise InputError("The env's own shaping would not fade out as a run's does. Use --shaping.")
     steps = Player(env, learner.team, team_reward=False).play(learner.act, WARM_UP_STEPS)
     seen, rewards = steps["now"], steps["reward"]
     summed = learner.team_reward and "reward" not in env.reward_keys
@@ -224,13 +225,16 @@ def _append(file: TextIO, line: dict) -> None:
 
 @contextmanager
 def _saving(learner: Learner, folder: Path) -> Iterator[None]:
-    """At the end, and on Ctrl-C."""
+    """At the end, on Ctrl-C, and on the signal with which a scheduler stops a job."""
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
     except KeyboardInterrupt:
         learner.save(folder)
         tqdm.write(f"Stopped. Go on with --resume {folder}.")
         raise
+    finally:
+        signal.signal(signal.SIGTERM, handler)
     learner.save(folder)
 
 

@@ -101,7 +101,7 @@ class Evaluation:
             f"{self.episodes} episodes of length {self.length}: "
             f"{self.terminated:.0%} terminated, {self.truncated:.0%} truncated"
         )
-        infos = [f"{name}: {value}" for name, value in self.info.items()]
+        infos = [f"{name} at the last step: {value}" for name, value in self.info.items()]
         return "\n".join([head, *aligned(rows), *infos])
 
 

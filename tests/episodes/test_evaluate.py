@@ -68,7 +68,7 @@ def test_each_kind_of_reward_is_reported_apart(size):
     assert result.groups["raiders"].agents["raiders_0"].length == 1
     plain = json.loads(json.dumps(result.to_dict()))
     assert plain["info"]["won"]["mean"] == pytest.approx(won.mean().item())
-    assert f"won: {result.info['won']}" in str(result).splitlines()
+    assert f"won at the last step: {result.info['won']}" in str(result).splitlines()
 
 
 def test_by_default_the_dead_earn_nothing():

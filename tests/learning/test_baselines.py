@@ -1,14 +1,17 @@
 """MAPPO and QMIX: their targets against values worked out by hand, and short runs that learn."""
 
+import copy
 import csv
+import signal
 from functools import partial
 
+import gymnasium
 import pytest
 import torch
 from torchrl.data import Binary, Categorical, Unbounded
 
 import marl_envs
-from baselines import plot, runs
+from baselines import plot, references, runs
 from baselines.command import command
 from baselines.mappo import MAPPO
 from baselines.qmix import QMIX
@@ -302,7 +305,7 @@ def test_a_resumed_run_that_stops_in_its_first_update_keeps_its_log(tmp_path, mo
 
     with stopped_at(0):
         run(MAPPO, "test/gambit", out=tmp_path, rows=4, steps=6, frames=120)
-    assert not len(plot.curve(tmp_path)[1])
+    assert not len(plot.curve(tmp_path, 4)[1])
     for _ in range(2):
         with stopped_at(48):
             run(MAPPO, resume=tmp_path)
@@ -314,9 +317,40 @@ def test_a_curve_weighs_each_episode_alike(tmp_path, monkeypatch):
     lines = ["frames,episodes,team_return", "1,1,4", "2,3,8", "3,0,nan", "4,0,nan", "5,2,9"]
     (tmp_path / "log.csv").write_text("\n".join(lines))
     monkeypatch.setattr(plot, "POINTS", 3)
-    assert plot.curve(tmp_path)[1].tolist() == [[2, 7], [5, 9]]
+    assert plot.curve(tmp_path, 2)[1].tolist() == [[2, 7], [5, 9]]
+    assert plot.curve(tmp_path, 5)[1].tolist() == [[5, 46 / 6]]  # Four are too few for five rows.
     plot.draw(tmp_path / "curves.png", [tmp_path])
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_terminated_run_is_saved_and_a_finished_one_keeps_its_scores(
+    tmp_path, monkeypatch, capsys
+):
+    update, before = MAPPO.update, signal.getsignal(signal.SIGTERM)
+
+    def terminated(self, steps):
+        if self.frames == 48:
+            assert callable(signal.getsignal(signal.SIGTERM))  # Else it would end the tests.
+            signal.raise_signal(signal.SIGTERM)
+        return update(self, steps)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(MAPPO, "update", terminated)
+        run(MAPPO, "test/gambit", out=tmp_path, rows=4, steps=6, frames=72)
+    assert runs.load(tmp_path, [MAPPO]).frames == 48
+    assert signal.getsignal(signal.SIGTERM) == before
+    run(MAPPO, resume=tmp_path)
+    scores = (tmp_path / "evaluation.txt").read_text(encoding="utf-8")
+    assert "greedy: " in scores and scores in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["8x8-2p-2f-coop", "2s-10x10-3p-3f"])
+def test_the_reference_is_lbforagings_registered_env(name):
+    real = gymnasium.make(f"lbforaging:Foraging-{name}-v3", disable_env_checker=True).unwrapped
+    seen, _ = next(references.lbf(name, 9))
+    for seed, own in enumerate(seen):  # A start depends on the last one, so each is a first.
+        assert (own == copy.deepcopy(real).reset(seed=seed)[0]).all()
+    assert next(references.lbf("15x15-3p-5f", 2))[0].shape == (2, 3, 24)  # It has no such id.
 
 
 def test_mistakes_in_a_command(tmp_path, capsys, monkeypatch):

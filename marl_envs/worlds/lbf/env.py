@@ -278,7 +278,7 @@ def _has_gaps(foods: Any) -> bool:
 
 
 def _close_gaps(foods: Any) -> None:
-    """Keep the list as observations show it, with `NO_FOOD` after the rest. All else counts on it."""
+    """Put `NO_FOOD` after the rest, as observations show it. All the other code counts on that."""
     kept = 0
     for k in range(len(foods)):
         if foods[k, LEVEL] > 0:
