@@ -46,6 +46,11 @@ def unchecked_tensordict(
     return data
 
 
+def is_open_tensordict(data: Any, batch_size: torch.Size) -> bool:
+    """A plain one of this size that isn't locked. It takes a third as long as its properties do."""
+    return type(data) is TensorDict and data._batch_size == batch_size and not data._is_locked
+
+
 def entries(data: TensorDictBase) -> dict[str, Any]:
     """Not to be written to."""
     own: dict[str, Any] = (

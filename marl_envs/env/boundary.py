@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from marl_envs.core.engine import Engine, Outcome, ResetArgs, warn_if_stuck, with_frozen_rows
 from marl_envs.core.errors import InputError
-from marl_envs.core.internals import assert_later, set_unchecked
+from marl_envs.core.internals import assert_later, is_open_tensordict, set_unchecked
 from marl_envs.core.keys import NEXT, RESET, Key, TimeStep, nested_key
 from marl_envs.core.masks import (
     Masks,
@@ -105,6 +105,8 @@ class Boundary(Guard):
 
     def writable(self, data: Any) -> TensorDictBase:
         """`tensordict`, for an input that is to get "next"."""
+        if is_open_tensordict(data, self.layout.batch_size):
+            return data
         data = self.tensordict(data)
         if data.is_locked:
             raise InputError('The input is locked, so it can\'t take "next". Pass its copy().')

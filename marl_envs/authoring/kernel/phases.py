@@ -176,7 +176,7 @@ def _advance(group: Any, _: None, __: None) -> int:
     said = 0
     for i in range(len(group.alive)):
         alive = group.alive[i]
-        if not rules.is_paid(alive, group.done[i], group.rewards_after_death):
+        if group.has_absent and not rules.is_paid(alive, group.done[i], group.rewards_after_death):
             for j in range(group.reward.shape[1]):
                 group.reward[i, j] = 0
         terminated = rules.end_flag(group.terminated[i], alive, group.reported_terminated[i])

@@ -256,6 +256,7 @@ class Builder:
             "wanted": self._mark(WANTED, path),
             "spawns": level.spawns,
             "respawn": bool(group.respawn),
+            "has_absent": self._has_absent(level),
             "reports_endings": self._reports_endings(level),
             "reports_spawn": (*path, SPAWN) in self._declared.flags,
             "decides": level in self._ending.deciders,
@@ -267,6 +268,11 @@ class Builder:
 
     def _reports_endings(self, level: Level) -> bool:
         return any(key in self._declared.flags for key in level.causes)
+
+    def _has_absent(self, level: Level) -> bool:
+        """Whether a row that steps can have an agent that isn't alive."""
+        late = bool(self._groups[level.path].joins_late)
+        return late or level.spawns or self._reports_endings(level)
 
     def _action(self, key: Key) -> Namespace:
         """The phases see each action, and its limits, as a line of numbers for each agent."""
@@ -285,7 +291,7 @@ class Builder:
         limits["ends_span"] = torch.zeros(given.shape, dtype=torch.bool)
         for _, stop in rule.one_hot:
             limits["ends_span"][..., stop - 1] = True
-        acting, can_die = (*level.path, ACTING), self._reports_endings(level)
+        acting = (*level.path, ACTING)
         names: dict[str, Any] = {
             **{
                 name: self._shared((name, key), x.expand(given.shape).reshape(lines))
@@ -295,7 +301,7 @@ class Builder:
             "taken": self._taken(key)._replace(shape=lines),
             "alive": self._current(level.alive),
             "acting": self._current(acting) if group.takes_turns else self._all(True, level.path),
-            "may_idle": bool(group.takes_turns or group.joins_late or level.spawns or can_die),
+            "may_idle": bool(group.takes_turns) or self._has_absent(level),
             "whole": rule.whole,
             "one_hot": bool(rule.one_hot),
             "clamps": clamps,

@@ -128,7 +128,6 @@ class Foraging(KernelEnv):
     def on_reset(row: Any) -> None:
         _place_players(row)
         _place_foods(row)
-        _close_gaps(row.foods)
 
     @staticmethod
     def on_step(row: Any) -> None:
@@ -220,7 +219,8 @@ def _place_foods(row: Any) -> None:
         row.total_food += int(foods[k, LEVEL])
         placed += 1
         if placed == len(foods):
-            break
+            return
+    _close_gaps(foods)
 
 
 def _move(row: Any) -> None:
