@@ -134,6 +134,7 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode, FollowsRows):
                 mask = rules.and_not(mask, align(flag, mask.shape))
         return mask
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         size = self._dispatcher.layout.batch_size
         if tensordict.batch_size != size:

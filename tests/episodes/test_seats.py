@@ -534,3 +534,11 @@ def test_a_policy_that_is_swapped_into_the_list_is_refused():
             play()
     seats.policies[0] = own
     assert rollout(env, seats, 2).shape == (2, 2)
+
+
+def test_compiling_leaves_the_seats_as_they_are():
+    def played(wrap):
+        env = tracked(Bidding(3, seed=0))
+        return rollout(env, wrap(Seats(env, THREE)), 9)
+
+    assert same(played(lambda seats: torch.compile(seats, backend="eager")), played(lambda x: x))
