@@ -33,7 +33,8 @@ def curve(folder: Path, rows: int) -> tuple[str, np.ndarray]:
 
 
 def _title(settings: dict) -> str:
-    return "\n".join([settings["env"], *(f"{x}={y!r}" for x, y in settings["options"].items())])
+    options = sorted(f"{name}={value!r}" for name, value in settings["options"].items())
+    return "\n".join([settings["env"], *options])
 
 
 def draw(picture: Path, folders: list[Path]) -> None:

@@ -3,6 +3,7 @@
 import csv
 import math
 import signal
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -226,7 +227,8 @@ def _append(file: TextIO, line: dict) -> None:
 @contextmanager
 def _saving(learner: Learner, folder: Path) -> Iterator[None]:
     """At the end, on Ctrl-C, and on the signal with which a scheduler stops a job."""
-    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if gets_signals := threading.current_thread() is threading.main_thread():
+        handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
     except KeyboardInterrupt:
@@ -234,7 +236,8 @@ def _saving(learner: Learner, folder: Path) -> Iterator[None]:
         tqdm.write(f"Stopped. Go on with --resume {folder}.")
         raise
     finally:
-        signal.signal(signal.SIGTERM, handler)
+        if gets_signals:
+            signal.signal(signal.SIGTERM, handler)
     learner.save(folder)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torchrl.data import Bounded, Unbounded
 
-from marl_envs.core.errors import InputError
+from marl_envs.core.errors import CallOrderError, InputError
 from marl_envs.core.keys import ACTION, OBSERVATION, TimeStep, show, whole_number
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks
@@ -64,6 +64,8 @@ class FrameStack(GroupTransform):
         return {key: torch.cat([value] * self.n, self.dim) for key, value in newest.items()}
 
     def _next(self, tracker: Tracker, time_step: TimeStep) -> TimeStep:
+        if not tracker.last:
+            raise CallOrderError("FrameStack has no frames yet. Call env.reset().")
         stacks = {}
         for key, value in self._newest(tracker, time_step).items():
             width = value.shape[self.dim]

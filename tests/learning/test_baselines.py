@@ -3,6 +3,7 @@
 import copy
 import csv
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import gymnasium
@@ -351,6 +352,12 @@ def test_the_reference_is_lbforagings_registered_env(name):
     for seed, own in enumerate(seen):  # A start depends on the last one, so each is a first.
         assert (own == copy.deepcopy(real).reset(seed=seed)[0]).all()
     assert next(references.lbf("15x15-3p-5f", 2))[0].shape == (2, 3, 24)  # It has no such id.
+
+
+def test_a_run_in_another_thread(tmp_path):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(run, MAPPO, "test/gambit", out=tmp_path, rows=2, frames=1).result()
+    assert runs.load(tmp_path, [MAPPO]).finished
 
 
 def test_mistakes_in_a_command(tmp_path, capsys, monkeypatch):

@@ -9,7 +9,7 @@ from torchrl.modules import EGreedyModule, MaskedCategorical
 from torchrl.objectives.value import GAE
 
 import marl_envs
-from marl_envs import Group, InputError, MultiAgentEnv, TransformedEnv
+from marl_envs import CallOrderError, Group, InputError, MultiAgentEnv, TransformedEnv
 from marl_envs.testing import CountingEnv
 from marl_envs.transforms import FrameStack, NormalizeObservation, NormalizeReward, SafeActionMask
 
@@ -134,4 +134,6 @@ def test_a_frame_stack_whose_length_changes_asks_for_new_specs(n, wrapper):
         with pytest.raises(InputError, match="empty_cache"):
             call()
     env.empty_cache()
+    with pytest.raises(CallOrderError, match="reset"):
+        env.rand_step(data)
     assert env.rollout(2)["next", *seen].shape[-1] == env.observation_spec[seen].shape[-1] == n
