@@ -240,13 +240,10 @@ class Collector(CollectorHooks):
         if env._stand_in() is not None:
             return "an env that TorchRL's step runs"
         # Our loop fills a batch on the env's device, where a card may lack the room.
-        stores_elsewhere = env.device.type != "cpu" and self.storing_device not in (
-            None,
-            env.device,
-        )
+        stores_elsewhere = self.storing_device not in (None, env.device)
         obstacles = {
             "an env with unlike agents or text": not is_dense(env._boundary.layout),
-            "storage on another device": stores_elsewhere,
+            "storage on another device": stores_elsewhere and env.device.type != "cpu",
             "extend_buffer=False": self._fills_buffer and not self.extend_buffer,
             "an interruptor": self.interruptor is not None,
             "return_same_td": self.return_same_td,

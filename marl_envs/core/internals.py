@@ -47,7 +47,7 @@ def unchecked_tensordict(
 
 
 def is_open_tensordict(data: Any, batch_size: torch.Size) -> bool:
-    """A plain one of this size that isn't locked. It takes a third as long as its properties do."""
+    """A plain one of this size that isn't locked. Its own properties are slower to ask."""
     return type(data) is TensorDict and data._batch_size == batch_size and not data._is_locked
 
 

@@ -171,6 +171,6 @@ def wait_for_actions(layout: Layout, given: TimeStep) -> None:
     """
     if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         return
-    for key in layout.actions:
-        if isinstance(action := given.get(key), Tensor) and action.is_cpu and action.is_pinned():
-            torch.cuda.synchronize()
+    actions = map(given.get, layout.actions)
+    if any(isinstance(x, Tensor) and x.is_cpu and x.is_pinned() for x in actions):
+        torch.cuda.synchronize()

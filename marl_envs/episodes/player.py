@@ -32,8 +32,8 @@ class Player:
         if isinstance(policy, Mapping):
             parts = [(part, _group_named(group, roster)) for group, part in policy.items()]
         self.parts, self.act = [part for part, _ in parts], in_sequence(parts)
-        modules = [part for part in self.parts if isinstance(part, nn.Module)]
-        self.states = [state for module in modules for state in states_of(module, ROOT)]
+        self.modules = [part for part in self.parts if isinstance(part, nn.Module)]
+        self.states = [state for module in self.modules for state in states_of(module, ROOT)]
         declared = all(
             _keeps_to_in_keys(x, GRUModule, LSTMModule) and x.in_keys for x in self.parts
         )

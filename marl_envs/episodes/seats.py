@@ -213,8 +213,7 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode, FollowsRows):
 
     def _require_own_modules(self) -> None:
         """One that was put into `policies` would be saved and trained, and never play."""
-        own = [part for x in self._players for part in x.parts if isinstance(part, nn.Module)]
-        if own != [*self.policies]:
+        if [module for player in self._players for module in player.modules] != [*self.policies]:
             raise InputError(
                 "seats.policies has been changed, and only lists the policies. Put it back, and "
                 "load new weights into a policy with load_state_dict, or use seats.add."
@@ -222,8 +221,7 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode, FollowsRows):
 
     def _owners_of_modules(self) -> list[str]:
         """Weights are stored by their place in `policies`."""
-        players = self._players
-        return [x.name for x in players for part in x.parts if isinstance(part, nn.Module)]
+        return [player.name for player in self._players for _ in player.modules]
 
     def _for_episodes(self, env: Env, seed: int | None) -> tuple[Policy, Callable[[Numbers], None]]:
         """With seats and memories of its own, so that a collector's episodes go on undisturbed."""
@@ -258,7 +256,7 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode, FollowsRows):
             raise InputError(f"Each policy needs a name of its own, as a string; got {name!r}.")
         player = Player(name, policy, self._record is None or name in self._record, self._roster)
         self._players.append(player)
-        self.policies.extend(part for part in player.parts if isinstance(part, nn.Module))
+        self.policies.extend(player.modules)
 
     def _index(self, name: str) -> int:
         if name not in self.names:

@@ -29,6 +29,7 @@ from marl_envs.authoring.kernel.compiler.emit import (
     has_bits,
     move_bytes,
     open_row,
+    pass_on_error,
     smaller,
     stream_bytes,
 )
@@ -226,8 +227,7 @@ class _Emitter:
                 status, _ = context.call_conv.call_function(
                     builder, rows.function, types.none, rows.kinds, values
                 )
-                with cgutils.if_unlikely(builder, status.is_error):
-                    context.call_conv.return_status_propagate(builder, status)
+                pass_on_error(context, builder, status)
                 moves = [
                     (x.target, starts[x.slot], slots[x.slot].size)
                     for x in outputs

@@ -16,6 +16,7 @@ from marl_envs.authoring.kernel.compiler.emit import (
     line_before,
     move_bytes,
     open_row,
+    pass_on_error,
     prefetch,
     stream_bytes,
     stream_lines,
@@ -52,8 +53,7 @@ def streams(builder: Any, mode: Any, spacing: Any) -> tuple[Any, Any]:
 
 def call_phases(context: Any, builder: Any, name: str, *values: Any) -> Any:
     status, result = call(builder, name, SIGNATURES[name], *values)
-    with cgutils.if_unlikely(builder, status.is_error):
-        context.call_conv.return_status_propagate(builder, status)
+    pass_on_error(context, builder, status)
     return result
 
 

@@ -28,6 +28,12 @@ def smaller(builder: Any, one: Any, other: Any) -> Any:
     return builder.select(builder.icmp_signed("<", one, other), one, other)
 
 
+def pass_on_error(context: Any, builder: Any, status: Any) -> None:
+    """Return from the function being built, if the call with this status has raised."""
+    with cgutils.if_unlikely(builder, status.is_error):
+        context.call_conv.return_status_propagate(builder, status)
+
+
 def move_bytes(builder: Any, target: Any, source: Any, count: Any, alignment: int) -> None:
     """Copy `count` bytes; with no `source`, clear them."""
     aligned = ir.values.ArgumentAttributes()

@@ -26,6 +26,7 @@ from numba.extending import intrinsic
 from marl_envs.authoring.kernel import phases
 from marl_envs.authoring.kernel.calls import Code
 from marl_envs.authoring.kernel.compiler import cache as disk
+from marl_envs.authoring.kernel.compiler.emit import pass_on_error
 from marl_envs.authoring.kernel.compiler.numpy_checks import READ_ONLY
 from marl_envs.authoring.kernel.compiler.pipeline import Library, jit
 from marl_envs.authoring.kernel.compiler.reshape import inline_reshapes
@@ -160,8 +161,7 @@ def _phase(name: str) -> Any:
 def _caller(name: str) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         status, result = call(builder, name, signature, *arguments)
-        with cgutils.if_unlikely(builder, status.is_error):
-            context.call_conv.return_status_propagate(builder, status)
+        pass_on_error(context, builder, status)
         return result
 
     return intrinsic(lambda typing, row: (types.none(row), generate))

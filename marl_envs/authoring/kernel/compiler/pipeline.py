@@ -23,6 +23,7 @@ from numba.core.untyped_passes import ReconstructSSA
 from numba.np.arrayobj import load_item, store_item
 
 from marl_envs.authoring.kernel.compiler import elements, numpy_checks, slices
+from marl_envs.authoring.kernel.compiler.emit import pass_on_error
 from marl_envs.authoring.kernel.compiler.integers import SignedInts
 from marl_envs.authoring.kernel.compiler.row_type import ESCAPE, RowType
 from marl_envs.authoring.kernel.compiler.unbound import UnboundLocals
@@ -227,8 +228,7 @@ class _Lower(lowering.Lower):
         status, result = context.call_conv.call_function(
             self.builder, function, signature.return_type, signature.args, values
         )
-        with cgutils.if_unlikely(self.builder, status.is_error):
-            context.call_conv.return_status_propagate(self.builder, status)
+        pass_on_error(context, self.builder, status)
         return numba.core.imputils.fix_returning_optional(
             context, self.builder, signature, status, result
         )
