@@ -58,6 +58,7 @@ BENCHMARKS = {
     "worlds-grids": grid_worlds.speed,
     "worlds-games": jax_worlds.speed,
     "worlds-kernel": worlds.versus_bare_kernel,
+    "worlds-transforms": worlds.under_transforms,
     "worlds-threads": worlds.two_threads,
     "worlds-skirmish": worlds.skirmish_speed,
     "worlds-scaling": worlds.scaling,

@@ -12,7 +12,7 @@ from tensordict.nn import TensorDictModule
 
 import marl_envs
 from benchmarks.timing import Result, duration, in_turns, medians, seconds_a_call, stepper
-from benchmarks.worlds import SPREAD, bare_kernel, on_threads, staggered
+from benchmarks.worlds import SPREAD, bare_kernel, on_threads, out_of_phase, staggered
 
 STEPS = 100
 
@@ -80,8 +80,9 @@ def share(rows=1_024, rounds=15):
 def workers(rows=65_536):
     alone = stepper(env := staggered(rows), data=env.current_input())
     with marl_envs.make(SPREAD, rows, 2, seed=0) as env:
+        together = stepper(env, data=out_of_phase(env))
         one, two = medians(
-            partial(on_threads, 1, alone, 0.5), partial(seconds_a_call, stepper(env), 0.5), rounds=7
+            partial(on_threads, 1, alone, 0.5), partial(seconds_a_call, together, 0.5), rounds=7
         )
     work = f"{SPREAD}, {rows:,} rows: 2 workers over one thread"
     yield Result(work, f"{duration(two)}, {duration(one)}", one / two, 1.4)

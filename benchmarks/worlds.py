@@ -9,6 +9,7 @@ from functools import partial
 from itertools import cycle
 
 import torch
+import torchrl.envs
 from torchrl.envs import VmasEnv
 
 import marl_envs
@@ -19,13 +20,18 @@ from marl_envs.worlds import catalogue
 SPREAD, CYCLES = "mpe/simple_spread", 25
 
 
-def staggered(rows, device=None):
-    """`simple_spread`, with its episodes evenly out of phase: 4% of the rows end on each step."""
-    env = marl_envs.make(SPREAD, rows, seed=0, device=device)
-    env.reset()
+def out_of_phase(env):
+    """Spreads the episodes evenly, so that 4% of the rows end on each step. Returns the input."""
+    places = torch.arange(env.batch_size.numel(), device=env.device).view(*env.batch_size, 1)
+    data = env.reset()
     for phase in range(CYCLES - 1):
-        env.rand_step()
-        env.reset({"_reset": torch.arange(rows, device=device) % CYCLES == phase})
+        data = env.step_mdp(env.rand_step(data))
+        data = env.reset(data.set("_reset", places % CYCLES == phase))
+    return data
+
+
+def staggered(rows, device=None):
+    out_of_phase(env := marl_envs.make(SPREAD, rows, seed=0, device=device))
     return env
 
 
@@ -78,6 +84,29 @@ def versus_bare_kernel(**timing):
         whole, bare = on_one_thread(spread(rows), bare_kernel(rows), **timing)
         work = f"{SPREAD}, {rows:,} rows, one thread: share of the bare kernel's speed"
         yield Result(work, f"{duration(whole)}, bare {duration(bare)}", bare / whole, target)
+
+
+def under_transforms(**timing):
+    def steps(rows, wrapper, library):
+        reward = ("agent", "reward")
+        total = library.RewardSum(in_keys=[reward], out_keys=[("agent", "episode_reward")])
+        env = wrapper(marl_envs.make(SPREAD, rows, seed=0), total)
+        return stepper(env, data=out_of_phase(env))
+
+    for rows in 1_024, 16_384:
+        ours, mixed, theirs, bare = on_one_thread(
+            steps(rows, marl_envs.TransformedEnv, marl_envs.transforms),
+            steps(rows, marl_envs.TransformedEnv, torchrl.envs),
+            steps(rows, torchrl.envs.TransformedEnv, torchrl.envs),
+            spread(rows),
+            **timing,
+        )
+        peer = f"TorchRL's in its own wrapper {duration(theirs)}"
+        work = f"{SPREAD}, {rows:,} rows, one thread, under "
+        figures = f"{duration(ours)}; {peer}; with none {duration(bare)}"
+        yield Result(f"{work}our RewardSum", figures, theirs / ours, None)
+        work += "TorchRL's RewardSum in our wrapper"
+        yield Result(work, f"{duration(mixed)}; {peer}", theirs / mixed, None)
 
 
 def two_threads(rows=65_536, rounds=9, seconds=0.5):

@@ -14,6 +14,7 @@ from marl_envs.authoring.group import SPAWN, Group, deciding_groups
 from marl_envs.authoring.results import HookReader
 from marl_envs.authoring.streams import RowClock
 from marl_envs.core import rules
+from marl_envs.core.alignment import align, may_be_set, pick
 from marl_envs.core.engine import (
     NO_ARGS,
     Engine,
@@ -26,15 +27,7 @@ from marl_envs.core.engine import (
 from marl_envs.core.errors import ContractError, InputError, mark_late
 from marl_envs.core.keys import ACTION, REWARD, ROOT, Key, TimeStep, nested_key, show
 from marl_envs.core.layout import Layout, zeros
-from marl_envs.core.masks import (
-    Level,
-    Masks,
-    align,
-    complete_flags,
-    derived_ending,
-    may_be_set,
-    pick,
-)
+from marl_envs.core.masks import Level, Masks, complete_flags, derived_ending
 from marl_envs.core.seeding import Seeding
 from marl_envs.core.state import Rows, State
 from marl_envs.core.validation import ActionRule, counted_actions

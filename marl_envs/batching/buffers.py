@@ -124,7 +124,7 @@ class Region:
 
     def read(self, pages: TimeStep) -> TimeStep:
         views, clone = self.views, self._clone
-        values = copies_of(views, views, pages, clone) if pages else clone(self._targets)
+        values = copies_of(views, views | pages, pages, clone) if pages else clone(self._targets)
         return dict(zip(views, values, strict=True))
 
 

@@ -13,21 +13,23 @@ from torchrl.data import NonTensor
 
 from marl_envs.batching.recovery import Recovery
 from marl_envs.batching.transport import Calls, Transport
+from marl_envs.core.alignment import align, pick
 from marl_envs.core.engine import (
     NO_ARGS,
-    Engine,
+    NO_KEYS,
+    FetchingEngine,
     Layers,
     Outcome,
     ResetArgs,
     SavePart,
+    all_but_flags,
     lost_step,
     with_frozen_rows,
 )
 from marl_envs.core.errors import InputError, WorkerError
-from marl_envs.core.keys import FAULTED, TimeStep
+from marl_envs.core.keys import FAULTED, Key, TimeStep
 from marl_envs.core.layout import flag_spec
-from marl_envs.core.lazy import cached_property
-from marl_envs.core.masks import Masks, align, automatic_masks, pick
+from marl_envs.core.masks import Masks, automatic_masks
 from marl_envs.core.pending import Sent, Workers
 from marl_envs.core.seeding import Seeding
 from marl_envs.snapshot.format import checksum
@@ -61,7 +63,7 @@ class _ShardWorkers(Workers):
         return self._transport.step_failures()
 
 
-class BatchEngine(Engine):
+class BatchEngine(FetchingEngine):
     """With `max_restarts`, a shard that fails is rebuilt, and its rows end as "faulted".
 
     A large next input goes to the caller alone. Whatever needs it later asks the shards again.
@@ -79,7 +81,6 @@ class BatchEngine(Engine):
         self.workers = _ShardWorkers(transport)
         self.current = {}
         self._before: TimeStep = {}
-        self._kept: TimeStep = {}  # of the last next input that was given away
         self._woken: set[int] = set()  # by the latest step that each was sent
         # Shards whose episodes were lost, until a step has said so or a reset has replaced them.
         self._lost: set[int] = set()
@@ -88,6 +89,7 @@ class BatchEngine(Engine):
         transport.survives = max_restarts is not None
         self.move_to(device or first.device)
         transport.start(transport.layout)
+        self.spare = all_but_flags(self.layout) if transport.lends else NO_KEYS
         # Even envs that were made with one seed get streams of their own.
         self.seed(Seeding(None))
 
@@ -95,18 +97,10 @@ class BatchEngine(Engine):
         """Workers' episodes don't go with a copy, so it needs a reset."""
         if self.transport.in_process:
             return vars(self)
-        return {**vars(self), "current": {}, "_before": {}, "_kept": {}}
+        return {**vars(self), "_at_hand": {}, "_away": NO_KEYS, "_before": {}}
 
-    @cached_property
-    def current(self) -> TimeStep:  # type: ignore[override]
-        shown = self.transport.refresh("show", dict.fromkeys(range(self._count), ()))
-        self._kept.update(shown)  # in place, for whoever took `at_hand` to go back to
-        return self._kept
-
-    @property
-    def at_hand(self) -> TimeStep:
-        time_step: TimeStep = vars(self).get("current", self._kept)
-        return time_step
+    def fetch(self) -> TimeStep:
+        return self.transport.refresh("show", dict.fromkeys(range(self._count), ()))
 
     @property
     def is_started(self) -> bool:
@@ -124,11 +118,6 @@ class BatchEngine(Engine):
         # A stack of text shares its elements with the shards' time steps.
         has_text = any(isinstance(spec, NonTensor) for spec in layout.outputs.values())
         self.donates_next = not self._healthy and not has_text
-        self._to_give = {
-            key
-            for key, spec in layout.observed.items()
-            if not isinstance(spec, NonTensor) and spec.dtype != torch.bool
-        }
         self._sent = Sent(self.workers, self.layout)
         self.current = {key: value.to(device) for key, value in self.current.items()}
 
@@ -167,18 +156,15 @@ class BatchEngine(Engine):
     def step_and_reset(
         self, inputs: TimeStep, step_mask: Tensor | None, seen: Collection[int] = ()
     ) -> Outcome:
+        if step_mask is None and not (self._lost or self._ahead):
+            self.current = self.at_hand  # enough, since no row is frozen
         return self._outcome(*self._step(inputs, step_mask, seen, then_reset=True))
 
-    def step_and_reset_giving(self, inputs: TimeStep) -> tuple[Outcome, TimeStep]:
+    def let_go(self, keys: frozenset[Key]) -> frozenset[Key]:
         if self._lost or self._ahead:  # The shards don't show what `current` does.
-            return self.step_and_reset(inputs, None), {}
-        self.current = self.at_hand  # enough, since no row is frozen
-        after, first, _ = outcome = self.step_and_reset(inputs, None)
-        if first is after or not self.transport.let_go(self._to_give):
-            return outcome, {}
-        self._kept = {key: x for key, x in first.items() if key not in self._to_give}
-        del self.current
-        return outcome, {key: first[key] for key in self._to_give}
+            return NO_KEYS
+        self.transport.let_go(keys)
+        return self.forget(keys)
 
     def send(self, inputs: TimeStep, step_mask: Tensor | None, chosen: list[int]) -> None:
         self._fetch()
@@ -267,7 +253,8 @@ class BatchEngine(Engine):
         return self.call(method, dict.fromkeys(range(self._count), args))
 
     def close(self) -> None:
-        vars(self).setdefault("current", {})  # Nobody is left to ask.
+        if self._away:
+            self.current = {}  # Nobody is left to ask.
         self.transport.close()
 
     def _fetch(self) -> None:

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from marl_envs.batching.transport import Calls, Transport
+from marl_envs.core.alignment import align
 from marl_envs.core.engine import NO_ARGS
 from marl_envs.core.errors import WorkerError
 from marl_envs.core.keys import LIFE_ID, NEXT_LIFE
-from marl_envs.core.masks import Masks, align
+from marl_envs.core.masks import Masks
 from marl_envs.core.seeding import Seeding, checked_seed, digest
 
 _log = logging.getLogger("marl_envs")

@@ -46,6 +46,7 @@ class RemoteTransport(Transport):
         plan = plan_for(layout, with_pages=self._pool.shares_memory and not self.survives)
         self._buffers = self._pool.allocate(plan)
         self._lender = Lender(self._buffers.memory, plan.paged) if plan.paged else None
+        self.lends = self._lender is not None
         for index in range(self._count):
             self._pool.attach(index)
         inputs = {**layout.actions, **layout.optional_inputs}
@@ -96,10 +97,9 @@ class RemoteTransport(Transport):
             raise
         return self.receive(rows)
 
-    def let_go(self, keys: Collection[Key]) -> bool:
-        if self._lender:
-            self._lender.let_go(keys)
-        return self._lender is not None
+    def let_go(self, keys: Collection[Key]) -> None:
+        assert self._lender is not None
+        self._lender.let_go(keys)
 
     def send(self, inputs: TimeStep, rows: dict[int, Tensor | None], then_reset: bool) -> None:
         self._require_workers(rows, self.survives)

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from marl_envs.batching.engine import BatchEngine
+from marl_envs.core.alignment import align
 from marl_envs.core.engine import NO_ARGS, Engine, Outcome, ResetArgs
 from marl_envs.core.errors import CallOrderError, InputError
 from marl_envs.core.keys import FAULTED, TimeStep
 from marl_envs.core.layout import Specs, flag_spec
-from marl_envs.core.masks import Masks, align, masks_of
+from marl_envs.core.masks import Masks, masks_of
 from marl_envs.core.seeding import Seeding
 from marl_envs.core.state import State
 from marl_envs.env.base import Env

@@ -24,6 +24,7 @@ class Transport(ABC):
 
     layouts: list[Layout]
     in_process = False
+    lends = False  # Large results lie in memory that the shards wrote, and are not copied.
     survives = False  # A shard's failure in a step or a reset is noted, and not raised.
 
     def start(self, layout: Layout) -> None:
@@ -48,9 +49,9 @@ class Transport(ABC):
         self.send(inputs, rows, then_reset)
         return self.receive(rows)
 
-    def let_go(self, keys: Collection[Key]) -> bool:
-        """Give up these of the next input, if that saves a large copy. "show" brings them back."""
-        return False
+    def let_go(self, keys: Collection[Key]) -> None:
+        """If it `lends`: give up these of the next input. "show" brings them back."""
+        raise NotImplementedError
 
     @abstractmethod
     def send(self, inputs: TimeStep, rows: dict[int, Tensor | None], then_reset: bool) -> None:

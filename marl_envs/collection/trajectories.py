@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from marl_envs.core.alignment import align, can_look
 from marl_envs.core.internals import entry, set_unchecked
 from marl_envs.core.keys import NEXT, Key
-from marl_envs.core.masks import align, can_look
 from marl_envs.env.base import Env
 from marl_envs.env.loop import Loop, Policy
 from marl_envs.env.storage import Destination

@@ -6,24 +6,27 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from tensordict.utils import is_non_tensor
 from torch import Tensor
+from torchrl.data import NonTensor
 
+from marl_envs.core.alignment import align, pick
 from marl_envs.core.errors import ContractError, InputError, mark_late
 from marl_envs.core.keys import FAULTED, Key, TimeStep
 from marl_envs.core.layout import Layout
-from marl_envs.core.masks import Masks, align, automatic_masks, cut_short, finished_starts, pick
+from marl_envs.core.masks import Masks, automatic_masks, cut_short, finished_starts
 from marl_envs.core.non_tensors import elements
 from marl_envs.core.pending import Workers
 from marl_envs.core.rules import is_paid
 from marl_envs.core.seeding import Seeding
 from marl_envs.core.state import NotState, Rows, State
 
+_Value = TypeVar("_Value")
 MOST_RESETS = 100
 # A snapshot's layers, from the inside out. Each has a part for every copy of that layer.
 Layers = list[list[dict[str, Any]]]
@@ -49,6 +52,7 @@ class ResetArgs:
 
 
 NO_ARGS = ResetArgs()
+NO_KEYS: frozenset[Key] = frozenset()
 
 
 class Outcome(NamedTuple):
@@ -71,17 +75,18 @@ class Engine(NotState, ABC):
     workers: Workers | None = None  # if there is a batch at or below this layer that has `send`
     resets_apart = False  # `step_and_reset` is no more than a step and then a reset
     donates_next = False  # It keeps no tensor of an `Outcome`'s `after`, unless that is `first`.
+    spare = NO_KEYS  # the observations that it may be able to `let_go` of
     seeding = Seeding(None)  # the latest, in a simulator whose streams may be beyond saving
     skipped: Tensor | None = None  # the rows whose latest step a transform here or below skipped
 
     @property
     def at_hand(self) -> TimeStep:
-        """`current`, but perhaps only its boolean tensors, if the rest would have to be fetched."""
+        """`current`, but perhaps only its boolean tensors, if it has let go of the rest."""
         return self.current
 
     @property
     def is_started(self) -> bool:
-        return bool(self.at_hand)
+        return len(self.at_hand) > 0  # torch 2.11 can't compile `bool` of a dict.
 
     @property
     def has_failed_inside(self) -> bool:
@@ -109,9 +114,12 @@ class Engine(NotState, ABC):
             mark_late(error)
             raise
 
-    def step_and_reset_giving(self, inputs: TimeStep) -> tuple[Outcome, TimeStep]:
-        """`step_and_reset` of every row, and the tensors of `first` that the caller may keep."""
-        return self.step_and_reset(inputs, None), {}
+    def let_go(self, keys: frozenset[Key]) -> frozenset[Key]:
+        """Those of the `spare` `keys` whose tensors in `after` and `first` the caller may keep.
+
+        Only right after a `step_and_reset` of every row, whose `first` was not its `after`.
+        """
+        return NO_KEYS
 
     def step_and_reset_into(
         self, inputs: TimeStep, step_mask: Tensor | None, after: TimeStep, first: TimeStep
@@ -179,6 +187,58 @@ class Engine(NotState, ABC):
 
     def close(self) -> None:
         """Release what the layer holds."""
+
+
+class FetchingEngine(Engine):
+    """An engine that can do without part of `current`, since the layer beneath can show it again.
+
+    Whatever needs those values has to read `current` before that layer moves.
+    """
+
+    _at_hand: TimeStep = {}  # noqa: RUF012
+    _away = NO_KEYS
+
+    @property
+    def current(self) -> TimeStep:
+        if self._away:
+            shown = self.fetch()
+            # In place, for whoever took `at_hand` to go back to.
+            self._at_hand.update({key: shown[key] for key in self._away} if shown else {})
+            self.current = self._at_hand if shown else {}
+        return self._at_hand
+
+    @current.setter
+    def current(self, time_step: TimeStep) -> None:
+        self._at_hand, self._away = time_step, NO_KEYS
+
+    @property
+    def at_hand(self) -> TimeStep:
+        return self._at_hand
+
+    @abstractmethod
+    def fetch(self) -> TimeStep:
+        """The time step beneath; empty if that layer needs a reset."""
+
+    def forget(self, keys: frozenset[Key]) -> frozenset[Key]:
+        if keys:
+            self._at_hand, self._away = without_keys(self._at_hand, keys), keys
+        return keys
+
+
+def all_but_flags(layout: Layout) -> frozenset[Key]:
+    """What an engine may spare. Every layer goes on reading the boolean tensors."""
+    return frozenset(
+        key
+        for key, spec in layout.observed.items()
+        if not isinstance(spec, NonTensor) and spec.dtype != torch.bool
+    )
+
+
+def without_keys(values: dict[Key, _Value], keys: frozenset[Key]) -> dict[Key, _Value]:
+    rest = values.copy()
+    for key in keys:
+        del rest[key]
+    return rest
 
 
 def no_row_stepped(layout: Layout, before: TimeStep) -> TimeStep:

@@ -7,17 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import reduce
 from operator import and_, or_
 from typing import TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from marl_envs.core import rules
-from marl_envs.core.internals import put_rows
+from marl_envs.core.alignment import Mapped, align, applied, can_look, expand, may_be_set, pick
 from marl_envs.core.keys import (
     ALIVE,
     DONE,
@@ -32,7 +30,6 @@ from marl_envs.core.keys import (
 from marl_envs.core.lazy import cached_property
 from marl_envs.core.rules import and_not
 
-_MANY = 2**15  # elements
 _Rows = TypeVar("_Rows", Tensor, Tensor | None)
 
 
@@ -182,7 +179,7 @@ class Masks:
             self._views[view] = None if mask is None else self.tree.fit(mask, key, shape)
         return self._views[view]
 
-    def blend(self, key: Key, fresh: Tensor, old: Tensor) -> Tensor:
+    def blend(self, key: Key, fresh: Tensor | Mapped, old: Tensor) -> Tensor:
         """`fresh` where the value at `key` is reset, and `old`, bit for bit, elsewhere."""
         mask = None if fresh is old else self.over(key, old.shape)
         return old if mask is None else pick(mask, fresh, old)
@@ -216,19 +213,6 @@ class Masks:
         for path, mask in other.given.items():
             given[path] = given[path] | mask if path in given else mask
         return Masks(self.tree, given)
-
-
-def can_look(value: Tensor) -> bool:
-    """Whether its values can be read for nothing: on the CPU, and in no compiled graph."""
-    return value.is_cpu and not is_dynamo_compiling()
-
-
-def may_be_set(mask: Tensor) -> bool:
-    """False if `mask` is known to be all false."""
-    if not can_look(mask):
-        return True
-    flags = mask.numpy().tobytes()
-    return flags != bytes(len(flags))
 
 
 def masks_of(tree: DoneTree, given: dict[Key, Tensor]) -> Masks:
@@ -388,10 +372,10 @@ def next_lives(level: Level, before: TimeStep, terminated: Tensor, truncated: Te
     for key, cause in (own_terminated, terminated), (own_truncated, truncated):
         new[key] = before[key]
         if may_be_set(cause):  # If not, the result is the same, and on a large batch is slow.
-            new[key] = rules.end_flag(before[key], alive, align(cause, level.shape))
-    new[done] = rules.is_done(new[own_terminated], new[own_truncated])
+            new[key] = applied(rules.end_flag, before[key], alive, align(cause, level.shape))
+    new[done] = applied(rules.is_done, new[own_terminated], new[own_truncated])
     if level.has_alive:
-        new[level.alive] = rules.lives_on(alive, new[done])
+        new[level.alive] = applied(rules.lives_on, alive, new[done])
     return new
 
 
@@ -409,65 +393,10 @@ def passed_down(tree: DoneTree, time_step: TimeStep) -> TimeStep:
         new.update(next_lives(level, time_step, above[terminated], above[truncated]))
         if level.spawns:
             over = align(above[done], level.shape)
-            new[level.spawning] = rules.spawns(time_step[level.spawning], over)
+            new[level.spawning] = applied(rules.spawns, time_step[level.spawning], over)
     return new
 
 
 def with_endings(tree: DoneTree, time_step: TimeStep) -> TimeStep:
     """`time_step` as callers see it: with each level's ending passed down."""
     return {**time_step, **passed_down(tree, time_step)}
-
-
-def pick(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
-    """`torch.where` that also takes non-tensor data."""
-    if isinstance(other, Tensor):
-        if other.numel() >= _MANY and other.numel() >= 8 * mask.numel() and can_look(other):
-            lead = next(n for n in range(mask.ndim + 1) if mask.shape[n:].numel() == 1)
-            alike = (chosen.shape, chosen.dtype, mask.ndim) == (
-                other.shape,
-                other.dtype,
-                other.ndim,
-            )
-            if alike and lead and mask.shape[:lead] == other.shape[:lead]:
-                return _with_slices(mask.reshape(-1), chosen, other)
-        return torch.where(mask, chosen, other)
-    if mask.all() or not mask.any():
-        return chosen if mask.all() else other
-    parts = zip(mask.expand(other.shape), chosen.unbind(0), other.unbind(0), strict=True)
-    return torch.stack([pick(*part) for part in parts])
-
-
-def _with_slices(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
-    """`where` goes element by element; a copy is ten times faster, and resets are mostly few."""
-    at = torch.from_numpy(np.flatnonzero(mask.numpy()))
-    result = other.clone(memory_format=torch.contiguous_format)
-    put_rows(result.view(len(mask), -1), at, chosen.reshape(len(mask), -1).index_select(0, at))
-    return result
-
-
-def align(mask: Tensor, shape: torch.Size) -> Tensor:
-    """`mask` matched to `shape` from the left. Dimensions that `shape` lacks are ORed away."""
-    if (have := mask.shape) == shape:
-        return mask
-    plan = _alignment if is_dynamo_compiling() else _known_alignment
-    reduce_from, target = plan(have, shape)
-    if reduce_from is not None:
-        mask = mask.flatten(reduce_from).any(-1)
-    return mask if target is None else mask.view(*target) if target else mask.view(())
-
-
-def expand(mask: Tensor, shape: torch.Size) -> Tensor:
-    return mask if mask.shape == shape else align(mask, shape).expand(shape)
-
-
-def _alignment(have: torch.Size, want: torch.Size) -> tuple[int | None, tuple[int, ...] | None]:
-    shared = 0
-    while shared < min(len(have), len(want)) and have[shared] == want[shared]:
-        shared += 1
-    target = (*have[:shared], *(1,) * (len(want) - shared))
-    if any(size != 1 for size in have[shared:]):
-        return shared, target
-    return None, None if target == tuple(have) else target
-
-
-_known_alignment = lru_cache(maxsize=4096)(_alignment)

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from marl_envs.core.alignment import align, may_be_set, pick
 from marl_envs.core.errors import CallOrderError, WorkerError
 from marl_envs.core.keys import TimeStep
 from marl_envs.core.layout import Layout
-from marl_envs.core.masks import align, may_be_set, pick
 
 
 class Workers:

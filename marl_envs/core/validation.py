@@ -22,10 +22,10 @@ from torchrl.data import (
 )
 
 from marl_envs.core import internals, rules
+from marl_envs.core.alignment import align
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ACTING, Key, TimeStep, show
 from marl_envs.core.layout import Layout
-from marl_envs.core.masks import align
 
 Form = tuple[torch.Size, torch.dtype, torch.device]
 

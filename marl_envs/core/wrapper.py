@@ -8,19 +8,30 @@ from typing import Any
 
 from torch import Tensor
 
-from marl_envs.core.engine import NO_ARGS, Engine, Layers, Outcome, ResetArgs, SavePart, pick_rows
+from marl_envs.core.alignment import may_be_set
+from marl_envs.core.engine import (
+    NO_ARGS,
+    NO_KEYS,
+    Engine,
+    FetchingEngine,
+    Layers,
+    Outcome,
+    ResetArgs,
+    SavePart,
+    pick_rows,
+)
 from marl_envs.core.errors import InputError, mark_late
-from marl_envs.core.keys import ALIVE, DONE, ROOT, TimeStep
+from marl_envs.core.keys import ALIVE, DONE, ROOT, Key, TimeStep
 from marl_envs.core.layout import Layout
-from marl_envs.core.masks import Masks, automatic_masks, finished_rows, masks_of, may_be_set
+from marl_envs.core.masks import Masks, automatic_masks, finished_rows, masks_of
 from marl_envs.core.pending import Sent
 from marl_envs.core.rules import and_not
 from marl_envs.core.seeding import Seeding
 from marl_envs.core.state import State
 
 
-class Wrapper(Engine):
-    """An engine that transforms the one `inner` it."""
+class Wrapper(FetchingEngine):
+    """An engine that transforms the one `inner` it. What it can `spare`, it passes on unchanged."""
 
     forwards = True  # False if the wrapper must see a step before anything is reset
     may_end = False  # whether it can end an episode
@@ -95,6 +106,12 @@ class Wrapper(Engine):
         inputs, stepping = self.inner_inputs(inputs, step_mask)
         outcome = self.inner.step_and_reset(inputs, stepping)
         return self._lifted(outcome, self.remembered(inputs), step_mask)
+
+    def let_go(self, keys: frozenset[Key]) -> frozenset[Key]:
+        return NO_KEYS if self.moves_waiting_rows else self.forget(self.inner.let_go(keys))
+
+    def fetch(self) -> TimeStep:
+        return self.inner.current
 
     def send(self, inputs: TimeStep, step_mask: Tensor | None, chosen: list[int]) -> None:
         inputs, stepping = self.inner_inputs(inputs, step_mask)
@@ -190,6 +207,8 @@ class Wrapper(Engine):
                     first = self.reset_inner(self._by_simulation(extra, masks), NO_ARGS)
             if masks:
                 self.current = self.restarted(first, masks, NO_ARGS)
+            elif self.spare and step_mask is None and first is not outcome.after:
+                self.current = after | {key: first[key] for key in self.spare}  # Copies, for free.
         except InputError as error:
             mark_late(error)
             raise

@@ -13,11 +13,12 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import NonTensor
 
+from marl_envs.core.alignment import may_be_set
 from marl_envs.core.engine import Engine, Outcome, rows_that_differ, with_frozen_rows
 from marl_envs.core.errors import CallOrderError, InputError
 from marl_envs.core.internals import put_rows, set_unchecked
 from marl_envs.core.keys import NEXT, STEP, Key, TimeStep, show, whole_number
-from marl_envs.core.masks import automatic_masks, may_be_set, without_rows
+from marl_envs.core.masks import automatic_masks, without_rows
 from marl_envs.core.validation import BadAction, conform
 from marl_envs.env.boundary import Boundary, Subset
 from marl_envs.env.inputs import read_mask

@@ -11,7 +11,15 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from marl_envs.core.engine import Engine, Outcome, ResetArgs, warn_if_stuck, with_frozen_rows
+from marl_envs.core.alignment import may_be_set
+from marl_envs.core.engine import (
+    NO_KEYS,
+    Engine,
+    Outcome,
+    ResetArgs,
+    warn_if_stuck,
+    with_frozen_rows,
+)
 from marl_envs.core.errors import InputError
 from marl_envs.core.internals import assert_later, is_open_tensordict, set_unchecked
 from marl_envs.core.keys import NEXT, RESET, Key, TimeStep, nested_key
@@ -19,7 +27,6 @@ from marl_envs.core.masks import (
     Masks,
     automatic_masks,
     finished_rows,
-    may_be_set,
     spawn_masks,
     with_endings,
     without_rows,
@@ -70,6 +77,8 @@ class Boundary(Guard):
         self.notes = RowNotes()
         self.fault: Tensor | None = None  # if set, a bad action only makes this true
         self._clone = cloner(spec.shape for spec in layout.outputs.values())
+        rest = (spec.shape for key, spec in layout.outputs.items() if key not in engine.spare)
+        self._clone_rest = cloner(rest) if engine.spare else self._clone
         self.actions = ActionChecker(layout)
         self._observed = tuple(layout.observed)
         # Only TorchRL code reads back the observations in a step's input.
@@ -202,13 +211,13 @@ class Boundary(Guard):
         current, given, step_mask = self._read_step(data)
         inputs, stepping = self.read_inputs(given, current, step_mask)
         # Most steps have no ending to pass down, and most endings are gone after the reset.
-        if lasting := stepping is not None or self.layout.tree.has_middle:
-            outcome, own = self._run(self.step_then_reset, inputs, stepping, step_mask), None
-        else:
-            outcome, own = self._run(self.engine.step_and_reset_giving, inputs)
-        after, first, masks = outcome
+        lasting = stepping is not None or self.layout.tree.has_middle
+        after, first, masks = self._run(self.step_then_reset, inputs, stepping, step_mask)
         may_be_done = lasting or masks.ends_episodes()
-        donated = self.engine.donates_next and first is not after and stepping is None
+        engine, own = self.engine, NO_KEYS
+        donated = engine.donates_next and stepping is None and first is not after
+        if engine.spare and not lasting and first is not after:
+            own = engine.let_go(engine.spare)
         if may_be_done:
             after = with_endings(self.layout.tree, after)
         elif self._row_done:
@@ -216,11 +225,10 @@ class Boundary(Guard):
         if out is not None:
             out.write(after)
         else:
-            values = list(after.values()) if donated else self._clone(tuple(after.values()))
+            clone = self._clone_rest if own else self._clone
+            values = list(after.values()) if donated else copies_of(after, after, own, clone)
             set_unchecked(data, NEXT, self.pack_next(tuple(after), values, given))
-        if not own:
-            return self.next_input(first, given, may_be_done=lasting)
-        return self.pack_next_input(copies_of(self._observed, first, own, self._clone), given)
+        return self.next_input(first, given, lasting, own=own)
 
     def reset(self, data: TensorDictBase | None, keep: bool, **kwargs: Any) -> TensorDictBase:
         """With `keep`, the result also has the input's other keys."""
@@ -385,19 +393,16 @@ class Boundary(Guard):
         given: TimeStep,
         may_be_done: bool = True,
         part: Subset | None = None,
+        own: frozenset[Key] = NO_KEYS,
     ) -> TensorDictBase:
-        """The next input."""
+        """The next input. The values at the keys that are the caller's `own` need no copy."""
         if may_be_done:
             time_step = with_endings(self.layout.tree, time_step)
-        observed = tuple(map(time_step.__getitem__, self._observed))
-        values = list(map(part.take, observed)) if part else self._clone(observed)
-        return self.pack_next_input(values, given, part)
-
-    def pack_next_input(
-        self, values: list[Any], given: TimeStep, part: Subset | None = None
-    ) -> TensorDictBase:
-        """`values`, in the order of `layout.observed`, become the caller's."""
         keys, self.left_by = self._observed, None
+        if part:
+            values = [part.take(time_step[key]) for key in keys]
+        else:
+            values = copies_of(keys, time_step, own, self._clone_rest if own else self._clone)
         for key in filter(self.is_handed_on, given):
             keys += (key,)
             values.append(given[key])

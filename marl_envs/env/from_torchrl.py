@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torchrl.envs import AutoResetEnv, EnvBase, TransformedEnv
 
+from marl_envs.core.alignment import align
 from marl_envs.core.engine import (
     NO_ARGS,
     Engine,
@@ -21,7 +22,7 @@ from marl_envs.core.engine import (
 from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import NEXT, RESET, STEP, Key, TimeStep, nested_key
 from marl_envs.core.layout import Layout
-from marl_envs.core.masks import Masks, align, automatic_masks, ended_rows
+from marl_envs.core.masks import Masks, automatic_masks, ended_rows
 from marl_envs.core.seeding import Seeding, simulator_seed
 from marl_envs.core.state import State
 from marl_envs.env import internals

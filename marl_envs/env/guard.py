@@ -106,7 +106,7 @@ class Guard(NotState):
     def _require_started(self, action: str) -> TimeStep:
         """The current time step, with no step under way."""
         self._started_flags(action)
-        return self.engine.current
+        return self.require_reset(action)
 
     def _started_flags(self, action: str) -> TimeStep:
         """The same, but perhaps only its flags, which no worker need be asked for."""

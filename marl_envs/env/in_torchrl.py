@@ -13,10 +13,11 @@ from tensordict import TensorDictBase
 from torchrl.data import MultiStep
 from torchrl.envs import EnvBase, Transform, TransformedEnv
 
+from marl_envs.core.alignment import may_be_set
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import NEXT, TimeStep, nested_key
 from marl_envs.core.layout import Layout
-from marl_envs.core.masks import may_be_set, passed_down
+from marl_envs.core.masks import passed_down
 from marl_envs.core.state import DeclaresState, NotState
 from marl_envs.env import deaths, internals, render
 from marl_envs.env.creators import SharedBuffers

@@ -13,10 +13,11 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from marl_envs.core.alignment import may_be_set
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import NEXT, RESET, STEP, Key, TimeStep, is_under, show
 from marl_envs.core.layout import Layout
-from marl_envs.core.masks import Masks, may_be_set, requested_masks
+from marl_envs.core.masks import Masks, requested_masks
 from marl_envs.core.validation import conform
 
 

@@ -9,9 +9,18 @@ from typing import Any
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from marl_envs.core.engine import NO_ARGS, Engine, Layers, Outcome, ResetArgs, SavePart
+from marl_envs.core.engine import (
+    NO_ARGS,
+    NO_KEYS,
+    Engine,
+    FetchingEngine,
+    Layers,
+    Outcome,
+    ResetArgs,
+    SavePart,
+)
 from marl_envs.core.errors import InputError, WorkerError
-from marl_envs.core.keys import TimeStep, show
+from marl_envs.core.keys import Key, TimeStep, show
 from marl_envs.core.layout import Layout
 from marl_envs.core.lazy import cached_property
 from marl_envs.core.masks import Masks
@@ -27,7 +36,7 @@ def engine_of(env: EnvBase) -> Engine:
     return Link(env) if foreign is None else ForeignEngine(foreign)
 
 
-class Link(Engine):
+class Link(FetchingEngine):
     """Calls one of our envs. Frames skip the TensorDict unless the public method is overridden."""
 
     def __init__(self, env: Env) -> None:
@@ -35,6 +44,8 @@ class Link(Engine):
         self.layout = env._boundary.layout
         self.current = {}
         self.workers = env._boundary.engine.workers
+        self.spare = env._boundary.engine.spare
+        self._observed = frozenset(self.layout.observed)
 
     @property
     def resets_apart(self) -> bool:  # type: ignore[override]
@@ -73,12 +84,17 @@ class Link(Engine):
         engine = self._engine_for("step_and_maybe_reset")
         was_reset = self._run(engine.step_and_reset_into, inputs, step_mask, after, first)
         if was_reset is not None:
-            vars(self).pop("current", None)  # `first` is not ours to keep.
+            self._at_hand, self._away = {}, self._observed  # `first` is not ours to keep.
         return was_reset
 
-    @cached_property
-    def current(self) -> TimeStep:  # type: ignore[override]
-        """After `step_and_reset_into`, only the env itself has it."""
+    def let_go(self, keys: frozenset[Key]) -> frozenset[Key]:
+        env = self.env
+        if not (env._is_stock("step_and_maybe_reset") and env._is_stock("reset")):
+            return NO_KEYS  # The env's engine doesn't show what its methods returned.
+        engine = env._boundary.engine  # It may have gained a transform since.
+        return self.forget(engine.let_go(keys)) if keys <= engine.spare else NO_KEYS
+
+    def fetch(self) -> TimeStep:
         return self.env._boundary.engine.current
 
     def send(self, inputs: TimeStep, step_mask: Tensor | None, chosen: list[int]) -> None:

@@ -14,16 +14,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from marl_envs.core.alignment import WORTH_THREADS, array_of
 from marl_envs.core.internals import clone_all, empty_on_cpu
 from marl_envs.core.keys import Key, TimeStep
-from marl_envs.core.masks import can_look
 
 _LARGE = 2**17  # bytes. The allocator itself reuses smaller blocks, and leaves gaps between larger.
 _LARGE_FOR_A_STEP = 2**20
 CACHE_LINE = 64
 _STEPS_IN_USE = 3  # by a loop that keeps none: the last, this one, and one that is being dropped
 _BLOCKS_IN_USE = 2 * _STEPS_IN_USE  # A transition and the next input have tensors of one size.
-_ONE_THREAD = range(2**15 + 1, 2**21)  # elements; below these, torch uses one thread itself
+_ONE_THREAD = range(2**15 + 1, WORTH_THREADS)  # elements; below these, torch uses one thread itself
 
 Allocator = Callable[[], list[Tensor]]
 Cloner = Callable[[tuple[Any, ...]], list[Any]]
@@ -60,10 +60,14 @@ def cloner(shapes: Iterable[torch.Size]) -> Cloner:
     return partial(_clone_large_apart, Memory(_BLOCKS_IN_USE)) if some_are_large else clone_all
 
 
-def copies_of(keys: Collection[Key], values: TimeStep, made: TimeStep, clone: Cloner) -> list[Any]:
-    """A copy for each of `keys`: the one that is `made` already, or else a new one."""
-    rest = iter(clone(tuple(values[key] for key in keys if key not in made)))
-    return [made[key] if key in made else next(rest) for key in keys]
+def copies_of(
+    keys: Collection[Key], values: TimeStep, own: Collection[Key], clone: Cloner
+) -> list[Any]:
+    """The value at each of `keys`: a copy, unless it is the caller's `own` already."""
+    if not own:
+        return clone(tuple(map(values.__getitem__, keys)))
+    rest = iter(clone(tuple([values[key] for key in keys if key not in own])))
+    return [values[key] if key in own else next(rest) for key in keys]
 
 
 def _clone_large_apart(memory: Memory, values: tuple[Any, ...]) -> list[Any]:
@@ -75,7 +79,7 @@ def _clone_large_apart(memory: Memory, values: tuple[Any, ...]) -> list[Any]:
 
 
 def _clone_large(memory: Memory, value: Any) -> Any:
-    if (array := _array_of(value)) is None:
+    if (array := array_of(value)) is None:
         return value.clone()
     if array.nbytes < _LARGE_FOR_A_STEP:
         return torch.from_numpy(array.copy())
@@ -88,19 +92,10 @@ def copy_into(target: Tensor, value: Tensor) -> None:
     """For a `target` on the CPU. Torch would copy in threads, which then spin on the cores that a
     simulator's own threads or workers need. Up to a few megabytes, one thread is as fast."""
     alike = target.numel() in _ONE_THREAD and value.dtype == target.dtype
-    if alike and (array := _array_of(value)) is not None:
+    if alike and (array := array_of(value)) is not None:
         np.copyto(target.numpy(), array)
     else:
         target.copy_(value)
-
-
-def _array_of(value: Any) -> NDArray[Any] | None:
-    if type(value) is not Tensor or not can_look(value):
-        return None
-    try:
-        return value.numpy()
-    except (TypeError, RuntimeError):  # NumPy can't show it.
-        return None
 
 
 class _Lease(np.ndarray):

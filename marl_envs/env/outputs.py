@@ -10,10 +10,11 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from marl_envs.core import rules
+from marl_envs.core.alignment import align, pick
 from marl_envs.core.errors import ContractError
 from marl_envs.core.keys import NEXT, RESET, STEP, Key, TimeStep, show
 from marl_envs.core.layout import Layout, zeros
-from marl_envs.core.masks import Level, Masks, align, complete_flags, keep_cancelled, pick
+from marl_envs.core.masks import Level, Masks, complete_flags, keep_cancelled
 from marl_envs.core.validation import conform, form_of
 from marl_envs.env.packing import Packer, copied
 from marl_envs.env.specs import top_signals

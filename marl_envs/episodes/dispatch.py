@@ -14,11 +14,11 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import NonTensor
 
+from marl_envs.core.alignment import align
 from marl_envs.core.errors import InputError
 from marl_envs.core.internals import leaves
 from marl_envs.core.keys import IS_INIT, NEXT, ROOT, Key, TimeStep, show
 from marl_envs.core.layout import Layout
-from marl_envs.core.masks import align
 from marl_envs.core.non_tensors import is_leaf, moved
 from marl_envs.core.validation import conform
 from marl_envs.env.packing import Packer

@@ -13,11 +13,12 @@ from torchrl.data import Unbounded
 from torchrl.envs import EnvBase
 
 from marl_envs.authoring.streams import RowClock, RowRandom
+from marl_envs.core.alignment import align, may_be_set
 from marl_envs.core.engine import NO_ARGS, Engine, Outcome, ResetArgs
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import TimeStep
 from marl_envs.core.layout import Layout, flag_spec
-from marl_envs.core.masks import Masks, align, may_be_set
+from marl_envs.core.masks import Masks
 from marl_envs.core.seeding import Seeding
 from marl_envs.core.state import Rows, State
 from marl_envs.core.wrapper import Wrapper

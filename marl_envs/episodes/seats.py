@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
 from marl_envs.core import rules
+from marl_envs.core.alignment import align
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import (
     ACTING,
@@ -26,7 +27,6 @@ from marl_envs.core.keys import (
     nested_key,
     whole_number,
 )
-from marl_envs.core.masks import align
 from marl_envs.core.seeding import digest
 from marl_envs.env import internals
 from marl_envs.env.base import Env

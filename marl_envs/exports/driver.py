@@ -11,10 +11,11 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from marl_envs.adapters.spaces import Array
+from marl_envs.core.alignment import align
 from marl_envs.core.engine import Outcome
 from marl_envs.core.errors import CallOrderError, InputError
 from marl_envs.core.keys import TimeStep
-from marl_envs.core.masks import Masks, align, with_endings
+from marl_envs.core.masks import Masks, with_endings
 from marl_envs.core.seeding import Seeding, checked_seed
 from marl_envs.env.base import Env, require_env
 from marl_envs.env.boundary import Boundary

@@ -12,8 +12,8 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from marl_envs.core.alignment import align
 from marl_envs.core.errors import ContractError
-from marl_envs.core.masks import align
 from marl_envs.core.state import DeclaresState, Role, declared_roles
 from marl_envs.snapshot import aliases
 from marl_envs.snapshot.objects import STATE, contents_of, has_places, items_of, owner_of

@@ -11,9 +11,10 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
+from marl_envs.core.alignment import align, expand
 from marl_envs.core.errors import ContractError
 from marl_envs.core.keys import NEXT, RESET, STEP, Key, TimeStep, nested_key, show
-from marl_envs.core.masks import align, ended_rows, expand
+from marl_envs.core.masks import ended_rows
 from marl_envs.env import internals
 from marl_envs.env.link import engine_of
 from marl_envs.env.packing import Packer, copied

@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from marl_envs.core.alignment import align, expand
 from marl_envs.core.keys import ALIVE, OBSERVATION_VALID, Key, TimeStep, is_under, show
-from marl_envs.core.masks import Level, align, expand
+from marl_envs.core.masks import Level
 from marl_envs.core.rules import is_paid
 from marl_envs.testing.driver import Driver, Step, Untested, fail
 

@@ -7,7 +7,7 @@ applies the masks, so no transform can disturb an untouched row or a frozen one.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,19 +17,18 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Composite, TensorSpec
 
-from marl_envs.core.engine import Engine, ResetArgs, with_frozen_rows
+from marl_envs.core.alignment import Mapped, may_be_set, worked_out
+from marl_envs.core.engine import (
+    Engine,
+    ResetArgs,
+    with_frozen_rows,
+    without_keys,
+)
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import FAULTED, Key, TimeStep, show
 from marl_envs.core.layout import Layout
 from marl_envs.core.lazy import cached_property
-from marl_envs.core.masks import (
-    Masks,
-    birth_masks,
-    finished_rows,
-    may_be_set,
-    passed_down,
-    without_rows,
-)
+from marl_envs.core.masks import Masks, birth_masks, finished_rows, passed_down, without_rows
 from marl_envs.core.rules import and_not
 from marl_envs.core.seeding import Seeding
 from marl_envs.core.state import DeclaresState, NotState, Rows, State
@@ -40,6 +39,8 @@ from marl_envs.env.from_torchrl import with_meanings_in
 from marl_envs.env.inputs import take_reset_masks, take_step_mask
 from marl_envs.env.outputs import OutputReader
 from marl_envs.env.packing import Packer
+
+Starts = Mapping[Key, Tensor | Mapped]
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Transform(DeclaresState, torchrl.envs.Transform):
     def _slots(self, layout: Layout) -> list[Slot]:
         raise NotImplementedError
 
-    def _first(self, tracker: Tracker, time_step: TimeStep, masks: Masks | None) -> TimeStep:
+    def _first(self, tracker: Tracker, time_step: TimeStep, masks: Masks | None) -> Starts:
         """The values at the start of an episode or a life, for every row."""
         return tracker.starts
 
@@ -124,6 +125,8 @@ class Transform(DeclaresState, torchrl.envs.Transform):
     ) -> TensorDictBase:
         tracker = self._tracker_in_container()
         masks = take_reset_masks(tracker.inner, tracker.packer.unpack(tensordict))
+        if tracker.wrapper is not None:
+            _ = tracker.wrapper.current  # This makes `before` whole.
         if masks is not None and not masks:
             shown = {**tracker.before, **tracker.last}.items()
             first = {key: x for key, x in shown if key not in tracker.layout.rewards}
@@ -231,7 +234,8 @@ class Tracker(NotState):
         fresh, last = self.transform._first(self, first, masks), self.last
         self.last = values = {}
         for key, by in self._restarts.items():
-            values[key] = fresh[key] if masks is None else masks.blend(by, fresh[key], last[key])
+            new = fresh[key]
+            values[key] = worked_out(new) if masks is None else masks.blend(by, new, last[key])
         shown = self._over(first)
         if self.transform._reads_last_rewards and masks is not None:
             for key in last.keys() & self.inner.rewards.keys():
@@ -301,10 +305,25 @@ class OwnWrapper(Wrapper):
         self.may_end = any(tracker.may_end for tracker in self._trackers)
         for tracker in self._trackers:
             tracker.wrapper = self
+        written = {slot.key for tracker in self._trackers for slot in tracker.slots}
+        self.spare = inner.spare - written
 
     @property
     def resets_apart(self) -> bool:  # type: ignore[override]
         return self.inner.resets_apart
+
+    def let_go(self, keys: frozenset[Key]) -> frozenset[Key]:
+        """A transform reads an observation only within the call that shows it."""
+        if keys := super().let_go(keys):
+            for tracker in self._trackers:
+                tracker.before = without_keys(tracker.before, keys)
+        return keys
+
+    def fetch(self) -> TimeStep:
+        shown = super().fetch()
+        for tracker in self._trackers if shown else ():
+            tracker.before = {**tracker.before, **{key: shown[key] for key in self._away}}
+        return shown
 
     def stepped(self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         if self.skipped is not None:

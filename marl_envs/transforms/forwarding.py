@@ -1,16 +1,20 @@
-"""Which of TorchRL's transforms can be shown a step after its reset has happened.
+"""Which of TorchRL's transforms can be shown a step late, or only part of it.
 
-Such a transform never cancels an ending, and never looks at the simulator or steps it.
+One that is shown a step after its reset never cancels an ending, and never looks at the simulator
+or steps it.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any
 
 from torchrl.envs import Transform, transforms
 
-from marl_envs.core.keys import FLAGS, as_key
+from marl_envs.core.engine import NO_KEYS, all_but_flags
+from marl_envs.core.keys import FLAGS, OBSERVATION, STATE, Key, as_key, is_under
+from marl_envs.core.layout import Layout
 from marl_envs.env import internals
 from marl_envs.extras import loaded_classes
 
@@ -29,6 +33,14 @@ KNOWN = loaded_classes(
 )
 _ONLY_ADD_ENDINGS = loaded_classes(
     transforms.__name__, "RandomTruncationTransform", "StepCounter", "TerminateTransform"
+)
+# These read no observation unless it is among their keys.
+_COUNTING = loaded_classes(
+    transforms.__name__,
+    *"""
+    BinarizeReward InitTracker RewardClipping RewardScaling RewardSum StepCounter TensorDictPrimer
+    TrajCounter
+    """.split(),  # noqa: SIM905
 )
 
 
@@ -57,6 +69,22 @@ def safety_of(transform: Transform) -> Safety:
     if not code or (not unknown and type(transform) in KNOWN):
         return Safety.KNOWN
     return Safety.LIKELY if unknown <= {"apply_transform"} else Safety.UNKNOWN
+
+
+def unseen_by(run: Sequence[Transform], inner: Layout, outer: Layout) -> frozenset[Key]:
+    """The observations that a run of transforms shows just as the env inside does."""
+    # TorchRL code inside may read the input's, and a row that can't freeze has to be hidden.
+    if inner.foreign or not inner.can_freeze or inner.agent_dims or inner.classes:
+        return NO_KEYS
+    if not all(type(x) in _COUNTING and safety_of(x) is Safety.KNOWN for x in run):
+        return NO_KEYS
+    named = [as_key(key) for x in run for keys in (x.in_keys, x.out_keys) for key in keys or ()]
+    return frozenset(
+        key
+        for key in all_but_flags(inner) & all_but_flags(outer) - outer.states.keys()
+        if (level := inner.tree.owner(key)) and key[len(level.path)] in (OBSERVATION, STATE)
+        if not any(is_under(key, name) for name in named)
+    )
 
 
 def _changed_since_declared(transform: Transform) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torchrl.envs import FrameSkipTransform, Transform
 
+from marl_envs.core.alignment import may_be_set
 from marl_envs.core.engine import (
     Engine,
     Layers,
@@ -29,7 +30,6 @@ from marl_envs.core.masks import (
     birth_masks,
     ended_rows,
     masks_of,
-    may_be_set,
     with_faulted,
     without_rows,
 )

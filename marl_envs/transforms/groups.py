@@ -9,10 +9,10 @@ from torch import Tensor
 from torchrl.data import TensorSpec, Unbounded
 
 from marl_envs.core import rules
+from marl_envs.core.alignment import align
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import ROOT, Key, TimeStep, as_keys, is_under, nested_key, show
 from marl_envs.core.layout import Layout, Specs
-from marl_envs.core.masks import align
 from marl_envs.env.specs import groups_of
 from marl_envs.transforms.base import Transform
 

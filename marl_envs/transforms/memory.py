@@ -5,14 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 from torchrl.data import Bounded, Unbounded
 
+from marl_envs.core.alignment import Mapped
 from marl_envs.core.errors import CallOrderError, InputError
 from marl_envs.core.keys import ACTION, OBSERVATION, TimeStep, show, whole_number
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import Masks
 from marl_envs.core.validation import counted_actions
-from marl_envs.transforms.base import Slot, Tracker
+from marl_envs.transforms.base import Slot, Starts, Tracker
 from marl_envs.transforms.groups import GroupTransform, row_dims
 
 
@@ -59,9 +61,14 @@ class FrameStack(GroupTransform):
             if old != new:
                 del self.__dict__["_tracker"]
 
-    def _first(self, tracker: Tracker, time_step: TimeStep, masks: Masks | None) -> TimeStep:
-        newest = self._newest(tracker, time_step)
-        return {key: torch.cat([value] * self.n, self.dim) for key, value in newest.items()}
+    def _first(self, tracker: Tracker, time_step: TimeStep, masks: Masks | None) -> Starts:
+        return {
+            key: Mapped(self._repeated, value, row_dims(tracker.inner, key))
+            for key, value in self._newest(tracker, time_step).items()
+        }
+
+    def _repeated(self, frame: Tensor) -> Tensor:
+        return torch.cat([frame] * self.n, self.dim)
 
     def _next(self, tracker: Tracker, time_step: TimeStep) -> TimeStep:
         if not tracker.last:

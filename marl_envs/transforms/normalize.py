@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from marl_envs.core.alignment import Mapped, can_look, may_be_set, worked_out
 from marl_envs.core.engine import payees
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import OBSERVATION, REWARD, Key, TimeStep
 from marl_envs.core.layout import Layout, Specs
 from marl_envs.core.masks import Masks
 from marl_envs.env.packing import copied
-from marl_envs.transforms.base import Slot, Tracker
+from marl_envs.transforms.base import Slot, Starts, Tracker
 from marl_envs.transforms.groups import (
     GroupTransform,
     as_floats,
@@ -24,6 +26,7 @@ from marl_envs.transforms.groups import (
 )
 
 _LARGEST = 1e140  # The squares of larger values could add up to infinity.
+_MOMENTS = "count", "mean", "variance"
 
 
 class _Normalizer(GroupTransform):
@@ -61,28 +64,49 @@ class _Normalizer(GroupTransform):
     ) -> tuple[Tensor, Tensor]:
         """Add the finite samples that count, and return the mean and the standard deviation."""
         lead, name = row_dims(layout, key), "/".join(map(str, key))
-        samples = value.double().reshape(-1, *value.shape[lead:])
-        zero = torch.zeros_like(samples[0])
-        old = self.statistics.get(name) or dict.fromkeys(("count", "mean", "variance"), zero)
-        count, mean, variance = (old[x].to(value.device) for x in ("count", "mean", "variance"))
+        old = self.statistics.get(name) or dict.fromkeys(
+            _MOMENTS, value.new_zeros(value.shape[lead:], dtype=torch.float64)
+        )
+        count, mean, variance = (old[x].to(value.device) for x in _MOMENTS)
         if not self.frozen:
-            usable = value.isfinite() if counts is None else value.isfinite() & counts
-            if value.dtype == torch.float64:
-                usable &= value.abs() < _LARGEST
-            counts = usable.reshape(samples.shape)
-            total = count + counts.sum(0)
-            # `where`, not a product: a dead agent's values may be NaN.
-            offsets = torch.where(counts, samples - mean, 0)
-            shift = offsets.sum(0) / total.clamp(min=1)
-            squares = torch.where(counts, offsets - shift, 0).square().sum(0)
-            variance = (count * (variance + shift.square()) + squares) / total.clamp(min=1)
+            offsets, usable = _samples(value, counts, lead)
+            total = count + (len(offsets) if usable is None else usable.sum(0))
+            offsets, divisor = _only(usable, offsets.sub_(mean)), total.clamp(min=1)
+            shift = offsets.sum(0) / divisor
+            squares = _only(usable, offsets.sub_(shift)).square_().sum(0)
+            variance = (count * (variance + shift.square()) + squares) / divisor
             count, mean = total, mean + shift
             self.statistics[name] = {"count": count, "mean": mean, "variance": variance}
         return mean, torch.where(count > 1, variance + self.eps, 1).sqrt()
 
     def _clipped(self, value: Tensor, slot: Slot) -> Tensor:
+        """`value` is given up."""
         value = value.to(slot.spec.dtype)
-        return value if self.clip is None else value.clamp(-self.clip, self.clip)
+        return value if self.clip is None else value.clamp_(-self.clip, self.clip)
+
+
+def _samples(value: Tensor, counts: Tensor | None, lead: int) -> tuple[Tensor, Tensor | None]:
+    """A copy with a line for each sample, and which of its numbers are usable: None for all.
+
+    Where it costs nothing to look, the samples that don't count are left out.
+    """
+    samples = value.reshape(-1, *value.shape[lead:])
+    if can_look(value) and (counts is None or counts.shape[lead:].numel() == 1):
+        if counts is not None and may_be_set(~counts):
+            chosen = counts.expand(*value.shape[:lead], *counts.shape[lead:]).numpy()
+            samples = samples.index_select(0, torch.from_numpy(np.flatnonzero(chosen)))
+        counts, value = None, samples
+        if not value.numel() or all(abs(x.item()) < _LARGEST for x in value.aminmax()):
+            return samples.to(torch.float64, copy=True), None
+    usable = value.isfinite() if counts is None else value.isfinite() & counts
+    if value.dtype == torch.float64:
+        usable &= value.abs() < _LARGEST
+    return samples.to(torch.float64, copy=True), usable.reshape(samples.shape)
+
+
+def _only(usable: Tensor | None, values: Tensor) -> Tensor:
+    """`where`, not a product: a dead agent's values may be NaN."""
+    return values if usable is None else torch.where(usable, values, 0)
 
 
 class NormalizeObservation(_Normalizer):
@@ -106,8 +130,9 @@ class NormalizeObservation(_Normalizer):
             )
         return [Slot(key, as_floats(layout, spec), source=key) for key, spec in floats.items()]
 
-    def _first(self, tracker: Tracker, time_step: TimeStep, masks: Masks | None) -> TimeStep:
-        layout, values = tracker.inner, {}
+    def _first(self, tracker: Tracker, time_step: TimeStep, masks: Masks | None) -> Starts:
+        layout = tracker.inner
+        values: dict[Key, Tensor | Mapped] = {}
         for slot in tracker.slots:
             key, shape = slot.key, slot.spec.shape
             fresh = None if masks is None else masks.over(key, shape)
@@ -123,14 +148,20 @@ class NormalizeObservation(_Normalizer):
         for slot in tracker.slots:
             alive = present(layout, tracker.before, slot.key, slot.spec.shape)
             counts = taking_part(alive, tracker.step_mask, slot.spec.shape)
-            values[slot.key] = self._normalized(layout, slot, time_step[slot.key], counts)
+            value = self._normalized(layout, slot, time_step[slot.key], counts)
+            values[slot.key] = worked_out(value)
         return values
 
     def _normalized(
         self, layout: Layout, slot: Slot, value: Tensor, counts: Tensor | None
-    ) -> Tensor:
+    ) -> Mapped:
         mean, deviation = self._learn(layout, slot.key, value, counts)
-        return self._clipped((value - mean) / deviation, slot)
+
+        def scaled(some: Tensor) -> Tensor:
+            exact = some.to(torch.float64 if mean.ndim else some.dtype, copy=True)
+            return self._clipped(exact.sub_(mean).div_(deviation), slot)
+
+        return Mapped(scaled, value, row_dims(layout, slot.key))
 
 
 class NormalizeReward(_Normalizer):

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torchrl.data import TensorSpec, Unbounded
 from torchrl.modules import ConsistentDropoutModule
 
+from marl_envs.core.alignment import align
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import IS_INIT, NEXT, ROOT, Key, TimeStep, as_key, nested_key, show
 from marl_envs.core.layout import Layout
-from marl_envs.core.masks import align
 from marl_envs.env import internals
 from marl_envs.transforms.base import Slot, Tracker, Transform
 

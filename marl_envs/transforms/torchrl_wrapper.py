@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import CatFrames, Transform
 
+from marl_envs.core.alignment import can_look, may_be_set
 from marl_envs.core.engine import (
     Engine,
     Outcome,
@@ -21,16 +23,15 @@ from marl_envs.core.engine import (
     pick_rows,
     warn_if_stuck,
     with_frozen_rows,
+    without_keys,
 )
 from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.keys import FAULTED, NEXT, RESET, STEP, Key, TimeStep
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import (
     Masks,
-    can_look,
     finished_rows,
     masks_of,
-    may_be_set,
     passed_down,
     still_ended,
     with_faulted,
@@ -45,7 +46,7 @@ from marl_envs.env.inputs import take_step_mask
 from marl_envs.env.outputs import OutputReader
 from marl_envs.env.packing import Packer, copied
 from marl_envs.snapshot.row_arrays import save_rows
-from marl_envs.transforms.forwarding import Safety, safety_of
+from marl_envs.transforms.forwarding import Safety, safety_of, unseen_by
 from marl_envs.transforms.layouts import transformed_layout
 from marl_envs.transforms.spawns import Memories
 from marl_envs.transforms.waiting_rows import WaitingRows, learns_from_every_row
@@ -54,7 +55,10 @@ _SKIPPED: Key = ("_skipped",)  # goes with a step's input, from the way down to 
 
 
 class TorchRLWrapper(Wrapper):
-    """A run of TorchRL's transforms. They work on copies, since many write in place."""
+    """A run of TorchRL's transforms. They work on copies, since many write in place.
+
+    The observations that none of them reads go past them.
+    """
 
     may_end = True
 
@@ -72,7 +76,13 @@ class TorchRLWrapper(Wrapper):
         ]
         self._safety = list(map(safety_of, transforms))
         self.forwards = all(safety is Safety.KNOWN for safety in self._safety)
-        self._reader = OutputReader(self.layout, self._names, renewed)
+        self._unseen = unseen_by(transforms, inner.layout, self.layout)
+        self.spare = inner.spare & self._unseen
+        seen = replace(
+            self.layout, observations=without_keys(self.layout.observations, self._unseen)
+        )
+        self._seen = tuple(seen.observed)
+        self._reader = OutputReader(seen, self._names, renewed)
         self._inner = Packer(inner.layout)
         self._actions = ActionChecker(inner.layout)
         self._is_sending = False
@@ -82,8 +92,8 @@ class TorchRLWrapper(Wrapper):
     def inner_inputs(
         self, inputs: TimeStep, step_mask: Tensor | None
     ) -> tuple[TimeStep, Tensor | None]:
-        observed = {key: self.current[key] for key in self.layout.observed}
-        data = self._reader.packer.pack(copied({**observed, **inputs}))
+        observed = {key: self.at_hand[key] for key in self._seen}
+        data = self._reader.packer.pack(self._copied({**observed, **inputs}))
         waiting = self._waiting_rows(step_mask)
         for transform in reversed(self._transforms):
             data = transform.inv(data)
@@ -99,7 +109,7 @@ class TorchRLWrapper(Wrapper):
         # A transform that takes more steps, as a frame skip does, must leave frozen rows alone too.
         frozen: TimeStep = {} if stepping is None or self.forwards else {(STEP,): stepping}
         self._given = {**given, **frozen, **skipped}
-        return self._actions.read(given, inner.current, stepping), stepping
+        return self._actions.read(given, inner.at_hand, stepping), stepping
 
     def remembered(self, inputs: TimeStep) -> TimeStep:
         """The whole input, as the inverse transforms have left it."""
@@ -137,7 +147,7 @@ class TorchRLWrapper(Wrapper):
         shown = {**after, **lower}
         # A recurrent policy leaves its new state under "next", where primers look for it.
         ahead = {key[1:]: value for key, value in inputs.items() if key[0] == NEXT}
-        given, data = self._inner.pack(inputs), self._inner.pack(copied({**ahead, **shown}))
+        given, data = self._inner.pack(inputs), self._inner.pack(self._copied({**ahead, **shown}))
         waiting = self._waiting_rows(step_mask)
         parts = zip(self._transforms, self._spread, self._safety, strict=True)
         for transform, groups, safety in parts:
@@ -165,14 +175,14 @@ class TorchRLWrapper(Wrapper):
                 time_step.update(deaths.erased_deaths(level, flags, time_step))
         # A shifted reward would pay the dead, and for a step that a fault has cut off.
         for key in layout.rewards:
-            time_step[key] = paid(layout, key, time_step[key], self.current)
+            time_step[key] = paid(layout, key, time_step[key], self.at_hand)
         if (FAULTED,) in after and may_be_set(after[(FAULTED,)]):
             sound = ~after[(FAULTED,)].to(layout.device)
             time_step = pick_rows(sound, time_step, layout.no_rewards)
         self._restore(waiting)
         if step_mask is not None:
-            time_step = with_frozen_rows(layout, time_step, self.current, step_mask)
-        return time_step
+            time_step = with_frozen_rows(layout, time_step, self.at_hand, step_mask)
+        return self._with_unseen(time_step, after)
 
     def reset_inner(self, masks: Masks | None, args: ResetArgs) -> TimeStep:
         if _covers_nothing(masks):
@@ -203,7 +213,7 @@ class TorchRLWrapper(Wrapper):
             return self.current
         given = self._reset_data(masks, args) if self.forwards else self._reset_input
         self._reset_input, rewards = None, self.inner.layout.rewards
-        data = self._inner.pack(copied({k: x for k, x in first.items() if k not in rewards}))
+        data = self._inner.pack(self._copied({k: x for k, x in first.items() if k not in rewards}))
         for transform, groups in zip(self._transforms, self._spread, strict=True):
             before = deaths.flags_of(data, groups) if groups else None
             if isinstance(transform, CatFrames) and masks is not None:
@@ -212,11 +222,19 @@ class TorchRLWrapper(Wrapper):
                 data = internals.transform_reset(transform, given, data)
             if before:
                 deaths.merge_endings(data, before)
-        return self._reader.after_reset(data, masks, self.current, args.data)
+        return self._with_unseen(
+            self._reader.after_reset(data, masks, self.at_hand, args.data), first
+        )
 
     def state(self) -> State:
         objects, settings = {"transforms": self._transforms}, {"transforms": self._names}
         return State({"current": self.current}, objects, settings, rows_are_independent=True)
+
+    def _copied(self, time_step: TimeStep) -> TimeStep:
+        return copied({key: x for key, x in time_step.items() if key not in self._unseen})
+
+    def _with_unseen(self, time_step: TimeStep, inner: TimeStep) -> TimeStep:
+        return time_step | {key: inner[key] for key in self._unseen}
 
     @contextmanager
     def _sending(self) -> Iterator[None]:
@@ -266,7 +284,7 @@ class TorchRLWrapper(Wrapper):
 
     def _reset_data(self, masks: Masks | None, args: ResetArgs) -> TensorDictBase:
         """What TorchRL would hand its transforms: state and masks."""
-        known = args.data if masks is None else {**self.current, **args.data}
+        known = args.data if masks is None else {**self.at_hand, **args.data}
         given = {key: known[key] for key in self.layout.states if key in known}
         if masks is not None:
             given.update({(*path, RESET): x.contiguous() for path, x in masks.resolved().items()})

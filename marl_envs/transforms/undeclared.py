@@ -6,7 +6,8 @@ from typing import Any
 
 from tensordict import TensorDictBase
 
-from marl_envs.core.keys import NEXT, TimeStep
+from marl_envs.core.engine import NO_KEYS
+from marl_envs.core.keys import NEXT, Key, TimeStep
 from marl_envs.env.boundary import Boundary, Subset
 
 
@@ -24,13 +25,14 @@ class UndeclaredKeysBoundary(Boundary):
         given: TimeStep,
         may_be_done: bool = True,
         part: Subset | None = None,
+        own: frozenset[Key] = NO_KEYS,
     ) -> TensorDictBase:
         if undeclared := time_step.keys() - self.layout.outputs.keys():
             if not time_step.keys().isdisjoint(self.layout.rewards):  # It is a step's.
                 undeclared = {key for key in undeclared if key in given}
             copy: Any = part.take if part else lambda value: value.clone()
             given = {**given, **{key: copy(time_step[key]) for key in undeclared}}
-        return super().next_input(time_step, given, may_be_done, part)
+        return super().next_input(time_step, given, may_be_done, part, own)
 
     def bring_up_to_date(self, next_input: TensorDictBase, transition: TensorDictBase) -> None:
         """TorchRL's `step_mdp` leaves such an entry at the value that it had at the reset."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from marl_envs.core import rules
+from marl_envs.core.alignment import align, expand, may_be_set
 from marl_envs.core.engine import Engine, ResetArgs, paid, with_frozen_rows
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import (
@@ -29,11 +30,8 @@ from marl_envs.core.masks import (
     DoneTree,
     Level,
     Masks,
-    align,
     automatic_masks,
-    expand,
     masks_of,
-    may_be_set,
     with_endings,
     with_faulted,
 )

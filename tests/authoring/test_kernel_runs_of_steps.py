@@ -7,12 +7,21 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+import torchrl.envs
 from support import same
 from torchrl.data import Categorical, Unbounded
 
-from marl_envs import Group, InputError, KernelEnv, ParallelEnv, SerialEnv, TransformedEnv
+from marl_envs import (
+    CallOrderError,
+    Group,
+    InputError,
+    KernelEnv,
+    ParallelEnv,
+    SerialEnv,
+    TransformedEnv,
+)
 from marl_envs.authoring.kernel import cpu
-from marl_envs.transforms import StepCounter
+from marl_envs.transforms import AgentId, FrameStack, NormalizeObservation, RewardSum, StepCounter
 
 ROWS = 4
 
@@ -72,6 +81,17 @@ def run_of_steps(env, rng):
     return [x for _ in range(3) for x in env.step_and_maybe_reset(with_actions(env, rng))]
 
 
+def spoilt_steps(env, rng):
+    """The caller owns what it is given, and overwrites it all."""
+    copies = []
+    for _ in range(3):
+        results = env.step_and_maybe_reset(with_actions(env, rng))
+        for data in results:
+            copies.append(data.exclude(("a", "action")).clone())
+            data.apply_(torch.ones_like)
+    return copies
+
+
 def frozen_rows(env, rng):
     mask = some_rows(rng).view(env.batch_size)
     return env.step_and_maybe_reset({**with_actions(env, rng), "_step": mask})
@@ -120,11 +140,28 @@ def rollout(env, rng):
     return [env.rollout(4, policy, break_when_any_done=False, auto_reset=False, tensordict=first)]
 
 
+def current_input(env, rng):
+    return [env.current_input()]
+
+
+def theirs():
+    """Those of TorchRL's that are shown no observation."""
+    own = torchrl.envs
+    return [own.StepCounter(6), own.InitTracker(), own.RewardScaling(1, 2, [("a", "reward")])]
+
+
 CALLS = [frozen_rows, plain_steps, partial_reset, new_seed, new_option, back_to_a_snapshot]
-CALLS += [copied_rows, bad_action, rollout]
+CALLS += [copied_rows, bad_action, rollout, current_input]
 STACKS = {
     "alone": lambda make: make(ROWS),
     "under a limit": lambda make: TransformedEnv(make(ROWS), StepCounter(5)),
+    "under no transform": lambda make: TransformedEnv(make(ROWS)),
+    "under two wrappers": lambda make: TransformedEnv(
+        TransformedEnv(make(ROWS), RewardSum()), FrameStack(2)
+    ),
+    "normalised": lambda make: TransformedEnv(make(ROWS), NormalizeObservation()),
+    "under TorchRL's transforms": lambda make: TransformedEnv(make(ROWS), theirs()),
+    "between ours": lambda make: TransformedEnv(make(ROWS), [RewardSum(), *theirs(), AgentId()]),
     "in a batch": lambda make: SerialEnv(2, partial(make, ROWS // 2)),
     "on workers": lambda make: ParallelEnv(2, partial(make, ROWS // 2), mp_start_method="fork"),
 }
@@ -135,9 +172,9 @@ def test_every_call_after_a_run_gives_what_plain_python_gives(stack, closing):
     Noisy(1)  # Workers then inherit the compiled code.
     envs = [closing(stack(partial(Noisy, debug=debug))) for debug in (False, True)]
     assert same(*(env.reset() for env in envs))
-    order = random.Random(0).sample(CALLS * 4, 4 * len(CALLS))
+    order = random.Random(1).sample(CALLS * 4, 4 * len(CALLS))
     for at, call in enumerate(order):
-        for own in run_of_steps, call:
+        for own in spoilt_steps, call:
             got, expected = (own(env, random.Random(at)) for env in envs)
             assert all(map(same, got, expected)), (at, call.__name__)
 
@@ -154,6 +191,47 @@ def test_a_run_keeps_none_and_the_caller_may_overwrite_its_own():
     expected = last.clone()
     last.zero_()
     assert same(env.current_input(), expected.exclude(("a", "action")))
+
+
+@pytest.mark.parametrize("transforms", [list, lambda: [RewardSum()], theirs])
+def test_transforms_hand_on_the_very_observations_that_the_kernel_wrote(transforms, monkeypatch):
+    env, written = TransformedEnv(Noisy(), transforms()), []
+    run = cpu.CpuBackend.run
+
+    def noting(self, mode, inputs, outputs, place):
+        written.extend(outputs)
+        return run(self, mode, inputs, outputs, place)
+
+    monkeypatch.setattr(cpu.CpuBackend, "run", noting)
+    env.reset()
+    for at in range(12):
+        transition, data = env.step_and_maybe_reset(with_actions(env, random.Random(at)))
+        for own in transition["next"], data:
+            assert all(
+                any(own[key] is x for x in written) for key in [("a", "observation"), "state"]
+            )
+
+
+@pytest.mark.parametrize("transforms", [list, lambda: [RewardSum()], theirs])
+def test_a_wrapper_in_a_run_is_copied_and_saved_whole(transforms):
+    env, twin = (TransformedEnv(Noisy(debug=x), transforms()) for x in (False, True))
+    for each in env, twin:
+        each.reset()
+        spoilt_steps(each, random.Random(0))
+    assert same(copy.deepcopy(env).current_input(), twin.current_input())
+    loaded = TransformedEnv(Noisy(), transforms())
+    loaded.load_state_dict(env.state_dict())
+    assert all(map(same, *(frozen_rows(x, random.Random(1)) for x in (loaded, twin))))
+
+
+def test_a_wrapper_needs_a_reset_once_the_env_inside_has_failed():
+    env = TransformedEnv(base := Noisy(), RewardSum())
+    env.reset()
+    run_of_steps(env, random.Random(0))
+    base._boundary.note_error(KeyboardInterrupt())
+    with pytest.raises(CallOrderError, match="reset"):
+        env.current_input()
+    assert same(env.reset(), env.current_input())
 
 
 def test_a_copy_made_in_a_run_has_the_observations():

@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torchrl.envs
 from support import run, same, step
 from support.faulty_envs import Armed
 from torchrl.data import Categorical, Unbounded
@@ -60,6 +61,14 @@ def limited(env):
     return TransformedEnv(env, [transforms.StepCounter(3), transforms.RewardSum()])
 
 
+def counted_by_torchrl(env):
+    return TransformedEnv(env, [torchrl.envs.StepCounter(3), torchrl.envs.InitTracker()])
+
+
+def summed(env):
+    return TransformedEnv(env, transforms.RewardSum())
+
+
 def twins(closing, factory, wrap=lambda env: env):
     envs = (
         closing(wrap(ParallelEnv(3, factory))),
@@ -97,7 +106,7 @@ def call(env, kind, data, rows, worker):
     return (env.current_input(),)
 
 
-@pytest.mark.parametrize("wrap", [lambda env: env, limited], ids=["bare", "transformed"])
+@pytest.mark.parametrize("wrap", [lambda env: env, limited, summed, counted_by_torchrl])
 @pytest.mark.parametrize("factory", [Wide, spread])
 def test_any_run_of_calls_equals_one_process_whatever_the_caller_keeps_or_changes(
     closing, monkeypatch, factory, wrap
@@ -216,9 +225,10 @@ def test_a_next_input_that_the_caller_has_spoilt_is_shown_again_as_it_was(closin
         data, _ = env.reset_rows([0, 3]), twin.reset_rows([0, 3])
 
 
-def test_a_run_of_steps_asks_the_workers_for_nothing_else(closing):
-    env = closing(ParallelEnv(2, lambda: make("games/connect_four", 4096)))
-    data, transport = env.reset(), env._batch.transport
+@pytest.mark.parametrize("wrap", [lambda env: env, summed])
+def test_a_run_of_steps_asks_the_workers_for_nothing_else(closing, wrap):
+    env = closing(wrap(batch := ParallelEnv(2, lambda: make("games/connect_four", 4096))))
+    data, transport = env.reset(), batch._batch.transport
     with mock.patch.object(transport, "call", wraps=transport.call) as call:
         for _ in range(10):
             data = env.step_and_maybe_reset(env.rand_action(data))[1]
@@ -227,8 +237,9 @@ def test_a_run_of_steps_asks_the_workers_for_nothing_else(closing):
 
 
 @pytest.mark.parametrize("method", ["step", "step_and_maybe_reset"])
-def test_waiting_rows_are_as_they_were_when_a_worker_raises_in_a_masked_step(closing, method):
-    env = closing(ParallelEnv(3, Wide))
+@pytest.mark.parametrize("wrap", [lambda env: env, summed, counted_by_torchrl])
+def test_waiting_rows_are_as_they_were_when_a_worker_raises_in_a_masked_step(closing, wrap, method):
+    env = closing(wrap(ParallelEnv(3, Wide)))
     env.arm(env.pid()[1], "raises", 3)
     data = run(env, 2)[-1][1]
     expected, mask = data.clone(), torch.tensor([True, True, False]).view(3, 1, 1)
@@ -274,8 +285,9 @@ def test_a_collectors_batches_equal_those_of_one_process(closing):
     assert all(map(same, *map(collect, twins(closing, Wide))))
 
 
-def test_the_other_workers_go_on_after_one_has_raised(closing):
-    env, twin = twins(closing, Wide)
+@pytest.mark.parametrize("wrap", [lambda env: env, summed])
+def test_the_other_workers_go_on_after_one_has_raised(closing, wrap):
+    env, twin = twins(closing, Wide, wrap)
     env.arm(env.pid()[1], "raises", 3)
     data, _ = env.reset(), twin.reset()
     for at in range(8):

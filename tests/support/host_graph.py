@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from marl_envs.collection import capture
-from marl_envs.core import masks
+from marl_envs.core import alignment
 from support.host_gpu import HostDriver
 
 
@@ -73,6 +73,6 @@ def host_graphs():
     with (
         mock.patch.object(capture, "has_graphs", lambda device: True),
         mock.patch.object(capture, "graph_of", graphs.graph_of),
-        mock.patch.object(masks, "is_dynamo_compiling", lambda: True),
+        mock.patch.object(alignment, "is_dynamo_compiling", lambda: True),
     ):
         yield graphs

@@ -15,11 +15,12 @@ from marl_envs.adapters.isaaclab.tasks import (
     SingleAgentTask,
     Task,
 )
+from marl_envs.core.alignment import align
 from marl_envs.core.engine import NO_ARGS, ResetArgs, no_row_stepped
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import DONE, OBSERVATION_VALID, ROOT, TimeStep
 from marl_envs.core.layout import zeros
-from marl_envs.core.masks import Masks, align, without_rows
+from marl_envs.core.masks import Masks, without_rows
 from marl_envs.core.rules import and_not
 from marl_envs.core.state import State
 from marl_envs.env.base import Env

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from marl_envs.adapters.base import cloned
 from marl_envs.adapters.trial import undo_for
-from marl_envs.core.masks import align
+from marl_envs.core.alignment import align
 from marl_envs.snapshot.row_arrays import save_rows
 
 

@@ -13,6 +13,7 @@ from marl_envs.adapters.base import flat_layout
 from marl_envs.adapters.groups import group_layout, groups_by_name, slot
 from marl_envs.adapters.spaces import Actions, Leaf, leaves_of
 from marl_envs.core import rules
+from marl_envs.core.alignment import align
 from marl_envs.core.engine import paid
 from marl_envs.core.errors import ContractError
 from marl_envs.core.keys import (
@@ -30,7 +31,7 @@ from marl_envs.core.keys import (
     TimeStep,
 )
 from marl_envs.core.layout import Layout, Specs, flag_spec, zeros
-from marl_envs.core.masks import align, derived_ending, next_lives
+from marl_envs.core.masks import derived_ending, next_lives
 from marl_envs.core.validation import conform
 from marl_envs.env.base import default_device
 

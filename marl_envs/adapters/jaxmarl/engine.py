@@ -14,12 +14,13 @@ from torch.utils.dlpack import from_dlpack
 
 from marl_envs.adapters.base import SimulatorEngine
 from marl_envs.adapters.jaxmarl.game import Game, Row
+from marl_envs.core.alignment import may_be_set
 from marl_envs.core.engine import NO_ARGS, ResetArgs, with_frozen_rows
 from marl_envs.core.errors import ContractError, InputError
 from marl_envs.core.internals import put_rows
 from marl_envs.core.keys import DONE, ROOT, TimeStep
 from marl_envs.core.layout import Specs, zeros
-from marl_envs.core.masks import Masks, may_be_set, without_rows
+from marl_envs.core.masks import Masks, without_rows
 from marl_envs.core.state import Rows, State
 from marl_envs.env.render import Image
 

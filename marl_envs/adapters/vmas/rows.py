@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from marl_envs.adapters.streams import PrivateStream
-from marl_envs.core.masks import align
+from marl_envs.core.alignment import align
 from marl_envs.snapshot.row_arrays import Path, SavedRows, locate, replace_array, save_rows, walk
 
 

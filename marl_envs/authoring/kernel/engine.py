@@ -21,11 +21,12 @@ from marl_envs.authoring.kernel.fields import Home
 from marl_envs.authoring.kernel.phases import AUTORESET, OBSERVE, OUTERMOST, RESET, STEP, UNKEPT
 from marl_envs.authoring.kernel.source import Source
 from marl_envs.authoring.streams import RowClock
-from marl_envs.core.engine import NO_ARGS, Engine, Outcome, ResetArgs
+from marl_envs.core.alignment import align
+from marl_envs.core.engine import NO_ARGS, NO_KEYS, Engine, Outcome, ResetArgs, all_but_flags
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ROOT, Key, TimeStep
 from marl_envs.core.layout import Layout
-from marl_envs.core.masks import Masks, align, automatic_masks
+from marl_envs.core.masks import Masks, automatic_masks
 from marl_envs.core.seeding import Seeding
 from marl_envs.core.state import Rows, State
 from marl_envs.core.validation import BadAction, conform
@@ -147,12 +148,14 @@ class KernelEngine(Engine):
 
     def step_and_reset(self, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
         values, firsts = self._new_after(), self._new_first()
-        given = self._inputs(self._actions(inputs), step_mask)
-        self._call(STEP | AUTORESET, given, values + firsts)
+        self._call_for_caller(STEP | AUTORESET, self._actions(inputs), step_mask, values + firsts)
         after = dict(zip(self._after, values, strict=True))
-        masks = automatic_masks(self.layout.tree, after, step_mask)
-        self.current = dict(zip(self._first, firsts, strict=True)) if masks else after
-        return Outcome(after, self._copy, masks)
+        self.current = dict(zip(self._first, firsts, strict=True))
+        return Outcome(after, self._copy, automatic_masks(self.layout.tree, after, step_mask))
+
+    def let_go(self, keys: frozenset[Key]) -> frozenset[Key]:
+        self._copy = {}
+        return keys
 
     def step_and_reset_into(
         self, inputs: TimeStep, step_mask: Tensor | None, after: TimeStep, first: TimeStep
@@ -265,6 +268,8 @@ class KernelEngine(Engine):
         layout = self.layout
         self._backend = self._new_backend(self.code, layout.batch_size.numel())
         self._backend.bind({self._slots[name]: x for name, x in self._memory.items()})
+        # On a GPU copies are cheap, and a graph would fetch these again in every step.
+        self.spare = all_but_flags(layout) if self._backend.takes_unkept else NO_KEYS
         self._new_after = self._backend.allocator(layout.outputs, layout.device)
         self._new_first = self._backend.allocator(layout.observed, layout.device)
         self._unread_actions = [spec.zero().contiguous() for spec in layout.actions.values()]
@@ -312,7 +317,9 @@ class KernelEngine(Engine):
 
     def _end_run(self) -> None:
         self._in_a_run = False
-        if self._out_of_date and self.started:
+        if self._out_of_date and self._copy:
+            self._store(program.CURRENT, self._copy)
+        elif self._out_of_date and self.started:
             inputs = self._inputs(self._unread_actions, None)
             self._run(RESET | OBSERVE, inputs, self._new_first(), ONE_STEP)
         self._out_of_date = False
