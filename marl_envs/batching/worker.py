@@ -71,6 +71,14 @@ def _die_with(lifeline: socket.socket) -> None:
         os._exit(1)
 
 
+def _wait_for_a_turn() -> None:
+    """A worker that is woken would take the batch's core, before the batch has woken the others."""
+    if hasattr(os, "SCHED_BATCH"):
+        with contextlib.suppress(OSError):  # A sandbox may forbid it.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _serve(connection: socket.socket, index: int, host: Host) -> None:
     connection.sendall(channel.framed(host.shard.engine.layout))
     _, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
@@ -79,6 +87,7 @@ def _serve(connection: socket.socket, index: int, host: Host) -> None:
     plan: Plan = channel.loads(channel.read_message(connection))
     host.tensors = ShardBuffers(mmap.mmap(descriptors[0], plan.size), plan, index)
     os.close(descriptors[0])
+    _wait_for_a_turn()
     listener = channel.Listener(connection)
     while (command := listener.next_byte()) not in (b"", channel.CLOSE):
         message = channel.read_message(connection) if command == channel.MESSAGE else None

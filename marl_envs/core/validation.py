@@ -91,6 +91,8 @@ class ActionRule:
         self.whole = self.dtype.is_floating_point and not _is_continuous(spec)
         plain = not (self.one_hot or self.whole or isinstance(self.low, Tensor))
         self.has_quick_check = plain and device.type == "cpu" and self.dtype != torch.bfloat16
+        counts_up = plain and self.low == 0 and not self.dtype.is_floating_point
+        self._unsigned = np.dtype(f"u{self.dtype.itemsize}").type if counts_up else None
         self.bounded = bounded
         # What the env is given in place of an action that doesn't count.
         soft_low, soft_high, _ = _limits(spec, bounded=True)
@@ -101,6 +103,9 @@ class ActionRule:
     def passes_quick_check(self, action: Tensor) -> bool:
         """NumPy is several times faster than torch on small arrays. NaN fails too."""
         values = action.numpy()
+        if self._unsigned:  # Negative numbers then look large, which saves a pass.
+            values = values.view(self._unsigned)
+            return bool(values.item(values.argmax()) <= self.high)
         least, most = values.item(values.argmin()), values.item(values.argmax())
         return bool(self.low <= least and most <= self.high)
 

@@ -15,6 +15,7 @@ import pytest
 import torch
 from support import BATCHES, TwoAgentEnv, Walk, flat, go_right, run, same
 from support.async_envs import Worded
+from support.faulty_envs import Count
 from support.marks import slow
 from support.named_env import Named
 from torchrl.data import Categorical, Unbounded
@@ -368,3 +369,13 @@ def test_a_wrapper_says_when_its_batch_has_other_actions():
     batch.update_kwargs({"n": 6})
     with pytest.warns(UserWarning, match="keeps the old one"):
         env.reset()
+
+
+@pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="Only Linux has this policy.")
+def test_workers_wait_for_a_core_and_the_caller_keeps_its_policy(closing):
+    own = os.sched_getscheduler(0)
+    env = closing(ParallelEnv(2, Count))
+    env.reset()
+    expected = os.SCHED_BATCH if own == os.SCHED_OTHER else own
+    assert [os.sched_getscheduler(pid) for pid in env.pid()] == [expected] * 2
+    assert os.sched_getscheduler(0) == own

@@ -19,6 +19,7 @@ from marl_envs import (
     SerialEnv,
     TransformedEnv,
 )
+from marl_envs.core.validation import ActionRule
 from marl_envs.testing import CountingEnv
 from marl_envs.transforms import RewardSum, StepCounter
 
@@ -275,3 +276,15 @@ def test_a_transform_that_reads_an_agents_mask_does_not_answer_for_the_env_insid
     env.reset()
     with pytest.raises(ContractError, match="TwoAgentEnv ignores"):
         env.reset({key: torch.tensor([True])})
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64])
+def test_the_quick_check_knows_both_ends_of_every_kind_of_whole_number(dtype):
+    limits = torch.iinfo(dtype)
+    for low, high in (0, 4), (0, limits.max), (1, 4), (limits.min, 0):
+        rule = ActionRule(
+            ("action",), Bounded(low, high, (3,), dtype=dtype), torch.device("cpu"), True
+        )
+        for value in limits.min, max(limits.min, -1), 0, 1, 4, 5, limits.max:
+            every_other = torch.tensor([low, 9, value, 9, high, 9], dtype=dtype)[::2]
+            assert rule.passes_quick_check(every_other) == (low <= value <= high)
