@@ -47,6 +47,15 @@ _FAMILIES = {
     "rware": rware,
     "smax": smax,
 }
+# What the reference simulators and their trainers call `max_steps`.
+_TIME_LIMITS = (
+    "max_episode_steps",
+    "max_cycles",
+    "max_step",
+    "time_limit",
+    "episode_limit",
+    "horizon",
+)
 
 
 def ids() -> list[str]:
@@ -90,5 +99,7 @@ def _check_options(id: str, scenario: Scenario, names: list[str]) -> None:
             raise InputError(f"{id} has no option {name!r}: env.render() always gives a frame.")
         if name not in known and name in scenario.arguments:
             raise InputError(f"The id {id} sets {name}. For another value, choose another id.")
+        if name not in known and name in _TIME_LIMITS:
+            raise InputError(f"{id} has no option {name!r}. Its time limit is max_steps.")
         if name not in known:
             raise InputError(f"{id} has no option {name!r}. {suggest(name, known)}")

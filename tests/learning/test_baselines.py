@@ -10,6 +10,7 @@ import gymnasium
 import pytest
 import torch
 from torchrl.data import Binary, Categorical, Unbounded
+from torchrl.envs import ExplorationType, set_exploration_type
 
 import marl_envs
 from baselines import plot, references, runs
@@ -18,6 +19,7 @@ from baselines.mappo import MAPPO
 from baselines.qmix import QMIX
 from baselines.references import play_in_reference
 from baselines.team import Player, Team, at_random
+from baselines.trained import Trained
 from marl_envs import Group, InputError, MultiAgentEnv
 
 LENGTHS, LIMIT, STEPS = (3, 4, 9, 5), 5, 17  # One row is truncated, and one ends both ways.
@@ -398,3 +400,28 @@ def test_a_short_run_learns_what_holds_in_the_reference():
     (ours, margin), (theirs, other) = (runs.mean_and_margin(x["team_return"]) for x in samples)
     assert learner.evaluate(at_random, 200)["team_return"].mean() < 0.05
     assert ours > 0.2 and abs(ours - theirs) < 1.5 * (margin + other)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [(QMIX, {"batch": 64, "tau": 0.2}), (MAPPO, {"minibatches": 2, "gru": True})],
+    ids=["QMIX", "a GRU"],
+)
+def test_a_saved_run_is_a_policy_for_the_librarys_tools(kind, settings, tmp_path):
+    options = {"forgets": "gru" in settings}
+    learner = trained(kind, "test/gambit", learning_rate=0.02, options=options, **QUICK, **settings)
+    learner.save(tmp_path)
+    policy = Trained(tmp_path)
+    for env in marl_envs.SerialEnv(2, partial(Gambit, 2, **options)), Gambit(3, **options):
+        if options["forgets"]:
+            with pytest.raises(InputError, match="RecurrentState"):
+                env.rollout(1, policy)
+            env = marl_envs.TransformedEnv(env, marl_envs.transforms.RecurrentState(policy))
+        with set_exploration_type(ExplorationType.DETERMINISTIC):
+            steps = env.rollout(30, policy, break_when_any_done=False)
+        assert steps["next", "info", "won"][..., 2::3, :].all()
+    league = marl_envs.TransformedEnv(Gambit(3, **options), marl_envs.transforms.InitTracker())
+    seats = marl_envs.Seats(league, {"one": policy, "other": Trained(tmp_path)})
+    for place, player in (env, policy), (league, seats):
+        score = marl_envs.evaluate(place, player, 40, seed=0).groups["team"]
+        assert score.episode_return.mean == 0.5  # The winner's 1, and nothing for the dead.

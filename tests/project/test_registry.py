@@ -46,3 +46,10 @@ def test_a_single_env_is_batched_and_given_a_time_limit(workers, closing):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+@pytest.mark.parametrize("id", ["lbf/8x8-2p-2f-coop", "rware/tiny-4ag", "smax/3m"])
+def test_a_references_name_for_the_time_limit_leads_to_ours(id):
+    with pytest.raises(InputError, match="time limit is max_steps"):
+        make(id, max_episode_steps=9)
+    assert make(id, max_steps=2).rollout(9).shape[-1] == 2
