@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from marl_envs.core.internals import where
+
 _MANY = 2**13  # elements; for fewer, the way to NumPy and back costs more than it saves
 WORTH_THREADS = 2**21  # elements of a copy
 
@@ -75,7 +77,7 @@ def pick(mask: Tensor, chosen: Tensor | Mapped, other: Tensor) -> Tensor:
     """`torch.where` that also takes non-tensor data."""
     if isinstance(other, Tensor):
         result = _with_slices(mask, chosen, other) if other.numel() >= _MANY else None
-        return torch.where(mask, worked_out(chosen), other) if result is None else result
+        return where(mask, worked_out(chosen), other) if result is None else result
     chosen = worked_out(chosen)
     if mask.all() or not mask.any():
         return chosen if mask.all() else other

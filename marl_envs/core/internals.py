@@ -90,6 +90,13 @@ def put_rows(target: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> 
     return target
 
 
+def where(mask: torch.Tensor, chosen: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """`torch.where`, which torch 2.11 lacks for those types too."""
+    if (signed := _SIGNED.get(other.dtype)) is None or chosen.dtype != other.dtype:
+        return torch.where(mask, chosen, other)
+    return torch.where(mask, chosen.view(signed), other.view(signed)).view(other.dtype)
+
+
 def is_slice(value: torch.Tensor) -> bool:
     """A part or a view of another tensor, and no broadcast one."""
     if value.untyped_storage().nbytes() > value.nbytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import enum
 import functools
 import inspect
@@ -56,10 +57,6 @@ _KINDS = (
 )
 
 
-class _Plain:
-    pass
-
-
 def class_name(value: Any) -> str:
     return str(type(value).__qualname__)
 
@@ -82,10 +79,15 @@ def kind_of(value: Any) -> str | None:
         if isinstance(value, classes):
             return kind
     own: type = type(value)
-    # A larger instance has slots, or fields in C.
-    plain = hasattr(value, "__dict__") and own.__basicsize__ <= _Plain.__basicsize__
+    plain = hasattr(value, "__dict__") and not _has_fields(own)
     is_object = plain and not libraries.is_out_of_reach(own)
     return libraries.container_kind(own) or ("object" if is_object else None)
+
+
+def _has_fields(kind: type) -> bool:
+    """Slots, or fields in C. Pythons differ in where they keep the two standard pointers."""
+    pointers = (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
+    return kind.__basicsize__ > object.__basicsize__ + pointers * ctypes.sizeof(ctypes.c_void_p)
 
 
 def roles_of(holder: Any) -> Mapping[str, Role]:

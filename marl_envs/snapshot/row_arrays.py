@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from marl_envs.core.alignment import align
 from marl_envs.core.errors import ContractError
+from marl_envs.core.internals import where
 from marl_envs.core.state import DeclaresState, Role, declared_roles
 from marl_envs.snapshot import aliases
 from marl_envs.snapshot.objects import STATE, contents_of, has_places, items_of, owner_of
@@ -232,5 +233,5 @@ def _attribute(root: Any, path: Path) -> Any:
 def _merged(rows: Tensor, array: Any, saved: Any) -> Any:
     keep = align(rows, torch.Size(array.shape))
     if isinstance(array, Tensor):
-        return torch.where(keep.to(array.device), array, saved)
+        return where(keep.to(array.device), array, saved)
     return np.where(keep.cpu().numpy(), array, saved)

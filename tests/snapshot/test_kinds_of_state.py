@@ -4,6 +4,7 @@ import random
 import warnings
 from collections import Counter, defaultdict
 from functools import cached_property
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import torch
 import torchrl.envs
 from torchrl.data import Categorical, Unbounded
 
-from marl_envs import Collector, Group, MultiAgentEnv, Seats, TransformedEnv, evaluate
+from marl_envs import Collector, Group, InputError, MultiAgentEnv, Seats, TransformedEnv, evaluate
 from marl_envs.testing import CountingEnv
 from marl_envs.transforms import InitTracker
 
@@ -221,4 +222,38 @@ def test_a_transform_may_keep_the_env_that_it_wraps(kind):
     env = TransformedEnv(inner, transform)
     env.rollout(2)
     with warnings.catch_warnings(action="error"):
+        env.state_dict()
+
+
+class Settings(SimpleNamespace):
+    pass
+
+
+class OneSlot:
+    __slots__ = "__dict__", "count"
+
+
+class Holds(Shows):
+    def __init__(self, kind):
+        super().__init__()
+        self.holder = kind()
+        self.holder.count = 0
+
+    def number(self):
+        self.holder.count += 1
+        return self.holder.count
+
+
+@pytest.mark.parametrize("kind", [SimpleNamespace, Settings])
+def test_a_namespace_is_saved(kind):
+    env, resumed = Holds(kind), Holds(kind)
+    env.rollout(2)
+    resumed.load_state_dict(env.state_dict())
+    assert resumed.holder.count == 2
+
+
+def test_a_slot_beside_a_dict_is_not_overlooked():
+    env = Holds(OneSlot)
+    env.reset()
+    with pytest.raises(InputError, match="holder is a OneSlot"):
         env.state_dict()
