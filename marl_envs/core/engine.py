@@ -201,9 +201,10 @@ class FetchingEngine(Engine):
     @property
     def current(self) -> TimeStep:
         if self._away:
-            shown = self.fetch()
-            # In place, for whoever took `at_hand` to go back to.
-            self._at_hand.update({key: shown[key] for key in self._away} if shown else {})
+            if shown := self.fetch():
+                whole = with_keys(self._at_hand, self._away, shown)
+                self._at_hand.clear()  # In place, for whoever took `at_hand` to go back to.
+                self._at_hand.update(whole)
             self.current = self._at_hand if shown else {}
         return self._at_hand
 
@@ -239,6 +240,11 @@ def without_keys(values: dict[Key, _Value], keys: frozenset[Key]) -> dict[Key, _
     for key in keys:
         del rest[key]
     return rest
+
+
+def with_keys(own: TimeStep, keys: frozenset[Key], source: TimeStep) -> TimeStep:
+    """`own` with `source`'s values at `keys`. Users may join the entries, so their order stays."""
+    return {key: x for key, x in source.items() if key in keys or key in own} | own
 
 
 def no_row_stepped(layout: Layout, before: TimeStep) -> TimeStep:

@@ -54,6 +54,7 @@ class Layout(NotState):
     signals: frozenset[Key] = frozenset()  # observations that TorchRL code lists as done keys
     classes: dict[Key, type] = field(default_factory=dict)  # of nested data that is a tensorclass
     foreign: bool = False  # TorchRL code below may read any key of a step's input
+    overridden: bool = False  # a subclass's public method below may change any row's values
     births_in_step: bool = False  # agents may come alive with no reset
     can_freeze: bool = True  # known to honour a false `_step` in any row
     can_wait: bool = True  # can step some rows while others have ended by its own flags
@@ -169,6 +170,7 @@ class Layout(NotState):
             seeds_episodes=all(x.seeds_episodes for x in layouts),
             stays_ended=any(x.stays_ended for x in layouts),
             foreign=any(x.foreign for x in layouts),
+            overridden=any(x.overridden for x in layouts),
             births_in_step=any(x.births_in_step for x in layouts),
         )
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torchrl.data import (
     Binary,
     Bounded,
@@ -103,8 +104,8 @@ class ActionRule:
     def passes_quick_check(self, action: Tensor) -> bool:
         """NumPy is several times faster than torch on small arrays. NaN fails too."""
         values = action.numpy()
-        if self._unsigned:  # Negative numbers then look large, which saves a pass.
-            values = values.view(self._unsigned)
+        if self._unsigned and not is_dynamo_compiling():
+            values = values.view(self._unsigned)  # Negative numbers look large, which saves a pass.
             return bool(values.item(values.argmax()) <= self.high)
         least, most = values.item(values.argmin()), values.item(values.argmax())
         return bool(self.low <= least and most <= self.high)

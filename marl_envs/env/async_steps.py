@@ -208,7 +208,9 @@ class Mailbox:
         if count not in self._packers:
             lead = count * self._places.shape[1]
             nodes = {path: torch.Size((lead, *size[1:])) for path, size in layout.nodes.items()}
-            self._packers[count] = Packer(replace(layout, batch_size=nodes[()], nodes=nodes))
+            self._packers[count] = Packer(
+                replace(layout, batch_size=nodes[()], nodes=nodes), in_order=True
+            )
         if not layout.batch_size:
             return Subset(self._packers[count], None)
         places = torch.from_numpy(self._places[chosen].reshape(-1))

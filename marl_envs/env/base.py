@@ -259,6 +259,7 @@ class Env(internals.EnvHooks):
         boundary = self._boundary
         boundary.require_open()
         boundary.workers.require_idle("load a snapshot")
+        boundary.settle_loan()
         try:
             snapshot.restore(boundary.engine, saved)
         except BaseException:

@@ -27,6 +27,12 @@ _PLAYED_OUT = (
 )
 
 
+class Loan:
+    """Stands for observations that a wrapper has let go of, until the env is used without it."""
+
+    shown: TimeStep | None = None  # from then on
+
+
 class Guard(NotState):
     """Every call that may move the engine goes through `run`."""
 
@@ -37,6 +43,12 @@ class Guard(NotState):
         self.closed = self.failed = False
         self._why_not = _NOT_RESET
         self._interrupted: Interrupted | None = None
+        self.loan: Loan | None = None
+
+    def settle_loan(self) -> None:
+        """Before anyone but that wrapper moves the engine."""
+        if self.loan is not None:
+            self.loan.shown, self.loan = self.engine.current, None
 
     def require_open(self) -> None:
         if self.closed:
@@ -74,6 +86,8 @@ class Guard(NotState):
             # A policy's autocast would round the simulation's own arithmetic.
             with torch.autocast(kind, enabled=False):
                 return self._run(call, *args)
+        if self.loan is not None:
+            self.settle_loan()
         before = self.engine.at_hand
         try:
             return call(*args)

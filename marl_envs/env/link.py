@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -27,7 +28,7 @@ from marl_envs.core.masks import Masks
 from marl_envs.core.seeding import Seeding
 from marl_envs.env.base import Env
 from marl_envs.env.from_torchrl import ForeignEngine
-from marl_envs.env.guard import Result
+from marl_envs.env.guard import Loan, Result
 from marl_envs.snapshot.layers import Span
 
 
@@ -41,7 +42,10 @@ class Link(FetchingEngine):
 
     def __init__(self, env: Env) -> None:
         self.env = env
-        self.layout = env._boundary.layout
+        self.layout = self._wrapped = env._boundary.layout
+        if not all(map(env._is_stock, ("reset", "step", "step_and_maybe_reset"))):
+            self.layout = replace(self.layout, overridden=True)
+        self._loan = Loan()
         self.current = {}
         self.workers = env._boundary.engine.workers
         self.spare = env._boundary.engine.spare
@@ -60,7 +64,7 @@ class Link(FetchingEngine):
         if masks and not boundary.closed and boundary.needs_reset and masks.covers_everything():
             masks = None
         engine = self._engine_for("reset", goes_on=masks is not None)
-        if masks is None and (layout := boundary.layout) is not self.layout:
+        if masks is None and (layout := boundary.layout) is not self._wrapped:
             _check_unchanged(self.layout, layout)
         self.current = self._run(engine.reset, masks, args)
         if boundary.failed:
@@ -91,11 +95,15 @@ class Link(FetchingEngine):
         env = self.env
         if not (env._is_stock("step_and_maybe_reset") and env._is_stock("reset")):
             return NO_KEYS  # The env's engine doesn't show what its methods returned.
-        engine = env._boundary.engine  # It may have gained a transform since.
-        return self.forget(engine.let_go(keys)) if keys <= engine.spare else NO_KEYS
+        boundary = env._boundary
+        if not keys <= boundary.engine.spare:  # It has gained a transform since.
+            return NO_KEYS
+        boundary.loan, self._loan.shown = self._loan, None
+        return self.forget(boundary.engine.let_go(keys))
 
     def fetch(self) -> TimeStep:
-        return self.env._boundary.engine.current
+        shown = self._loan.shown
+        return self.env._boundary.engine.current if shown is None else shown
 
     def send(self, inputs: TimeStep, step_mask: Tensor | None, chosen: list[int]) -> None:
         engine = self._engine_for("step_and_maybe_reset")
@@ -129,6 +137,7 @@ class Link(FetchingEngine):
 
     def load(self, spans: list[Span]) -> None:
         boundary = self.env._boundary
+        boundary.settle_loan()
         boundary.engine.load(spans)
         boundary.mark_healthy()
         self.current = boundary.engine.current
@@ -154,6 +163,8 @@ class Link(FetchingEngine):
         boundary = self.env._boundary
         if boundary.closed or (goes_on and boundary.needs_reset):
             boundary.require_reset("go on with the env inside")
+        if boundary.loan is not None and boundary.loan is not self._loan:
+            boundary.settle_loan()
         if self.env._is_stock(method):
             return boundary.engine
         self._public.current = self.current

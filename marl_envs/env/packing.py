@@ -36,10 +36,11 @@ class _Build(NamedTuple):
 class Packer:
     """Packs and unpacks the data of one layout. Neither direction copies a tensor.
 
-    `unpack` passes over the keys in `skip`.
+    `unpack` passes over the keys in `skip`. With `in_order`, packed entries follow the specs.
     """
 
-    def __init__(self, layout: Layout, skip: Collection[Key] = ()) -> None:
+    def __init__(self, layout: Layout, skip: Collection[Key] = (), in_order: bool = False) -> None:
+        self._order = tuple(layout.outputs) if in_order else ()
         self._device = layout.device
         self._nodes = _also_under_next(layout.nodes)
         self._agent_dims = _also_under_next(layout.agent_dims)
@@ -70,6 +71,7 @@ class Packer:
     def builder(self, places: dict[Key, int], count: int) -> Builder:
         """What makes a TensorDict from a list of `count` values, with each key's at its place."""
         plan: list[_Build] = []
+        places = {**{key: places[key] for key in self._order if key in places}, **places}
         self._plan(ROOT, places, count, self._nodes[ROOT], plan)
         if self._agent_dims or self._classes or is_dynamo_compiling():
             return partial(self._follow, plan)

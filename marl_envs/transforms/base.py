@@ -22,6 +22,7 @@ from marl_envs.core.engine import (
     Engine,
     ResetArgs,
     with_frozen_rows,
+    with_keys,
     without_keys,
 )
 from marl_envs.core.errors import InputError
@@ -322,7 +323,7 @@ class OwnWrapper(Wrapper):
     def fetch(self) -> TimeStep:
         shown = super().fetch()
         for tracker in self._trackers if shown else ():
-            tracker.before = {**tracker.before, **{key: shown[key] for key in self._away}}
+            tracker.before = with_keys(tracker.before, self._away, shown)
         return shown
 
     def stepped(self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:

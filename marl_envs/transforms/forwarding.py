@@ -73,8 +73,9 @@ def safety_of(transform: Transform) -> Safety:
 
 def unseen_by(run: Sequence[Transform], inner: Layout, outer: Layout) -> frozenset[Key]:
     """The observations that a run of transforms shows just as the env inside does."""
-    # TorchRL code inside may read the input's, and a row that can't freeze has to be hidden.
-    if inner.foreign or not inner.can_freeze or inner.agent_dims or inner.classes:
+    if inner.foreign or inner.agent_dims or inner.classes:
+        return NO_KEYS
+    if inner.overridden or not inner.can_freeze:  # Rows may change that the wrapper holds still.
         return NO_KEYS
     if not all(type(x) in _COUNTING and safety_of(x) is Safety.KNOWN for x in run):
         return NO_KEYS

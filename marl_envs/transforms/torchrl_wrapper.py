@@ -23,6 +23,7 @@ from marl_envs.core.engine import (
     pick_rows,
     warn_if_stuck,
     with_frozen_rows,
+    with_keys,
     without_keys,
 )
 from marl_envs.core.errors import ContractError, InputError
@@ -234,7 +235,7 @@ class TorchRLWrapper(Wrapper):
         return copied({key: x for key, x in time_step.items() if key not in self._unseen})
 
     def _with_unseen(self, time_step: TimeStep, inner: TimeStep) -> TimeStep:
-        return time_step | {key: inner[key] for key in self._unseen}
+        return with_keys(time_step, self._unseen, inner) if self._unseen else time_step
 
     @contextmanager
     def _sending(self) -> Iterator[None]:

@@ -207,7 +207,7 @@ class AgentRows(Wrapper):
         lifted[(ALIVE,)] = expand(
             time_step[level.alive] if level.has_alive else ~time_step[level.done], shape
         )
-        for key in keys.keys() - lifted.keys():
+        for key in [key for key in keys if key not in lifted]:
             source = self._sources[key]
             value = time_step[source]
             if source in self._shared:

@@ -224,6 +224,28 @@ def test_a_wrapper_in_a_run_is_copied_and_saved_whole(transforms):
     assert all(map(same, *(frozen_rows(x, random.Random(1)) for x in (loaded, twin))))
 
 
+USES = [run_of_steps, plain_steps, partial_reset, copied_rows, rollout]
+USES += [lambda base, rng: run_of_steps(reset(TransformedEnv(base)), rng)]
+USES += [lambda base, _: base.load_state_dict(in_a_run()[0].state_dict())]
+
+
+def reset(env):
+    env.reset()
+    return env
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_wrapper_shows_its_own_last_step_whoever_moves_the_env_inside(use, depth):
+    env = TransformedEnv(base := Noisy(), RewardSum())
+    env = reset(env if depth == 1 else TransformedEnv(env, StepCounter()))
+    for at in 1, 2:
+        last = spoilt_steps(env, random.Random(at))[-1]
+        use(base, random.Random(at))
+        assert same(env.current_input(), last)
+        env.reset()
+
+
 def test_a_wrapper_needs_a_reset_once_the_env_inside_has_failed():
     env = TransformedEnv(base := Noisy(), RewardSum())
     env.reset()

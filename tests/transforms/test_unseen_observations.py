@@ -6,7 +6,8 @@ import torchrl.envs as theirs
 from support import run, same
 from torchrl.data import Unbounded
 
-from marl_envs import TransformedEnv, make
+from marl_envs import SerialEnv, TransformedEnv, make
+from marl_envs.testing import CountingEnv
 
 SEEN, REWARD = ("agent", "observation"), ("agent", "reward")
 RUNS = {
@@ -45,3 +46,28 @@ def test_a_subclass_is_shown_the_observations():
 
     env = TransformedEnv(make("mpe/simple_spread", 2), Looking())
     assert not env.rand_step(env.reset())["next", *SEEN].any()
+
+
+class NoisyStarts(CountingEnv):
+    def reset(self, tensordict=None, **kwargs):
+        data = super().reset(tensordict, **kwargs)
+        data["agents", "observation"] += torch.rand_like(data["agents", "observation"])
+        return data
+
+
+@pytest.mark.filterwarnings("ignore:.*overrides")
+@pytest.mark.parametrize("in_a_batch", [False, True])
+def test_an_overridden_reset_changes_no_other_row(in_a_batch):
+    makers = [lambda: CountingEnv([5, 5]), lambda: NoisyStarts([5, 5])]
+    env = TransformedEnv(SerialEnv(2, makers) if in_a_batch else makers[1](), theirs.StepCounter())
+    before, after = env.reset(), env.reset_rows([-2])
+    assert same(after[..., 1], before[..., 1]) and not torch.equal(
+        after["agents", "observation"], before["agents", "observation"]
+    )
+
+
+def test_the_step_compiles_with_its_check_of_whole_actions():
+    torch.compiler.reset()
+    env = TransformedEnv(CountingEnv([5, 5]), theirs.StepCounter())
+    step = torch.compile(env.step, backend="eager")
+    assert step(env.rand_action(env.reset()))["next", "step_count"].tolist() == [[1], [1]]

@@ -38,8 +38,8 @@ class KernelBoundary(Boundary):
             with leaving_inference():
                 return self.step_and_reset(data, out)
         engine, given = self.engine, self._unpack_step(data)
-        if not engine.started or self.closed or self.workers.pending:
-            return super().step_and_reset(data, out)  # It knows what to say.
+        if not engine.started or self.closed or self.workers.pending or self.loan:
+            return super().step_and_reset(data, out)  # It knows what to say or do.
         wait_for_actions(self.layout, given)
         step_mask = take_step_mask(self.layout, given)
         if (plan := self._plans.get(keys := tuple(given))) is None:
