@@ -283,7 +283,8 @@ class ParallelEnv(RemoteEnv):
             truncated, with "faulted" true.
         max_restarts: for each worker.
         num_sub_threads: torch threads in each worker.
-        mp_start_method: "forkserver" by default; or "spawn" or "fork".
+        mp_start_method: "forkserver" by default; or "spawn"; or "fork", which is unsafe once a
+            library such as Ray or JAX has started threads.
         shutdown_timeout: the seconds that `close` waits before it kills a worker.
     """
 

@@ -72,7 +72,6 @@ class Boundary(Guard):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
         layout = self.layout
-        # Whoever joins the parts of an observation needs them in one order under "next" too.
         self.packer = Packer(layout, in_order=True)
         self.mailbox: Any = None  # for `send` and `recv`, from their first use
         self.notes = RowNotes()

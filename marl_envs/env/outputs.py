@@ -24,7 +24,7 @@ class OutputReader:
     """The entries in `renewed` change with any reset in their simulation, even of one agent."""
 
     def __init__(self, layout: Layout, source: str, renewed: Collection[Key] = ()) -> None:
-        self.packer = Packer(layout)
+        self.packer = Packer(layout, in_order=True)
         self._layout, self._renewed = layout, renewed
         self._source = f"In what {source} returned, "
         self._blank = zeros({**layout.states, **layout.flags})
@@ -43,7 +43,7 @@ class OutputReader:
                 if source not in given or (source == key and key not in self._layout.states):
                     raise self._missing(key)
                 time_step[key] = given[source].clone()
-        return time_step
+        return {key: time_step[key] for key in self._layout.outputs} | time_step  # a reset's order
 
     def after_reset(
         self,

@@ -36,11 +36,12 @@ class _Build(NamedTuple):
 class Packer:
     """Packs and unpacks the data of one layout. Neither direction copies a tensor.
 
-    `unpack` passes over the keys in `skip`. With `in_order`, packed entries follow the specs.
+    `unpack` passes over the keys in `skip`. With `in_order`, packed entries follow the specs:
+    whoever joins the parts of an observation needs one order in inputs and under "next".
     """
 
     def __init__(self, layout: Layout, skip: Collection[Key] = (), in_order: bool = False) -> None:
-        self._order = tuple(layout.outputs) if in_order else ()
+        self._order = tuple(_also_under_next(layout.outputs)) if in_order else ()
         self._device = layout.device
         self._nodes = _also_under_next(layout.nodes)
         self._agent_dims = _also_under_next(layout.agent_dims)

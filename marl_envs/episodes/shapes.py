@@ -27,7 +27,8 @@ def packer_for(layout: Layout, size: torch.Size, one_agent: Key | None = None) -
             layout,
             nodes=nodes,
             agent_dims={path: dim - rank + len(size) for path, dim in layout.agent_dims.items()},
-        )
+        ),
+        in_order=True,
     )
 
 

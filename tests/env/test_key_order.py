@@ -2,10 +2,22 @@
 
 import pytest
 import torch
+import torchrl.collectors
 import torchrl.envs
 from torchrl.data import Categorical, Composite, Unbounded
 
-from marl_envs import AgentsAsBatch, Group, MultiAgentEnv, SerialEnv, TransformedEnv, transforms
+from marl_envs import (
+    AgentsAsBatch,
+    Collector,
+    Group,
+    MultiAgentEnv,
+    PaddedAgents,
+    SerialEnv,
+    TransformedEnv,
+    collect_episodes,
+    iter_episodes,
+    transforms,
+)
 
 NAMES = ["position", "velocity", "goal", "fuel", "age", "heading"]
 
@@ -31,6 +43,9 @@ STACKS = {
     "alone": Parts,
     "under ours": lambda: TransformedEnv(Parts(), transforms.RewardSum()),
     "under TorchRL's": lambda: TransformedEnv(Parts(), torchrl.envs.StepCounter()),
+    "under one that reads them": lambda: TransformedEnv(Parts(), torchrl.envs.DoubleToFloat()),
+    "stacked": lambda: TransformedEnv(Parts(), transforms.FrameStack(1)),
+    "padded": lambda: AgentsAsBatch(PaddedAgents(Parts())),
     "as rows": lambda: AgentsAsBatch(Parts()),
     "in a batch": lambda: SerialEnv(2, Parts),
 }
@@ -47,6 +62,54 @@ def test_entries_follow_the_specs(make):
     transition, data, *_ = env.recv()
     shown += [transition["next"], data, env.rand_step(data)["next"]]
     shown += [(steps := env.rollout(3, break_when_any_done=False)), steps["next"]]
-    for data in shown:
-        joined = torch.cat(list(data.get("a", data)["observation"].values()), -1)
-        assert (joined == torch.arange(len(NAMES))).all()
+    assert all(map(is_in_order, shown))
+
+
+def joined(parts):
+    return torch.cat(list(parts.values()), -1)
+
+
+def is_in_order(data):
+    return (joined(data.get("a", data)["observation"]) == torch.arange(len(NAMES))).all()
+
+
+@pytest.mark.parametrize("make", STACKS.values(), ids=STACKS)
+def test_collected_entries_follow_the_specs(make):
+    def first_batch(kind):
+        return next(iter(kind(make(), frames_per_batch=24)))
+
+    batches = [first_batch(Collector), first_batch(torchrl.collectors.Collector)]
+    if "a" in make().group_map:  # Rows that are agents have no whole episodes.
+        batches += [collect_episodes(make(), episodes=12), next(iter_episodes(make(), episodes=12))]
+    for batch in batches:
+        assert is_in_order(batch) and is_in_order(batch["next"])
+
+
+class Joins(transforms.AgentTransform):
+    def on_reset(self, agents):
+        return {"joined": joined(agents["observation"])}
+
+    def on_step(self, agents, last):
+        return self.on_reset(agents)
+
+
+class TorchRLJoins(torchrl.envs.Transform):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def _call(self, data):
+        self.seen.append(tuple(data.get("a", data)["observation"].keys()))
+        return data
+
+    def _reset(self, given, first):
+        return self._call(first)
+
+
+@pytest.mark.parametrize("make", STACKS.values(), ids=STACKS)
+def test_a_transform_is_shown_one_order_in_resets_and_steps(make):
+    steps = TransformedEnv(make(), Joins()).rollout(5, break_when_any_done=False)
+    for data in steps, steps["next"]:
+        assert (data.get("a", data)["joined"] == torch.arange(len(NAMES))).all()
+    TransformedEnv(make(), theirs := TorchRLJoins()).rollout(5, break_when_any_done=False)
+    assert len(theirs.seen) > 5 and len(set(theirs.seen)) == 1
