@@ -31,7 +31,8 @@ class Trained(TensorDictModuleBase):
 
     def __init__(self, folder: Path | str, device: str = "cpu") -> None:
         super().__init__()
-        self.learner = learner = load(folder, [MAPPO, QMIX], device)
+        with torch.random.fork_rng([]):  # The networks start with random weights.
+            self.learner = learner = load(folder, [MAPPO, QMIX], device)
         team, settings = learner.team, learner.settings
         names = ["observation", "alive", *["action_mask"] * team.has_masks]
         self.in_keys = [(team.group, name) for name in names]
@@ -44,8 +45,7 @@ class Trained(TensorDictModuleBase):
 
     @torch.no_grad()
     def forward(self, data: TensorDictBase) -> TensorDictBase:
-        if self.memory and self.memory.key not in data.keys(True):
-            raise InputError("This run has a GRU. Give the env transforms.RecurrentState(policy).")
+        self._check(data)
         rows, group = data.select(*self.in_keys).reshape(-1), self.learner.team.group
         greedy = exploration_type() not in (None, ExplorationType.RANDOM)
         memory = rows[self.memory.key] if self.memory else None
@@ -55,3 +55,16 @@ class Trained(TensorDictModuleBase):
             after = data[group].empty().set("memory", memory.reshape(data[self.memory.key].shape))
             data.update({"next": data.empty().set(group, after)})
         return data
+
+    def _check(self, data: TensorDictBase) -> None:
+        team = self.learner.team
+        seen, size = data.get(self.in_keys[0], None), data.batch_size.numel() * team.agents
+        fits = seen is not None and data[team.group].batch_size.numel() == size
+        if not fits or seen.numel() != size * team.observation_size:
+            raise InputError(
+                f"This run is of {self.learner.settings.env}, whose group {team.group!r} has "
+                f"{team.agents} agents that each observe {team.observation_size} numbers. Give it "
+                "whole rows of that env, with the run's options."
+            )
+        if self.memory and self.memory.key not in data.keys(True):
+            raise InputError("This run has a GRU. Give the env transforms.RecurrentState(policy).")

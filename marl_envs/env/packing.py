@@ -129,12 +129,16 @@ class Packer:
         for key in list(own[0]):
             rest = key[len(path) + 1 :]
             parts = [agent.get((*path, index, *rest)) for index, agent in enumerate(own)]
-            if _matters((*path, *rest), self._declared) and all(
+            shared = (*path, *rest)
+            is_node = shared in self._nodes and not isinstance(own[0][key], Tensor)
+            if (is_node or _matters(shared, self._declared)) and all(
                 part is not None and part.shape == own[0][key].shape for part in parts
             ):
-                time_step[(*path, *rest)] = torch.stack(
-                    [agent.pop((*path, index, *rest)) for index, agent in enumerate(own)], dim
-                )
+                value = torch.stack([x.pop((*path, at, *rest)) for at, x in enumerate(own)], dim)
+                if is_node:
+                    self.unpack(value, shared, time_step)
+                else:
+                    time_step[shared] = value
         for agent in own:
             time_step.update(agent)
 

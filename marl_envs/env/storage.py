@@ -172,6 +172,7 @@ class _Node:
     def __init__(self, data: TensorDictBase) -> None:
         own = entries(data)
         self._size, self._device, self._names = data.batch_size, data.device, own.keys() | set()
+        self._order = dict.fromkeys(own)
         self._leaves = [name for name, value in own.items() if type(value) is Tensor]
         self._nodes = {name: _Node(x) for name, x in own.items() if type(x) is not Tensor}
 
@@ -190,7 +191,7 @@ class _Node:
 
     def build(self, values: Iterator[Tensor], time: tuple[int, int] | None) -> TensorDictBase:
         """`time` is the place and the length of a new batch dimension."""
-        own: dict[str, Any] = {name: next(values) for name in self._leaves}
+        own: dict[str, Any] = self._order | {name: next(values) for name in self._leaves}
         own.update({name: node.build(values, time) for name, node in self._nodes.items()})
         size = self._size
         if time is not None:

@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import BATCHES, Walk, flat, go_right, run, same
 from support.authored_envs import Goals, Scripted
-from torchrl.data import Bounded, Categorical, Unbounded
+from torchrl.data import Bounded, Categorical, Composite, Unbounded
 from torchrl.envs import check_env_specs
 
 from marl_envs import (
@@ -292,3 +292,25 @@ def test_setting_another_limit_warns_and_the_advice_works():
     for limit in 6, 2, 4:
         counter.max_steps = limit
         assert limited.rollout(20).shape == (1, limit)
+
+
+@pytest.mark.parametrize("size", [(), (2,), (3,)])
+def test_unlike_agents_may_share_a_dict_of_actions(size):
+    class Mixed(MultiAgentEnv):
+        def on_reset(self, mask):
+            pass
+
+        def on_step(self, actions):
+            return {"g": {"reward": 10 * actions["g"]["turn"] + actions["g"]["go"]}}
+
+        def observe(self):
+            return {"g": [self.steps[..., None].expand(*size, n) for n in (1, 2)]}
+
+    action = Composite(turn=Categorical(9), go=Categorical(9))
+    env = Mixed({"g": Group(2, [Unbounded(1), Unbounded(2)], action)}, size, max_steps=3)
+    data = env.reset()
+    for step in range(7):
+        transition, data = env.step_and_maybe_reset(env.rand_action(data))
+        chosen, own = transition["g", "action"], transition["next", "g"]
+        assert torch.equal(own["reward"][..., 0].long(), 10 * chosen["turn"] + chosen["go"])
+        assert (data["g"][..., 1]["observation"] == (step + 1) % 3).all()

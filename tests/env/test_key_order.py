@@ -85,6 +85,23 @@ def test_collected_entries_follow_the_specs(make):
         assert is_in_order(batch) and is_in_order(batch["next"])
 
 
+class TwoLevels(Parts):
+    def __init__(self):
+        parts = Composite(own=Composite(position=Unbounded(1)), goal=Unbounded(1))
+        MultiAgentEnv.__init__(self, {"a": Group(2, parts, Categorical(2))}, 3, max_steps=2)
+
+    def observe(self):
+        return {"a": {"observation": {"goal": 1, "own": {"position": 0}}}}
+
+
+def test_a_dict_keeps_its_place_before_a_tensor():
+    batches = [TwoLevels().rollout(3, break_when_any_done=x) for x in (False, True)]
+    batches += [next(iter(Collector(TwoLevels(), frames_per_batch=9)))]
+    for batch in batches:
+        for data in batch, batch["next"]:
+            assert list(data["a", "observation"].keys()) == ["own", "goal"]
+
+
 class Joins(transforms.AgentTransform):
     def on_reset(self, agents):
         return {"joined": joined(agents["observation"])}

@@ -19,6 +19,7 @@ from marl_envs import (
     collect_episodes,
     cross_play,
     evaluate,
+    make,
     transforms,
 )
 
@@ -202,3 +203,13 @@ def test_options_by_row_are_the_same_for_every_pairing():
     table = cross_play(Pay({"g": 2}), policies, 6, options={"seen": [1, 2, 3, 40]}).table
     expected = 4 * (1 + 2 + 3 + 40 + 1 + 2) / 6
     assert [table[x][y].mean for x in "ab" for y in "ab"] == pytest.approx([expected] * 4)
+
+
+def test_a_policy_under_another_groups_name_is_refused():
+    blue = TensorDictModule(
+        lambda x: x.new_zeros(x.shape[:2]).long(), [("blue", "observation")], [("blue", "action")]
+    )
+    env = make("arena/skirmish", 2, max_steps=2)
+    with pytest.raises(InputError, match="no action of 'red'"):
+        evaluate(env, {"red": blue}, 2)
+    assert evaluate(env, {"blue": blue}, 2).episodes == 2

@@ -411,7 +411,12 @@ def test_a_saved_run_is_a_policy_for_the_librarys_tools(kind, settings, tmp_path
     options = {"forgets": "gru" in settings}
     learner = trained(kind, "test/gambit", learning_rate=0.02, options=options, **QUICK, **settings)
     learner.save(tmp_path)
+    draws = torch.get_rng_state()
     policy = Trained(tmp_path)
+    assert torch.equal(draws, torch.get_rng_state())
+    for other in March(), marl_envs.make("games/connect_four"):
+        with pytest.raises(InputError, match="run is of test/gambit"):
+            other.rollout(1, policy)
     for env in marl_envs.SerialEnv(2, partial(Gambit, 2, **options)), Gambit(3, **options):
         if options["forgets"]:
             with pytest.raises(InputError, match="RecurrentState"):
