@@ -195,8 +195,8 @@ class FetchingEngine(Engine):
     Whatever needs those values has to read `current` before that layer moves.
     """
 
-    _at_hand: TimeStep = {}  # noqa: RUF012
-    _away = NO_KEYS
+    _at_hand: TimeStep
+    _away: frozenset[Key]
 
     @property
     def current(self) -> TimeStep:

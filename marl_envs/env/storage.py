@@ -171,8 +171,7 @@ class _Node:
 
     def __init__(self, data: TensorDictBase) -> None:
         own = entries(data)
-        self._size, self._device, self._names = data.batch_size, data.device, own.keys() | set()
-        self._order = dict.fromkeys(own)
+        self._size, self._device, self._names = data.batch_size, data.device, dict.fromkeys(own)
         self._leaves = [name for name, value in own.items() if type(value) is Tensor]
         self._nodes = {name: _Node(x) for name, x in own.items() if type(x) is not Tensor}
 
@@ -181,7 +180,7 @@ class _Node:
         if type(data) is not TensorDict or data.batch_size != self._size:
             return False
         own = entries(data)
-        if own.keys() != self._names:
+        if own.keys() != self._names.keys():
             return False
         values += map(own.__getitem__, self._leaves)
         for name, node in self._nodes.items():  # noqa: SIM110
@@ -191,7 +190,7 @@ class _Node:
 
     def build(self, values: Iterator[Tensor], time: tuple[int, int] | None) -> TensorDictBase:
         """`time` is the place and the length of a new batch dimension."""
-        own: dict[str, Any] = self._order | {name: next(values) for name in self._leaves}
+        own: dict[str, Any] = self._names | {name: next(values) for name in self._leaves}
         own.update({name: node.build(values, time) for name, node in self._nodes.items()})
         size = self._size
         if time is not None:
