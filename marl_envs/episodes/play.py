@@ -17,13 +17,14 @@ from torchrl.envs import EnvBase
 from marl_envs import limits
 from marl_envs.core import rules
 from marl_envs.core.errors import ContractError, InputError, suggest
-from marl_envs.core.keys import FAULTED, as_key, is_under, show, whole_number
+from marl_envs.core.keys import FAULTED, as_key, whole_number
 from marl_envs.core.masks import ended_rows, requested_masks, spawn_masks
 from marl_envs.core.rules import and_not
 from marl_envs.env.base import Env, require_env
 from marl_envs.env.loop import Loop, Transition
 from marl_envs.env.loop import Policy as Policy
 from marl_envs.env.threads import others_draw
+from marl_envs.episodes.idle_policies import require_own_group, warn_of_idle, watched
 from marl_envs.episodes.parts import in_sequence
 from marl_envs.transforms.env import TransformedEnv
 
@@ -113,6 +114,8 @@ def play(
     the others. `on_reset` follows the start of episode 0, and each new start after a fault.
     """
     boundary = env._boundary
+    if isinstance(policy, Mapping):
+        policy = watched(boundary.layout, policy)
     act, seat = (
         policy._for_episodes(env, seed)
         if isinstance(policy, ByEpisode)
@@ -217,6 +220,8 @@ def play(
         if on_reset and first_is_lost:
             on_reset()
     boundary.mark_played_out()
+    if isinstance(policy, Mapping):
+        warn_of_idle(policy)
 
 
 def _count(flags: NDArray[np.bool_]) -> int:
@@ -244,17 +249,6 @@ def policies_in(policy: Any) -> list[Any]:
     return list(policy.values()) if isinstance(policy, Mapping) else [policy]
 
 
-def _require_own_group(env: Env, group: Any, policy: Any) -> None:
-    """Random actions would stand in for those of a policy that declares only another group's."""
-    declared = [*map(as_key, getattr(policy, "out_keys", ()))]
-    written = [key for key in declared if key in env._boundary.layout.actions]
-    if written and not any(is_under(key, as_key(group)) for key in declared):
-        raise InputError(
-            f"The policy for {group!r} writes {show(written[0])}, and no action of {group!r}. "
-            "Give it under its own group's name."
-        )
-
-
 def actor(env: Env, policy: Any) -> Policy:
     """`policy` is None for random actions, one policy, or one for each group that isn't random."""
     if isinstance(policy, Mapping):
@@ -262,7 +256,7 @@ def actor(env: Env, policy: Any) -> Policy:
             hint = suggest(group, map(str, env.group_map))
             raise InputError(f"There is a policy for {group!r}, but no such group. {hint}")
         for group, own in policy.items():
-            _require_own_group(env, group, own)
+            require_own_group(env._boundary.layout, group, own)
         parts = [(x, [as_key(group)]) for group, x in policy.items() if x is not None]
         if others := [as_key(group) for group in env.group_map if policy.get(group) is None]:
             parts.insert(0, (env.rand_action, others))

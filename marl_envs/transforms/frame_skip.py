@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -23,7 +24,7 @@ from marl_envs.core.engine import (
     with_frozen_rows,
 )
 from marl_envs.core.errors import InputError, WorkerError, mark_late
-from marl_envs.core.keys import FAULTED, TimeStep
+from marl_envs.core.keys import ACTING, FAULTED, TimeStep
 from marl_envs.core.masks import (
     Masks,
     automatic_masks,
@@ -65,6 +66,13 @@ class _FrameSkip(Wrapper):
         # The levels whose flags may clear with no reset.
         revives = layout.foreign or layout.births_in_step
         self._reviving = layout.tree.below if revives else []
+        turns = any((*path, ACTING) in layout.observations for path in layout.tree.levels)
+        if turns and transform.frame_skip > 1:
+            warnings.warn(
+                "The env's agents take turns, so FrameSkipTransform plays actions that they chose "
+                "out of turn, and their action masks don't hold. Leave it out.",
+                stacklevel=1,
+            )
 
     def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         if not self.inner.layout.foreign:

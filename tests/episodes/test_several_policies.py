@@ -1,5 +1,6 @@
 """Each policy's results and memory stay its own, and each figure is of the reward asked for."""
 
+import itertools
 import warnings
 
 import pytest
@@ -213,3 +214,57 @@ def test_a_policy_under_another_groups_name_is_refused():
     with pytest.raises(InputError, match="no action of 'red'"):
         evaluate(env, {"red": blue}, 2)
     assert evaluate(env, {"blue": blue}, 2).episodes == 2
+
+
+def writing(key):
+    return lambda data: data.set(key, torch.ones(4, 2, 1))
+
+
+@pytest.mark.parametrize("play", [evaluate, collect_episodes])
+@pytest.mark.parametrize(
+    "policies",
+    [
+        {"a": writing(("b", "action"))},
+        {"a": writing(("a", "actions"))},
+        {"a": writing("action")},
+        {"a": lambda data: data.copy()},
+        {"a": TensorDictModule(lambda x: x, [("a", "observation")], [("a", "logits")])},
+        {"a": writing(("b", "action")), "b": lambda data: times(1, "a")(times(1, "b")(data))},
+    ],
+)
+def test_a_policy_that_never_writes_its_groups_action_gets_a_warning(play, policies):
+    with pytest.warns(UserWarning, match=r"for 'a' never wrote \('a', 'action'\)") as caught:
+        play(Pay({"a": 2, "b": 2}), policies, episodes=6)
+    assert len(caught) == 1
+
+
+def now_and_then():
+    calls = itertools.count()
+    return lambda data: writing(("a", "action"))(data) if next(calls) == 2 else data
+
+
+def the_same_in_place(data):
+    data["a", "action"].add_(0)
+    return data
+
+
+def through_numpy(data):
+    actions = data["a", "action"].numpy()
+    actions[:] = actions == 0
+    return data
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        now_and_then(),
+        the_same_in_place,
+        through_numpy,
+        lambda data: writing(("a", "action"))(data.empty()),
+        lambda data: writing(("a", "action"))(data).empty(),
+    ],
+)
+def test_any_write_of_the_action_counts(policy):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert evaluate(Pay({"a": 2, "b": 2}), {"a": policy}, 6).episodes == 6

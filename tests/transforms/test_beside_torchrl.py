@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -383,3 +385,13 @@ def test_auto_unwrap_takes_over_the_inner_transforms():
     assert env.base_env is base and list(map(type, env.transform)) == [StepCounter, RewardSum]
     data = run(env, 5)[-1][1]
     assert flat(data, "step_count") == flat(data, "agents", "episode_reward") == [1, 2]
+
+
+@pytest.mark.parametrize("view", [lambda env: env, marl_envs.AgentsAsBatch, marl_envs.PaddedAgents])
+def test_a_frame_skip_in_a_turn_based_game_gets_a_warning(view):
+    game = partial(marl_envs.make, "games/connect_four", 2)
+    with pytest.warns(UserWarning, match="take turns"):
+        TransformedEnv(view(game()), theirs.FrameSkipTransform(2)).reset()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        TransformedEnv(view(game()), theirs.FrameSkipTransform(1)).reset()
