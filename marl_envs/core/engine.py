@@ -115,7 +115,7 @@ class Engine(NotState, ABC):
             raise
 
     def let_go(self, keys: frozenset[Key]) -> frozenset[Key]:
-        """Those of the `spare` `keys` whose tensors in `after` and `first` the caller may keep.
+        """These `spare` `keys`, if the caller may keep their tensors in `after` and `first`.
 
         Only right after a `step_and_reset` of every row, whose `first` was not its `after`.
         """

@@ -31,10 +31,11 @@ from marl_envs.core.state import State
 
 
 class Wrapper(FetchingEngine):
-    """An engine that transforms the one `inner` it. What it can `spare`, it passes on unchanged."""
+    """An engine that transforms the one `inner` it. What it can `spare`, it passes on uncopied."""
 
     forwards = True  # False if the wrapper must see a step before anything is reset
     may_end = False  # whether it can end an episode
+    _shows_one_tensor = False  # whether the latest outcome inside had the same `after` and `first`
 
     def __init__(self, inner: Engine, layout: Layout) -> None:
         self.inner = inner
@@ -74,6 +75,13 @@ class Wrapper(FetchingEngine):
     def masks_from_inner(self, masks: Masks, after: TimeStep) -> Masks:
         return masks
 
+    def passed_on(self, shown: TimeStep) -> TimeStep:
+        """At least the `spare` values of a time step from inside, as this wrapper shows them."""
+        return shown
+
+    def let_go_inside(self, keys: frozenset[Key]) -> frozenset[Key]:
+        return self.inner.let_go(keys)
+
     def reset(self, masks: Masks | None, args: ResetArgs = NO_ARGS) -> TimeStep:
         before = self.inner.current if masks and self.inner.layout.agents_as_rows > 1 else None
         first = self.reset_inner(masks, args)
@@ -108,10 +116,13 @@ class Wrapper(FetchingEngine):
         return self._lifted(outcome, self.remembered(inputs), step_mask)
 
     def let_go(self, keys: frozenset[Key]) -> frozenset[Key]:
-        return NO_KEYS if self.moves_waiting_rows else self.forget(self.inner.let_go(keys))
+        if self.moves_waiting_rows or self._shows_one_tensor:
+            return NO_KEYS
+        return self.forget(self.let_go_inside(keys))
 
     def fetch(self) -> TimeStep:
-        return self.inner.current
+        shown = self.inner.current
+        return shown and self.passed_on(shown)
 
     def send(self, inputs: TimeStep, step_mask: Tensor | None, chosen: list[int]) -> None:
         inputs, stepping = self.inner_inputs(inputs, step_mask)
@@ -205,9 +216,11 @@ class Wrapper(FetchingEngine):
                 if extra:
                     masks = extra.joined(masks)
                     first = self.reset_inner(self._by_simulation(extra, masks), NO_ARGS)
+            self._shows_one_tensor = first is outcome.after
             if masks:
                 self.current = self.restarted(first, masks, NO_ARGS)
-            elif self.spare and step_mask is None and first is not outcome.after:
+            elif self.spare and step_mask is None and not self._shows_one_tensor:
+                first = self.passed_on(first)
                 self.current = after | {key: first[key] for key in self.spare}  # Copies, for free.
         except InputError as error:
             mark_late(error)

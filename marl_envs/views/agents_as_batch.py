@@ -10,7 +10,7 @@ from torchrl.envs import EnvBase
 
 from marl_envs.core import rules
 from marl_envs.core.alignment import align, expand, may_be_set
-from marl_envs.core.engine import Engine, ResetArgs, paid, with_frozen_rows
+from marl_envs.core.engine import NO_KEYS, Engine, ResetArgs, paid, with_frozen_rows
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import (
     ALIVE,
@@ -126,6 +126,8 @@ class AgentRows(Wrapper):
         known = {**layout.actions, **layout.optional_inputs}
         self._inner_keys = {key: self._inner_key(key) for key in known if key not in of_root}
         self._false = layout.flags[(FLAGS[0],)].zero()
+        unshared = inner.spare - self._shared.keys()
+        self.spare = frozenset(key for key, x in self._sources.items() if x in unshared)
 
     def inner_inputs(
         self, inputs: TimeStep, step_mask: Tensor | None
@@ -133,8 +135,9 @@ class AgentRows(Wrapper):
         stepping = None
         if step_mask is not None:
             stepping = align(step_mask, self.inner.layout.tree.row_shape)
+            shown = self.current  # Read now, since `stepped` needs all of it.
             # A row that is done may wait on its own: its place is empty, or has just been taken.
-            living = rules.lives_on(self.current[(ALIVE,)], self.current[(DONE,)])
+            living = rules.lives_on(shown[(ALIVE,)], shown[(DONE,)])
             if (and_not(living, step_mask) & align(stepping, self._shape)).any():
                 raise InputError(
                     "'_step' must be the same for all living agents of one simulation."
@@ -148,12 +151,12 @@ class AgentRows(Wrapper):
     def stepped(self, after: TimeStep, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         time_step = self._lift(after, self.layout.outputs)
         # An empty place ends on every step, so that nothing is carried into the life that follows.
-        if may_be_set(broken := ~(self.current[(ALIVE,)] & time_step[(ALIVE,)])):
+        if may_be_set(broken := ~(self.at_hand[(ALIVE,)] & time_step[(ALIVE,)])):
             empty = and_not(broken, time_step[(DONE,)])
             time_step.update({(name,): time_step[(name,)] | empty for name in FLAGS[:2]})
         if self.layout.foreign:  # Such an env may go on paying the dead, or the whole team.
             for key in self.layout.rewards:
-                time_step[key] = paid(self.layout, key, time_step[key], self.current)
+                time_step[key] = paid(self.layout, key, time_step[key], self.at_hand)
         self._active = step_mask = with_faulted(step_mask, time_step)
         if step_mask is None:
             return time_step
@@ -188,9 +191,16 @@ class AgentRows(Wrapper):
         # A place that came to life was reset, even if only as part of its whole simulation.
         running = time_step[(ALIVE,)]
         for key in self.layout.flags:
-            old = self._false if masks is None else masks.blend(key, self._false, self.current[key])
+            old = self._false if masks is None else masks.blend(key, self._false, self.at_hand[key])
             time_step[key] = and_not(old, running)
         return time_step
+
+    def passed_on(self, shown: TimeStep) -> TimeStep:
+        return {key: shown[x] for key, x in self._sources.items() if key in self.spare}
+
+    def let_go_inside(self, keys: frozenset[Key]) -> frozenset[Key]:
+        sources = frozenset(map(self._sources.__getitem__, keys))
+        return keys if self.inner.let_go(sources) else NO_KEYS
 
     def seed(self, seeding: Seeding) -> None:
         first = seeding.first_row // self.layout.agents_as_rows

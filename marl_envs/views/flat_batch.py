@@ -67,6 +67,7 @@ class _Flat(Wrapper):
             **specs,
         )
         super().__init__(inner, layout)
+        self.spare = inner.spare
 
     def inner_inputs(
         self, inputs: TimeStep, step_mask: Tensor | None
@@ -86,6 +87,9 @@ class _Flat(Wrapper):
     def restarted(self, first: TimeStep, masks: Masks | None, args: ResetArgs) -> TimeStep:
         return self._up(first)
 
+    def passed_on(self, shown: TimeStep) -> TimeStep:
+        return self._up({key: x for key, x in shown.items() if key in self.spare})
+
     def seed_episodes(self, seed: int, streams: Tensor) -> None:
         self.inner.seed_episodes(seed, streams.view(*self._inner, 1))
 
@@ -96,8 +100,13 @@ class _Flat(Wrapper):
         return self._up(self.inner.next_options())
 
     def _up(self, values: dict[Any, Tensor]) -> dict[Any, Tensor]:
-        rank = len(self._inner)
-        return {key: x.reshape((*self._outer, *x.shape[rank:])) for key, x in values.items()}
+        if (rank := len(self._inner)) == 1:
+            return dict(values)
+        flat = {key: x.reshape((*self._outer, *x.shape[rank:])) for key, x in values.items()}
+        # The caller may get these very tensors, and autograd refuses some writes to a view.
+        return flat | {key: flat[key].detach() for key in flat if key in self.spare}
 
     def _down(self, values: dict[Any, Tensor]) -> dict[Any, Tensor]:
+        if len(self._inner) == 1:
+            return dict(values)
         return {key: x.reshape((*self._inner, *x.shape[1:])) for key, x in values.items()}

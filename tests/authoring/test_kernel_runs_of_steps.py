@@ -12,7 +12,9 @@ from support import same
 from torchrl.data import Categorical, Unbounded
 
 from marl_envs import (
+    AgentsAsBatch,
     CallOrderError,
+    FlatBatch,
     Group,
     InputError,
     KernelEnv,
@@ -68,13 +70,15 @@ class Hiding(Noisy):
     variables = None
 
 
-def some_rows(rng):
-    return torch.tensor([rng.random() < 0.5 for _ in range(ROWS)])
+def some_rows(env, rng):
+    """Whole simulations, also where each agent is a row."""
+    mask = torch.tensor([rng.random() < 0.5 for _ in range(ROWS)])
+    return mask.repeat_interleave(env.batch_size.numel() // ROWS).view(env.batch_size)
 
 
 def with_actions(env, rng):
     actions = torch.tensor([rng.randrange(4) for _ in range(ROWS * 3)])
-    return {("a", "action"): actions.view(*env.batch_size, 3)}
+    return {env.action_key: actions.view(env.full_action_spec[env.action_key].shape)}
 
 
 def run_of_steps(env, rng):
@@ -87,13 +91,13 @@ def spoilt_steps(env, rng):
     for _ in range(3):
         results = env.step_and_maybe_reset(with_actions(env, rng))
         for data in results:
-            copies.append(data.exclude(("a", "action")).clone())
+            copies.append(data.exclude(env.action_key).clone())
             data.apply_(torch.ones_like)
     return copies
 
 
 def frozen_rows(env, rng):
-    mask = some_rows(rng).view(env.batch_size)
+    mask = some_rows(env, rng)
     return env.step_and_maybe_reset({**with_actions(env, rng), "_step": mask})
 
 
@@ -102,7 +106,7 @@ def plain_steps(env, rng):
 
 
 def partial_reset(env, rng):
-    return [env.reset({"_reset": some_rows(rng).view(env.batch_size)})]
+    return [env.reset({"_reset": some_rows(env, rng)})]
 
 
 def new_seed(env, rng):
@@ -128,7 +132,7 @@ def copied_rows(env, rng):
 
 def bad_action(env, rng):
     with pytest.raises(InputError, match="whole number"):
-        env.step_and_maybe_reset({("a", "action"): torch.full((*env.batch_size, 3), 4)})
+        env.step_and_maybe_reset({key: x + 4 for key, x in with_actions(env, rng).items()})
     return [env.current_input()]
 
 
@@ -164,6 +168,14 @@ STACKS = {
     "between ours": lambda make: TransformedEnv(make(ROWS), [RewardSum(), *theirs(), AgentId()]),
     "in a batch": lambda make: SerialEnv(2, partial(make, ROWS // 2)),
     "on workers": lambda make: ParallelEnv(2, partial(make, ROWS // 2), mp_start_method="fork"),
+    "flat": lambda make: FlatBatch(make((2, ROWS // 2))),
+    "flat, between wrappers": lambda make: TransformedEnv(
+        FlatBatch(TransformedEnv(make((2, ROWS // 2)), RewardSum())), StepCounter(5)
+    ),
+    "as agents": lambda make: AgentsAsBatch(make(ROWS)),
+    "as flat agents, stacked": lambda make: TransformedEnv(
+        FlatBatch(AgentsAsBatch(TransformedEnv(make(ROWS), StepCounter(5)))), FrameStack(2)
+    ),
 }
 
 
@@ -172,7 +184,9 @@ def test_every_call_after_a_run_gives_what_plain_python_gives(stack, closing):
     Noisy(1)  # Workers then inherit the compiled code.
     envs = [closing(stack(partial(Noisy, debug=debug))) for debug in (False, True)]
     assert same(*(env.reset() for env in envs))
-    order = random.Random(1).sample(CALLS * 4, 4 * len(CALLS))
+    refused = [new_option, copied_rows] if envs[0].batch_size.numel() > ROWS else []
+    calls = [call for call in CALLS if call not in refused] * 4
+    order = random.Random(1).sample(calls, len(calls))
     for at, call in enumerate(order):
         for own in spoilt_steps, call:
             got, expected = (own(env, random.Random(at)) for env in envs)
@@ -210,6 +224,25 @@ def test_transforms_hand_on_the_very_observations_that_the_kernel_wrote(transfor
             assert all(
                 any(own[key] is x for x in written) for key in [("a", "observation"), "state"]
             )
+
+
+@pytest.mark.parametrize("view", [FlatBatch, AgentsAsBatch, lambda x: FlatBatch(AgentsAsBatch(x))])
+def test_views_hand_on_the_memory_that_the_kernel_wrote(view, monkeypatch):
+    env, written = view(Noisy((2, ROWS // 2))), []
+    key, run = ("a", "observation") if env.group_map else "observation", cpu.CpuBackend.run
+
+    def noting(self, mode, inputs, outputs, place):
+        written.extend(outputs)
+        return run(self, mode, inputs, outputs, place)
+
+    monkeypatch.setattr(cpu.CpuBackend, "run", noting)
+    env.reset()
+    for at in range(12):
+        with torch.no_grad():
+            transition, data = env.step_and_maybe_reset(with_actions(env, random.Random(at)))
+        addresses = {own[key].data_ptr() for own in (transition["next"], data)}
+        assert len(addresses) == 2 and addresses <= {x.data_ptr() for x in written}
+        data[key].add_(torch.ones(1, requires_grad=True)).sum().backward()
 
 
 @pytest.mark.parametrize("transforms", [list, lambda: [RewardSum()], theirs])

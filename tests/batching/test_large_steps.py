@@ -14,7 +14,9 @@ from support.faulty_envs import Armed
 from torchrl.data import Categorical, Unbounded
 
 from marl_envs import (
+    AgentsAsBatch,
     Collector,
+    FlatBatch,
     Group,
     InputError,
     MultiAgentEnv,
@@ -136,6 +138,35 @@ def test_any_run_of_calls_equals_one_process_whatever_the_caller_keeps_or_change
             kept.clear()
     env.close()
     assert all(same(*pair) for pair in kept)
+
+
+class Mortal(Wide):
+    """An agent dies early, and its place is then a row that ends on every step."""
+
+    def on_step(self, actions):
+        result = super().on_step(actions)
+        result["agent"]["terminated"] = self.steps.view(2, 1) >= torch.tensor([1, 99])
+        return result | {"terminated": self.steps >= 7}
+
+
+@pytest.mark.parametrize("view", [FlatBatch, AgentsAsBatch])
+def test_a_view_gives_each_tensor_once_even_with_every_page_in_use(closing, monkeypatch, view):
+    monkeypatch.setattr("marl_envs.batching.buffers.LEAST_BYTES", 2**19)  # only the observations
+    env, twin = twins(closing, Mortal, view)
+    data, kept = env.reset(), []
+    assert same(data, twin.reset())
+    for at in range(20):
+        actions = env.full_action_spec.rand()
+        if at % 9 == 8:
+            frozen = torch.arange(env.batch_size.numel()) < env.batch_size.numel() // 6
+            actions["_step"] = ~frozen.view(*env.batch_size, 1)
+        expected = twin.step_and_maybe_reset(actions.clone())
+        transition, data = env.step_and_maybe_reset(actions)
+        assert same(data, expected[1])
+        data.exclude(env.action_key).apply_(torch.ones_like)
+        kept.append((transition, expected[0], data))
+    assert same(env.current_input(), twin.current_input())
+    assert all(same(got, expected) for got, expected, _ in kept)
 
 
 class OwnReset(Wide):
