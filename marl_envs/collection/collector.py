@@ -17,7 +17,7 @@ from marl_envs.collection.internals import CollectorHooks
 from marl_envs.collection.next_input import restored_input, stored_input
 from marl_envs.collection.trajectories import NumberingLoop, renumber
 from marl_envs.core.errors import CallOrderError, InputError, is_refusal
-from marl_envs.core.keys import ALIVE, as_key
+from marl_envs.core.keys import ALIVE, Key, as_key, is_under, show
 from marl_envs.env.base import Env
 from marl_envs.env.internals import innermost
 from marl_envs.env.loop import Policy
@@ -70,6 +70,8 @@ class Collector(CollectorHooks):
                 "transforms.StepCounter(n)).",
                 stacklevel=2,
             )
+        if (self.init_random_frames or 0) > 0 and isinstance(self.env, Env):
+            _warn_of_unwritten_actions(self.env, self._written_keys)
         if capture is True or (capture and graphs.has_graphs(self.env_device)):
             try:
                 if obstacle := self._needs_torchrls_loop():
@@ -264,6 +266,17 @@ def _hides_agents(env: Any) -> bool:
     keys = map(as_key, env.observation_spec.keys(True, True))
     has_lives = any(key[1:] and key[-1] == ALIVE for key in keys)
     return has_lives and not isinstance(innermost(env), Env)
+
+
+def _warn_of_unwritten_actions(env: Env, written: list[Key]) -> None:
+    """With no random frames, the first step would refuse such a policy."""
+    for action in map(as_key, env.action_keys) if written else ():
+        if not any(is_under(action, key) for key in written):
+            warnings.warn(
+                f"The policy doesn't write {show(action)}, so after init_random_frames every step "
+                "repeats the last random one. Have it write that key.",
+                stacklevel=1,
+            )
 
 
 def _by_value(policy: Policy) -> Policy:

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from marl_envs.core.errors import InputError
 from marl_envs.core.internals import copy_each
-from marl_envs.core.keys import ACTION_MASK, as_key
+from marl_envs.core.keys import ACTION_MASK, Key, as_key
 from marl_envs.core.validation import conform
 from marl_envs.env.base import Env
 from marl_envs.env.loop import Policy, on_device
@@ -79,6 +79,10 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
 
     def _init_policy(self, policy: Any, factory: Any, env: Any, trusted: bool | None) -> Any:
         """TorchRL passes a function the observations that it names. Any other gets them all."""
+        if isinstance(policy, Mapping) and not callable(policy):
+            raise InputError(
+                "A collector takes one policy. Join the groups' modules in a TensorDictSequential."
+            )
         if policy is None and factory is None and _has_masks(env):
             # TorchRL's random policy would make illegal moves.
             policy = (env if isinstance(env, Env) else TransformedEnv(env)).rand_action
@@ -249,6 +253,11 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
     @property
     def _acts_at_random(self) -> bool:
         return bool(super()._should_use_random_frames())
+
+    @property
+    def _written_keys(self) -> list[Key]:
+        """What the policy declares or wrote in a trial; nothing if it has no weights yet."""
+        return list(map(as_key, self._policy_output_keys))
 
     @property
     def _has_run(self) -> bool:

@@ -6,6 +6,7 @@ import warnings
 import weakref
 from collections.abc import Mapping
 from functools import partial
+from itertools import chain
 from typing import Any, NoReturn
 
 import torch
@@ -15,7 +16,7 @@ from torchrl.envs import EnvBase, Transform, TransformedEnv
 
 from marl_envs.core.alignment import may_be_set
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import NEXT, TimeStep, nested_key
+from marl_envs.core.keys import ACTING, ALIVE, FAULTED, NEXT, SPAWNING, TimeStep, nested_key
 from marl_envs.core.layout import Layout
 from marl_envs.core.masks import passed_down
 from marl_envs.core.state import DeclaresState, NotState
@@ -152,6 +153,9 @@ def _transforms_of(wrapper: TransformedEnv) -> list[Transform]:
 
 def check_collector(env: EnvBase, layout: Layout) -> None:
     for collector in _collectors_of(env):
+        # TorchRL takes these for observations, but the next input doesn't show how a step ended.
+        endings = (key for key in layout.observed if key[-1] in (ALIVE, SPAWNING, ACTING, FAULTED))
+        internals.keep_next(collector, chain(layout.flags, endings))
         postproc = getattr(collector, "postproc", None)
         if internals.numbers_alone(collector) and postproc is None:
             warnings.warn(

@@ -21,7 +21,7 @@ from torchrl.data import Composite
 from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 from torchrl.envs.utils import _make_compatible_policy
 
-from marl_envs.core.keys import DONE, NEXT, OWN_FLAGS, as_key
+from marl_envs.core.keys import DONE, NEXT, OWN_FLAGS, Key, as_key
 
 _HAS_STEP_HOOK = hasattr(Transform, "_post_step_mdp_hooks")  # since 0.13
 
@@ -203,6 +203,13 @@ def keep_buffers_apart(collector: Any, keys: list[Any]) -> bool:
     if is_new:
         collector._postproc = _Postproc(collector, keys)
     return is_new
+
+
+def keep_next(collector: Any, keys: Iterable[Key]) -> None:
+    """Have a collector with `compact_obs` store these entries of "next" all the same."""
+    if dropped := vars(collector).get("_compact_next_keys"):
+        kept = {(NEXT, *key) for key in keys}
+        collector._compact_next_keys = tuple(key for key in dropped if key not in kept)
 
 
 def keep_own_flags(collector: Any) -> None:

@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from marl_envs.core.keys import whole_number
 from marl_envs.core.layout import Layout
+from marl_envs.core.masks import with_endings
 from marl_envs.env.base import Env, title_of
 from marl_envs.env.inputs import read_options
 from marl_envs.env.render import frame_of
@@ -158,7 +159,9 @@ class Tally:
     def __init__(
         self, layout: Layout, episodes: int, progress: bool | None, policies: Sequence[str] = ()
     ) -> None:
-        self._progress, self._policies = progress, policies
+        self._progress, self._policies, self._tree = progress, policies, layout.tree
+        levels = layout.tree.levels.values()
+        self._flags = [*layout.flags, *(level.alive for level in levels if level.has_alive)]
         self.ledger = Ledger(layout, seated=bool(policies))
         self.sums = np.zeros((episodes, self.ledger.width))
         self._finals = np.zeros((episodes, self.ledger.final_width))
@@ -176,7 +179,9 @@ class Tally:
 
     def _add(self, moment: Moment) -> None:
         episode, counted = moment.episode, moment.episode != IDLE
-        steps = Steps(moment.transition.flat(), len(episode))
+        tree = self._tree
+        before = with_endings(tree, moment.before) if tree.has_middle else moment.before
+        steps = Steps(moment.transition.flat() | {x: before[x] for x in self._flags}, len(episode))
         self.sums[episode[counted]] += self.ledger.sums(steps, moment.ended)[counted]
         self.sums[moment.spoilt] = 0
         if len(last := np.flatnonzero(moment.ended)):

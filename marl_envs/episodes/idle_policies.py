@@ -1,4 +1,4 @@
-"""Finds a group's policy that writes none of its actions, for which others' would stand in."""
+"""Finds a group's policy that never writes an action, for which a random one would stand in."""
 
 from __future__ import annotations
 
@@ -60,10 +60,13 @@ class _Watched:
             return self._policy(data)
         before = {key: data.get(key, None) for key in self.unwritten}
         # A write through NumPy is not counted, so the values are compared too.
-        marks = [(x, writes_to(x), x.clone()) for x in before.values() if isinstance(x, Tensor)]
+        marks = {k: (writes_to(x), x.clone()) for k, x in before.items() if isinstance(x, Tensor)}
         result = self._policy(data)
         places = [x for x in (data, result) if isinstance(x, TensorDictBase)]
-        replaced = any(x.get(key, old) is not old for x in places for key, old in before.items())
-        if replaced or any(writes_to(x) != count or not x.equal(old) for x, count, old in marks):
-            self.unwritten = []
+        for key, old in before.items():
+            changed = key in marks and (
+                writes_to(old) > marks[key][0] or not old.equal(marks[key][1])
+            )
+            if changed or any(x.get(key, old) is not old for x in places):
+                self.unwritten.remove(key)
         return result

@@ -56,6 +56,12 @@ def split_lives(
             "time, pass data.refine_names(..., 'time')."
         )
     path = _group_in(data, group)
+    done = (*path, keys.DONE)
+    if data.get(done, None) is not None and data.get((NEXT, *done), None) is None:
+        raise InputError(
+            f"The data has no {show((NEXT, *done))}, so it doesn't show where lives end. Pass it "
+            "as it was collected, and leave compact_obs off the collector."
+        )
     device = data[NEXT, *path, keys.REWARD].device
     if (ids := data.get(("collector", "traj_ids"), None)) is not None and ids.device != device:
         data = data.to(device)  # TorchRL's loop keeps them on the CPU.

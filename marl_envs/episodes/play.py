@@ -17,7 +17,7 @@ from torchrl.envs import EnvBase
 from marl_envs import limits
 from marl_envs.core import rules
 from marl_envs.core.errors import ContractError, InputError, suggest
-from marl_envs.core.keys import FAULTED, as_key, whole_number
+from marl_envs.core.keys import FAULTED, TimeStep, as_key, whole_number
 from marl_envs.core.masks import ended_rows, requested_masks, spawn_masks
 from marl_envs.core.rules import and_not
 from marl_envs.env.base import Env, require_env
@@ -81,6 +81,7 @@ class Quota:
 class Moment(NamedTuple):
     """One step of the batch. The arrays have one entry for each row, by flat index."""
 
+    before: TimeStep  # the env's own flags. A policy may have written to those in the transition.
     transition: Transition
     episode: NDArray[np.int64]  # numbered from 0; IDLE where none counts
     time: NDArray[np.int64]
@@ -173,6 +174,7 @@ def play(
         on_reset()
     nobody, none_ended, step_mask = episode[:0], np.zeros(rows, bool), stepping(counted, running)
     while running:
+        before = boundary.engine.at_hand
         (transition, some_ended), current = loop.step(step_mask), boundary.engine.current
         ended = flat(ended_rows(tree, current)) if some_ended else none_ended
         moved, shown, moving = counted, episode, running
@@ -184,14 +186,14 @@ def play(
         steps, first_is_lost = steps + moving, False
         ending = ended & counted if some_ended else ended
         if not some_ended or not _count(ending if layout.can_freeze else ended):
-            yield Moment(transition, shown, time, ending, nobody, moving)
+            yield Moment(before, transition, shown, time, ending, nobody, moving)
             time = time + moved
         else:
             may_fault = (FAULTED,) in current
             faulted = flat(current[(FAULTED,)]) if may_fault else none_ended
             lost = counted & faulted
             finished = and_not(ending, lost)
-            yield Moment(transition, shown, time, finished, episode[lost], moving)
+            yield Moment(before, transition, shown, time, finished, episode[lost], moving)
             episode = episode.copy()  # The moment has the old one.
             episode[finished] = IDLE
             if may_fault:

@@ -141,6 +141,13 @@ class EpisodeStats:
                 raise InputError(f"The collector marks each batch's end as an ending. {_MARKED}")
             may_be_marked = False
         if _IDS not in steps:
+            if self._may_be_marked and first is not None and not first[0]:
+                warnings.warn(
+                    "An episode that ended in the last batch goes on in this one, so these figures "
+                    "count pieces of episodes. Leave set_truncated=True off the rollout.",
+                    stacklevel=3,
+                )
+            self._may_be_marked = may_be_marked
             return
         ids = steps[_IDS][:, 0]
         if np.isin(self._closed, ids if first is None else ids[~first]).any():
@@ -196,7 +203,8 @@ class EpisodeStats:
         if len(np.unique(owners)) < np.count_nonzero(opening):
             raise InputError(
                 "The steps of an episode are not together in this batch. Pass it before you "
-                "shuffle it; and where several collectors each count from 0, use DistinctIds."
+                "shuffle it. Where several collectors each count from 0, use DistinctIds. With "
+                "trajs_per_batch, leave set_truncated off."
             )
         lines = np.flatnonzero(opening if first is None else opening & ~first)
         _, found, earlier = np.intersect1d(

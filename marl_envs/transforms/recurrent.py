@@ -8,15 +8,27 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModuleBase
+from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 from torch import Tensor, nn
 from torchrl.data import TensorSpec, Unbounded
 from torchrl.modules import ConsistentDropoutModule
 
 from marl_envs.core.alignment import align
 from marl_envs.core.errors import InputError, suggest
-from marl_envs.core.keys import IS_INIT, NEXT, ROOT, Key, TimeStep, as_key, nested_key, show
+from marl_envs.core.keys import (
+    DONE,
+    IS_INIT,
+    NEXT,
+    ROOT,
+    TERMINATED,
+    Key,
+    TimeStep,
+    as_key,
+    nested_key,
+    show,
+)
 from marl_envs.core.layout import Layout
+from marl_envs.core.rules import and_not
 from marl_envs.env import internals
 from marl_envs.transforms.base import Slot, Tracker, Transform
 
@@ -37,21 +49,23 @@ class InGroup(internals.OwnsRecurrentState, TensorDictModuleBase):
             raise InputError(f"InGroup takes a tensordict module; got {type(module).__name__}.")
         self.group, self.module = as_key(group), module
         self.in_keys = [self._outer(key) for key in module.in_keys]
+        self.in_keys += [key for key in self._marks() if key not in self.in_keys]
         self.out_keys = [self._outer(key) for key in module.out_keys]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         size = tensordict.get(self.group).batch_size
         agents = tensordict.empty(batch_size=size, names=None)
-        for inner, outer in zip(self.module.in_keys, self.in_keys, strict=True):
-            value = tensordict.get(outer, None)
-            if value is None:  # A recurrent module would go on with no memory.
-                raise InputError(
+        for inner, outer in zip(self.module.in_keys, self.in_keys, strict=False):
+            if (value := tensordict.get(outer, None)) is not None:
+                agents.set(inner, value)
+            elif not any(inner in x._marks() for x in self.module.modules() if type(x) is InGroup):
+                raise InputError(  # A recurrent module would go on with no memory.
                     f"The policy's input has no {outer!r}. A recurrent policy needs the transforms "
                     "InitTracker() and RecurrentState(policy)."
                 )
-            agents.set(inner, value)
-        if (first := self._slice_starts(tensordict)) is not None:
-            agents.set(IS_INIT, agents[IS_INIT] | align(first, agents[IS_INIT].shape))
+        replays = (getattr(x, "recurrent_mode", False) for x in self.module.modules())
+        if IS_INIT in agents.keys() and any(replays):  # noqa: SIM118
+            agents.set(IS_INIT, self._with_other_starts(agents[IS_INIT], tensordict))
         swap = (tensordict.ndim - 1, len(size) - 1) if tensordict.ndim else (0, 0)
         result = self.module(agents.transpose(*swap).contiguous())
         for inner, outer in zip(self.module.out_keys, self.out_keys, strict=True):
@@ -60,11 +74,28 @@ class InGroup(internals.OwnsRecurrentState, TensorDictModuleBase):
             tensordict.set(outer, result.get(inner).transpose(*swap))
         return tensordict
 
-    def _slice_starts(self, tensordict: TensorDictBase) -> Tensor | None:
-        """In a replay of sequences, the root's "is_init": a `SliceSampler` sets only that one."""
-        replays = (getattr(x, "recurrent_mode", False) for x in self.module.modules())
-        reads = (*self.group, IS_INIT) in self.in_keys
-        return tensordict.get(IS_INIT, None) if reads and any(replays) else None
+    def _marks(self) -> list[Key]:
+        """The flags that a recurrent module needs. Value estimators hand on only the `in_keys`.
+
+        The root's "is_init" can't be one: `GAE(shifted=True)` fails on a key outside the group.
+        """
+        recurs = (IS_INIT,) in map(as_key, self.module.in_keys)
+        return [(*self.group, DONE), (*self.group, TERMINATED)] if recurs else []
+
+    def _with_other_starts(self, starts: Tensor, tensordict: TensorDictBase) -> Tensor:
+        """In a replay of sequences, the group's "is_init" is not enough.
+
+        A `SliceSampler` sets only the root's. Under "next", which a value estimator replays, a new
+        life shows only in that the flags of the last have gone.
+        """
+        root, *flags = (tensordict.get(key, None) for key in (IS_INIT, *self._marks()))
+        starts = starts if root is None else starts | align(root, starts.shape)
+        time = tensordict.ndim - 1
+        for flag in flags if tensordict.ndim else ():
+            if flag is not None and flag.shape == starts.shape and flag.dtype == torch.bool:
+                earlier = torch.cat([flag.narrow(time, 0, 1), flag], time)
+                starts = starts | and_not(earlier.narrow(time, 0, flag.shape[time]), flag)
+        return starts
 
     def _outer(self, key: Any) -> Key:
         names = as_key(key)
@@ -109,7 +140,10 @@ def _is_zero(default: Any) -> bool:
     return default is None or not (callable(default) or torch.as_tensor(default).any())
 
 
-def states_of(module: nn.Module, path: Key) -> Iterator[tuple[Key, Key, TensorSpec]]:
+def states_of(
+    module: nn.Module, path: Key, writers: dict[Key, nn.Module] | None = None
+) -> Iterator[tuple[Key, Key, TensorSpec]]:
+    """`writers` has the modules that run on the same data before this one, by their states."""
     if isinstance(module, InGroup):
         path = (*path, *module.group)
     elif callable(make_primer := getattr(type(module), "make_tensordict_primer", None)):
@@ -122,7 +156,19 @@ def states_of(module: nn.Module, path: Key) -> Iterator[tuple[Key, Key, TensorSp
                 stacklevel=1,
             )
         for key, spec in primer.primers.items(True, True):
+            whole = (*path, *as_key(key))
+            if writers is not None and writers.setdefault(whole, module) is not module:
+                warnings.warn(
+                    f"Two modules of one sequence keep their state in {show(whole)}, so the later "
+                    "overwrites the earlier one's memory. Give one other names for its state, in "
+                    "its in_keys and out_keys.",
+                    stacklevel=1,
+                )
             yield path, as_key(key), spec
         return
+    if writers is None and isinstance(module, TensorDictSequential):
+        writers = {}
+    # Any other module may choose among its children, as `Seats` does.
+    runs_all = isinstance(module, TensorDictSequential | InGroup | nn.ModuleList | nn.ModuleDict)
     for child in module.children():
-        yield from states_of(child, path)
+        yield from states_of(child, path, writers if runs_all else None)

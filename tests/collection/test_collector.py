@@ -14,7 +14,16 @@ import torch
 import torchrl.collectors
 import torchrl.envs
 from support import TwoAgentEnv, Walk, flat
-from support.collected import CAPTURED, assert_same_batch, greedy, lives, sampling, spread, walk
+from support.collected import (
+    CAPTURED,
+    assert_same_batch,
+    greedy,
+    lives,
+    require_option,
+    sampling,
+    spread,
+    walk,
+)
 from support.unlike_env import Unlike
 from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, ReplayBuffer
@@ -26,11 +35,6 @@ from marl_envs.transforms import StepCounter
 QUIET = "auto_register_policy_transforms"
 KNOWN = inspect.signature(torchrl.collectors.Collector.__init__).parameters
 ACTION = ("agents", "action")
-
-
-def require_option(name):
-    if name not in KNOWN:
-        pytest.skip(f"this version of TorchRL has no {name}")
 
 
 def with_policy(env, group="walkers"):

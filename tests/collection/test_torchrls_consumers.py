@@ -6,11 +6,22 @@ import pytest
 import torch
 import torchrl.envs
 from support import same
+from support.collected import require_option
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.data import LazyTensorStorage, MultiStep, SliceSampler, TensorDictReplayBuffer
 from torchrl.modules import GRUModule, set_recurrent_mode
 
-from marl_envs import AgentsAsBatch, Collector, InGroup, SerialEnv, TransformedEnv
+from marl_envs import (
+    AgentsAsBatch,
+    Collector,
+    EpisodeStats,
+    InGroup,
+    InputError,
+    SerialEnv,
+    TransformedEnv,
+    make,
+    split_lives,
+)
 from marl_envs.testing import CountingEnv
 from marl_envs.transforms import InitTracker, NormalizeReward, RecurrentState, StepCounter
 
@@ -89,3 +100,41 @@ def test_an_empty_mask_in_torchrls_wrapper_changes_nothing():
     data = env.step_and_maybe_reset(env.rand_action(env.reset()))[1]
     first = env.reset(data.clone().set("_reset", torch.zeros(2, 1, dtype=torch.bool)))
     assert first["step_count"].tolist() == [[1], [1]] and ("agents", "reward") not in first
+
+
+@pytest.mark.parametrize("kind", [Collector, torchrl.collectors.Collector])
+@pytest.mark.parametrize("wrap", [lambda env: env, torchrl.envs.TransformedEnv])
+def test_compact_batches_keep_the_agents_endings(kind, wrap):
+    require_option("compact_obs")
+    envs = [CountingEnv([6], 2, lifetimes=[2, 6], respawn=True) for _ in range(2)]
+    batch, whole = (
+        kind(wrap(env), None, frames_per_batch=6, compact_obs=env is envs[0]).next() for env in envs
+    )
+    assert ("next", "agents", "observation") not in batch.keys(True)
+    returns, right = (split_lives(x)["next", "reward"].sum((1, 2)).tolist() for x in (batch, whole))
+    assert returns == right and returns[:2] == [2, 2]
+    assert EpisodeStats(envs[0])(batch) == EpisodeStats(envs[1])(whole)
+    with pytest.raises(InputError, match="where lives end"):
+        split_lives(batch.exclude(("next", "agents", "done")))
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_random_frames_do_not_hide_a_missing_action(declared):
+    def collector(*groups):
+        keys = [[(group, name) for group in groups] for name in ("observation", "action")]
+        module = TensorDictModule(lambda *xs: tuple(x[..., :5].argmax(-1) for x in xs), *keys)
+        policy = module if declared else lambda data: module(data)
+        return Collector(
+            make("mpe/simple_tag", 2), policy, frames_per_batch=4, init_random_frames=4
+        )
+
+    with pytest.warns(UserWarning, match=r"doesn't write \('adversary', 'action'\)"):
+        collector("agent")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        collector("agent", "adversary")
+
+
+def test_a_dict_of_policies_is_refused():
+    with pytest.raises(InputError, match="TensorDictSequential"):
+        Collector(CountingEnv([2]), {"agents": lambda data: data}, frames_per_batch=2)

@@ -1,5 +1,6 @@
 """`EpisodeStats`, against figures worked out one step at a time."""
 
+import warnings
 from functools import partial
 
 import numpy as np
@@ -279,3 +280,16 @@ def test_an_envs_own_entry_does_not_make_single_steps_pass_for_whole_episodes(na
     env = TransformedEnv(CountingEnv([3, 5, 7]), primer)
     figures = map(EpisodeStats(env), (step for step, _ in run(env, 7)))
     assert [x["length"] for x in figures if x["episodes"]] == [3, 5, 3, 7]
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_a_rollouts_marks_are_endings_only_if_a_reset_follows(goes_on):
+    env = TransformedEnv(CountingEnv([10, 10]), transforms.InitTracker())
+    stats, data = EpisodeStats(env), env.reset()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            batch = env.rollout(4, auto_reset=False, tensordict=data, set_truncated=True)
+            stats(batch)
+            data = env.current_input() if goes_on else env.step_mdp(batch[..., -1])
+    assert ["count pieces of episodes" in str(x.message) for x in caught] == [True] * goes_on

@@ -268,3 +268,17 @@ def test_any_write_of_the_action_counts(policy):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert evaluate(Pay({"a": 2, "b": 2}), {"a": policy}, 6).episodes == 6
+
+
+def test_a_policy_that_writes_to_its_flags_changes_no_figure():
+    def first_legal(data):
+        return data.set(("player", "action"), data["player", "action_mask"].int().argmax(-1))
+
+    def in_place(data):
+        data["player", "alive"].logical_and_(data["player", "acting"])
+        return first_legal(data)
+
+    env = make("games/connect_four", 3)
+    spoilt, right = (evaluate(env, x, 7) for x in (in_place, first_legal))
+    assert spoilt.returns["player"].tolist() == [[1, -1]] * 7
+    assert spoilt.to_dict() == right.to_dict()

@@ -1,6 +1,10 @@
 """Envs and policies whose batches are compared between collectors."""
 
+import inspect
+
+import pytest
 import torch
+import torchrl.collectors
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.modules import GRUModule, ProbabilisticActor
 
@@ -90,3 +94,8 @@ def assert_same_batch(batch, expected):
         assert batch[key].shape == value.shape, key
         if isinstance(value, torch.Tensor):
             torch.testing.assert_close(batch[key], value, msg=lambda x, key=key: f"{key}: {x}")
+
+
+def require_option(name):
+    if name not in inspect.signature(torchrl.collectors.Collector.__init__).parameters:
+        pytest.skip(f"this version of TorchRL has no {name}")
