@@ -176,7 +176,9 @@ class MultiAgentEnv(AuthoredEnv):
 
 def _option(name: str, default: Any) -> Tensor:
     try:
-        value = torch.as_tensor(default).clone()
+        value = torch.as_tensor(
+            default.copy() if isinstance(default, np.ndarray) else default
+        ).clone()
     except (TypeError, ValueError, RuntimeError):
         raise InputError(f"The reset option {name!r} needs numbers; got {default!r}.") from None
     return value.float() if isinstance(default, np.ndarray) and value.is_floating_point() else value

@@ -330,6 +330,10 @@ def cleans_in_place(row):
     np.nan_to_num(row.a.action, copy=False)  # here
 
 
+def masks_a_grid(row):
+    row.x.reshape(1, -1)[row.x.reshape(1, -1) > 4] = 0  # here
+
+
 def yields(row):
     yield row.n  # here
 
@@ -349,6 +353,7 @@ def yields(row):
         (uses_a_tensor, "ones"),
         (draws_two, "one number at a time"),
         (clips_a_number, r"min\(max"),
+        (masks_a_grid, r"np\.where"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*unsafe cast from int64 to unicode_type")

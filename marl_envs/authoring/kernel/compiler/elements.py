@@ -10,6 +10,7 @@ from typing import Any
 
 from numba import types
 from numba.core import cgutils
+from numba.core.errors import TypingError
 
 
 def is_element(array: Any, index: Any) -> bool:
@@ -47,6 +48,11 @@ def check_masks(context: Any, builder: Any, array: tuple[Any, Any], index: tuple
     parts = _parts(index[0])
     if not isinstance(array[0], types.Array) or not any(map(_is_mask, parts)):
         return
+    if any(x.ndim > 1 for x in filter(_is_mask, parts)):
+        raise TypingError(
+            "A mask may have only one dimension here. Write loops, or use np.where, as in "
+            "a[:] = np.where(mask, 0, a)."
+        )
     spans = [x.ndim if _is_mask(x) else int(x not in (types.none, types.ellipsis)) for x in parts]
     shape, dim = _shape(context, builder, *array), 0
     for part, value, span in zip(parts, _values(builder, *index), spans, strict=True):

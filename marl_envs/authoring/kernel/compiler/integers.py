@@ -1,16 +1,18 @@
-"""Python's `int(x)`. Numba's leaves a `uint8` unsigned, so `int(a) - int(b)` is never below 0."""
+"""What gives an `int` in Python. In Numba, `int(a) - int(b)` of two `uint8` is never below 0."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from numba import types
-from numba.core import cgutils, ir, ir_utils
+from numba.core import cgutils, imputils, ir, ir_utils
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.extending import intrinsic
 
 # Functions and methods that give a `uint64` only if they widen their arguments, or are given one.
 _ARITHMETIC = "sum", "prod", "min", "max", "abs"
+_ROUNDING = math.floor, math.ceil, math.trunc, math.gcd
 
 
 def _signed_int(typing: Any, value: Any, terms: Any) -> Any:
@@ -29,8 +31,25 @@ def _signed_int(typing: Any, value: Any, terms: Any) -> Any:
     return None if signature is None else (signature.return_type(value, terms), generate)
 
 
+def _signed(typing: Any, value: Any, terms: Any) -> Any:
+    """The same for an unsigned number, and any other value as it is."""
+    if isinstance(value, types.Integer) and not value.signed:
+        return _signed_int(typing, value, terms)
+    return value(value, terms), _unchanged
+
+
+def _unchanged(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    return imputils.impl_ret_borrowed(context, builder, signature.return_type, arguments[0])
+
+
 def _widen(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
     return builder.zext(arguments[0], cgutils.intp_t)
+
+
+def _attribute(definition: Any) -> str | None:
+    return (
+        definition.attr if isinstance(definition, ir.Expr) and definition.op == "getattr" else None
+    )
 
 
 def _terms(variable: Any, definitions: Any) -> list[Any]:
@@ -44,12 +63,35 @@ def _terms(variable: Any, definitions: Any) -> list[Any]:
         callee = definitions[own.func.name][0]
         if isinstance(callee, ir.Global) and callee.value in (sum, min, max, abs):
             parts = own.args
-        elif getattr(callee, "attr", None) in _ARITHMETIC:
+        elif _attribute(callee) in _ARITHMETIC:
             parts = own.args or [callee.value]  # `np.sum(a)` or `a.sum()`
     return [term for part in parts for term in _terms(part, definitions)] or [variable]
 
 
-_INT = intrinsic(_signed_int)
+_INT, _SIGNED = intrinsic(_signed_int), intrinsic(_signed)
+
+
+def _callee(call: Any, definitions: Any) -> Any:
+    """The function, if it is a global or one of `math`."""
+    own, *others = definitions[call.func.name]
+    if (name := _attribute(own)) and not others:
+        holder = definitions[own.value.name][0]
+        is_math = isinstance(holder, ir.Global | ir.FreeVar) and holder.value is math
+        return getattr(math, name, None) if is_math else None
+    return own.value if isinstance(own, ir.Global) and not others else None
+
+
+def _insert(block: Any, step: Any, value: Any) -> Any:
+    """A new variable, which gets `value` just before `step`."""
+    name = block.scope.redefine("$signed", step.loc)
+    block.body.insert(block.body.index(step), ir.Assign(value, name, step.loc))
+    return name
+
+
+def _as_signed(block: Any, step: Any, number: Any, terms: list[Any]) -> Any:
+    parts = ir.Global("signed", _SIGNED, step.loc), ir.Expr.build_tuple(terms, step.loc)
+    function, terms = (_insert(block, step, x) for x in parts)
+    return ir.Expr.call(function, [number, terms], (), step.loc)
 
 
 class SignedInts(FunctionPass):
@@ -66,13 +108,21 @@ class SignedInts(FunctionPass):
             for step in list(block.find_insts(ir.Assign)):
                 if not (isinstance(call := step.value, ir.Expr) and call.op == "call"):
                     continue
-                own = definitions[call.func.name]
-                is_plain = len(call.args) == len(own) == 1 and call.func.is_temp
-                if is_plain and isinstance(own[0], ir.Global) and own[0].value is int:
+                own, callee = definitions[call.func.name][0], _callee(call, definitions)
+                if callee is int and len(call.args) == 1 and call.func.is_temp:
                     terms = ir.Expr.build_tuple(_terms(call.args[0], definitions), call.loc)
-                    name = block.scope.redefine("$terms", call.loc)
-                    block.body.insert(block.body.index(step), ir.Assign(terms, name, call.loc))
-                    own[0].value, call.args = _INT, [*call.args, name]
+                    own.value, call.args = _INT, [*call.args, _insert(block, step, terms)]
+                elif callee is range:  # Its counter has the type of its arguments.
+                    call.args = [
+                        x
+                        if isinstance(definitions[x.name][0], ir.Const) and x.is_temp
+                        else _insert(block, step, _as_signed(block, step, x, []))
+                        for x in call.args
+                    ]
+                elif any(callee is x for x in _ROUNDING) or _attribute(own) == "item":
+                    given = call.args if callee else [own.value]
+                    terms = [term for x in given for term in _terms(x, definitions)]
+                    step.value = _as_signed(block, step, _insert(block, step, call), terms)
         return True
 
 

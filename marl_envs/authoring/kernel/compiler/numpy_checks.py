@@ -43,16 +43,22 @@ def refuse_writes_to_read_only(block: Any, type_of: Any) -> None:
 
 def refuse_lost_fraction(context: Any, builder: Any, into: Any, value: tuple[Any, Any]) -> None:
     """Python's list takes a float as it is, and Numba's list of whole numbers would cut it."""
-    kind, number = value
-    if (
-        isinstance(into, types.List)
-        and isinstance(into.dtype, _WHOLE)
-        and kind in types.real_domain
-    ):
-        stored = context.cast(builder, number, kind, into.dtype)
-        kept = context.cast(builder, stored, into.dtype, kind)
-        with cgutils.if_unlikely(builder, builder.fcmp_unordered("!=", kept, number)):
+    if isinstance(into, types.List) and cuts_floats(into, value[0]):
+        with cgutils.if_unlikely(builder, is_cut(context, builder, into, value)):
             context.call_conv.return_user_exc(builder, ValueError, (_LOST_FRACTION,))
+
+
+def cuts_floats(container: Any, kind: Any) -> bool:
+    return isinstance(container.dtype, _WHOLE) and kind in types.real_domain
+
+
+def is_cut(context: Any, builder: Any, container: Any, value: tuple[Any, Any]) -> Any:
+    """Whether a float changes on its way to the type of the container's elements."""
+    kind, number = value
+    stored = context.cast(builder, number, kind, container.dtype)
+    return builder.fcmp_unordered(
+        "!=", context.cast(builder, stored, container.dtype, kind), number
+    )
 
 
 def refuse_negative_power(context: Any, builder: Any, base: Any, exponent: Any) -> None:

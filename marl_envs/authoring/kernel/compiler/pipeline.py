@@ -25,6 +25,7 @@ from numba.np.arrayobj import load_item, store_item
 from marl_envs.authoring.kernel.compiler import elements, numpy_checks, slices
 from marl_envs.authoring.kernel.compiler.emit import pass_on_error
 from marl_envs.authoring.kernel.compiler.integers import SignedInts
+from marl_envs.authoring.kernel.compiler.order import InOrder
 from marl_envs.authoring.kernel.compiler.row_type import ESCAPE, RowType
 from marl_envs.authoring.kernel.compiler.unbound import UnboundLocals
 
@@ -140,7 +141,16 @@ class _Lower(lowering.Lower):
                     self._instead = {**self._instead, operand.name: stack.enter_context(apart)}
             value = super().lower_expr(resty, expr)
         self._instead = {}
-        return value
+        is_search = expr.op == "binop" and expr.fn is operator.contains
+        return self._if_exact(value, expr) if is_search else value
+
+    def _if_exact(self, found: Any, search: Any) -> Any:
+        """Numba would find 1.5 in `{1, 2}`."""
+        among, sought = self.typeof(search.lhs.name), self.typeof(search.rhs.name)
+        if not (isinstance(among, types.Set) and numpy_checks.cuts_floats(among, sought)):
+            return found
+        is_cut = numpy_checks.is_cut(self.context, self.builder, among, self._typed(search.rhs))
+        return self.builder.and_(found, self.builder.not_(is_cut))
 
     def loadvar(self, name: str) -> Any:
         return self._instead[name] if name in self._instead else super().loadvar(name)
@@ -207,7 +217,28 @@ class _Lower(lowering.Lower):
                 return self.decref(*view)
         numpy_checks.refuse_lost_fraction(self.context, self.builder, into, self._typed(value))
         elements.check_masks(self.context, self.builder, self._typed(target), self._typed(index))
-        return super().lower_setitem(target, index, value, signature)
+        with ExitStack() as stack:
+            if isinstance(into, types.Array):
+                index = self._index_apart(stack, target, index)
+            super().lower_setitem(target, index, value, signature)
+        self._instead = {}
+        return None
+
+    def _index_apart(self, stack: ExitStack, target: Any, index: Any) -> Any:
+        """A variable for `index` that writing to `target` can't change, as in `p[p] = x`."""
+        (kind, value), builder = self._typed(index), self.builder
+        is_tuple = isinstance(kind, types.BaseTuple)
+        for at, own in enumerate(kind if is_tuple else [kind]):
+            if isinstance(own, types.Array) and own.dtype == self.typeof(target.name).dtype:
+                part = own, builder.extract_value(value, at) if is_tuple else value
+                apart = slices.index_apart_from(self.context, builder, self._typed(target), part)
+                copy = stack.enter_context(apart)
+                value = builder.insert_value(value, copy, at) if is_tuple else copy
+        name = f"{index.name}.apart"  # The target may be the very same variable.
+        if name not in self.fndesc.typemap:
+            self.fndesc.typemap[name] = kind
+        self._instead = {name: value}
+        return ir.Var(index.scope, name, index.loc)
 
     def lower_dynamic_raise(self, inst: Any) -> None:
         if self.func_ir.func_id.func.on_cpu:
@@ -313,6 +344,7 @@ class _Compiler(compiler.CompilerBase):
         ssa = [kind for kind, _ in passes.passes].index(ReconstructSSA)
         passes.passes.insert(ssa, (UnboundLocals, "unbound locals"))
         passes.add_pass_after(_CheckRows, typed_passes.NopythonTypeInference)
+        passes.add_pass_after(InOrder, _CheckRows)
         passes.finalize()
         return [passes]
 

@@ -7,7 +7,7 @@ needs an allocator that a GPU lacks.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -154,10 +154,9 @@ def _copy(
         arrayobj.store_item(context, builder, target.kind, value, pointers[0])
 
 
-@contextmanager
 def apart_from(
     context: Any, builder: Any, result: tuple[Any, Any], operand: tuple[Any, Any]
-) -> Iterator[Any]:
+) -> AbstractContextManager[Any]:
     """Gives `operand`, or a copy if writing `result` could change what has yet to be read.
 
     Each is a type and a value. Numba's `a += b` reads `b` while it writes `a`, and past the end of
@@ -170,6 +169,20 @@ def apart_from(
         own, other = ((x.data, *x.shape, *x.strides) for x in (target, source))
         differs = (builder.icmp_unsigned("!=", *pair) for pair in zip(own, other, strict=True))
         overlap = builder.and_(overlap, reduce(builder.or_, differs))
+    return _copied_if(context, builder, operand, overlap)
+
+
+def index_apart_from(
+    context: Any, builder: Any, result: tuple[Any, Any], index: tuple[Any, Any]
+) -> AbstractContextManager[Any]:
+    """The same for an array that says where `result` is written."""
+    target, source = (_Array.of(context, builder, *x) for x in (result, index))
+    return _copied_if(context, builder, index, _overlap(context, builder, target, source))
+
+
+@contextmanager
+def _copied_if(context: Any, builder: Any, operand: tuple[Any, Any], overlap: Any) -> Iterator[Any]:
+    source = _Array.of(context, builder, *operand)
     array = context.make_array(source.kind)(context, builder, operand[1])
     with builder.if_then(overlap, likely=False):
         copy = _copy_on_heap(context, builder, source)

@@ -151,6 +151,8 @@ def _refuse_host_code(front: FrontEnd, module: Any, needs: list[Need]) -> None:
     names = [value.name for value in values if _is_host_code(value)]
     if not names:
         return
+    # Code that allocates needs the others too, and so may a line that is sound.
+    names = [name for name in names if name.startswith("NRT_MemInfo_")] or names
     lines = [(need, [name for name in names if _calls(need, name)]) for need in needs]
     lines = [(need, own) for need, own in lines if own]
     name = lines[0][1][0] if lines else names[0]

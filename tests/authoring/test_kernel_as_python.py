@@ -1,0 +1,117 @@
+"""Hooks in which Numba alone would differ from Python. Each is compared with a plain call."""
+
+import math
+from math import ceil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from support.small_kernel import small
+
+from marl_envs import ContractError
+from marl_envs.testing import compile_for_cuda
+
+START = {
+    "x": np.zeros(8),
+    "bytes": np.array([1, 3, 2], np.uint8),
+    "order": np.array([1, 2, 0]),
+    "grid": np.array([[0, 1, 2], [3, 4, 5], [6, 7, 8]]),
+    "flags": np.ones(3, bool),
+    "place": np.array([1.0, 2, 3]),
+}
+
+
+def counts_to_a_byte(row):
+    one, three, two = row.bytes[0], row.bytes[1], row.bytes[2]
+    for i in range(three):
+        for j in range(three):
+            row.x[0] += abs(i - j)
+            row.x[1] += i - j < 0
+    for i in range(one, three + three, two):
+        row.x[2] += -i
+    for i in range(three, -1, -1):
+        row.x[3] += i - 9
+
+
+class Shop:
+    @staticmethod
+    def item(row):
+        return row.place[1:]
+
+
+def makes_ints_of_bytes(row):
+    one, three = row.bytes[0], row.bytes[1]
+    row.x[0] = one.item() - three.item()
+    row.x[1] = row.bytes[:1].item() - (one + three).item()
+    row.x[2] = math.floor(one) - ceil(three)
+    row.x[3] = math.gcd(one, three) - math.gcd(three, three)
+    row.x[4] = row.place[1].item() / 4 + math.floor(-row.place[0] / 2)
+    row.x[5:7] = Shop.item(row)
+
+
+def move(row):
+    row.place[:] += 10
+    return row.place
+
+
+def calls_within_an_expression(row):
+    def inner():
+        row.place[0] = -7
+        return 1.0
+
+    row.x[:3] = row.place * 2 + move(row)[0]
+    row.x[3:6] = np.abs(-row.place) - np.abs(move(row))
+    row.x[6:] = (row.place + 1)[:2] * 2 + inner()
+
+
+def writes_to_its_own_index(row):
+    order, grid = row.order, row.grid
+    order[order] = np.arange(3)
+    row.flags[row.flags[::-1]] = False
+    grid[grid[0], 1:] = 2
+
+
+def looks_in_a_set(row):
+    for i in range(4):
+        row.x[i] = i / 2 in {1, 2}
+        row.x[4 + i] = i / 2 not in {0, 1}
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        counts_to_a_byte,
+        makes_ints_of_bytes,
+        calls_within_an_expression,
+        writes_to_its_own_index,
+        looks_in_a_set,
+    ],
+)
+def test_the_result_is_pythons(hook):
+    env = small(hook, variables=START)
+    env.step(env.rand_action(env.reset()))
+    hook(expected := SimpleNamespace(**{name: x.copy() for name, x in START.items()}))
+    for name, value in vars(expected).items():
+        assert env.variables[name][0].tolist() == value.tolist(), name
+
+
+def writes_by_an_index(row):
+    row.grid[row.order] = 0
+
+
+def makes_a_list_after_a_draw(row):
+    row.x[0] = row.random.choice(row.place)
+    row.x[1:3] = [row.place[i] for i in range(2)]
+
+
+def test_these_checks_allocate_nothing_and_the_line_that_does_is_named():
+    for hook in counts_to_a_byte, writes_by_an_index:
+        assert ".entry" in compile_for_cuda(small(hook, variables=START))
+    with pytest.raises(ContractError, match=r"for i in range\(2\)\]\nThis line allocates"):
+        compile_for_cuda(small(makes_a_list_after_a_draw, variables=START))
+
+
+def test_an_options_default_may_have_any_strides():
+    env = small(counts_to_a_byte, variables=START, options={"way": np.arange(3.0)[::-1]})
+    env.reset()
+    assert env.options["way"][0].tolist() == [2, 1, 0]
