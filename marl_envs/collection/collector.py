@@ -23,7 +23,7 @@ from marl_envs.env.internals import innermost
 from marl_envs.env.loop import Policy
 from marl_envs.env.memory import Memory
 from marl_envs.env.modes import outside_inference
-from marl_envs.env.storage import Storage, is_dense
+from marl_envs.env.storage import Room, Storage, is_dense
 from marl_envs.env.threads import acting
 
 
@@ -205,7 +205,8 @@ class Collector(CollectorHooks):
             loop = NumberingLoop(env, policy, data, counter)
             try:
                 if self._captured is None or at_random:
-                    batch = loop.record(Storage(length, memory=self._memory), length)
+                    room = Room(self._memory, env._boundary.engine.scatter)
+                    batch = loop.record(Storage(length, room=room), length)
                     self._memory.release()
                     loop.data = loop.data.clone()  # The policy may reuse its buffers meanwhile.
                 else:

@@ -37,7 +37,7 @@ class NumberingLoop(Loop):
         own = entry(self.data, COLLECTOR)
         ids = entry(own, IDS)
         if out is not None and can_look(ids):
-            ended = reduce(or_, (out.rows_with(key) for key in self._flags))
+            ended = reduce(or_, map(out.rows_with, self._flags))
             ids = _renumbered_rows(ids, ended.nonzero()[0], self.counter)
         else:
             flags = (out.values(x) if out else transition.get((NEXT, *x)) for x in self._flags)
@@ -67,6 +67,6 @@ def _renumbered_rows(ids: Tensor, rows: NDArray[np.intp], counter: Tensor) -> Te
         return ids
     count, numbers = counter.numpy(), ids.numpy().copy()
     first = count.item()
-    numbers.put(rows, range(first, first + len(rows)))
+    numbers.put(rows, np.arange(first, first + len(rows)))
     count.fill(first + len(rows))
     return torch.from_numpy(numbers)

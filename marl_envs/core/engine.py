@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -30,6 +30,11 @@ _Value = TypeVar("_Value")
 MOST_RESETS = 100
 # A snapshot's layers, from the inside out. Each has a part for every copy of that layer.
 Layers = list[list[dict[str, Any]]]
+
+
+# Takes contiguous `[rows, length, ...]` tensors on the CPU, and those two numbers. What it returns
+# copies a value into each at some time, and checks nothing: the values must be contiguous and fit.
+Scatter = Callable[[list[Tensor], int, int], Callable[[int, Sequence[Tensor]], None]]
 
 
 class SavePart(Protocol):
@@ -76,6 +81,7 @@ class Engine(NotState, ABC):
     resets_apart = False  # `step_and_reset` is no more than a step and then a reset
     donates_next = False  # It keeps no tensor of an `Outcome`'s `after`, unless that is `first`.
     spare = NO_KEYS  # the observations that it may be able to `let_go` of
+    scatter: Scatter | None = None  # if a compiler is at work here or beneath, in this process
     seeding = Seeding(None)  # the latest, in a simulator whose streams may be beyond saving
     skipped: Tensor | None = None  # the rows whose latest step a transform here or below skipped
 

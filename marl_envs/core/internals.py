@@ -7,13 +7,13 @@ pins what both assume, and `pyproject.toml` holds the versions.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.base import _is_leaf_nontensor
-from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
+from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu  # type: ignore[attr-defined]
 from torchrl._utils import _make_ordinal_device
 from torchrl.data import Bounded, Composite, TensorSpec
 
@@ -59,6 +59,11 @@ def entries(data: TensorDictBase) -> dict[str, Any]:
         else dict(data.items(is_leaf=_is_leaf_nontensor))
     )
     return own
+
+
+def plain_entries(data: Any, batch_size: torch.Size) -> dict[str, Any] | None:
+    """`entries`, if `data` is a plain TensorDict of this size."""
+    return data._tensordict if type(data) is TensorDict and data._batch_size == batch_size else None
 
 
 def leaves(data: TensorDictBase) -> Iterator[tuple[Key, Any]]:
@@ -111,6 +116,17 @@ def assert_later(condition: torch.Tensor, message: str) -> None:
 def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     if targets:
         torch._foreach_copy_(targets, sources)  # type: ignore[arg-type]
+
+
+def exactly_like(likes: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A quick test for tensors with the types, forms and strides of these, and no gradients.
+
+    It also fails for a tensor that is given twice, and under another mode, such as autocast.
+    """
+    test: Callable[..., bool] = TensorGuards(
+        *likes, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+    return test
 
 
 def shallow_copy(data: Any) -> Any:

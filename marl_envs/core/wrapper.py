@@ -41,7 +41,7 @@ class Wrapper(FetchingEngine):
         self.inner = inner
         self.layout = layout
         self.current = {}
-        self.workers = inner.workers
+        self.workers, self.scatter = inner.workers, inner.scatter
 
     @property
     def has_failed_inside(self) -> bool:

@@ -48,7 +48,7 @@ class Link(FetchingEngine):
         self._loan = Loan()
         self.current = {}
         self.workers = env._boundary.engine.workers
-        self.spare = env._boundary.engine.spare
+        self.spare, self.scatter = env._boundary.engine.spare, env._boundary.engine.scatter
         self._observed = frozenset(self.layout.observed)
 
     @property

@@ -56,7 +56,7 @@ class Loop:
         direct = after_step is None and device is None and storage.allocates
         direct = direct and not boundary.has_undeclared
         direct = direct and env._is_stock("step") and env._is_stock("step_and_maybe_reset")
-        out = Destination(layout, steps, storage.memory) if direct and is_dense(layout) else None
+        out = Destination(layout, steps, storage.room) if direct and is_dense(layout) else None
         for at in range(steps):
             data = boundary.tensordict(self.act())
             if not resets_last and at == steps - 1:

@@ -153,7 +153,7 @@ class Memory:
         # Detached, or autograd would take it for a view and refuse some writes to it.
         return self._recyclers[size].new().view(dtype).view(shape).detach()
 
-    def stage(self, place: int, like: Tensor, length: int) -> tuple[Tensor, tuple[Tensor, ...]]:
+    def stage(self, place: int, like: Any, length: int) -> tuple[Tensor, tuple[Tensor, ...]]:
         """Room for `length` such values, and a view of each. A later batch gets the same again."""
         shape, known = (length, *like.shape), self._stages.get(place)
         if known is None or (known[0].shape, known[0].dtype) != (shape, like.dtype):

@@ -19,8 +19,9 @@ from marl_envs.env import internals
 from marl_envs.env.boundary import Boundary
 from marl_envs.env.in_torchrl import pass_endings_down
 from marl_envs.env.loop import Loop, Policy, on_device, warn_if_replaced
+from marl_envs.env.memory import Memory
 from marl_envs.env.packing import copied
-from marl_envs.env.storage import Storage
+from marl_envs.env.storage import Room, Storage
 
 Callback = Callable[[EnvBase, TensorDictBase], Any]
 
@@ -81,7 +82,7 @@ def rollout(
         data = storage.stacked()
     else:
         after_step = callback and partial(callback, env)
-        storage = Storage(length, contiguous, out)
+        storage = Storage(length, contiguous, out, Room(Memory(), boundary.engine.scatter))
         data = loop.record(storage, length, resets_last=False, after_step=after_step, device=device)
     if set_truncated:
         _truncate_last_step(boundary, data)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,7 +13,14 @@ from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import NonTensor
 
-from marl_envs.core.internals import copy_each, entries, unchecked_tensordict
+from marl_envs.core.engine import Scatter
+from marl_envs.core.internals import (
+    copy_each,
+    entries,
+    exactly_like,
+    plain_entries,
+    unchecked_tensordict,
+)
 from marl_envs.core.keys import NEXT, STEP, Key, TimeStep
 from marl_envs.core.layout import Layout
 from marl_envs.core.lazy import cached_property
@@ -22,28 +29,57 @@ from marl_envs.env.modes import outside_inference
 from marl_envs.env.packing import Packer
 
 _MOST_STAGED = 2**14  # bytes of one value in one step
+_MOST_SCATTERED = 2**20  # bytes of one step. Torch shares larger copies among its threads.
+
+
+class Room(NamedTuple):
+    """Where a batch's tensors come from, and the quickest way into them."""
+
+    memory: Memory
+    scatter: Scatter | None = None
 
 
 class _Columns:
-    """A `[rows, time, ...]` tensor for each of some values."""
+    """A `[rows, time, ...]` tensor for each of some values.
+
+    With no scatter, small values that `may_wait` lie with time first until `finish`. Torch's copy
+    into scattered rows costs several times as much as one into a single block.
+    """
 
     @outside_inference
-    def __init__(self, likes: list[Any], rank: int, length: int, memory: Memory) -> None:
-        self._likes, self._rank, self._length, self._memory = likes, rank, length, memory
+    def __init__(
+        self, likes: list[Any], rank: int, length: int, room: Room, may_wait: bool = False
+    ) -> None:
+        self._likes, self._rank, self._length, self._memory = likes, rank, length, room.memory
         self.all = [
-            memory.new((*x.shape[:rank], length, *x.shape[rank:]), x.dtype, x.device) for x in likes
+            room.memory.new((*x.shape[:rank], length, *x.shape[rank:]), x.dtype, x.device)
+            for x in likes
         ]
+        is_small = 0 < sum(x.nbytes for x in self.all) <= _MOST_SCATTERED * length
+        self._scatter = room.scatter if is_small and all(x.is_cpu for x in self.all) else None
+        self._may_wait = may_wait and self._scatter is None
         self._staged: dict[int, Tensor] = {}
 
-    @outside_inference
-    def steps(self, staged: bool = False) -> list[tuple[Tensor, ...]]:
-        """Where each step's values go. If `staged`, small ones wait with time first for `finish`.
+    def scattered(self, at: int, values: list[Any]) -> bool:
+        """Write the values in one call, if they are just what that takes."""
+        if self._scatter is None:
+            return False
+        assert at < self._length
+        fits, scatter = self._quick
+        if done := fits(*values):
+            scatter(at, values)
+        return done
 
-        A copy into scattered rows costs several times as much as one into a single block.
-        """
-        columns = []
+    def write(self, at: int, values: list[Any]) -> None:
+        copy_each(self.steps[at], values)
+
+    @cached_property
+    @outside_inference
+    def steps(self) -> list[tuple[Tensor, ...]]:
+        """Where each step's values go."""
+        columns, most = [], _MOST_STAGED * min(self._length, 256)
         for at, (like, column) in enumerate(zip(self._likes, self.all, strict=True)):
-            if staged and column.is_cpu and column.nbytes <= _MOST_STAGED * min(self._length, 256):
+            if self._may_wait and column.is_cpu and column.nbytes <= most:
                 self._staged[at], steps = self._memory.stage(at, like, self._length)
             else:
                 steps = column.unbind(self._rank)
@@ -55,6 +91,13 @@ class _Columns:
             self.all[at].copy_(staged.movedim(0, self._rank))
         return self.all
 
+    @cached_property
+    def _quick(self) -> tuple[Callable[..., bool], Callable[[int, list[Any]], None]]:
+        assert self._scatter is not None
+        likes = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in self._likes]
+        rows = likes[0].shape[: self._rank].numel()
+        return exactly_like(likes), self._scatter(self.all, rows, self._length)
+
 
 class Storage:
     """Stacks `length` steps along a last batch dimension.
@@ -63,10 +106,10 @@ class Storage:
     """
 
     def __init__(
-        self, length: int, contiguous: bool = False, out: Any = None, memory: Memory | None = None
+        self, length: int, contiguous: bool = False, out: Any = None, room: Room | None = None
     ) -> None:
         self._length, self._contiguous, self._out = length, contiguous, out
-        self.allocates, self.memory = out is None, memory or Memory()
+        self.allocates, self.room = out is None, room or Room(Memory())
         self._count = self._rank = 0
         self._tree: _Node | None = None
         self._loose: list[TensorDictBase] = []
@@ -76,10 +119,8 @@ class Storage:
             self._start(step)
         if self._tree is not None:
             values: list[Any] = []
-            if self._tree.gather(step, values) and _forms(values) == self._forms:
-                copy_each(self._steps[self._count], values)
-            else:
-                steps = self._steps[: self._count]
+            if not (self._tree.gather(step, values) and self._stored(values)):
+                steps = self._columns.steps[: self._count]
                 self._loose = [self._tree.build(iter(x), None).clone() for x in steps]
                 self._tree = None
         if self._tree is None:
@@ -97,6 +138,14 @@ class Storage:
         stack = torch.stack if self._contiguous else LazyStackedTensorDict.maybe_dense_stack
         return stack(self._loose, self._rank, out=self._out)
 
+    def _stored(self, values: list[Any]) -> bool:
+        """False if they lack the first step's forms."""
+        if not self._columns.scattered(self._count, values):
+            if _forms(values) != self._forms:
+                return False
+            self._columns.write(self._count, values)
+        return True
+
     def _start(self, step: TensorDictBase) -> None:
         self._rank = step.ndim
         if self.allocates and _is_plain(step):
@@ -104,23 +153,25 @@ class Storage:
             self._tree = _Node(step)
             self._tree.gather(step, values)
             self._forms = _forms(values)
-            self._columns = _Columns(values, self._rank, self._length, self.memory)
-            self._steps = self._columns.steps(staged=True)
+            likes = [_Like(x.shape, x.dtype, x.device) for x in values]
+            self._columns = _Columns(likes, self._rank, self._length, self.room, may_wait=True)
 
 
 class Destination:
     """Where an env writes what goes under "next": at time `at`, in tensors of its specs' forms."""
 
-    def __init__(self, layout: Layout, length: int, memory: Memory) -> None:
+    def __init__(self, layout: Layout, length: int, room: Room) -> None:
         self.length, self.at, self._layout = length, 0, layout
         self._places = {key: at for at, key in enumerate(layout.outputs)}
         likes = [_Like(x.shape, x.dtype, layout.device) for x in layout.outputs.values()]
-        self._columns = _Columns(likes, len(layout.batch_size), length, memory)
+        self._columns = _Columns(likes, len(layout.batch_size), length, room)
         self.columns = self._columns.all  # contiguous, and in the order of `layout.outputs`
         self._flags: dict[Key, NDArray[np.bool_]] = {}
 
     def write(self, time_step: TimeStep) -> None:
-        copy_each(self._steps[self.at], list(map(time_step.__getitem__, self._places)))
+        values = list(map(time_step.__getitem__, self._places))
+        if not self._columns.scattered(self.at, values):
+            self._columns.write(self.at, values)
 
     def values(self, key: Key) -> Tensor:
         return self.columns[self._places[key]].select(len(self._layout.batch_size), self.at)
@@ -132,10 +183,6 @@ class Destination:
             self._flags[key] = self.columns[self._places[key]].numpy().reshape(shape)
         flags = self._flags[key]
         return flags[:, self.at, 0] if flags.shape[2] == 1 else np.any(flags[:, self.at], axis=1)
-
-    @cached_property
-    def _steps(self) -> list[tuple[Tensor, ...]]:
-        return self._columns.steps()
 
     def added_to(self, batch: TensorDictBase) -> TensorDictBase:
         columns = dict(zip(self._places, self.columns, strict=True))
@@ -177,10 +224,8 @@ class _Node:
 
     def gather(self, data: Any, values: list[Any]) -> bool:
         """Add the tensors of `data` to `values`. False if it doesn't have this form."""
-        if type(data) is not TensorDict or data.batch_size != self._size:
-            return False
-        own = entries(data)
-        if own.keys() != self._names.keys():
+        own = plain_entries(data, self._size)
+        if own is None or own.keys() != self._names.keys():
             return False
         values += map(own.__getitem__, self._leaves)
         for name, node in self._nodes.items():  # noqa: SIM110

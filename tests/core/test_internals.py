@@ -135,3 +135,13 @@ def test_bounds_are_set_as_torchrl_sets_them(size, differs):
     theirs = Composite(x=spec.clone(), shape=size)
     assert ours == theirs == ours.clone()
     assert ours["x"].space._high.shape == theirs["x"].space._high.shape
+
+
+def test_exactly_like_passes_only_plain_memory_of_that_form():
+    like = torch.zeros(2, 3)
+    fits = internals.exactly_like([like])
+    assert fits(torch.ones(2, 3)) and fits(torch.ones(4, 3)[1:3])
+    others = [torch.ones(3, 2), torch.ones(3, 2).T, torch.ones(3).expand(2, 3), like.int(), None]
+    others += [like.to("meta"), like.to_sparse(), like._neg_view(), like.clone().requires_grad_()]
+    others += [torch.nn.Parameter(like, requires_grad=False), torch.ones(2, 3, 1)]
+    assert not any(map(fits, others))

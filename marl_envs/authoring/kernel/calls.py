@@ -14,6 +14,7 @@ from torch import Tensor
 
 from marl_envs.authoring.kernel.fields import Home
 from marl_envs.authoring.kernel.program import Program
+from marl_envs.core.engine import Scatter
 from marl_envs.core.layout import Specs
 from marl_envs.env.memory import Allocator
 
@@ -48,6 +49,7 @@ class Backend(ABC):
     defers = False  # whether faults wait for `take_fault`, as they do in a graph
     takes_unkept = False  # the mode `UNKEPT`
     takes_columns = False  # any `place` but `ONE_STEP`
+    scatter: Scatter | None = None
 
     def __init__(self, code: Code, rows: int) -> None:
         self.code, self.rows = code, rows

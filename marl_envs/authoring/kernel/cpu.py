@@ -20,6 +20,7 @@ from marl_envs.authoring.kernel.compiler.cpu_loop import (
     work_bytes,
 )
 from marl_envs.authoring.kernel.compiler.cpu_rows import STREAM
+from marl_envs.authoring.kernel.compiler.scatter import CompiledScatter
 from marl_envs.authoring.kernel.phases import STEP
 from marl_envs.authoring.kernel.threads import Span, in_threads, shares
 from marl_envs.core.layout import Specs
@@ -40,6 +41,7 @@ class _WorkArea:
 
 class CpuBackend(Backend):
     takes_columns = takes_unkept = True
+    scatter = CompiledScatter
 
     def __init__(self, code: Code, rows: int) -> None:
         super().__init__(code, rows)

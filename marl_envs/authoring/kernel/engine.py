@@ -270,6 +270,7 @@ class KernelEngine(Engine):
         self._backend.bind({self._slots[name]: x for name, x in self._memory.items()})
         # On a GPU copies are cheap, and a graph would fetch these again in every step.
         self.spare = all_but_flags(layout) if self._backend.takes_unkept else NO_KEYS
+        self.scatter = self._backend.scatter
         self._new_after = self._backend.allocator(layout.outputs, layout.device)
         self._new_first = self._backend.allocator(layout.observed, layout.device)
         self._unread_actions = [spec.zero().contiguous() for spec in layout.actions.values()]
