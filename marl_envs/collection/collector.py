@@ -19,11 +19,12 @@ from marl_envs.collection.trajectories import NumberingLoop, renumber
 from marl_envs.core.errors import CallOrderError, InputError, is_refusal
 from marl_envs.core.keys import ALIVE, Key, as_key, is_under, show
 from marl_envs.env.base import Env
+from marl_envs.env.columns import Room
 from marl_envs.env.internals import innermost
 from marl_envs.env.loop import Policy
 from marl_envs.env.memory import Memory
 from marl_envs.env.modes import outside_inference
-from marl_envs.env.storage import Room, Storage, is_dense
+from marl_envs.env.storage import Storage, is_dense
 from marl_envs.env.threads import acting
 
 

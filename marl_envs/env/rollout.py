@@ -17,11 +17,12 @@ from marl_envs.core.keys import NEXT, STEP, nested_key, whole_number
 from marl_envs.core.masks import ended_rows, finished_rows, spawn_masks
 from marl_envs.env import internals
 from marl_envs.env.boundary import Boundary
+from marl_envs.env.columns import Room
 from marl_envs.env.in_torchrl import pass_endings_down
 from marl_envs.env.loop import Loop, Policy, on_device, warn_if_replaced
 from marl_envs.env.memory import Memory
 from marl_envs.env.packing import copied
-from marl_envs.env.storage import Room, Storage
+from marl_envs.env.storage import Storage
 
 Callback = Callable[[EnvBase, TensorDictBase], Any]
 

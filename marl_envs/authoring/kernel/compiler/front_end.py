@@ -27,8 +27,9 @@ from marl_envs.authoring.kernel import phases
 from marl_envs.authoring.kernel.calls import Code
 from marl_envs.authoring.kernel.compiler import cache as disk
 from marl_envs.authoring.kernel.compiler.emit import pass_on_error
+from marl_envs.authoring.kernel.compiler.library import Library
 from marl_envs.authoring.kernel.compiler.numpy_checks import READ_ONLY
-from marl_envs.authoring.kernel.compiler.pipeline import Library, jit
+from marl_envs.authoring.kernel.compiler.pipeline import jit
 from marl_envs.authoring.kernel.compiler.reshape import inline_reshapes
 from marl_envs.authoring.kernel.compiler.row_type import PRIMITIVES, RowType
 from marl_envs.authoring.kernel.declaration import HOOKS

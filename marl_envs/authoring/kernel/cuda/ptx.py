@@ -15,7 +15,7 @@ from marl_envs.authoring.kernel.calls import Code
 from marl_envs.authoring.kernel.compiler import cache as disk
 from marl_envs.authoring.kernel.compiler import reshape
 from marl_envs.authoring.kernel.compiler.front_end import FrontEnd
-from marl_envs.authoring.kernel.compiler.pipeline import Library, Need
+from marl_envs.authoring.kernel.compiler.library import Library, Need
 from marl_envs.authoring.kernel.cuda.clears import with_wide_clears
 from marl_envs.authoring.kernel.cuda.kernels import Form, kernels_module
 from marl_envs.core.errors import InputError
