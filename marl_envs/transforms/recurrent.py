@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from torchrl.modules import ConsistentDropoutModule
 from marl_envs.core.alignment import align
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import (
+    ALIVE,
     DONE,
     IS_INIT,
     NEXT,
@@ -28,7 +31,6 @@ from marl_envs.core.keys import (
     show,
 )
 from marl_envs.core.layout import Layout
-from marl_envs.core.rules import and_not
 from marl_envs.env import internals
 from marl_envs.transforms.base import Slot, Tracker, Transform
 
@@ -80,22 +82,24 @@ class InGroup(internals.OwnsRecurrentState, TensorDictModuleBase):
         The root's "is_init" can't be one: `GAE(shifted=True)` fails on a key outside the group.
         """
         recurs = (IS_INIT,) in map(as_key, self.module.in_keys)
-        return [(*self.group, DONE), (*self.group, TERMINATED)] if recurs else []
+        return [(*self.group, name) for name in (ALIVE, DONE, TERMINATED)] if recurs else []
 
     def _with_other_starts(self, starts: Tensor, tensordict: TensorDictBase) -> Tensor:
         """In a replay of sequences, the group's "is_init" is not enough.
 
         A `SliceSampler` sets only the root's. Under "next", which a value estimator replays, a new
-        life shows only in that the flags of the last have gone.
+        life shows only in that the flags of an empty place have changed.
         """
-        root, *flags = (tensordict.get(key, None) for key in (IS_INIT, *self._marks()))
-        starts = starts if root is None else starts | align(root, starts.shape)
+        if (root := tensordict.get(IS_INIT, None)) is not None:
+            starts = starts | align(root, starts.shape)
+        found = ((key[-1], tensordict.get(key, None)) for key in self._marks())
+        flags = {name: x.bool() for name, x in found if x is not None and x.shape == starts.shape}
+        if DONE not in flags or not tensordict.ndim:
+            return starts
         time = tensordict.ndim - 1
-        for flag in flags if tensordict.ndim else ():
-            if flag is not None and flag.shape == starts.shape and flag.dtype == torch.bool:
-                earlier = torch.cat([flag.narrow(time, 0, 1), flag], time)
-                starts = starts | and_not(earlier.narrow(time, 0, flag.shape[time]), flag)
-        return starts
+        before = {name: _one_step_earlier(x, time) for name, x in flags.items()}
+        changed = reduce(or_, (x != before[name] for name, x in flags.items()))
+        return starts | (changed & (~before[ALIVE] if ALIVE in flags else before[DONE]))
 
     def _outer(self, key: Any) -> Key:
         names = as_key(key)
@@ -132,6 +136,12 @@ class RecurrentState(Transform):
             key: inputs[(NEXT, *key)].detach().clone() if (NEXT, *key) in inputs else last
             for key, last in tracker.last.items()
         }
+
+
+def _one_step_earlier(values: Tensor, time: int) -> Tensor:
+    """The first step stands for the one before it."""
+    padded = torch.cat([values.narrow(time, 0, 1), values], time)
+    return padded.narrow(time, 0, values.shape[time])
 
 
 def _is_zero(default: Any) -> bool:

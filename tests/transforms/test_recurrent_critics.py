@@ -1,24 +1,52 @@
 """A value estimator replays a recurrent critic anew for each life, also under "next"."""
 
 import warnings
+from functools import partial
 
 import pytest
 import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
+from torchrl.data import Categorical, Unbounded
 from torchrl.modules import GRUModule, LSTMModule, set_recurrent_mode
 from torchrl.objectives.value import GAE
 
-from marl_envs import Collector, InGroup, Seats, TransformedEnv
+from marl_envs import Collector, Group, InGroup, MultiAgentEnv, Seats, TransformedEnv
 from marl_envs.testing import CountingEnv
 from marl_envs.transforms import InitTracker, RecurrentState
 
 GROUP = "agents"
+
+
+class Late(MultiAgentEnv):
+    """One agent starts, one joins for the last three steps, and one for the last alone."""
+
+    def __init__(self):
+        super().__init__({GROUP: Group(3, Unbounded(1), Categorical(2), joins_late=True)}, 3)
+        self.lengths = torch.tensor([[4], [7], [6]])
+
+    def on_reset(self, mask):
+        return {GROUP: {"alive": torch.tensor([True, False, False]).expand(3, 3)}}
+
+    def on_spawn(self, group, mask):
+        pass
+
+    def on_step(self, actions):
+        left = self.lengths - self.steps.view(3, 1)
+        own = {"reward": 1.0, "spawn": left == torch.tensor([-1, 3, 1])}
+        return {GROUP: own, "truncated": left == 0}
+
+    def observe(self):
+        return {GROUP: 1.0 + self.steps.view(3, 1, 1).expand(3, 3, 1)}
+
+
+counting = partial(CountingEnv, [4, 7, 6], 3)
 ENVS = {
-    "episodes": {},
-    "deaths": {"lifetimes": [2, 9, 3]},
-    "respawns": {"lifetimes": [2, 1, 3], "respawn": True},
-    "lives that a limit cuts": {"lifetimes": [2, 4, 3], "respawn": True, "max_steps": 5},
+    "episodes": counting,
+    "deaths": partial(counting, lifetimes=[2, 9, 3]),
+    "respawns": partial(counting, lifetimes=[2, 1, 3], respawn=True),
+    "lives that a limit cuts": partial(counting, lifetimes=[2, 4, 3], respawn=True, max_steps=5),
+    "late joiners": Late,
 }
 
 
@@ -31,14 +59,13 @@ def gru(**keys):
     return GRUModule(1, 4, **(keys or {"in_key": "observation", "out_key": "features"}))
 
 
-@pytest.mark.parametrize("settings", ENVS.values(), ids=ENVS)
+@pytest.mark.parametrize("make", ENVS.values(), ids=ENVS)
 @pytest.mark.parametrize("kind", [GRUModule, LSTMModule])
 @pytest.mark.parametrize("wrap", [lambda x: x, TensorDictSequential])
-def test_targets_are_those_of_one_step_at_a_time(settings, kind, wrap):
+def test_targets_are_those_of_one_step_at_a_time(make, kind, wrap):
     torch.manual_seed(0)
     critic = wrap(critic_of(kind(1, 4, in_key="observation", out_key="features")))
-    env = CountingEnv([4, 7, 6], 3, **settings)
-    env = TransformedEnv(env, [InitTracker(), RecurrentState(critic)])
+    env = TransformedEnv(make(), [InitTracker(), RecurrentState(critic)])
     batch = Collector(env, lambda data: critic(env.rand_action(data)), frames_per_batch=66).next()
     gae = GAE(gamma=0.5, lmbda=0.0, value_network=critic, deactivate_vmap=True)
     gae.set_keys(
