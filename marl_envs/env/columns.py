@@ -52,7 +52,7 @@ class Columns:
         self._may_wait = may_wait and self._scatter is None
         self._staged: dict[int, Tensor] = {}
 
-    def scattered(self, at: int, values: list[Any]) -> bool:
+    def try_scatter(self, at: int, values: list[Any]) -> bool:
         """Write the values in one call, if they are just what that takes."""
         if self._scatter is None:
             return False

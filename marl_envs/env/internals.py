@@ -20,6 +20,7 @@ from tensordict.nn import probabilistic
 from torchrl.data import Composite
 from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
 from torchrl.envs.utils import _make_compatible_policy
+from torchrl.objectives.value import ValueEstimatorBase
 
 from marl_envs.core.keys import DONE, NEXT, OWN_FLAGS, Key, as_key
 
@@ -185,6 +186,18 @@ class OwnsRecurrentState:
     """Keeps TorchRL's collectors from asking for primers for a module's children."""
 
     _owns_tensordict_primers = True
+
+
+def around_value_estimates(context: Callable[[Any, TensorDictBase], Any]) -> None:
+    """From now on, every value estimator runs its network inside `context(network, batch)`."""
+    stock = ValueEstimatorBase._call_value_nets
+
+    @wraps(stock)
+    def call(estimator: Any, data: TensorDictBase, *args: Any, **kwargs: Any) -> Any:
+        with context(estimator.value_network, data):
+            return stock(estimator, data, *args, **kwargs)
+
+    ValueEstimatorBase._call_value_nets = call
 
 
 def numbers_alone(collector: Any) -> bool:

@@ -62,7 +62,7 @@ class Storage:
 
     def _stored(self, values: list[Any]) -> bool:
         """False if they lack the first step's forms."""
-        if not self._columns.scattered(self._count, values):
+        if not self._columns.try_scatter(self._count, values):
             if _forms(values) != self._forms:
                 return False
             self._columns.write(self._count, values)
@@ -92,7 +92,7 @@ class Destination:
 
     def write(self, time_step: TimeStep) -> None:
         values = list(map(time_step.__getitem__, self._places))
-        if not self._columns.scattered(self.at, values):
+        if not self._columns.try_scatter(self.at, values):
             self._columns.write(self.at, values)
 
     def values(self, key: Key) -> Tensor:

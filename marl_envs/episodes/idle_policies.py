@@ -58,6 +58,9 @@ class _Watched:
     def __call__(self, data: TensorDictBase) -> Any:
         if not self.unwritten:
             return self._policy(data)
+        for key in self.unwritten:  # A policy may set the very tensor that is there already.
+            if isinstance(old := data.get(key, None), Tensor):
+                data.set(key, old.detach())
         before = {key: data.get(key, None) for key in self.unwritten}
         # A write through NumPy is not counted, so the values are compared too.
         marks = {k: (writes_to(x), x.clone()) for k, x in before.items() if isinstance(x, Tensor)}

@@ -57,10 +57,8 @@ class Steps:
     def __getitem__(self, key: Key) -> Array:
         if key not in self._read:
             if key not in self._data:
-                raise InputError(
-                    f"The batch has no {show(key)}. Pass it as it was collected, and leave "
-                    "compact_obs off the collector."
-                )
+                fix = ", with no compact_obs" if key[0] == NEXT else ""
+                raise InputError(f"The batch has no {show(key)}. Pass it as it was collected{fix}.")
             value = self._data[key]
             value = value.float() if value.dtype == torch.bfloat16 else value
             lines = value.numpy(force=True).reshape(self._count, -1)

@@ -58,9 +58,10 @@ def split_lives(
     path = _group_in(data, group)
     done = (*path, keys.DONE)
     if data.get(done, None) is not None and data.get((NEXT, *done), None) is None:
-        raise InputError(
-            f"The data has no {show((NEXT, *done))}, so it doesn't show where lives end. Pass it "
-            "as it was collected, and leave compact_obs off the collector."
+        warnings.warn(
+            f"The data has no {show((NEXT, *done))}, so it doesn't show where lives end within an "
+            "episode. Pass it as it was collected, and leave compact_obs off the collector.",
+            stacklevel=2,
         )
     device = data[NEXT, *path, keys.REWARD].device
     if (ids := data.get(("collector", "traj_ids"), None)) is not None and ids.device != device:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping
-from functools import reduce
-from operator import or_
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,19 +16,7 @@ from torchrl.modules import ConsistentDropoutModule
 
 from marl_envs.core.alignment import align
 from marl_envs.core.errors import InputError, suggest
-from marl_envs.core.keys import (
-    ALIVE,
-    DONE,
-    IS_INIT,
-    NEXT,
-    ROOT,
-    TERMINATED,
-    Key,
-    TimeStep,
-    as_key,
-    nested_key,
-    show,
-)
+from marl_envs.core.keys import IS_INIT, NEXT, ROOT, Key, TimeStep, as_key, nested_key, show
 from marl_envs.core.layout import Layout
 from marl_envs.env import internals
 from marl_envs.transforms.base import Slot, Tracker, Transform
@@ -51,23 +38,21 @@ class InGroup(internals.OwnsRecurrentState, TensorDictModuleBase):
             raise InputError(f"InGroup takes a tensordict module; got {type(module).__name__}.")
         self.group, self.module = as_key(group), module
         self.in_keys = [self._outer(key) for key in module.in_keys]
-        self.in_keys += [key for key in self._marks() if key not in self.in_keys]
         self.out_keys = [self._outer(key) for key in module.out_keys]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         size = tensordict.get(self.group).batch_size
         agents = tensordict.empty(batch_size=size, names=None)
-        for inner, outer in zip(self.module.in_keys, self.in_keys, strict=False):
-            if (value := tensordict.get(outer, None)) is not None:
-                agents.set(inner, value)
-            elif not any(inner in x._marks() for x in self.module.modules() if type(x) is InGroup):
-                raise InputError(  # A recurrent module would go on with no memory.
+        for inner, outer in zip(self.module.in_keys, self.in_keys, strict=True):
+            value = tensordict.get(outer, None)
+            if value is None:  # A recurrent module would go on with no memory.
+                raise InputError(
                     f"The policy's input has no {outer!r}. A recurrent policy needs the transforms "
                     "InitTracker() and RecurrentState(policy)."
                 )
-        replays = (getattr(x, "recurrent_mode", False) for x in self.module.modules())
-        if IS_INIT in agents.keys() and any(replays):  # noqa: SIM118
-            agents.set(IS_INIT, self._with_other_starts(agents[IS_INIT], tensordict))
+            agents.set(inner, value)
+        if (first := self._slice_starts(tensordict)) is not None:
+            agents.set(IS_INIT, agents[IS_INIT] | align(first, agents[IS_INIT].shape))
         swap = (tensordict.ndim - 1, len(size) - 1) if tensordict.ndim else (0, 0)
         result = self.module(agents.transpose(*swap).contiguous())
         for inner, outer in zip(self.module.out_keys, self.out_keys, strict=True):
@@ -76,34 +61,44 @@ class InGroup(internals.OwnsRecurrentState, TensorDictModuleBase):
             tensordict.set(outer, result.get(inner).transpose(*swap))
         return tensordict
 
-    def _marks(self) -> list[Key]:
-        """The flags that a recurrent module needs. Value estimators hand on only the `in_keys`.
+    def _slice_starts(self, tensordict: TensorDictBase) -> Tensor | None:
+        """In a replay of sequences, the root's "is_init": a `SliceSampler` sets only that one."""
+        return tensordict.get(IS_INIT, None) if self._replays() else None
 
-        The root's "is_init" can't be one: `GAE(shifted=True)` fails on a key outside the group.
-        """
-        recurs = (IS_INIT,) in map(as_key, self.module.in_keys)
-        return [(*self.group, name) for name in (ALIVE, DONE, TERMINATED)] if recurs else []
-
-    def _with_other_starts(self, starts: Tensor, tensordict: TensorDictBase) -> Tensor:
-        """In a replay of sequences, the group's "is_init" is not enough.
-
-        A `SliceSampler` sets only the root's. Under "next", which a value estimator replays, a new
-        life shows only in that the flags of an empty place have changed.
-        """
-        if (root := tensordict.get(IS_INIT, None)) is not None:
-            starts = starts | align(root, starts.shape)
-        found = ((key[-1], tensordict.get(key, None)) for key in self._marks())
-        flags = {name: x.bool() for name, x in found if x is not None and x.shape == starts.shape}
-        if DONE not in flags or not tensordict.ndim:
-            return starts
-        time = tensordict.ndim - 1
-        before = {name: _one_step_earlier(x, time) for name, x in flags.items()}
-        changed = reduce(or_, (x != before[name] for name, x in flags.items()))
-        return starts | (changed & (~before[ALIVE] if ALIVE in flags else before[DONE]))
+    def _replays(self) -> bool:
+        modes = (getattr(x, "recurrent_mode", False) for x in self.module.modules())
+        return (*self.group, IS_INIT) in self.in_keys and any(modes)
 
     def _outer(self, key: Any) -> Key:
         names = as_key(key)
         return (NEXT, *self.group, *names[1:]) if names[0] == NEXT else (*self.group, *names)
+
+
+@contextmanager
+def _with_starts_marked(critic: Any, batch: TensorDictBase) -> Iterator[None]:
+    """For a value estimator, which replays the inputs and "next", each with only its `in_keys`.
+
+    "next" has no "is_init" set, so memory would run on from one life into the next. TorchRL lends
+    it the root's, and this does the same for a group's.
+    """
+    modules = critic.modules() if isinstance(critic, nn.Module) else ()
+    keys = {(*x.group, IS_INIT) for x in modules if isinstance(x, InGroup) and x._replays()}
+    before = {x: batch.get(x, None) for key in keys for x in (key, (NEXT, *key))}
+    if not keys or any(x is None for x in before.values()):
+        yield
+        return
+    root = batch.get(IS_INIT, None)
+    try:
+        for key in keys:
+            starts = before[key] if root is None else before[key] | align(root, before[key].shape)
+            batch.set(key, starts).set((NEXT, *key), starts | before[NEXT, *key])
+        yield
+    finally:
+        for key, value in before.items():
+            batch.set(key, value)
+
+
+internals.around_value_estimates(_with_starts_marked)
 
 
 class RecurrentState(Transform):
@@ -136,12 +131,6 @@ class RecurrentState(Transform):
             key: inputs[(NEXT, *key)].detach().clone() if (NEXT, *key) in inputs else last
             for key, last in tracker.last.items()
         }
-
-
-def _one_step_earlier(values: Tensor, time: int) -> Tensor:
-    """The first step stands for the one before it."""
-    padded = torch.cat([values.narrow(time, 0, 1), values], time)
-    return padded.narrow(time, 0, values.shape[time])
 
 
 def _is_zero(default: Any) -> bool:

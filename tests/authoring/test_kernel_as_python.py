@@ -49,6 +49,31 @@ def makes_ints_of_bytes(row):
     row.x[5:7] = Shop.item(row)
 
 
+def hashes(row):
+    code = np.uint64(1) << np.uint64(62)
+    for i in range(row.bytes[1]):
+        code = (code ^ i) + np.uint64(12345)
+        code += i
+    row.order[0] = code
+
+
+def smooths(row):
+    x = row.place[0] * 0.501
+    x = x * x * (3 - 2 * x)
+    x = x * x * (3 - 2 * x)
+    x = x * x * (3 - 2 * x)
+    x = x * x * (3 - 2 * x)
+    x = x * x * (3 - 2 * x)
+    x = x * x * (3 - 2 * x)
+    x = x * x * (3 - 2 * x)
+    x = x * x * (3 - 2 * x)
+    x = x * x * (3 - 2 * x)
+    x = x * x * (3 - 2 * x)
+    x = x * x * (3 - 2 * x)
+    x = x * x * (3 - 2 * x)
+    row.x[0] = math.floor(x * 10 + 1) + int(x * 100)
+
+
 def move(row):
     row.place[:] += 10
     return row.place
@@ -81,6 +106,8 @@ def looks_in_a_set(row):
     "hook",
     [
         counts_to_a_byte,
+        hashes,
+        smooths,
         makes_ints_of_bytes,
         calls_within_an_expression,
         writes_to_its_own_index,
@@ -93,6 +120,20 @@ def test_the_result_is_pythons(hook):
     hook(expected := SimpleNamespace(**{name: x.copy() for name, x in START.items()}))
     for name, value in vars(expected).items():
         assert env.variables[name][0].tolist() == value.tolist(), name
+
+
+def half():
+    return 0.5
+
+
+def test_a_call_in_an_expression_does_not_narrow_it():
+    def averages(row):
+        row.x[:3] = (row.bytes + row.bytes) * half()
+        row.x[3:6] = (row.flags + row.flags) * half()
+
+    env = small(averages, variables={**START, "bytes": np.array([200, 3, 130], np.uint8)})
+    env.step(env.rand_action(env.reset()))
+    assert env.variables["x"][0, :6].tolist() == [200, 3, 130, 1, 1, 1]
 
 
 def writes_by_an_index(row):

@@ -114,7 +114,7 @@ def test_compact_batches_keep_the_agents_endings(kind, wrap):
     returns, right = (split_lives(x)["next", "reward"].sum((1, 2)).tolist() for x in (batch, whole))
     assert returns == right and returns[:2] == [2, 2]
     assert EpisodeStats(envs[0])(batch) == EpisodeStats(envs[1])(whole)
-    with pytest.raises(InputError, match="where lives end"):
+    with pytest.warns(UserWarning, match="where lives end"):
         split_lives(batch.exclude(("next", "agents", "done")))
 
 

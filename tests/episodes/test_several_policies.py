@@ -270,6 +270,17 @@ def test_any_write_of_the_action_counts(policy):
         assert evaluate(Pay({"a": 2, "b": 2}), {"a": policy}, 6).episodes == 6
 
 
+def test_a_joint_policy_may_write_one_tensor_again_and_again():
+    ones = torch.ones(4, 2, 1)
+
+    def joint(data):
+        return data.set(("a", "action"), ones).set(("b", "action"), ones)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert evaluate(Pay({"a": 2, "b": 2}), {"a": joint, "b": joint}, 6).episodes == 6
+
+
 def test_a_policy_that_writes_to_its_flags_changes_no_figure():
     def first_legal(data):
         return data.set(("player", "action"), data["player", "action_mask"].int().argmax(-1))

@@ -9,7 +9,7 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.data import Categorical, Unbounded
 from torchrl.modules import GRUModule, LSTMModule, set_recurrent_mode
-from torchrl.objectives.value import GAE
+from torchrl.objectives.value import GAE, TD0Estimator
 
 from marl_envs import Collector, Group, InGroup, MultiAgentEnv, Seats, TransformedEnv
 from marl_envs.testing import CountingEnv
@@ -81,15 +81,24 @@ def test_targets_are_those_of_one_step_at_a_time(make, kind, wrap):
     torch.testing.assert_close(got["value"], batch[GROUP, "value"])
 
 
-def test_a_replay_needs_no_flags():
+@pytest.mark.parametrize("replays", [False, True])
+def test_slices_need_only_the_critics_keys_and_keep_their_flags(replays):
     critic = critic_of(gru())
-    env = TransformedEnv(CountingEnv([2, 3]), [InitTracker(), RecurrentState(critic)])
-    batch = Collector(env, lambda data: critic(env.rand_action(data)), frames_per_batch=16).next()
-    keys = [(GROUP, name) for name in ("observation", "is_init", "recurrent_state")]
-    with torch.no_grad(), set_recurrent_mode(True):
-        torch.testing.assert_close(
-            critic(batch.select(*keys))[GROUP, "value"], batch[GROUP, "value"]
-        )
+    env = TransformedEnv(ENVS["respawns"](), [InitTracker(), RecurrentState(critic)])
+    batch = Collector(env, lambda data: critic(env.rand_action(data)), frames_per_batch=66).next()
+    slices = torch.cat([batch[0, 2:6], batch[1, 1:4], batch[2, 8:13]])
+    slices["is_init"][[0, 4, 7]] = True
+    given = slices.select(*critic.in_keys, "is_init", ("next", GROUP)).clone()
+    estimator = TD0Estimator(gamma=0.5, value_network=critic, deactivate_vmap=True)
+    estimator.set_keys(**{x: (GROUP, x) for x in ("reward", "done", "terminated", "value")})
+    with torch.no_grad():
+        expected = critic(slices["next"].clone())[GROUP, "value"]
+        with set_recurrent_mode(replays):
+            estimator(given)
+    torch.testing.assert_close(given[GROUP, "value"], slices[GROUP, "value"])
+    torch.testing.assert_close(given["next", GROUP, "value"], expected)
+    for key in (GROUP, "is_init"), ("next", GROUP, "is_init"):
+        assert torch.equal(given[key], slices[key])
 
 
 def test_two_modules_of_a_sequence_with_one_state_get_a_warning():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 from numba import types
 from numba.core import cgutils, imputils, ir, ir_utils
 from numba.core.compiler_machinery import FunctionPass, register_pass
@@ -12,7 +13,7 @@ from numba.extending import intrinsic
 
 # Functions and methods that give a `uint64` only if they widen their arguments, or are given one.
 _ARITHMETIC = "sum", "prod", "min", "max", "abs"
-_ROUNDING = math.floor, math.ceil, math.trunc, math.gcd
+_GIVE_INTS = math.floor, math.ceil, math.trunc, math.gcd
 
 
 def _signed_int(typing: Any, value: Any, terms: Any) -> Any:
@@ -52,20 +53,39 @@ def _attribute(definition: Any) -> str | None:
     )
 
 
-def _terms(variable: Any, definitions: Any) -> list[Any]:
-    """The numbers and arrays that `variable` is computed from by arithmetic, or else itself."""
+def _parts(variable: Any, definitions: Any) -> list[Any]:
+    """What `variable` is computed from by one step of arithmetic, if it is."""
     own, *others = definitions[variable.name]
-    if not others and isinstance(own, ir.Var):
-        return _terms(own, definitions)
-    op = own.op if not others and isinstance(own, ir.Expr) else None
-    parts = own.list_vars() if op in ("binop", "inplace_binop", "unary") else []
-    if op == "call" and not own.kws:
+    if others or not isinstance(own, ir.Var | ir.Expr):
+        return []
+    if isinstance(own, ir.Var):
+        return [own]
+    if own.op == "call" and not own.kws:
         callee = definitions[own.func.name][0]
         if isinstance(callee, ir.Global) and callee.value in (sum, min, max, abs):
-            parts = own.args
-        elif _attribute(callee) in _ARITHMETIC:
-            parts = own.args or [callee.value]  # `np.sum(a)` or `a.sum()`
-    return [term for part in parts for term in _terms(part, definitions)] or [variable]
+            return list(own.args)
+        if _attribute(callee) in _ARITHMETIC:
+            return list(own.args or [callee.value])  # `np.sum(a)` or `a.sum()`
+    return list(own.list_vars()) if own.op in ("binop", "inplace_binop", "unary") else []
+
+
+def _terms(variables: list[Any], definitions: Any) -> list[Any]:
+    """The numbers and arrays that all that arithmetic starts from, each once."""
+    terms, seen, waiting = [], set(), list(variables)
+    while waiting:
+        if (variable := waiting.pop()).name not in seen:
+            seen.add(variable.name)
+            waiting += (parts := _parts(variable, definitions))
+            terms += [] if parts else [variable]
+    return terms
+
+
+def _uses_uint64(definitions: Any) -> bool:
+    """As a hash does. Numba makes a float of a variable that is given both that and an `int64`."""
+    own = [x for each in definitions.values() for x in each]
+    values = [x.value for x in own if isinstance(x, ir.Global | ir.FreeVar)]
+    is_global = any(x is np.uint64 or isinstance(x, np.uint64) for x in values)
+    return is_global or "uint64" in map(_attribute, own)
 
 
 _INT, _SIGNED = intrinsic(_signed_int), intrinsic(_signed)
@@ -104,24 +124,24 @@ class SignedInts(FunctionPass):
 
     def run_pass(self, state: Any) -> bool:
         definitions = ir_utils.build_definitions(state.func_ir.blocks)
+        signs_ranges = not _uses_uint64(definitions)
         for block in state.func_ir.blocks.values():
             for step in list(block.find_insts(ir.Assign)):
                 if not (isinstance(call := step.value, ir.Expr) and call.op == "call"):
                     continue
                 own, callee = definitions[call.func.name][0], _callee(call, definitions)
                 if callee is int and len(call.args) == 1 and call.func.is_temp:
-                    terms = ir.Expr.build_tuple(_terms(call.args[0], definitions), call.loc)
+                    terms = ir.Expr.build_tuple(_terms(call.args, definitions), call.loc)
                     own.value, call.args = _INT, [*call.args, _insert(block, step, terms)]
-                elif callee is range:  # Its counter has the type of its arguments.
+                elif callee is range and signs_ranges:  # A counter has the type of the arguments.
                     call.args = [
                         x
                         if isinstance(definitions[x.name][0], ir.Const) and x.is_temp
                         else _insert(block, step, _as_signed(block, step, x, []))
                         for x in call.args
                     ]
-                elif any(callee is x for x in _ROUNDING) or _attribute(own) == "item":
-                    given = call.args if callee else [own.value]
-                    terms = [term for x in given for term in _terms(x, definitions)]
+                elif any(callee is x for x in _GIVE_INTS) or _attribute(own) == "item":
+                    terms = _terms(call.args if callee else [own.value], definitions)
                     step.value = _as_signed(block, step, _insert(block, step, call), terms)
         return True
 
