@@ -38,6 +38,10 @@ class Shop:
     def item(row):
         return row.place[1:]
 
+    @staticmethod
+    def clip(values, most):
+        return values.max() > most
+
 
 def makes_ints_of_bytes(row):
     one, three = row.bytes[0], row.bytes[1]
@@ -96,6 +100,21 @@ def writes_to_its_own_index(row):
     grid[grid[0], 1:] = 2
 
 
+def measures_reversed_views(row):
+    row.x[0] = np.linalg.norm(row.place[1::-1] * 1.0) - np.linalg.norm(row.place[1::-1])
+    row.x[1] = np.linalg.norm(np.flip(row.place[:1]))
+    row.x[2] = np.linalg.norm(row.place[::-2], 1) + np.linalg.norm(row.place[:0][::-1])
+    row.x[3] = round(np.linalg.norm(row.place[::-2]) ** 2)
+
+
+def clips_integers_to_floats(row):
+    row.x[:3] = np.clip(row.order, 0.5, 1.5) + row.order.clip(1.0, np.inf)
+    row.x[3:6] = 1 / np.clip(row.order, a_max=None, a_min=0.125) + np.clip(row.flags, 0.25, 0.75)
+    row.x[6:] = np.clip(row.grid.T, 0.5, 2.5)[0, :2] + np.clip(row.grid[:, 1], 2.5, 9).reshape(3)[0]
+    row.order[:] = np.clip(row.order, 0, 1.5)
+    row.grid[np.clip(row.order, 0, 1)[0]] = Shop.clip(row.order, 0.5)
+
+
 def looks_in_a_set(row):
     for i in range(4):
         row.x[i] = i / 2 in {1, 2}
@@ -112,6 +131,8 @@ def looks_in_a_set(row):
         calls_within_an_expression,
         writes_to_its_own_index,
         looks_in_a_set,
+        measures_reversed_views,
+        clips_integers_to_floats,
     ],
 )
 def test_the_result_is_pythons(hook):
@@ -120,6 +141,41 @@ def test_the_result_is_pythons(hook):
     hook(expected := SimpleNamespace(**{name: x.copy() for name, x in START.items()}))
     for name, value in vars(expected).items():
         assert env.variables[name][0].tolist() == value.tolist(), name
+
+
+def loses_a_number(row):
+    way, distances = row.options.way, [0] * 3
+    if way == 0:
+        distances[1] = np.inf
+    elif way == 1:
+        distances[1] = row.place[0] * 1e30
+    elif way == 2:
+        row.order[:] = np.inf
+    elif way == 3:
+        row.bytes[0] = np.nan
+    row.x[0] = distances[1]
+
+
+def test_a_number_that_an_integer_cannot_hold_raises():
+    env = small(loses_a_number, variables=START, options={"way": 0})
+    for way, words in enumerate(["list"] * 2 + ["infinity or NaN"] * 2):
+        data = env.rand_action(env.reset(options={"way": way}))
+        with pytest.raises((ValueError, OverflowError), match=words):
+            env.step(data)
+
+
+def test_an_operation_in_place_that_needs_another_type_says_what_to_write():
+    def in_place(row):
+        row.bytes[:] -= 1
+
+    def as_advised(row):
+        row.bytes[:] = row.bytes - 1
+
+    with pytest.raises(ContractError, match=r"a\[:\] = a - 1"):
+        small(in_place, variables=START)
+    env = small(as_advised, variables=START)
+    env.step(env.rand_action(env.reset()))
+    assert env.variables["bytes"][0].tolist() == [0, 2, 1]
 
 
 def half():

@@ -180,6 +180,8 @@ def _cause(error: Exception, message: str) -> str:
         return _DRAWS
     if re.search(r">>> clip\((?:float|u?int|Literal)", message):
         return "np.clip takes only arrays here. For one number, use min(max(x, low), high)."
+    if isinstance(error, AttributeError) and error.name == "args":
+        return "An operation in place can't change an array's type. Write it as a[:] = a - 1."
     cause = re.split(r'\n\s*(?:File "|During: |There are \d+ candidate)', message)[0]
     cause = re.sub(r"Failed in nopython mode pipeline.*\n", "", cause).strip()
     if not isinstance(error, errors.NumbaError | errors.UnsupportedBytecodeError):

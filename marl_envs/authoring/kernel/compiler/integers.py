@@ -7,9 +7,18 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numba.core import cgutils, imputils, ir, ir_utils
+from numba.core import cgutils, ir, ir_utils
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.extending import intrinsic
+
+from marl_envs.authoring.kernel.compiler.rewriting import (
+    attribute,
+    call_of,
+    callee_of,
+    calls,
+    first_argument,
+    insert,
+)
 
 # Functions and methods that give a `uint64` only if they widen their arguments, or are given one.
 _ARITHMETIC = "sum", "prod", "min", "max", "abs"
@@ -36,21 +45,11 @@ def _signed(typing: Any, value: Any, terms: Any) -> Any:
     """The same for an unsigned number, and any other value as it is."""
     if isinstance(value, types.Integer) and not value.signed:
         return _signed_int(typing, value, terms)
-    return value(value, terms), _unchanged
-
-
-def _unchanged(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    return imputils.impl_ret_borrowed(context, builder, signature.return_type, arguments[0])
+    return value(value, terms), first_argument
 
 
 def _widen(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
     return builder.zext(arguments[0], cgutils.intp_t)
-
-
-def _attribute(definition: Any) -> str | None:
-    return (
-        definition.attr if isinstance(definition, ir.Expr) and definition.op == "getattr" else None
-    )
 
 
 def _parts(variable: Any, definitions: Any) -> list[Any]:
@@ -64,7 +63,7 @@ def _parts(variable: Any, definitions: Any) -> list[Any]:
         callee = definitions[own.func.name][0]
         if isinstance(callee, ir.Global) and callee.value in (sum, min, max, abs):
             return list(own.args)
-        if _attribute(callee) in _ARITHMETIC:
+        if attribute(callee) in _ARITHMETIC:
             return list(own.args or [callee.value])  # `np.sum(a)` or `a.sum()`
     return list(own.list_vars()) if own.op in ("binop", "inplace_binop", "unary") else []
 
@@ -85,33 +84,16 @@ def _uses_uint64(definitions: Any) -> bool:
     own = [x for each in definitions.values() for x in each]
     values = [x.value for x in own if isinstance(x, ir.Global | ir.FreeVar)]
     is_global = any(x is np.uint64 or isinstance(x, np.uint64) for x in values)
-    return is_global or "uint64" in map(_attribute, own)
+    return is_global or "uint64" in map(attribute, own)
 
 
 _INT, _SIGNED = intrinsic(_signed_int), intrinsic(_signed)
 
 
-def _callee(call: Any, definitions: Any) -> Any:
-    """The function, if it is a global or one of `math`."""
-    own, *others = definitions[call.func.name]
-    if (name := _attribute(own)) and not others:
-        holder = definitions[own.value.name][0]
-        is_math = isinstance(holder, ir.Global | ir.FreeVar) and holder.value is math
-        return getattr(math, name, None) if is_math else None
-    return own.value if isinstance(own, ir.Global) and not others else None
-
-
-def _insert(block: Any, step: Any, value: Any) -> Any:
-    """A new variable, which gets `value` just before `step`."""
-    name = block.scope.redefine("$signed", step.loc)
-    block.body.insert(block.body.index(step), ir.Assign(value, name, step.loc))
-    return name
-
-
 def _as_signed(block: Any, step: Any, number: Any, terms: list[Any]) -> Any:
-    parts = ir.Global("signed", _SIGNED, step.loc), ir.Expr.build_tuple(terms, step.loc)
-    function, terms = (_insert(block, step, x) for x in parts)
-    return ir.Expr.call(function, [number, terms], (), step.loc)
+    """With no `terms`, even a `uint64` is made signed."""
+    own = insert(block, step, ir.Expr.build_tuple(terms, step.loc))
+    return call_of(block, step, _SIGNED, [number, own])
 
 
 class SignedInts(FunctionPass):
@@ -125,24 +107,23 @@ class SignedInts(FunctionPass):
     def run_pass(self, state: Any) -> bool:
         definitions = ir_utils.build_definitions(state.func_ir.blocks)
         signs_ranges = not _uses_uint64(definitions)
-        for block in state.func_ir.blocks.values():
-            for step in list(block.find_insts(ir.Assign)):
-                if not (isinstance(call := step.value, ir.Expr) and call.op == "call"):
-                    continue
-                own, callee = definitions[call.func.name][0], _callee(call, definitions)
-                if callee is int and len(call.args) == 1 and call.func.is_temp:
-                    terms = ir.Expr.build_tuple(_terms(call.args, definitions), call.loc)
-                    own.value, call.args = _INT, [*call.args, _insert(block, step, terms)]
-                elif callee is range and signs_ranges:  # A counter has the type of the arguments.
-                    call.args = [
-                        x
-                        if isinstance(definitions[x.name][0], ir.Const) and x.is_temp
-                        else _insert(block, step, _as_signed(block, step, x, []))
-                        for x in call.args
-                    ]
-                elif any(callee is x for x in _GIVE_INTS) or _attribute(own) == "item":
-                    terms = _terms(call.args if callee else [own.value], definitions)
-                    step.value = _as_signed(block, step, _insert(block, step, call), terms)
+        for block, step in calls(state.func_ir):
+            call = step.value
+            own, callee = definitions[call.func.name][0], callee_of(call, definitions)
+            is_plain = isinstance(own, ir.Global) and len(call.args) == 1 and call.func.is_temp
+            if callee is int and is_plain:
+                terms = ir.Expr.build_tuple(_terms(call.args, definitions), call.loc)
+                own.value, call.args = _INT, [*call.args, insert(block, step, terms)]
+            elif callee is range and signs_ranges:  # A counter has the type of the arguments.
+                call.args = [
+                    x
+                    if isinstance(definitions[x.name][0], ir.Const) and x.is_temp
+                    else insert(block, step, _as_signed(block, step, x, []))
+                    for x in call.args
+                ]
+            elif any(callee is x for x in _GIVE_INTS) or attribute(own) == "item":
+                terms = _terms(call.args if callee else [own.value], definitions)
+                step.value = _as_signed(block, step, insert(block, step, call), terms)
         return True
 
 

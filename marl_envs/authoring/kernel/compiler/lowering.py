@@ -54,7 +54,7 @@ class Lower(lowering.Lower):
 
     def lower_expr(self, resty: Any, expr: Any) -> Any:
         if expr.op == "call":
-            self._check_taken(expr)
+            self._prepare_call(expr)
         if power := self._power(expr):
             numpy_checks.refuse_negative_power(self.context, self.builder, *map(self._typed, power))
         results, operands = self._in_place(expr)
@@ -80,11 +80,16 @@ class Lower(lowering.Lower):
     def loadvar(self, name: str) -> Any:
         return self._instead[name] if name in self._instead else super().loadvar(name)
 
-    def _check_taken(self, call: Any) -> None:
-        if variables := numpy_checks.taken_along_an_axis(call, self._callee(call)):
+    def _prepare_call(self, call: Any) -> None:
+        if variables := numpy_checks.taken_along_an_axis(call, callee := self._callee(call)):
             (kind, array), *rest = map(self._typed, variables)
             kind = kind.this if isinstance(kind, types.BoundFunction) else kind
             self._call(numpy_checks.require_in_range, (kind, array), *rest)
+        for line in self._arrays(call.args[:1]) if callee is np.linalg.norm else ():
+            # BLAS reads a reversed view from its start upwards, and so beyond the row.
+            if (kind := self.typeof(line.name)).ndim == 1 and kind.layout == "A":
+                own = slices.forwards(self.context, self.builder, *self._typed(line))
+                self._instead = {line.name: own}
 
     def _power(self, expr: Any) -> list[Any]:
         """The base and the exponent, if `expr` is a power."""
@@ -125,6 +130,7 @@ class Lower(lowering.Lower):
 
     def lower_setitem(self, target: Any, index: Any, value: Any, signature: Any) -> Any:
         into, at, given = (self.typeof(x.name) for x in (target, index, value))
+        numpy_checks.refuse_infinite_integer(self.context, self.builder, into, self._typed(value))
         if elements.is_element(into, at) and isinstance(given, types.Number | types.Boolean):
             context, builder = self.context, self.builder
             number = context.cast(builder, self.loadvar(value.name), given, into.dtype)

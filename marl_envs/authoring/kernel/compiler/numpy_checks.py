@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from numba.extending import register_jitable
 READ_ONLY = "This array is read-only in this hook."
 _NEGATIVE_POWER = "A whole number can't have a negative power. Make it a float, as in 2.0 ** -k."
 _LOST_FRACTION = "A list of whole numbers can't hold this float. Start it as [0.0] * n."
+_NO_INTEGER = "An array of whole numbers can't hold infinity or NaN. Use a large number, or floats."
 _WHOLE = types.Integer, types.Boolean
 
 # Each with the names of its arguments, and the one that it writes to.
@@ -55,10 +57,23 @@ def cuts_floats(container: Any, kind: Any) -> bool:
 def is_cut(context: Any, builder: Any, container: Any, value: tuple[Any, Any]) -> Any:
     """Whether a float changes on its way to the type of the container's elements."""
     kind, number = value
-    stored = context.cast(builder, number, kind, container.dtype)
-    return builder.fcmp_unordered(
-        "!=", context.cast(builder, stored, container.dtype, kind), number
-    )
+    kept = builder.select(_is_beyond_integers(builder, number), number.type(0), number)
+    for old, new in pairwise([kind, types.int64, container.dtype, kind]):
+        kept = context.cast(builder, kept, old, new)
+    return builder.fcmp_unordered("!=", kept, number)
+
+
+def refuse_infinite_integer(context: Any, builder: Any, into: Any, value: tuple[Any, Any]) -> None:
+    """LLVM leaves that conversion undefined, and may drop the write."""
+    is_whole = isinstance(into, types.Array) and isinstance(into.dtype, types.Integer)
+    if is_whole and into.dtype != types.uint64 and value[0] in types.real_domain:
+        with cgutils.if_unlikely(builder, _is_beyond_integers(builder, value[1])):
+            context.call_conv.return_user_exc(builder, OverflowError, (_NO_INTEGER,))
+
+
+def _is_beyond_integers(builder: Any, number: Any) -> Any:
+    size = builder.call(builder.module.declare_intrinsic("llvm.fabs", [number.type]), [number])
+    return builder.fcmp_unordered(">=", size, number.type(2.0**63))
 
 
 def refuse_negative_power(context: Any, builder: Any, base: Any, exponent: Any) -> None:

@@ -13,6 +13,7 @@ from numba.core.errors import TypingError
 from numba.core.untyped_passes import ReconstructSSA
 
 from marl_envs.authoring.kernel.compiler import numpy_checks
+from marl_envs.authoring.kernel.compiler.clip import ExactClips
 from marl_envs.authoring.kernel.compiler.integers import SignedInts
 from marl_envs.authoring.kernel.compiler.library import Library
 from marl_envs.authoring.kernel.compiler.lowering import Lower
@@ -62,6 +63,7 @@ class _Compiler(compiler.CompilerBase):
         ]
         inference = [kind for kind, _ in passes.passes].index(typed_passes.NopythonTypeInference)
         passes.passes.insert(inference, (SignedInts, "signed ints"))
+        passes.passes.insert(inference, (ExactClips, "exact clips"))
         ssa = [kind for kind, _ in passes.passes].index(ReconstructSSA)
         passes.passes.insert(ssa, (UnboundLocals, "unbound locals"))
         passes.add_pass_after(_CheckRows, typed_passes.NopythonTypeInference)

@@ -192,6 +192,18 @@ def _copied_if(context: Any, builder: Any, operand: tuple[Any, Any], overlap: An
         _free(builder, array.data)
 
 
+def forwards(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    """The same elements of an array with one dimension, in the order of their addresses."""
+    line = _Array.of(context, builder, kind, value)
+    array = context.make_array(kind)(context, builder, value)
+    is_reversed = cgutils.is_neg_int(builder, line.strides[0])
+    last = line.pointer(context, builder, [builder.sub(line.shape[0], WORD(1))])
+    array.data = builder.select(is_reversed, last, line.data)
+    stride = builder.select(is_reversed, builder.neg(line.strides[0]), line.strides[0])
+    array.strides = cgutils.pack_array(builder, [stride], WORD)
+    return array._getvalue()
+
+
 def _overlap(context: Any, builder: Any, one: _Array, other: _Array) -> Any:
     extents = (*_extent(context, builder, one), *_extent(context, builder, other))
     return arrayobj.extents_may_overlap(context, builder, *extents)
