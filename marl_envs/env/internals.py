@@ -189,12 +189,12 @@ class OwnsRecurrentState:
 
 
 def around_value_estimates(context: Callable[[Any, TensorDictBase], Any]) -> None:
-    """From now on, every value estimator runs its network inside `context(network, batch)`."""
+    """From now on, every value estimator runs its network inside `context(itself, batch)`."""
     stock = ValueEstimatorBase._call_value_nets
 
     @wraps(stock)
     def call(estimator: Any, data: TensorDictBase, *args: Any, **kwargs: Any) -> Any:
-        with context(estimator.value_network, data):
+        with context(estimator, data):
             return stock(estimator, data, *args, **kwargs)
 
     ValueEstimatorBase._call_value_nets = call

@@ -75,12 +75,13 @@ class InGroup(internals.OwnsRecurrentState, TensorDictModuleBase):
 
 
 @contextmanager
-def _with_starts_marked(critic: Any, batch: TensorDictBase) -> Iterator[None]:
+def _with_starts_marked(estimator: Any, batch: TensorDictBase) -> Iterator[None]:
     """For a value estimator, which replays the inputs and "next", each with only its `in_keys`.
 
     "next" has no "is_init" set, so memory would run on from one life into the next. TorchRL lends
     it the root's, and this does the same for a group's.
     """
+    critic = estimator.value_network
     modules = critic.modules() if isinstance(critic, nn.Module) else ()
     keys = {(*x.group, IS_INIT) for x in modules if isinstance(x, InGroup) and x._replays()}
     before = {x: batch.get(x, None) for key in keys for x in (key, (NEXT, *key))}
@@ -91,7 +92,9 @@ def _with_starts_marked(critic: Any, batch: TensorDictBase) -> Iterator[None]:
     try:
         for key in keys:
             starts = before[key] if root is None else before[key] | align(root, before[key].shape)
-            batch.set(key, starts).set((NEXT, *key), starts | before[NEXT, *key])
+            batch.set(key, starts)
+            if not estimator.shifted:  # That replays "next" right after its input.
+                batch.set((NEXT, *key), starts | before[NEXT, *key])
         yield
     finally:
         for key, value in before.items():

@@ -29,6 +29,12 @@ def counts_to_a_byte(row):
             row.x[1] += i - j < 0
     for i in range(one, three + three, two):
         row.x[2] += -i
+    total, best = row.bytes.sum(), one + one
+    for i in range(three):
+        total += i
+        best = i
+        row.x[4] += row.place[min(i, three - one)]
+    row.x[5] = row.place[total % 3] + row.place[best]
     for i in range(three, -1, -1):
         row.x[3] += i - 9
 
@@ -58,7 +64,7 @@ def hashes(row):
     for i in range(row.bytes[1]):
         code = (code ^ i) + np.uint64(12345)
         code += i
-    row.order[0] = code
+    row.order[0], row.order[1] = code, -(2.0**63)
 
 
 def smooths(row):
@@ -111,6 +117,10 @@ def clips_integers_to_floats(row):
     row.x[:3] = np.clip(row.order, 0.5, 1.5) + row.order.clip(1.0, np.inf)
     row.x[3:6] = 1 / np.clip(row.order, a_max=None, a_min=0.125) + np.clip(row.flags, 0.25, 0.75)
     row.x[6:] = np.clip(row.grid.T, 0.5, 2.5)[0, :2] + np.clip(row.grid[:, 1], 2.5, 9).reshape(3)[0]
+    whole = row.order.copy()
+    for _ in range(2):
+        whole = np.clip(np.clip(whole - 1, -np.inf, 5.0), 0.0, len(whole))
+    row.place[:] = whole + row.order.clip(0.5)
     row.order[:] = np.clip(row.order, 0, 1.5)
     row.grid[np.clip(row.order, 0, 1)[0]] = Shop.clip(row.order, 0.5)
 

@@ -2,6 +2,7 @@
 
 import warnings
 from functools import partial
+from inspect import signature
 
 import pytest
 import torch
@@ -112,3 +113,16 @@ def test_two_modules_of_a_sequence_with_one_state_get_a_warning():
         RecurrentState(TensorDictSequential(critic_of(shared), critic_of(shared), critic_of(own)))
         RecurrentState(nn.ModuleList([critic_of(gru()), critic_of(gru())]))
         RecurrentState(TensorDictSequential(Seats(env, {x: critic_of(gru()) for x in "ab"})))
+
+
+@pytest.mark.skipif("shifted_budget" not in signature(GAE).parameters, reason="too old a TorchRL")
+def test_a_shifted_replay_goes_on_from_a_first_step_with_its_own_memory():
+    critic = critic_of(memory := gru())
+    env = TransformedEnv(CountingEnv([3], 2), [InitTracker(), RecurrentState(critic)])
+    batch = env.rollout(4, break_when_any_done=False)  # No state is stored, and step 3 is a first.
+    gae = GAE(gamma=0.5, lmbda=0.0, value_network=critic, shifted=True, shifted_budget=4)
+    gae.set_keys(**{x: (GROUP, x) for x in ("reward", "done", "terminated", "value")})
+    with torch.no_grad(), set_recurrent_mode(True):
+        got = gae(batch)["next", GROUP, "value"][0, 3, 0]
+        expected = critic.module[1].module(memory.gru(torch.tensor([[0.0], [1.0]]))[0][-1])
+    torch.testing.assert_close(got, expected)

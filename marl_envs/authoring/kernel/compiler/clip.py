@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numba.core import ir_utils
+from numba.core import ir, ir_utils
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.extending import intrinsic
 
@@ -15,14 +15,15 @@ from marl_envs.authoring.kernel.compiler import rewriting
 _NAMES = "a", "a_min", "a_max"
 
 
-def _in_floats(result: Any, array: Any, low: Any, high: Any) -> Any:
+def _in_floats(result: Any, array: Any, low: Any, high: Any, unknown: Any) -> Any:
     return np.clip(array.astype(np.float64), low, high)
 
 
-def _unrounded(typing: Any, result: Any, array: Any, low: Any, high: Any) -> Any:
-    kinds = result, array, low, high
+def _unrounded(typing: Any, result: Any, array: Any, low: Any, high: Any, unknown: Any) -> Any:
+    """`unknown` has the bounds that may have a fraction. With none, the result keeps its type."""
+    kinds = result, array, low, high, unknown
     is_whole = isinstance(array, types.Array) and array.dtype not in types.real_domain
-    if not (is_whole and any(getattr(x, "dtype", x) in types.real_domain for x in (low, high))):
+    if not (is_whole and any(getattr(x, "dtype", x) in types.real_domain for x in unknown)):
         return result(*kinds), rewriting.first_argument
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -32,6 +33,14 @@ def _unrounded(typing: Any, result: Any, array: Any, low: Any, high: Any) -> Any
 
 
 _UNROUNDED = intrinsic(_unrounded)
+
+
+def _has_no_fraction(bound: Any, definitions: Any) -> bool:
+    own, *others = definitions[bound.name]
+    if isinstance(own, ir.Expr) and own.op == "unary" and not others:
+        return _has_no_fraction(own.value, definitions)
+    is_whole = isinstance(own, ir.Const) and isinstance(own.value, float) and own.value % 1 == 0
+    return not others and (is_whole or rewriting.attribute(own) == "inf")
 
 
 class ExactClips(FunctionPass):
@@ -52,8 +61,12 @@ class ExactClips(FunctionPass):
                 continue
             given = [own.value, *call.args] if is_method else call.args
             named = dict(zip((*_NAMES, "out"), given, strict=False)) | dict(call.kws)
-            if named.keys() == set(_NAMES):
-                arguments = [rewriting.insert(block, step, call), *map(named.get, _NAMES)]
+            if "a" in named and named.keys() <= set(_NAMES) and call.vararg is None:
+                bounds = [named[name] for name in _NAMES[1:] if name in named]
+                unknown = [x for x in bounds if not _has_no_fraction(x, definitions)]
+                parts = call, ir.Const(None, step.loc), ir.Expr.build_tuple(unknown, step.loc)
+                result, none, fractions = (rewriting.insert(block, step, x) for x in parts)
+                arguments = [result, *(named.get(name, none) for name in _NAMES), fractions]
                 step.value = rewriting.call_of(block, step, _UNROUNDED, arguments)
         return True
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
-import numpy as np
 from numba import types
 from numba.core import cgutils, ir, ir_utils
 from numba.core.compiler_machinery import FunctionPass, register_pass
@@ -22,7 +22,7 @@ from marl_envs.authoring.kernel.compiler.rewriting import (
 
 # Functions and methods that give a `uint64` only if they widen their arguments, or are given one.
 _ARITHMETIC = "sum", "prod", "min", "max", "abs"
-_GIVE_INTS = math.floor, math.ceil, math.trunc, math.gcd
+_GIVE_INTS = range, math.floor, math.ceil, math.trunc, math.gcd
 
 
 def _signed_int(typing: Any, value: Any, terms: Any) -> Any:
@@ -41,11 +41,14 @@ def _signed_int(typing: Any, value: Any, terms: Any) -> Any:
     return None if signature is None else (signature.return_type(value, terms), generate)
 
 
-def _signed(typing: Any, value: Any, terms: Any) -> Any:
-    """The same for an unsigned number, and any other value as it is."""
+def _signed(typing: Any, value: Any) -> Any:
     if isinstance(value, types.Integer) and not value.signed:
-        return _signed_int(typing, value, terms)
-    return value(value, terms), first_argument
+        return types.int64(value), _extend_sign
+    return value(value), first_argument
+
+
+def _extend_sign(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+    return builder.sext(arguments[0], cgutils.intp_t)
 
 
 def _widen(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
@@ -79,25 +82,34 @@ def _terms(variables: list[Any], definitions: Any) -> list[Any]:
     return terms
 
 
-def _uses_uint64(definitions: Any) -> bool:
-    """As a hash does. Numba makes a float of a variable that is given both that and an `int64`."""
-    own = [x for each in definitions.values() for x in each]
-    values = [x.value for x in own if isinstance(x, ir.Global | ir.FreeVar)]
-    is_global = any(x is np.uint64 or isinstance(x, np.uint64) for x in values)
-    return is_global or "uint64" in map(attribute, own)
+def _is_pythons_int(variable: Any, definitions: Any) -> bool:
+    """Whether it is the counter of a `range`, or comes from a call that gives an `int`."""
+    own, *others = definitions[variable.name]
+    if others or not isinstance(own, ir.Var | ir.Expr):
+        return False
+    if isinstance(own, ir.Var) or own.op in ("pair_first", "iternext", "getiter"):
+        return _is_pythons_int(own if isinstance(own, ir.Var) else own.value, definitions)
+    if own.op != "call":
+        return False
+    callee, name = callee_of(own, definitions), attribute(definitions[own.func.name][0])
+    return any(callee is x for x in _GIVE_INTS) or (callee is None and name == "item")
+
+
+def _may_be_negative(value: Any, definitions: Any) -> bool:
+    """A difference of Python's ints. They themselves stay unsigned, since Numba makes a float of
+    a variable that is given both a `uint64` and an `int64`."""
+    if not (isinstance(value, ir.Expr) and value.op in ("binop", "inplace_binop", "unary")):
+        return False
+    subtracts = value.fn in (operator.sub, operator.isub, operator.neg)
+    terms = _terms(value.list_vars(), definitions) if subtracts else []
+    return bool(terms) and all(_is_pythons_int(term, definitions) for term in terms)
 
 
 _INT, _SIGNED = intrinsic(_signed_int), intrinsic(_signed)
 
 
-def _as_signed(block: Any, step: Any, number: Any, terms: list[Any]) -> Any:
-    """With no `terms`, even a `uint64` is made signed."""
-    own = insert(block, step, ir.Expr.build_tuple(terms, step.loc))
-    return call_of(block, step, _SIGNED, [number, own])
-
-
 class SignedInts(FunctionPass):
-    """Runs before inference. It changes only calls, since `int` also serves as a dtype."""
+    """Runs before inference. It changes only calls of `int`, since that also serves as a dtype."""
 
     _name = "marl_envs_signed_ints"
 
@@ -106,24 +118,16 @@ class SignedInts(FunctionPass):
 
     def run_pass(self, state: Any) -> bool:
         definitions = ir_utils.build_definitions(state.func_ir.blocks)
-        signs_ranges = not _uses_uint64(definitions)
         for block, step in calls(state.func_ir):
-            call = step.value
-            own, callee = definitions[call.func.name][0], callee_of(call, definitions)
-            is_plain = isinstance(own, ir.Global) and len(call.args) == 1 and call.func.is_temp
-            if callee is int and is_plain:
+            call, own = step.value, definitions[step.value.func.name]
+            is_plain = len(call.args) == len(own) == 1 and call.func.is_temp
+            if is_plain and isinstance(own[0], ir.Global) and own[0].value is int:
                 terms = ir.Expr.build_tuple(_terms(call.args, definitions), call.loc)
-                own.value, call.args = _INT, [*call.args, insert(block, step, terms)]
-            elif callee is range and signs_ranges:  # A counter has the type of the arguments.
-                call.args = [
-                    x
-                    if isinstance(definitions[x.name][0], ir.Const) and x.is_temp
-                    else insert(block, step, _as_signed(block, step, x, []))
-                    for x in call.args
-                ]
-            elif any(callee is x for x in _GIVE_INTS) or attribute(own) == "item":
-                terms = _terms(call.args if callee else [own.value], definitions)
-                step.value = _as_signed(block, step, insert(block, step, call), terms)
+                own[0].value, call.args = _INT, [*call.args, insert(block, step, terms)]
+        for block in state.func_ir.blocks.values():
+            for step in list(block.find_insts(ir.Assign)):
+                if _may_be_negative(step.value, definitions):
+                    step.value = call_of(block, step, _SIGNED, [insert(block, step, step.value)])
         return True
 
 

@@ -72,8 +72,8 @@ def refuse_infinite_integer(context: Any, builder: Any, into: Any, value: tuple[
 
 
 def _is_beyond_integers(builder: Any, number: Any) -> Any:
-    size = builder.call(builder.module.declare_intrinsic("llvm.fabs", [number.type]), [number])
-    return builder.fcmp_unordered(">=", size, number.type(2.0**63))
+    is_low = builder.fcmp_unordered("<", number, number.type(-(2.0**63)))
+    return builder.or_(is_low, builder.fcmp_ordered(">=", number, number.type(2.0**63)))
 
 
 def refuse_negative_power(context: Any, builder: Any, base: Any, exponent: Any) -> None:
