@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase, TensorDictSequential
-from torch import Tensor, nn
+from torch import nn
 from torchrl.data import TensorSpec, Unbounded
-from torchrl.modules import ConsistentDropoutModule
+from torchrl.modules import ConsistentDropoutModule, GRUModule, LSTMModule
 
 from marl_envs.core.alignment import align
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.keys import IS_INIT, NEXT, ROOT, Key, TimeStep, as_key, nested_key, show
 from marl_envs.core.layout import Layout
 from marl_envs.env import internals
+from marl_envs.transforms import replays
 from marl_envs.transforms.base import Slot, Tracker, Transform
 
 
@@ -51,19 +52,25 @@ class InGroup(internals.OwnsRecurrentState, TensorDictModuleBase):
                     "InitTracker() and RecurrentState(policy)."
                 )
             agents.set(inner, value)
-        if (first := self._slice_starts(tensordict)) is not None:
-            agents.set(IS_INIT, agents[IS_INIT] | align(first, agents[IS_INIT].shape))
+        padded = []
+        if self._replays():
+            agents.set(IS_INIT, replays.starts(tensordict, self.group))
+            padded = self._padded_states()
         swap = (tensordict.ndim - 1, len(size) - 1) if tensordict.ndim else (0, 0)
         result = self.module(agents.transpose(*swap).contiguous())
         for inner, outer in zip(self.module.out_keys, self.out_keys, strict=True):
             if outer[0] == NEXT and tensordict.get((NEXT, *self.group), None) is None:
                 tensordict.set((NEXT, *self.group), tensordict.empty(batch_size=size, names=None))
-            tensordict.set(outer, result.get(inner).transpose(*swap))
+            value = result.get(inner).transpose(*swap)
+            if outer in padded:
+                value = replays.unpadded(value, tensordict.get(outer, None))
+            tensordict.set(outer, value)
         return tensordict
 
-    def _slice_starts(self, tensordict: TensorDictBase) -> Tensor | None:
-        """In a replay of sequences, the root's "is_init": a `SliceSampler` sets only that one."""
-        return tensordict.get(IS_INIT, None) if self._replays() else None
+    def _padded_states(self) -> list[Key]:
+        own = (x for x in self.module.modules() if isinstance(x, GRUModule | LSTMModule))
+        keys = (self._outer(key) for x in own if x.recurrent_mode for key in x.out_keys[1:])
+        return [key for key in keys if key[0] == NEXT]
 
     def _replays(self) -> bool:
         modes = (getattr(x, "recurrent_mode", False) for x in self.module.modules())

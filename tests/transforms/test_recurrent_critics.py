@@ -8,8 +8,15 @@ import pytest
 import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
-from torchrl.data import Categorical, Unbounded
-from torchrl.modules import GRUModule, LSTMModule, set_recurrent_mode
+from torchrl.data import (
+    Categorical,
+    LazyTensorStorage,
+    SliceSampler,
+    TensorDictReplayBuffer,
+    Unbounded,
+)
+from torchrl.modules import GRUModule, LSTMModule, QValueModule, set_recurrent_mode
+from torchrl.objectives import DQNLoss, QMixerLoss
 from torchrl.objectives.value import GAE, TD0Estimator
 
 from marl_envs import Collector, Group, InGroup, MultiAgentEnv, Seats, TransformedEnv
@@ -100,6 +107,74 @@ def test_slices_need_only_the_critics_keys_and_keep_their_flags(replays):
     torch.testing.assert_close(given["next", GROUP, "value"], expected)
     for key in (GROUP, "is_init"), ("next", GROUP, "is_init"):
         assert torch.equal(given[key], slices[key])
+
+
+def q_learner(make, kind):
+    """A network, and 22 steps a row that it has played."""
+    torch.manual_seed(0)
+    memory = kind(1, 4, in_key="observation", out_key="features")
+    head = TensorDictModule(nn.Linear(4, 2), ["features"], ["action_value"])
+    keys = [(GROUP, x) for x in ("action", "action_value", "chosen_action_value")]
+    greedy = QValueModule("categorical", keys[1], out_keys=keys)
+    network = TensorDictSequential(InGroup(GROUP, TensorDictSequential(memory, head)), greedy)
+    env = TransformedEnv(make(), [InitTracker(), RecurrentState(network)])
+    return network, Collector(env, network, frames_per_batch=66).next()
+
+
+def values_one_by_one(network, steps):
+    """Of the actions taken, and of the best next ones, each from its stored state."""
+    with torch.no_grad():
+        after = network(steps["next"].clone())[GROUP, "chosen_action_value"]
+    return steps[GROUP, "chosen_action_value"], after
+
+
+@pytest.mark.parametrize("make", ENVS.values(), ids=ENVS)
+@pytest.mark.parametrize("kind", [GRUModule, LSTMModule])
+@pytest.mark.parametrize("double", [False, True])
+@pytest.mark.filterwarnings("ignore:SliceSampler returned a short", "ignore:No target network")
+def test_a_q_loss_has_the_errors_of_one_step_at_a_time(make, kind, double):
+    network, batch = q_learner(make, kind)
+    loss = DQNLoss(network, action_space="categorical", delay_value=True, double_dqn=double)
+    own = {x: (GROUP, x) for x in ("action", "action_value", "reward", "done", "terminated")}
+    loss.set_keys(value=(GROUP, "chosen_action_value"), priority=(GROUP, "error"), **own)
+    loss.make_value_estimator(gamma=0.5)
+    sampler = SliceSampler(slice_len=3, traj_key=("collector", "traj_ids"), strict_length=False)
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(66), sampler=sampler)
+    buffer.extend(batch.reshape(-1))
+    for steps in batch, batch[:, 2:], batch[1], batch[:, 5:6], buffer.sample(60):
+        (now, then), after = values_one_by_one(network, steps), steps["next", GROUP]
+        expected = (after["reward"] + 0.5 * then * ~after["terminated"] - now) ** 2
+        loss(got := steps.clone())
+        alive = steps[GROUP, "alive"]
+        torch.testing.assert_close(got[GROUP, "error"][alive], expected[alive])
+
+
+@pytest.mark.parametrize("make", ENVS.values(), ids=ENVS)
+@pytest.mark.filterwarnings("ignore:No target network")
+def test_a_mixers_loss_has_the_errors_of_one_step_at_a_time(make):
+    def mix(values, alive, truncated):
+        return (values * (alive.view_as(truncated) | truncated)).sum(-2)
+
+    network, batch = q_learner(make, GRUModule)
+    keys = [(GROUP, x) for x in ("chosen_action_value", "alive", "truncated")]
+    mixer = TensorDictModule(mix, keys, ["chosen_action_value"])
+    loss = QMixerLoss(network, mixer, action_space="categorical")
+    loss.make_value_estimator(gamma=0.5)
+    after = batch["next"].set("reward", batch["next", GROUP, "reward"].sum(-2))
+    values = zip(values_one_by_one(network, batch), (batch, after), strict=True)
+    now, then = (mix(value, *map(step.get, keys[1:])) for value, step in values)
+    expected = (after["reward"] + 0.5 * then * ~after["terminated"] - now) ** 2
+    loss(batch)
+    torch.testing.assert_close(batch["td_error"], expected)
+
+
+def test_a_replay_gives_the_last_state_and_keeps_the_others():
+    network, batch = q_learner(partial(CountingEnv, [22, 30, 40], 3), GRUModule)
+    key = "next", GROUP, "recurrent_state"
+    with torch.no_grad(), set_recurrent_mode(True):
+        got = network(batch.clone().set(key, torch.full_like(batch[key], 7)))[key]
+    torch.testing.assert_close(got[:, -1], batch[key][:, -1])
+    assert (got[:, :-1] == 7).all()
 
 
 def test_two_modules_of_a_sequence_with_one_state_get_a_warning():
