@@ -22,7 +22,7 @@ from marl_envs.core.internals import copy_each
 from marl_envs.core.keys import ACTION_MASK, Key, as_key
 from marl_envs.core.validation import conform
 from marl_envs.env.base import Env
-from marl_envs.env.loop import Policy, on_device
+from marl_envs.env.loop import Policy, as_result, on_device
 from marl_envs.transforms.env import TransformedEnv
 
 _MOST_FOR_A_BLOCK = 2**13  # elements
@@ -103,7 +103,11 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
         """TorchRL's loop stacks into a whole batch. Until it runs, one step stands for that."""
         length, self.frames_per_batch = self.frames_per_batch, 1
         first, self._carrier = self._carrier, self._carrier.clone()  # The policy may write to it.
-        super()._maybe_make_final_rollout(make_rollout)
+        try:
+            super()._maybe_make_final_rollout(make_rollout)
+        except AttributeError:  # as it does for a result that is no TensorDict
+            as_result(self._wrapped_policy(first.clone().to(self.policy_device)))
+            raise
         self.frames_per_batch, self._carrier = length, first
         if make_rollout:
             step = self._final_rollout

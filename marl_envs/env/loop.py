@@ -10,6 +10,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from marl_envs.core.errors import InputError
 from marl_envs.core.keys import NEXT, STEP, TimeStep
 from marl_envs.core.masks import Masks, with_endings
 from marl_envs.env.boundary import Boundary
@@ -83,7 +84,9 @@ class Loop:
 
     def act(self) -> TensorDictBase:
         result = self._policy(self.data)
-        return self.data if result is self.data else self.data.update(result)
+        if result is self.data or result is None:
+            return self.data
+        return self.data.update(result if hasattr(result, "items") else as_result(result))
 
     def step(self, step_mask: Tensor | None) -> tuple[Transition, bool]:
         """The transition, and whether some episode may have ended."""
@@ -105,6 +108,16 @@ class Loop:
 
     def reset(self, masks: Masks, may_be_done: bool = True) -> None:
         self.data = self._boundary.apply_masks(masks, self._inputs, may_be_done)
+
+
+def as_result(result: object) -> TensorDictBase:
+    """What a policy has returned."""
+    if not isinstance(result, TensorDictBase):
+        raise InputError(
+            f"A policy must return a TensorDict; got {type(result).__name__}. Write the actions "
+            "into its input, and return that."
+        )
+    return result
 
 
 def on_device(policy: Policy, device: torch.device, home: torch.device) -> Policy:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import ACTION, NEXT, Key, as_key
-from marl_envs.env.loop import Policy
+from marl_envs.env.loop import Policy, as_result
 
 
 def in_sequence(parts: list[tuple[Any, list[Key]]]) -> Policy:
@@ -35,7 +35,7 @@ class _Part:
     def act(self, data: TensorDictBase) -> TensorDictBase:
         """Write to `data`, and return the part's own results."""
         old = self._entries(data)
-        result = _result_of(self._policy, data)
+        result = as_result(self._policy(data))
         new = {key: x for key, x in self._entries(result).items() if x is not old.get(key)}
         if result is not data:  # In a copy, every entry is new.
             new = {key: x for key, x in new.items() if not _are_equal(x, old.get(key))}
@@ -66,17 +66,10 @@ def _tensors(key: Key, value: Any) -> Iterator[tuple[Key, Tensor]]:
 
 def _act(earlier: list[_Part], last: list[Policy], data: TensorDictBase) -> TensorDictBase:
     kept = [part.act(data) for part in earlier]
-    for own in [_result_of(policy, data) for policy in last] + kept:
+    for own in [as_result(policy(data)) for policy in last] + kept:
         if own is not data:
             data.update(own)
     return data
-
-
-def _result_of(policy: Policy, data: TensorDictBase) -> TensorDictBase:
-    result = policy(data)
-    if not isinstance(result, TensorDictBase):
-        raise InputError(f"A policy must return a TensorDict; got {type(result).__name__}.")
-    return result
 
 
 def _are_equal(value: Tensor, old: Tensor | None) -> bool:

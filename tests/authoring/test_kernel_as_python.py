@@ -121,8 +121,10 @@ def clips_integers_to_floats(row):
     for _ in range(2):
         whole = np.clip(np.clip(whole - 1, -np.inf, 5.0), 0.0, len(whole))
     row.place[:] = whole + row.order.clip(0.5)
+    bounds = 0.25, 2
+    row.x[:3] += np.clip(row.order, *bounds) + row.order.clip(*bounds)
     row.order[:] = np.clip(row.order, 0, 1.5)
-    row.grid[np.clip(row.order, 0, 1)[0]] = Shop.clip(row.order, 0.5)
+    row.grid[np.clip(row.order, 0, 1)[0]] = Shop.clip(row.order, 0.5) + Shop.clip(*(row.order, 1))
 
 
 def looks_in_a_set(row):

@@ -294,3 +294,9 @@ def test_a_dropped_collector_ends_the_workers_of_an_env_that_it_made():
     del collector
     gc.collect()
     assert len(workers) == 2 and workers.isdisjoint(multiprocessing.active_children())
+
+
+@pytest.mark.parametrize("result", [None, torch.zeros(1)], ids=["nothing", "a tensor"])
+def test_a_policy_that_returns_no_tensordict_is_told_so(result):
+    with pytest.raises(InputError, match="must return a TensorDict"):
+        Collector(walk()[0], lambda data: result, frames_per_batch=12)

@@ -36,11 +36,16 @@ _UNROUNDED = intrinsic(_unrounded)
 
 
 def _has_no_fraction(bound: Any, definitions: Any) -> bool:
-    own, *others = definitions[bound.name]
+    own, *others = definitions.get(bound.name) or [None]
     if isinstance(own, ir.Expr) and own.op == "unary" and not others:
         return _has_no_fraction(own.value, definitions)
     is_whole = isinstance(own, ir.Const) and isinstance(own.value, float) and own.value % 1 == 0
     return not others and (is_whole or rewriting.attribute(own) == "inf")
+
+
+def _item(block: Any, step: Any, values: Any, at: int) -> Any:
+    index = rewriting.insert(block, step, ir.Const(at, step.loc))
+    return rewriting.insert(block, step, ir.Expr.static_getitem(values, at, index, step.loc))
 
 
 class ExactClips(FunctionPass):
@@ -60,8 +65,11 @@ class ExactClips(FunctionPass):
             if not (is_method or callee is np.clip):
                 continue
             given = [own.value, *call.args] if is_method else call.args
+            if call.vararg is not None and "out" not in dict(call.kws):
+                rest = range(len(_NAMES) - len(given) - len(dict(call.kws).keys() & _NAMES))
+                given = [*given, *(_item(block, step, call.vararg, at) for at in rest)]
             named = dict(zip((*_NAMES, "out"), given, strict=False)) | dict(call.kws)
-            if "a" in named and named.keys() <= set(_NAMES) and call.vararg is None:
+            if "a" in named and named.keys() <= set(_NAMES):
                 bounds = [named[name] for name in _NAMES[1:] if name in named]
                 unknown = [x for x in bounds if not _has_no_fraction(x, definitions)]
                 parts = call, ir.Const(None, step.loc), ir.Expr.build_tuple(unknown, step.loc)
