@@ -117,14 +117,29 @@ def clips_integers_to_floats(row):
     row.x[:3] = np.clip(row.order, 0.5, 1.5) + row.order.clip(1.0, np.inf)
     row.x[3:6] = 1 / np.clip(row.order, a_max=None, a_min=0.125) + np.clip(row.flags, 0.25, 0.75)
     row.x[6:] = np.clip(row.grid.T, 0.5, 2.5)[0, :2] + np.clip(row.grid[:, 1], 2.5, 9).reshape(3)[0]
-    whole = row.order.copy()
-    for _ in range(2):
-        whole = np.clip(np.clip(whole - 1, -np.inf, 5.0), 0.0, len(whole))
-    row.place[:] = whole + row.order.clip(0.5)
+    step = np.clip(row.order, -1.0, 1.0)
+    step *= 0.5
+    row.place[:] = step + row.order.clip(0.5)
     bounds = 0.25, 2
     row.x[:3] += np.clip(row.order, *bounds) + row.order.clip(*bounds)
     row.order[:] = np.clip(row.order, 0, 1.5)
     row.grid[np.clip(row.order, 0, 1)[0]] = Shop.clip(row.order, 0.5) + Shop.clip(*(row.order, 1))
+
+
+HIGH = 5.0
+
+
+def clips_in_a_loop(row):
+    whole = row.order.copy()
+    for _ in range(2):
+        whole = np.clip(np.clip(whole - 1, -np.inf, HIGH), 0.0, len(whole))
+    row.x[:3] = whole
+
+
+def indexes_by_a_difference_of_counters(row):
+    for i in range(row.bytes[1]):
+        for j in range(i + row.bytes[0]):
+            row.x[min(i - j, j)] += 1
 
 
 def looks_in_a_set(row):
@@ -145,6 +160,8 @@ def looks_in_a_set(row):
         looks_in_a_set,
         measures_reversed_views,
         clips_integers_to_floats,
+        clips_in_a_loop,
+        indexes_by_a_difference_of_counters,
     ],
 )
 def test_the_result_is_pythons(hook):
@@ -165,15 +182,35 @@ def loses_a_number(row):
         row.order[:] = np.inf
     elif way == 3:
         row.bytes[0] = np.nan
+    elif way == 4:
+        row.order.fill(np.inf)
+    elif way == 5:
+        row.x[1] = int(row.place[0] * np.inf)
+    elif way == 6:
+        row.x[1] = round(row.place[0] * np.nan)
+    elif way == 7:
+        row.x[1] = math.floor(row.place[0] * -np.inf)
     row.x[0] = distances[1]
 
 
 def test_a_number_that_an_integer_cannot_hold_raises():
     env = small(loses_a_number, variables=START, options={"way": 0})
-    for way, words in enumerate(["list"] * 2 + ["infinity or NaN"] * 2):
+    for way, words in enumerate(["list"] * 2 + ["infinite, NaN"] * 6):
         data = env.rand_action(env.reset(options={"way": way}))
         with pytest.raises((ValueError, OverflowError), match=words):
             env.step(data)
+
+
+def test_a_clip_that_must_give_integers_cuts_no_fraction():
+    def hook(row):
+        whole = row.order.copy()
+        for _ in range(2):
+            whole = np.clip(whole, 0.5, 2)
+        row.x[:3] = whole
+
+    env = small(hook, variables=START)
+    with pytest.raises(ValueError, match="gives a fraction"):
+        env.step(env.rand_action(env.reset()))
 
 
 def test_an_operation_in_place_that_needs_another_type_says_what_to_write():

@@ -15,32 +15,33 @@ from marl_envs.authoring.kernel.compiler import rewriting
 _NAMES = "a", "a_min", "a_max"
 
 
-def _in_floats(result: Any, array: Any, low: Any, high: Any, unknown: Any) -> Any:
+def _in_floats(result: Any, array: Any, low: Any, high: Any) -> Any:
     return np.clip(array.astype(np.float64), low, high)
 
 
-def _unrounded(typing: Any, result: Any, array: Any, low: Any, high: Any, unknown: Any) -> Any:
-    """`unknown` has the bounds that may have a fraction. With none, the result keeps its type."""
-    kinds = result, array, low, high, unknown
-    is_whole = isinstance(array, types.Array) and array.dtype not in types.real_domain
-    if not (is_whole and any(getattr(x, "dtype", x) in types.real_domain for x in unknown)):
-        return result(*kinds), rewriting.first_argument
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return context.compile_internal(builder, _in_floats, signature, arguments)
-
-    return result.copy(dtype=types.float64)(*kinds), generate
+def _if_uncut(result: Any, array: Any, low: Any, high: Any) -> Any:
+    if (result != np.clip(array.astype(np.float64), low, high)).any():
+        raise ValueError("This clip gives a fraction, and the hook needs whole numbers of it.")
+    return result
 
 
-_UNROUNDED = intrinsic(_unrounded)
+def _unrounded(keeps_types: bool) -> Any:
+    def exact_clip(typing: Any, result: Any, array: Any, low: Any, high: Any) -> Any:
+        kinds = result, array, low, high
+        is_whole = isinstance(array, types.Array) and array.dtype not in types.real_domain
+        if not (is_whole and any(getattr(x, "dtype", x) in types.real_domain for x in (low, high))):
+            return result(*kinds), rewriting.first_argument
+
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            function = _if_uncut if keeps_types else _in_floats
+            return context.compile_internal(builder, function, signature, arguments)
+
+        return (result if keeps_types else result.copy(dtype=types.float64))(*kinds), generate
+
+    return intrinsic(exact_clip)
 
 
-def _has_no_fraction(bound: Any, definitions: Any) -> bool:
-    own, *others = definitions.get(bound.name) or [None]
-    if isinstance(own, ir.Expr) and own.op == "unary" and not others:
-        return _has_no_fraction(own.value, definitions)
-    is_whole = isinstance(own, ir.Const) and isinstance(own.value, float) and own.value % 1 == 0
-    return not others and (is_whole or rewriting.attribute(own) == "inf")
+_UNROUNDED = {keeps_types: _unrounded(keeps_types) for keeps_types in (False, True)}
 
 
 def _item(block: Any, step: Any, values: Any, at: int) -> Any:
@@ -70,12 +71,11 @@ class ExactClips(FunctionPass):
                 given = [*given, *(_item(block, step, call.vararg, at) for at in rest)]
             named = dict(zip((*_NAMES, "out"), given, strict=False)) | dict(call.kws)
             if "a" in named and named.keys() <= set(_NAMES):
-                bounds = [named[name] for name in _NAMES[1:] if name in named]
-                unknown = [x for x in bounds if not _has_no_fraction(x, definitions)]
-                parts = call, ir.Const(None, step.loc), ir.Expr.build_tuple(unknown, step.loc)
-                result, none, fractions = (rewriting.insert(block, step, x) for x in parts)
-                arguments = [result, *(named.get(name, none) for name in _NAMES), fractions]
-                step.value = rewriting.call_of(block, step, _UNROUNDED, arguments)
+                parts = call, ir.Const(None, step.loc)
+                result, none = (rewriting.insert(block, step, x) for x in parts)
+                arguments = [result, *(named.get(name, none) for name in _NAMES)]
+                exact = _UNROUNDED[state.func_id.func.keeps_types]
+                step.value = rewriting.call_of(block, step, exact, arguments)
         return True
 
 

@@ -8,7 +8,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -107,7 +107,16 @@ class FrontEnd:
         )
 
     def _hook(self, name: str) -> Library:
-        wrap = partial(jit, key=self.key, on_cpu=self._on_cpu)
+        try:
+            return self._typed_hook(name, keeps_types=False)
+        except ContractError:
+            # A variable has one type here. With Python's results, it may be given two.
+            with suppress(ContractError):
+                return self._typed_hook(name, keeps_types=True)
+            raise
+
+    def _typed_hook(self, name: str, keeps_types: bool) -> Library:
+        wrap = partial(jit, key=self.key, on_cpu=self._on_cpu, keeps_types=keeps_types)
         hook, row = self._sources[name].rebuilt(wrap), self._code.program.row.names[name]
         assert isinstance(row, Namespace)
         self._hooks.append(hook)

@@ -11,6 +11,7 @@ from numba.core import cgutils, ir, ir_utils
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.extending import intrinsic
 
+from marl_envs.authoring.kernel.compiler.numpy_checks import require_integer
 from marl_envs.authoring.kernel.compiler.rewriting import (
     attribute,
     call_of,
@@ -35,6 +36,7 @@ def _signed_int(typing: Any, value: Any, terms: Any) -> Any:
     signature = typing.resolve_function_type(function, (value,), {})
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        require_integer(context, builder, (value, arguments[0]))
         number = context.cast(builder, arguments[0], value, signature.args[0])
         return context.get_function(function, signature)(builder, [number])
 
@@ -124,7 +126,7 @@ class SignedInts(FunctionPass):
             if is_plain and isinstance(own[0], ir.Global) and own[0].value is int:
                 terms = ir.Expr.build_tuple(_terms(call.args, definitions), call.loc)
                 own[0].value, call.args = _INT, [*call.args, insert(block, step, terms)]
-        for block in state.func_ir.blocks.values():
+        for block in () if state.func_id.func.keeps_types else state.func_ir.blocks.values():
             for step in list(block.find_insts(ir.Assign)):
                 if _may_be_negative(step.value, definitions):
                     step.value = call_of(block, step, _SIGNED, [insert(block, step, step.value)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from contextlib import ExitStack
 from itertools import product
@@ -85,11 +86,21 @@ class Lower(lowering.Lower):
             (kind, array), *rest = map(self._typed, variables)
             kind = kind.this if isinstance(kind, types.BoundFunction) else kind
             self._call(numpy_checks.require_in_range, (kind, array), *rest)
+        if len(call.args) == 1 and not call.kws:
+            self._check_rounding(callee, call)
         for line in self._arrays(call.args[:1]) if callee is np.linalg.norm else ():
             # BLAS reads a reversed view from its start upwards, and so beyond the row.
             if (kind := self.typeof(line.name)).ndim == 1 and kind.layout == "A":
                 own = slices.forwards(self.context, self.builder, *self._typed(line))
                 self._instead = {line.name: own}
+
+    def _check_rounding(self, callee: Any, call: Any) -> None:
+        context, builder, function = self.context, self.builder, self.typeof(call.func.name)
+        if any(callee is x for x in (round, math.floor, math.ceil, math.trunc)):
+            numpy_checks.require_integer(context, builder, self._typed(call.args[0]))
+        elif isinstance(function, types.BoundFunction) and callee == (types.Array, "fill"):
+            value = self._typed(call.args[0])
+            numpy_checks.refuse_infinite_integer(context, builder, function.this, value)
 
     def _power(self, expr: Any) -> list[Any]:
         """The base and the exponent, if `expr` is a power."""

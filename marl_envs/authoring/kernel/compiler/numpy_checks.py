@@ -14,7 +14,7 @@ from numba.extending import register_jitable
 READ_ONLY = "This array is read-only in this hook."
 _NEGATIVE_POWER = "A whole number can't have a negative power. Make it a float, as in 2.0 ** -k."
 _LOST_FRACTION = "A list of whole numbers can't hold this float. Start it as [0.0] * n."
-_NO_INTEGER = "An array of whole numbers can't hold infinity or NaN. Use a large number, or floats."
+_NO_INTEGER = "A whole number can't be infinite, NaN or above 2**63. Use a large number, or floats."
 _WHOLE = types.Integer, types.Boolean
 
 # Each with the names of its arguments, and the one that it writes to.
@@ -64,9 +64,14 @@ def is_cut(context: Any, builder: Any, container: Any, value: tuple[Any, Any]) -
 
 
 def refuse_infinite_integer(context: Any, builder: Any, into: Any, value: tuple[Any, Any]) -> None:
-    """LLVM leaves that conversion undefined, and may drop the write."""
     is_whole = isinstance(into, types.Array) and isinstance(into.dtype, types.Integer)
-    if is_whole and into.dtype != types.uint64 and value[0] in types.real_domain:
+    if is_whole and into.dtype != types.uint64:
+        require_integer(context, builder, value)
+
+
+def require_integer(context: Any, builder: Any, value: tuple[Any, Any]) -> None:
+    """For a float that no integer holds, LLVM leaves the conversion undefined, and drops writes."""
+    if value[0] in types.real_domain:
         with cgutils.if_unlikely(builder, _is_beyond_integers(builder, value[1])):
             context.call_conv.return_user_exc(builder, OverflowError, (_NO_INTEGER,))
 
