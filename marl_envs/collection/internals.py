@@ -209,14 +209,16 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
         return self._maybe_set_truncated(batch.refine_names(..., "time"))
 
     @contextmanager
-    def _policy_put_back_on_error(self) -> Iterator[None]:
+    def _put_back_on_error(self, with_transforms: bool) -> Iterator[None]:
         """A module that refuses a state has already taken the weights that fit."""
-        before = deepcopy(self._policy_w_state_dict.state_dict()) if self._has_policy_state else {}
+        modules = [self._policy_w_state_dict] if self._has_policy_state else []
+        modules += [self.env.transform] if with_transforms else []
+        before = [deepcopy(module.state_dict()) for module in modules]
         try:
             yield
         except BaseException:
-            if self._has_policy_state:
-                self._policy_w_state_dict.load_state_dict(before)
+            for module, state in zip(modules, before, strict=True):
+                module.load_state_dict(state)
             raise
 
     def _load_policy(self, state: Mapping[str, Any], **kwargs: Any) -> None:

@@ -233,6 +233,7 @@ class Env(internals.EnvHooks):
             return super().state_dict(*args, **kwargs)
         if self in TEMPLATES:
             return SharedBuffers(super().state_dict())
+        self._boundary.require_still("save an env")
         self._boundary.require_consistent("save it")
         saved = snapshot.take(self._boundary.engine)
         self._boundary.notes.note_save(saved["checksum"])
@@ -258,6 +259,7 @@ class Env(internals.EnvHooks):
     def _load(self, saved: Any) -> None:
         boundary = self._boundary
         boundary.require_open()
+        boundary.require_still("load a snapshot")
         boundary.workers.require_idle("load a snapshot")
         boundary.settle_loan()
         try:

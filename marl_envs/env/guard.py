@@ -36,6 +36,8 @@ class Loan:
 class Guard(NotState):
     """Every call that may move the engine goes through `run`."""
 
+    is_moving = False
+
     def __init__(self, engine: Engine) -> None:
         self.engine, self.layout = engine, engine.layout
         self.workers = engine.workers or Workers(1)
@@ -67,6 +69,13 @@ class Guard(NotState):
         self.workers.require_idle(action)
         self.workers.require_healthy(action)
 
+    def require_still(self, action: str) -> None:
+        if self.is_moving:
+            raise CallOrderError(
+                f"Can't {action} in the middle of a step or a reset. In a signal handler or a "
+                "hook, set a flag, and do so after the step."
+            )
+
     @property
     def is_stopped(self) -> bool:
         """By a failure. A slice goes on once its batch has been reset."""
@@ -90,12 +99,15 @@ class Guard(NotState):
             self.settle_loan()
         before = self.engine.at_hand
         try:
+            self.is_moving = True
             return call(*args)
         except BaseException as error:
             self.note_error(error)
             if isinstance(error, WorkerError) and error._failed_share:
                 self._interrupted = Interrupted(partial(call, *args), before, error._failed_share)
             raise
+        finally:
+            self.is_moving = False
 
     run = outside_inference(_run)
 

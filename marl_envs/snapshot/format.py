@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marl_envs.core.engine import Engine
+from marl_envs.core.engine import Engine, Layers
 from marl_envs.core.errors import InputError, WorkerError
 from marl_envs.core.keys import FAULTED, show
 from marl_envs.core.layout import Layout
@@ -31,7 +31,10 @@ def restore(engine: Engine, snapshot: Any) -> None:
     _check(engine.layout, snapshot)
     backup = save_layers(engine, backup=True)
     if len(backup) != len(snapshot["layers"]):
-        raise InputError("The snapshot is of an env with other transforms or wrappers.")
+        raise InputError(
+            "The snapshot is of an env with other transforms or wrappers: it has "
+            f"{_outer_layers(snapshot['layers'])}, and this env has {_outer_layers(backup)}."
+        )
     try:
         layers = snapshot["layers"]
         load_layers(engine, v1.upgraded(layers) if snapshot["version"] == 1 else layers)
@@ -74,6 +77,12 @@ def row_forms(layout: Layout) -> dict[str, str]:
     rank, specs = len(layout.batch_size), {**layout.actions, **layout.outputs}
     specs.pop((FAULTED,), None)
     return {show(key): f"{tuple(x.shape[rank:])} of {x.dtype}" for key, x in specs.items()}
+
+
+def _outer_layers(layers: Layers) -> str:
+    settings = (parts[0]["settings"] for parts in layers[1:])  # In version 1 they are text.
+    names = (x.get("transforms") if isinstance(x, Mapping) else x for x in settings)
+    return ", ".join(name or "a wrapper" for name in names) or "none"
 
 
 def _check(layout: Layout, snapshot: Any) -> None:

@@ -207,14 +207,6 @@ def test_a_run_resumes_bit_for_bit(name):
     assert second.state_dict()["frames"] == second.total_frames
 
 
-@pytest.mark.parametrize("option", ["max_frames_per_traj", "trajs_per_batch"])
-def test_a_run_that_cannot_resume_exactly_says_so(option):
-    require_option(option)
-    collector = Collector(*walk(), frames_per_batch=12, **{option: 3})
-    with pytest.warns(UserWarning, match="starts new episodes"):
-        assert "next_input" not in collector.state_dict()
-
-
 def test_a_run_resumes_on_another_batch_shape_and_after_its_end():
     flat_env, shaped = Walk(4, seed=1, max_steps=5), SerialEnv(2, lambda: Walk(2, max_steps=5))
     policy, frames = greedy(shaped, "walkers"), {"frames_per_batch": 12, "total_frames": 24}

@@ -233,7 +233,7 @@ REFUSED = {
     "another limit": (lambda own: started(Walk(4, max_steps=3)), "max_steps=3"),
     "a wrapper more": (
         lambda own: started(TransformedEnv(Walk(4), transforms.TeamReward())),
-        "other transforms",
+        r"other transforms or wrappers: it has TeamReward\(.*\), and this env has none",
     ),
 }
 

@@ -50,6 +50,7 @@ class KernelBoundary(Boundary):
         for key, form in self._forms:
             actions.append(conform(given[key], key, form, InputError).contiguous())
         try:
+            self.is_moving = True
             values = engine.step_for_caller(actions, step_mask, out)
         except BadAction:
             self.read_inputs(given, engine.current, step_mask)  # It names the key and the value.
@@ -57,6 +58,8 @@ class KernelBoundary(Boundary):
         except BaseException as error:
             self.note_error(error)
             raise
+        finally:
+            self.is_moving = False
         values += given.values()
         self.left_by = None
         if out is None:
