@@ -24,7 +24,7 @@ from marl_envs.core.engine import (
     with_frozen_rows,
 )
 from marl_envs.core.errors import InputError, WorkerError, mark_late
-from marl_envs.core.keys import ACTING, FAULTED, TimeStep
+from marl_envs.core.keys import ACTING, FAULTED, INFO, INFO_VALID, OBSERVATION, TimeStep
 from marl_envs.core.masks import (
     Masks,
     automatic_masks,
@@ -66,6 +66,20 @@ class _FrameSkip(Wrapper):
         # The levels whose flags may clear with no reset.
         revives = layout.foreign or layout.births_in_step
         self._reviving = layout.tree.below if revives else []
+        self._mortal = [level for level in layout.tree.below if level.has_alive]
+        self._last_seen = [  # what a death shows, and what the env may change or clear after it
+            key
+            for key in layout.observations
+            if (level := layout.tree.owner(key)) in self._mortal
+            and key not in layout.states
+            and not {OBSERVATION, INFO, INFO_VALID}.isdisjoint(key[len(level.path) :])
+        ]
+        self._own = [  # what may differ from the inner env's
+            key
+            for key in layout.observed
+            if key in (*self._last_seen, *layout.shown_rewards)
+            or layout.tree.owner(key) in self._reviving
+        ]
         turns = any((*path, ACTING) in layout.observations for path in layout.tree.levels)
         if turns and transform.frame_skip > 1:
             warnings.warn(
@@ -102,12 +116,9 @@ class _FrameSkip(Wrapper):
         return self.inner.reset(masks, ResetArgs(data, args.kwargs))
 
     def restarted(self, first: TimeStep, masks: Masks | None, args: ResetArgs) -> TimeStep:
-        layout = self.layout
-        if masks is not None and (self._reviving or layout.shown_rewards):
+        if masks is not None:
             # Outside the masks, a death that is shown here may be over beneath, and pay is a sum.
-            for key in layout.observed:
-                if key in layout.shown_rewards or layout.tree.owner(key) in self._reviving:
-                    first = {**first, key: masks.blend(key, first[key], self.current[key])}
+            first = first | {k: masks.blend(k, first[k], self.current[k]) for k in self._own}
         return self._still_waiting(first, masks)
 
     def send(self, inputs: TimeStep, step_mask: Tensor | None, chosen: list[int]) -> None:
@@ -132,7 +143,7 @@ class _FrameSkip(Wrapper):
             before, after = time_step, self._once(inputs, step_mask, time_step)
             if (FAULTED,) in after:  # An episode that was over by then has lost nothing.
                 after = with_frozen_rows(layout, after, before, ~ended_rows(layout.tree, before))
-            shown = self._with_deaths_kept(after, before)
+            shown = self._with_deaths_kept(after | self._at_deaths(after, before), before)
             time_step = shown | {key: before[key] + shown[key] for key in layout.no_rewards}
             if self.skipped is not None:  # The step counts if any of its repeats was taken.
                 taken = torch.ones_like(self.skipped) if step_mask is None else step_mask
@@ -165,6 +176,12 @@ class _FrameSkip(Wrapper):
             stepping = step_mask | waiting
         after = inner.step(inputs, stepping)
         return with_frozen_rows(self.layout, after, before, with_faulted(step_mask, after))
+
+    def _at_deaths(self, after: TimeStep, before: TimeStep) -> TimeStep:
+        """Observations and infos, in which those who have died in this step show their last."""
+        died = {x.path: self.current[x.alive] & before[x.done] for x in self._mortal}
+        masks = masks_of(self.layout.tree, died)
+        return {k: masks.blend(k, before[k], after[k]) for k in self._last_seen} if masks else {}
 
     def _with_deaths_kept(self, after: TimeStep, before: TimeStep) -> TimeStep:
         """`after`, in which an agent that has died in this step and come back shows its death."""

@@ -42,24 +42,26 @@ class Model:
         self.reset()
 
     def reset(self):
-        self.count, self.ages, self.dead = 0, [0, 0], [False, False]
+        self.count, self.ages, self.seen, self.dead = 0, [0, 0], [0, 0], [False, False]
 
     def spawn(self, agents):
         for at in range(2):
             if agents[at] and not self.ended:
-                self.ages[at], self.dead[at] = 0, False
+                self.ages[at], self.seen[at], self.dead[at] = 0, 0, False
 
     @property
     def ended(self):
         return self.count in (self.length, LIMIT)
 
     def step(self, repeats):
-        rewards = [0, 0]
+        rewards, was_dead = [0, 0], list(self.dead)
         for _ in range(repeats):
             if not self.ended:
                 self.count += 1
                 for at in range(2):
                     self.ages[at] += 1
+                    if was_dead[at] or not self.dead[at]:  # A death shows its own moment.
+                        self.seen[at] = self.ages[at]
                     rewards[at] += not self.dead[at]
                     self.dead[at] |= self.ages[at] >= self.lifetimes[at]
         return rewards
@@ -68,7 +70,7 @@ class Model:
         return {
             "terminated": [self.count == self.length],
             "truncated": [self.count == LIMIT],
-            SEEN: list(self.ages),
+            SEEN: list(self.seen),
             ("agents", "done"): [dead or self.ended for dead in self.dead],
         }
 
