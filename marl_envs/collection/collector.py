@@ -14,7 +14,7 @@ from marl_envs.collection import capture as graphs
 from marl_envs.collection.bookmark import Bookmark
 from marl_envs.collection.capture import CapturedLoop, NotCapturable
 from marl_envs.collection.internals import CollectorHooks
-from marl_envs.collection.next_input import restored_input, stored_input
+from marl_envs.collection.stored import packed, restored_input, stored_input, unpacked
 from marl_envs.collection.trajectories import NumberingLoop, renumber
 from marl_envs.collection.turns import Turns
 from marl_envs.core.errors import CallOrderError, InputError, is_refusal
@@ -97,7 +97,7 @@ class Collector(CollectorHooks):
             )
         fresh = not (self._needs_torchrls_loop() or self._fills_buffer)
         batches: Iterator[TensorDictBase] = self._fresh_batches() if fresh else super().iterator()
-        return self._turns.each(batches)
+        return batches if self._holds_episodes_back else self._turns.each(batches)
 
     @outside_inference
     def rollout(self) -> TensorDictBase:
@@ -133,25 +133,8 @@ class Collector(CollectorHooks):
             if not self._turns.is_moving:
                 self._catch_up()
             state: dict[str, Any] = deepcopy(super().state_dict())  # It has the live weights.
-            try:
-                saved = self._snapshot()
-            except InputError as error:
-                warnings.warn(
-                    f"{error} So a resumed run starts new episodes, and our transforms' "
-                    "statistics start anew.",
-                    stacklevel=2,
-                )
-                return state
-            if obstacle := self._cuts_episodes():
-                warnings.warn(f"{obstacle} So a resumed run starts new episodes.", stacklevel=2)
-                name = "env_state_dict" if isinstance(self.env, Env) else "inner_env"
-                return {**state, name: saved}
-            state.update(stored_input(self.env, self._next_input), env_state_dict=saved)
-            state["next_id"], state["restarts"] = int(self._next_id), self._restarts
-            state["generators"] = {"cpu": torch.get_rng_state()}
-            for device in self._gpus():
-                state["generators"][str(device)] = torch.cuda.get_rng_state(device)
-            return state
+            own = self._own_state()
+        return {**state, **({"packed": packed(own)} if self._is_in_a_worker else own)}
 
     @outside_inference
     def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
@@ -161,6 +144,8 @@ class Collector(CollectorHooks):
         """
         for name in {"frames", "iter"} - state_dict.keys():
             raise InputError(f"The state has no {name!r}. Give a collector's whole state_dict().")
+        if "packed" in state_dict:
+            state_dict = {**state_dict, **unpacked(state_dict["packed"])}
         with self._turns.take():
             if self._turns.is_moving:
                 raise CallOrderError("Can't load a state in the middle of a batch. Do so after it.")
@@ -200,6 +185,23 @@ class Collector(CollectorHooks):
             self._next_input.update(self.env.current_input())
             self._restarts = False
         self._bookmark.set()
+
+    def _own_state(self) -> dict[str, Any]:
+        try:
+            saved = self._snapshot()
+        except InputError as error:
+            lost = "a resumed run starts new episodes, and our transforms' statistics start anew"
+            warnings.warn(f"{error} So {lost}.", stacklevel=3)
+            return {}
+        if obstacle := self._cuts_episodes():
+            warnings.warn(f"{obstacle} So a resumed run starts new episodes.", stacklevel=3)
+            return {"env_state_dict" if isinstance(self.env, Env) else "inner_env": saved}
+        state = {"env_state_dict": saved, **stored_input(self.env, self._next_input)}
+        state["next_id"], state["restarts"] = int(self._next_id), self._restarts
+        state["generators"] = {"cpu": torch.get_rng_state()}
+        for device in self._gpus():
+            state["generators"][str(device)] = torch.cuda.get_rng_state(device)
+        return state
 
     def _snapshot(self) -> Any:
         env = innermost(self.env)

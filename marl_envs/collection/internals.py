@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from marl_envs.collection.turns import Turns
 from marl_envs.core.errors import InputError
 from marl_envs.core.internals import copy_each
 from marl_envs.core.keys import ACTION_MASK, Key, as_key
@@ -49,6 +50,7 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
 
     frames_per_batch: int  # of one row
     _carrier: TensorDictBase
+    _turns: Turns
     _episodes: Generator[TensorDictBase, None, None] | None = None
 
     def __iter__(self) -> Iterator[TensorDictBase]:
@@ -71,7 +73,7 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
             if self._frames < self.total_frames and not self.closed:
                 self.reset()
             self._episodes = None
-        self._episodes = self._episodes or super().__iter__()
+        self._episodes = self._episodes or self._turns.each(super().__iter__())
         return self._episodes
 
     def _lose_batch(self) -> None:
@@ -264,6 +266,11 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
     def _written_keys(self) -> list[Key]:
         """What the policy declares or wrote in a trial; nothing if it has no weights yet."""
         return list(map(as_key, self._policy_output_keys))
+
+    @property
+    def _is_in_a_worker(self) -> bool:
+        """Of one of TorchRL's multi-process collectors."""
+        return getattr(self, "_worker_idx", None) is not None
 
     @property
     def _has_run(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from itertools import repeat
 from typing import Any, TypeVar
@@ -36,7 +36,7 @@ class Turns:
         finally:
             self._waiting.discard(thread)
 
-    def each(self, batches: Iterator[Item]) -> Iterator[Item]:
+    def each(self, batches: Iterator[Item]) -> Generator[Item, None, None]:
         """One turn a batch. It keeps none of them, so that their memory can be used again."""
         yield from map(self._next, repeat(batches))
 

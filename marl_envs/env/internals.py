@@ -188,16 +188,21 @@ class OwnsRecurrentState:
     _owns_tensordict_primers = True
 
 
-def around_value_estimates(context: Callable[[Any, TensorDictBase], Any]) -> None:
-    """From now on, every value estimator runs its network inside `context(itself, batch)`."""
-    stock = ValueEstimatorBase._call_value_nets
+def around_value_estimates(context: Callable[[Any, TensorDictBase, bool], Any]) -> None:
+    """From now on, a value estimator runs its network inside `context(itself, batch, shifted)`."""
+    both, after = ValueEstimatorBase._call_value_nets, ValueEstimatorBase._next_value
 
-    @wraps(stock)
+    @wraps(both)
     def call(estimator: Any, data: TensorDictBase, *args: Any, **kwargs: Any) -> Any:
-        with context(estimator, data):
-            return stock(estimator, data, *args, **kwargs)
+        with context(estimator, data, estimator.shifted):
+            return both(estimator, data, *args, **kwargs)
 
-    ValueEstimatorBase._call_value_nets = call
+    @wraps(after)
+    def call_after(estimator: Any, tensordict: TensorDictBase, *args: Any, **kwargs: Any) -> Any:
+        with context(estimator, tensordict, False):
+            return after(estimator, tensordict, *args, **kwargs)
+
+    ValueEstimatorBase._call_value_nets, ValueEstimatorBase._next_value = call, call_after
 
 
 def numbers_alone(collector: Any) -> bool:

@@ -66,19 +66,22 @@ class Link(FetchingEngine):
         engine = self._engine_for("reset", goes_on=masks is not None)
         if masks is None and (layout := boundary.layout) is not self._wrapped:
             _check_unchanged(self.layout, layout)
-        self.current = self._run(engine.reset, masks, args)
+        self.current = self._run(engine, engine.reset, masks, args)
         if boundary.failed:
             boundary.mark_healthy()
         return self.current
 
     def step(self, inputs: TimeStep, step_mask: Tensor | None) -> TimeStep:
         engine = self._engine_for("step")
-        self.current, self.skipped = self._run(engine.step, inputs, step_mask), engine.skipped
+        self.current, self.skipped = (
+            self._run(engine, engine.step, inputs, step_mask),
+            engine.skipped,
+        )
         return self.current
 
     def step_and_reset(self, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
         engine = self._engine_for("step_and_maybe_reset")
-        outcome = self._run(engine.step_and_reset, inputs, step_mask)
+        outcome = self._run(engine, engine.step_and_reset, inputs, step_mask)
         self.current, self.skipped = outcome.first, engine.skipped
         return outcome
 
@@ -86,7 +89,7 @@ class Link(FetchingEngine):
         self, inputs: TimeStep, step_mask: Tensor | None, after: TimeStep, first: TimeStep
     ) -> bool | None:
         engine = self._engine_for("step_and_maybe_reset")
-        was_reset = self._run(engine.step_and_reset_into, inputs, step_mask, after, first)
+        was_reset = self._run(engine, engine.step_and_reset_into, inputs, step_mask, after, first)
         if was_reset is not None:
             self._at_hand, self._away = {}, self._observed  # `first` is not ours to keep.
         return was_reset
@@ -149,15 +152,19 @@ class Link(FetchingEngine):
     def _public(self) -> ForeignEngine:
         return ForeignEngine(self.env, self.layout)
 
-    def _run(self, call: Callable[..., Result], *args: Any) -> Result:
+    def _run(self, engine: Engine, call: Callable[..., Result], *args: Any) -> Result:
         """The env's owner may hold it too, and must not step or save half a step."""
+        boundary = self.env._boundary
         try:
+            boundary.is_moving = engine is boundary.engine  # An override may save before it steps.
             return call(*args)
         except BaseException as error:
             can_be_finished = isinstance(error, WorkerError) and error._failed_share
             if not can_be_finished:
-                self.env._boundary.note_error(error)
+                boundary.note_error(error)
             raise
+        finally:
+            boundary.is_moving = False
 
     def _engine_for(self, method: str, goes_on: bool = True) -> Engine:
         boundary = self.env._boundary

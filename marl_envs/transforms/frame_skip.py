@@ -24,7 +24,8 @@ from marl_envs.core.engine import (
     with_frozen_rows,
 )
 from marl_envs.core.errors import InputError, WorkerError, mark_late
-from marl_envs.core.keys import ACTING, FAULTED, INFO, INFO_VALID, OBSERVATION, TimeStep
+from marl_envs.core.keys import ACTING, DEAD, FAULTED, INFO, INFO_VALID, OBSERVATION, Key, TimeStep
+from marl_envs.core.layout import Layout
 from marl_envs.core.masks import (
     Masks,
     automatic_masks,
@@ -51,6 +52,17 @@ def _is_skip(transform: Transform) -> bool:
     return type(transform) is FrameSkipTransform
 
 
+def _shows_a_death(layout: Layout, key: Key) -> bool:
+    """Whether an agent's entry is of its last moment, though the env may change it afterwards."""
+    level = layout.tree.owner(key)
+    if level not in layout.tree.below or not level.has_alive or key in layout.states:
+        return False
+    if level.rewards_after_death:  # Any other entry may be a sum of that pay.
+        return not {OBSERVATION, INFO, INFO_VALID}.isdisjoint(key[len(level.path) :])
+    flags = level.alive, level.spawning, (*level.path, DEAD)
+    return key not in (*flags, *layout.signals, *layout.shown_rewards)
+
+
 class _FrameSkip(Wrapper):
     """Repeats a step, and adds up the rewards. No life starts between the repeats."""
 
@@ -67,13 +79,7 @@ class _FrameSkip(Wrapper):
         revives = layout.foreign or layout.births_in_step
         self._reviving = layout.tree.below if revives else []
         self._mortal = [level for level in layout.tree.below if level.has_alive]
-        self._last_seen = [  # what a death shows, and what the env may change or clear after it
-            key
-            for key in layout.observations
-            if (level := layout.tree.owner(key)) in self._mortal
-            and key not in layout.states
-            and not {OBSERVATION, INFO, INFO_VALID}.isdisjoint(key[len(level.path) :])
-        ]
+        self._last_seen = [key for key in layout.observations if _shows_a_death(layout, key)]
         self._own = [  # what may differ from the inner env's
             key
             for key in layout.observed
@@ -178,7 +184,7 @@ class _FrameSkip(Wrapper):
         return with_frozen_rows(self.layout, after, before, with_faulted(step_mask, after))
 
     def _at_deaths(self, after: TimeStep, before: TimeStep) -> TimeStep:
-        """Observations and infos, in which those who have died in this step show their last."""
+        """The entries in which those who have died in this step show their last moment."""
         died = {x.path: self.current[x.alive] & before[x.done] for x in self._mortal}
         masks = masks_of(self.layout.tree, died)
         return {k: masks.blend(k, before[k], after[k]) for k in self._last_seen} if masks else {}

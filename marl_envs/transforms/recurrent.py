@@ -63,7 +63,8 @@ class InGroup(internals.OwnsRecurrentState, TensorDictModuleBase):
                 tensordict.set((NEXT, *self.group), tensordict.empty(batch_size=size, names=None))
             value = result.get(inner).transpose(*swap)
             if outer in padded:
-                value = replays.unpadded(value, tensordict.get(outer, None))
+                is_new = tensordict.get((NEXT, *self.group, IS_INIT), None)
+                value = replays.unpadded(value, tensordict.get(outer, None), is_new)
             tensordict.set(outer, value)
         return tensordict
 
@@ -82,7 +83,7 @@ class InGroup(internals.OwnsRecurrentState, TensorDictModuleBase):
 
 
 @contextmanager
-def _with_starts_marked(estimator: Any, batch: TensorDictBase) -> Iterator[None]:
+def _with_starts_marked(estimator: Any, batch: TensorDictBase, shifted: bool) -> Iterator[None]:
     """For a value estimator, which replays the inputs and "next", each with only its `in_keys`.
 
     "next" has no "is_init" set, so memory would run on from one life into the next. TorchRL lends
@@ -100,7 +101,7 @@ def _with_starts_marked(estimator: Any, batch: TensorDictBase) -> Iterator[None]
         for key in keys:
             starts = before[key] if root is None else before[key] | align(root, before[key].shape)
             batch.set(key, starts)
-            if not estimator.shifted:  # That replays "next" right after its input.
+            if not shifted:  # That replays "next" right after its input.
                 batch.set((NEXT, *key), starts | before[NEXT, *key])
         yield
     finally:

@@ -42,12 +42,15 @@ def starts(steps: TensorDictBase, group: Key) -> Tensor:
     return first | follows
 
 
-def unpadded(state: Tensor, stored: Tensor | None) -> Tensor:
+def unpadded(state: Tensor, stored: Tensor | None, is_new: Tensor | None) -> Tensor:
     """TorchRL's modules give a state only where a sequence ends, and zeros on its other steps.
 
     A loss would start its replay of "next" from those zeros, so there the `stored` state stays.
+    So it does where "next" `is_new`, since an agent born in a step has none of its place's memory.
     """
     if stored is None or stored.shape != state.shape:
         return state
     is_given = state.ne(0).flatten(-2).any(-1)  # over layers and features
+    if is_new is not None:
+        is_given = is_given & ~align(is_new, is_given.shape)
     return torch.where(is_given[..., None, None], state, stored.to(state.dtype))

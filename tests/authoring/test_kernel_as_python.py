@@ -122,6 +122,7 @@ def clips_integers_to_floats(row):
     row.place[:] = step + row.order.clip(0.5)
     bounds = 0.25, 2
     row.x[:3] += np.clip(row.order, *bounds) + row.order.clip(*bounds)
+    row.x[:3] += row.order.clip(*bounds[:1]) + row.place.clip(*(row.x[:3],))
     row.order[:] = np.clip(row.order, 0, 1.5)
     row.grid[np.clip(row.order, 0, 1)[0]] = Shop.clip(row.order, 0.5) + Shop.clip(*(row.order, 1))
 
@@ -134,6 +135,7 @@ def clips_in_a_loop(row):
     for _ in range(2):
         whole = np.clip(np.clip(whole - 1, -np.inf, HIGH), 0.0, len(whole))
     row.x[:3] = whole
+    row.x[3] = row.bytes[0].item() - row.bytes[1].item()
 
 
 def indexes_by_a_difference_of_counters(row):
@@ -201,15 +203,25 @@ def test_a_number_that_an_integer_cannot_hold_raises():
             env.step(data)
 
 
-def test_a_clip_that_must_give_integers_cuts_no_fraction():
-    def hook(row):
-        whole = row.order.copy()
-        for _ in range(2):
-            whole = np.clip(whole, 0.5, 2)
-        row.x[:3] = whole
+def clips_to_a_fraction(row):
+    whole = row.order.copy()
+    for _ in range(2):
+        whole = np.clip(whole, 0.5, 2)
+    row.x[:3] = whole
 
+
+def indexes_below_zero(row):
+    for i in range(row.bytes[1]):
+        for j in range(row.bytes[1]):
+            row.x[min(i - j, j)] += 1
+
+
+@pytest.mark.parametrize(
+    ("hook", "words"), [(clips_to_a_fraction, "a fraction"), (indexes_below_zero, "is negative")]
+)
+def test_a_result_that_must_keep_its_type_loses_no_value(hook, words):
     env = small(hook, variables=START)
-    with pytest.raises(ValueError, match="gives a fraction"):
+    with pytest.raises((ValueError, OverflowError), match=words):
         env.step(env.rand_action(env.reset()))
 
 

@@ -1,14 +1,17 @@
 """A save from a signal handler or another thread is whole, or says that it is not."""
 
 import sys
+import time
 import warnings
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
 import torchrl.envs
 from support import Walk, same
 from support.collected import greedy, require_option, spread
+from torchrl.collectors import MultiSyncCollector
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 from marl_envs import CallOrderError, Collector, InputError, TransformedEnv, transforms
@@ -82,6 +85,24 @@ def test_an_env_gives_no_snapshot_of_half_a_step(case):
     assert set(sums) - {env.state_dict()["checksum"]} == {before, True}
 
 
+@pytest.mark.filterwarnings("ignore:SavingFirst overrides")
+def test_nor_does_the_env_inside_a_wrapper():
+    class Saving(CountingEnv):
+        def on_step(self, actions):
+            self.state_dict()
+
+    class SavingFirst(CountingEnv):
+        def step(self, data):
+            saved.append(self.state_dict())
+            return super().step(data)
+
+    with pytest.raises(CallOrderError, match="middle of a step"):
+        TransformedEnv(Saving([3]), transforms.RewardSum()).rollout(2)
+    saved = []
+    TransformedEnv(SavingFirst([3]), transforms.RewardSum()).rollout(2)
+    assert len(saved) == 2
+
+
 def test_a_load_within_a_batch_is_refused_and_one_in_a_hook_is_not():
     env, policy = normalised()
     states = []
@@ -118,6 +139,42 @@ def test_a_save_beside_start_waits_for_the_end_of_a_batch():
     for state in {state["frames"]: state for state in states}.values():
         twin.load_state_dict(state)
         assert same(twin.next(), expected[state["frames"] // 12])
+
+
+@pytest.mark.filterwarnings("ignore:.*(traj_format|starts new episodes)")
+def test_a_load_beside_start_breaks_no_whole_episode():
+    require_option("trajs_per_batch")
+    buffer = ReplayBuffer(storage=LazyTensorStorage(100_000))
+    env = CountingEnv([4, 5, 7], 2)
+    collector = Collector(env, frames_per_batch=12, trajs_per_batch=2, replay_buffer=buffer)
+    state = collector.state_dict()
+    collector.start()
+    for _ in range(12):
+        enough = len(buffer) + 20
+        while len(buffer) < enough and collector.is_running():
+            time.sleep(1e-3)
+        collector.load_state_dict(state)
+    assert collector.is_running()
+    collector.async_shutdown()
+    ages, ends = buffer[:]["agents", "observation"][:, 0, 0], buffer[:]["next", "done"][:, 0]
+    episodes = ages.tensor_split(ends.nonzero()[:-1, 0] + 1)
+    assert {tuple(x.tolist()) for x in episodes} == {tuple(range(n)) for n in (4, 5, 7)}
+
+
+@pytest.mark.filterwarnings("ignore:.*use_buffers")
+def test_as_a_worker_of_torchrls_it_resumes_too():
+    def collector():
+        makers = [partial(Walk, 3, seed=seed, max_steps=5) for seed in (1, 2)]
+        options = {"frames_per_batch": 24, "collector_class": Collector, "cat_results": 0}
+        return MultiSyncCollector(makers, greedy(makers[0](), "walkers"), **options)
+
+    first, second = collector(), collector()
+    try:
+        first.next()
+        second.load_state_dict(first.state_dict())
+        assert same(second.next()["next"], first.next()["next"])
+    finally:
+        first.shutdown(), second.shutdown()
 
 
 @pytest.mark.filterwarnings("ignore:.*(traj_format|root's flags)")

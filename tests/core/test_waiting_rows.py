@@ -149,6 +149,29 @@ def test_any_order_of_calls_gives_what_each_row_gives_alone(name, closing):
     assert waited > 10
 
 
+@pytest.mark.parametrize("paid", [False, True])
+def test_a_death_within_a_skip_shows_its_moment_and_all_of_its_pay(paid):
+    class Paying(m.MultiAgentEnv):
+        def __init__(self):
+            group = m.Group(2, Unbounded(1), Categorical(2), rewards_after_death=paid)
+            super().__init__({"agents": group}, 1)
+
+        def on_reset(self, mask):
+            pass
+
+        def on_step(self, actions):
+            return {"agents": {"reward": 1.0, "terminated": torch.tensor([[True, False]])}}
+
+        def observe(self):
+            return {"agents": self.steps.view(1, 1, 1).expand(1, 2, 1).float()}
+
+    scaled = theirs.ObservationNorm(0.0, 10.0, in_keys=[SEEN], out_keys=[("agents", "scaled")])
+    after = TransformedEnv(Paying(), [RewardSum(), scaled, Skip(3)]).rollout(1)["next"]
+    assert flat(after, *SEEN) == [1, 3]
+    assert flat(after, "agents", "scaled") == [30 if paid else 10, 30]
+    assert flat(after, "agents", "episode_reward") == flat(after, *REWARD) == [3 if paid else 1, 3]
+
+
 class Deaf(theirs.EnvBase):
     """Plain TorchRL, with three rows. It ignores `_step`."""
 

@@ -109,7 +109,7 @@ def test_slices_need_only_the_critics_keys_and_keep_their_flags(replays):
         assert torch.equal(given[key], slices[key])
 
 
-def q_learner(make, kind):
+def q_learner(make, kind, **options):
     """A network, and 22 steps a row that it has played."""
     torch.manual_seed(0)
     memory = kind(1, 4, in_key="observation", out_key="features")
@@ -118,7 +118,7 @@ def q_learner(make, kind):
     greedy = QValueModule("categorical", keys[1], out_keys=keys)
     network = TensorDictSequential(InGroup(GROUP, TensorDictSequential(memory, head)), greedy)
     env = TransformedEnv(make(), [InitTracker(), RecurrentState(network)])
-    return network, Collector(env, network, frames_per_batch=66).next()
+    return network, Collector(env, network, frames_per_batch=66, **options).next()
 
 
 def values_one_by_one(network, steps):
@@ -128,25 +128,46 @@ def values_one_by_one(network, steps):
     return steps[GROUP, "chosen_action_value"], after
 
 
+def assert_right_errors(network, steps, double):
+    loss = DQNLoss(network, action_space="categorical", delay_value=True, double_dqn=double)
+    own = {x: (GROUP, x) for x in ("action", "action_value", "reward", "done", "terminated")}
+    loss.set_keys(value=(GROUP, "chosen_action_value"), priority=(GROUP, "error"), **own)
+    loss.make_value_estimator(gamma=0.5)
+    (now, then), after = values_one_by_one(network, steps), steps["next", GROUP]
+    expected = (after["reward"] + 0.5 * then * ~after["terminated"] - now) ** 2
+    loss(got := steps.clone())
+    alive = steps[GROUP, "alive"]
+    torch.testing.assert_close(got[GROUP, "error"][alive], expected[alive])
+
+
 @pytest.mark.parametrize("make", ENVS.values(), ids=ENVS)
 @pytest.mark.parametrize("kind", [GRUModule, LSTMModule])
 @pytest.mark.parametrize("double", [False, True])
 @pytest.mark.filterwarnings("ignore:SliceSampler returned a short", "ignore:No target network")
 def test_a_q_loss_has_the_errors_of_one_step_at_a_time(make, kind, double):
     network, batch = q_learner(make, kind)
-    loss = DQNLoss(network, action_space="categorical", delay_value=True, double_dqn=double)
-    own = {x: (GROUP, x) for x in ("action", "action_value", "reward", "done", "terminated")}
-    loss.set_keys(value=(GROUP, "chosen_action_value"), priority=(GROUP, "error"), **own)
-    loss.make_value_estimator(gamma=0.5)
     sampler = SliceSampler(slice_len=3, traj_key=("collector", "traj_ids"), strict_length=False)
     buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(66), sampler=sampler)
     buffer.extend(batch.reshape(-1))
     for steps in batch, batch[:, 2:], batch[1], batch[:, 5:6], buffer.sample(60):
-        (now, then), after = values_one_by_one(network, steps), steps["next", GROUP]
-        expected = (after["reward"] + 0.5 * then * ~after["terminated"] - now) ** 2
-        loss(got := steps.clone())
-        alive = steps[GROUP, "alive"]
-        torch.testing.assert_close(got[GROUP, "error"][alive], expected[alive])
+        assert_right_errors(network, steps, double)
+
+
+@pytest.mark.parametrize(
+    ("options", "double"),
+    [
+        ({"max_frames_per_traj": 5}, False),  # Agents are then born within a step.
+        ({"reset_at_each_iter": True}, False),
+        ({"reset_at_each_iter": True, "set_truncated": True}, True),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:No target network", "ignore:.*set_truncated")
+def test_also_where_a_collector_starts_the_sequences(options, double):
+    make = partial(CountingEnv, [9, 7, 16], 3, lifetimes=[2, 5, 3], respawn=True)
+    network, batch = q_learner(make, GRUModule, **options)
+    assert_right_errors(
+        network, batch.reshape(-1) if "reset_at_each_iter" in options else batch, double
+    )
 
 
 @pytest.mark.parametrize("make", ENVS.values(), ids=ENVS)

@@ -8,6 +8,7 @@ import numpy as np
 from numba import types
 from numba.core import ir, ir_utils
 from numba.core.compiler_machinery import FunctionPass, register_pass
+from numba.core.imputils import impl_ret_borrowed
 from numba.extending import intrinsic
 
 from marl_envs.authoring.kernel.compiler import rewriting
@@ -44,9 +45,24 @@ def _unrounded(keeps_types: bool) -> Any:
 _UNROUNDED = {keeps_types: _unrounded(keeps_types) for keeps_types in (False, True)}
 
 
+def _item_or_none(typing: Any, values: Any, index: Any) -> Any:
+    at = index.literal_value
+    kind = values[at] if at < len(values) else types.none
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        if at >= len(values):
+            return context.get_dummy_value()
+        return impl_ret_borrowed(context, builder, kind, builder.extract_value(arguments[0], at))
+
+    return kind(values, index), generate
+
+
+_ITEM = intrinsic(prefer_literal=True)(_item_or_none)
+
+
 def _item(block: Any, step: Any, values: Any, at: int) -> Any:
     index = rewriting.insert(block, step, ir.Const(at, step.loc))
-    return rewriting.insert(block, step, ir.Expr.static_getitem(values, at, index, step.loc))
+    return rewriting.insert(block, step, rewriting.call_of(block, step, _ITEM, [values, index]))
 
 
 class ExactClips(FunctionPass):
@@ -74,7 +90,7 @@ class ExactClips(FunctionPass):
                 parts = call, ir.Const(None, step.loc)
                 result, none = (rewriting.insert(block, step, x) for x in parts)
                 arguments = [result, *(named.get(name, none) for name in _NAMES)]
-                exact = _UNROUNDED[state.func_id.func.keeps_types]
+                exact = _UNROUNDED["clips" in state.func_id.func.kept]
                 step.value = rewriting.call_of(block, step, exact, arguments)
         return True
 

@@ -108,15 +108,16 @@ class FrontEnd:
 
     def _hook(self, name: str) -> Library:
         try:
-            return self._typed_hook(name, keeps_types=False)
+            return self._typed_hook(name, ())
         except ContractError:
             # A variable has one type here. With Python's results, it may be given two.
-            with suppress(ContractError):
-                return self._typed_hook(name, keeps_types=True)
+            for kept in ("clips",), ("clips", "differences"):
+                with suppress(ContractError):
+                    return self._typed_hook(name, kept)
             raise
 
-    def _typed_hook(self, name: str, keeps_types: bool) -> Library:
-        wrap = partial(jit, key=self.key, on_cpu=self._on_cpu, keeps_types=keeps_types)
+    def _typed_hook(self, name: str, kept: tuple[str, ...]) -> Library:
+        wrap = partial(jit, key=self.key, on_cpu=self._on_cpu, kept=kept)
         hook, row = self._sources[name].rebuilt(wrap), self._code.program.row.names[name]
         assert isinstance(row, Namespace)
         self._hooks.append(hook)

@@ -24,6 +24,7 @@ from marl_envs.authoring.kernel.compiler.rewriting import (
 # Functions and methods that give a `uint64` only if they widen their arguments, or are given one.
 _ARITHMETIC = "sum", "prod", "min", "max", "abs"
 _GIVE_INTS = range, math.floor, math.ceil, math.trunc, math.gcd
+_NEGATIVE = "This difference of unsigned numbers is negative. Convert them, as in range(int(n))."
 
 
 def _signed_int(typing: Any, value: Any, terms: Any) -> Any:
@@ -47,6 +48,17 @@ def _signed(typing: Any, value: Any) -> Any:
     if isinstance(value, types.Integer) and not value.signed:
         return types.int64(value), _extend_sign
     return value(value), first_argument
+
+
+def _unsigned(typing: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        is_negative = builder.icmp_signed("<", arguments[0], arguments[0].type(0))
+        with cgutils.if_unlikely(builder, is_negative):
+            context.call_conv.return_user_exc(builder, OverflowError, (_NEGATIVE,))
+        return arguments[0]
+
+    is_unsigned = isinstance(value, types.Integer) and not value.signed
+    return value(value), generate if is_unsigned else first_argument
 
 
 def _extend_sign(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
@@ -107,7 +119,7 @@ def _may_be_negative(value: Any, definitions: Any) -> bool:
     return bool(terms) and all(_is_pythons_int(term, definitions) for term in terms)
 
 
-_INT, _SIGNED = intrinsic(_signed_int), intrinsic(_signed)
+_INT, _SIGNED, _UNSIGNED = intrinsic(_signed_int), intrinsic(_signed), intrinsic(_unsigned)
 
 
 class SignedInts(FunctionPass):
@@ -126,10 +138,11 @@ class SignedInts(FunctionPass):
             if is_plain and isinstance(own[0], ir.Global) and own[0].value is int:
                 terms = ir.Expr.build_tuple(_terms(call.args, definitions), call.loc)
                 own[0].value, call.args = _INT, [*call.args, insert(block, step, terms)]
-        for block in () if state.func_id.func.keeps_types else state.func_ir.blocks.values():
+        exact = _UNSIGNED if "differences" in state.func_id.func.kept else _SIGNED
+        for block in state.func_ir.blocks.values():
             for step in list(block.find_insts(ir.Assign)):
                 if _may_be_negative(step.value, definitions):
-                    step.value = call_of(block, step, _SIGNED, [insert(block, step, step.value)])
+                    step.value = call_of(block, step, exact, [insert(block, step, step.value)])
         return True
 
 

@@ -76,10 +76,10 @@ register_pass(mutates_CFG=False, analysis_only=False)(_CheckRows)
 register_pass(mutates_CFG=True, analysis_only=False)(_Lowering)
 
 
-def jit(function: FunctionType, key: str, on_cpu: bool, keeps_types: bool = False) -> Any:
-    """With `keeps_types`, a clip or a difference has Numba's type, where Python's is another."""
+def jit(function: FunctionType, key: str, on_cpu: bool, kept: tuple[str, ...] = ()) -> Any:
+    """The `kept` kinds of result have Numba's type, and raise for a value that needs Python's."""
     # Numba links by name, so functions that differ must not share one across cached files.
-    function.__qualname__ = f"{function.__name__}_{key}{int(keeps_types)}"
-    vars(function).update(on_cpu=on_cpu, keeps_types=keeps_types)
+    function.__qualname__ = f"{function.__name__}_{key}{len(kept)}"
+    vars(function).update(on_cpu=on_cpu, kept=kept)
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return numba.njit(function, pipeline_class=_Compiler, boundscheck=True, **options)

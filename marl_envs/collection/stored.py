@@ -1,10 +1,12 @@
-"""The policy's next input in a collector's state. Its rows are flat, so it fits any workers."""
+"""The stored forms in a collector's state. Its input's rows are flat, so it fits any workers."""
 
 from __future__ import annotations
 
+import io
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from tensordict import TensorDict, TensorDictBase
 
 from marl_envs.core.keys import nested_key
@@ -34,6 +36,17 @@ def restored_input(
         for agent, stored in zip(data[group].tensordicts, agents, strict=True):
             _add(agent, stored, None)
     return data
+
+
+def packed(state: dict[str, Any]) -> torch.Tensor:
+    """TorchRL's workers send a state through a TensorDict, which changes its plain values."""
+    torch.save(state, file := io.BytesIO())
+    return torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8).clone()
+
+
+def unpacked(content: torch.Tensor) -> dict[str, Any]:
+    state: dict[str, Any] = torch.load(io.BytesIO(content.cpu().numpy().data), weights_only=True)
+    return state
 
 
 def _as_dict(data: TensorDictBase) -> dict[str, Any]:
