@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 
 import torch
 from tensordict import TensorDictBase
@@ -53,6 +54,8 @@ def random_actions(
         for key, action in layout.actions.items()
         if mask_key(key) in layout.observations and mask_shape(action) is not None
     ]
+    if layout.lost and len(masked) < len(layout.actions) and not layout.agent_dims:
+        _warn_of_lost_masks(layout, spec)
     if not masked:
         return actions
     known = {} if data is None else boundary.packer.unpack(data)
@@ -64,6 +67,23 @@ def random_actions(
             own, mask = layout.actions[key], known[mask_key(key)].bool()
             time_step[key] = _legal_action(own, mask, mask_key(key))
     return boundary.packer.pack(time_step)
+
+
+def _warn_of_lost_masks(layout: Layout, spec: Composite) -> None:
+    """An action and its mask are paired by their names."""
+    if any(getattr(x, "mask", None) is not None for x in spec.values(True, True)):
+        return  # TorchRL's `ActionMask` is at work.
+    masked = masked_actions(layout)
+    places = {
+        k[:-1] for k, x in layout.actions.items() if mask_shape(x) and mask_key(k) not in masked
+    }
+    for key in (key for key in layout.lost if key[:-1] in places):
+        if ACTION_MASK in key or (ACTION in key and mask_key(key) in layout.observations):
+            warnings.warn(
+                f"A transform renames or drops {show(key)}, so random actions ignore the mask. "
+                "Keep the names 'action' and 'action_mask', or pass a policy.",
+                stacklevel=1,
+            )
 
 
 def for_part(

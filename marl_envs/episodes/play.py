@@ -7,7 +7,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -91,7 +91,8 @@ class Moment(NamedTuple):
 
 
 def as_ours(env: EnvBase) -> Env:
-    ours = env if isinstance(env, Env) else TransformedEnv(require_env(env, "env"))
+    is_ours = isinstance(env, Env) and env._stand_in() is None
+    ours = cast(Env, env) if is_ours else TransformedEnv(require_env(env, "env"))
     if any(top.has_alive and not top.path for top in ours._boundary.layout.tree.tops):
         raise InputError(
             "The rows of this env are agents, which can't start episodes on their own. Collect "

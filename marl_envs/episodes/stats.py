@@ -15,7 +15,6 @@ from torchrl.envs import EnvBase
 
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import FAULTED, IS_INIT, NEXT, OWN_FLAGS, ROOT, STEP, TimeStep, as_key
-from marl_envs.env.base import Env
 from marl_envs.episodes.ledger import Array, Ledger, Steps
 from marl_envs.episodes.padding import MASK
 from marl_envs.episodes.play import ByEpisode, as_ours
@@ -48,10 +47,11 @@ class EpisodeStats:
     def __init__(self, env: EnvBase, seats: Seats | None = None) -> None:
         if seats is not None and not isinstance(seats, ByEpisode):
             raise InputError(f"seats must be a Seats; got {type(seats).__name__}.")
-        self._layout, self._seats = as_ours(env)._boundary.layout, seats
+        ours = as_ours(env)
+        self._layout, self._seats = ours._boundary.layout, seats
         self._ledger = Ledger(self._layout, seated=seats is not None)
         # In other envs, TorchRL's collector gives a row a new id whenever an agent is done.
-        self._trusts_ids = isinstance(env, Env)
+        self._trusts_ids = ours is env
         self._plain_env, self._is_first = None if self._trusts_ids else env, True
         self.reset()
 

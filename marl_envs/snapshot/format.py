@@ -82,7 +82,7 @@ def row_forms(layout: Layout) -> dict[str, str]:
 def _outer_layers(layers: Layers) -> str:
     settings = (parts[0]["settings"] for parts in layers[1:])  # In version 1 they are text.
     names = (x.get("transforms") if isinstance(x, Mapping) else x for x in settings)
-    return ", ".join(name or "a wrapper" for name in names) or "none"
+    return ", ".join(name or "a view or a wrapper" for name in names) or "none"
 
 
 def _check(layout: Layout, snapshot: Any) -> None:

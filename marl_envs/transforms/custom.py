@@ -51,6 +51,7 @@ class AgentTransform(GroupTransform):
 
     def _slots(self, layout: Layout) -> list[Slot]:
         slots, blank, packer = [], zeros(layout.observed), Packer(layout)
+        self._warn_of_lost(layout)
         for path in self._paths(layout):
             size = layout.nodes[path]
             for name, value in self.on_reset(_group(packer, blank, path)).items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
@@ -11,7 +12,17 @@ from torchrl.data import TensorSpec, Unbounded
 from marl_envs.core import rules
 from marl_envs.core.alignment import align
 from marl_envs.core.errors import InputError, suggest
-from marl_envs.core.keys import ROOT, Key, TimeStep, as_keys, is_under, nested_key, show
+from marl_envs.core.keys import (
+    ALIVE,
+    FLAGS,
+    ROOT,
+    Key,
+    TimeStep,
+    as_keys,
+    is_under,
+    nested_key,
+    show,
+)
 from marl_envs.core.layout import Layout, Specs
 from marl_envs.env.specs import groups_of
 from marl_envs.transforms.base import Transform
@@ -43,7 +54,26 @@ class GroupTransform(Transform):
         }
         if not entries:
             raise InputError(f"{type(self).__name__} found no {name!r} in the env's groups.")
+        self._warn_of_lost(layout, name)
         return entries
+
+    def _warn_of_lost(self, layout: Layout, name: str | None = None) -> None:
+        """It finds its entries, and the living, by their names."""
+        for path in self._paths(layout):
+            for key in sorted((x for x in layout.lost if is_under(x, path)), key=str):
+                own = _first_name(key[len(path) :])
+                if own in (ALIVE, *FLAGS):
+                    effect = "takes the dead for living"
+                elif own == name and (*path, own) not in layout.nodes:
+                    effect = "leaves that entry out"
+                else:
+                    continue
+                warnings.warn(
+                    f"A transform renames or drops {show(key)}, so {type(self).__name__} {effect}. "
+                    "Put that transform after it, or leave the group out with groups=.",
+                    stacklevel=1,
+                )
+                break
 
 
 def _first_name(key: Key) -> str | None:

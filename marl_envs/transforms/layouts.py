@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
+from torchrl.data import Composite
 from torchrl.envs import MultiAction, Transform
 
-from marl_envs.core.keys import ROOT, nested_key, show
+from marl_envs.core.keys import DONE, ROOT, nested_key, show
 from marl_envs.core.layout import Layout
 from marl_envs.env import internals, specs
 from marl_envs.transforms.spawns import Memories
@@ -41,13 +43,15 @@ def transformed_layout(
         device = transform.transform_env_device(device)
         if memories is not None:
             memories.note(transform, outputs["full_observation_spec"])
+    outputs = _with_causes_kept(inner, outputs)
     layout = specs.read_layout(inputs, outputs, inner.batch_size, device)
 
     ends = specs.SpecReader(inner.batch_size).read(outputs["full_done_spec"])
     lost = [top.done for top in inner.tree.tops if top.done not in ends]
-    lives = [k for x in inner.tree.below if x.spawns for k in (x.done, x.alive, x.spawning)]
+    lives = [k for x in inner.tree.below if x.spawns for k in (*x.flags, x.alive, x.spawning)]
     for key in lost + [key for key in lives if key not in layout.observed]:
         raise specs.UnfitError(f"A transform removes {show(key)}, which resets go by", _WAY_OUT)
+    _warn_of_loose_flags(inner, layout)
 
     added = layout.tree.levels.keys() - inner.tree.levels.keys()
     renamed = added if inner.rewards_after_death - layout.tree.levels.keys() else set()
@@ -56,6 +60,9 @@ def transformed_layout(
     return replace(
         layout.with_meanings_of(inner),
         group_map=inner.group_map if keeps_groups else specs.default_group_map(layout),
+        lost=frozenset(
+            {*inner.lost, *inner.outputs, *inner.actions} - {*layout.outputs, *layout.actions}
+        ),
         options=inner.options,
         whole_rows_only=inner.whole_rows_only | added,
         spawning=inner.spawning,
@@ -67,3 +74,26 @@ def transformed_layout(
         can_wait=inner.can_wait,
         rows_interact=inner.rows_interact,
     )
+
+
+def _with_causes_kept(inner: Layout, outputs: Composite) -> Composite:
+    """A group that spawns keeps "terminated" and "truncated", as the root does."""
+    shown = specs.SpecReader(inner.batch_size).read(outputs["full_observation_spec"])
+    levels = (x for x in inner.tree.below if x.spawns and x.done in shown)
+    for key in [key for level in levels for key in level.causes if key not in shown]:
+        outputs = outputs.clone()
+        outputs["full_observation_spec"][key] = shown[*key[:-1], DONE].clone()
+    return outputs
+
+
+def _warn_of_loose_flags(inner: Layout, layout: Layout) -> None:
+    """Without all three, a group's flags are observations like any other."""
+    for level in inner.tree.below:
+        kept = [key for key in level.flags if key in layout.observations]
+        for key in [key for key in level.flags if key not in kept][:1] if kept else ():
+            warnings.warn(
+                f"A transform renames or drops {show(key)}. So {show(kept[0])} misses any ending "
+                "that a transform sets, and a shifted reward pays the dead. Keep all three flags, "
+                "or put the transform in a collector's postproc.",
+                stacklevel=1,
+            )
