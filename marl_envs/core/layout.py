@@ -54,6 +54,7 @@ class Layout(NotState):
     signals: frozenset[Key] = frozenset()  # observations that TorchRL code lists as done keys
     classes: dict[Key, type] = field(default_factory=dict)  # of nested data that is a tensorclass
     lost: frozenset[Key] = frozenset()  # keys that a TorchRL transform has renamed or dropped
+    regained: frozenset[Key] = frozenset()  # flags that such a transform would have dropped
     foreign: bool = False  # TorchRL code below may read any key of a step's input
     overridden: bool = False  # a subclass's public method below may change any row's values
     births_in_step: bool = False  # agents may come alive with no reset

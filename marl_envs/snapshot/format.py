@@ -37,6 +37,8 @@ def restore(engine: Engine, snapshot: Any) -> None:
         )
     try:
         layers = snapshot["layers"]
+        if _gained(engine.layout, snapshot):
+            engine.reset(None)  # Each layer then has the entries that the snapshot lacks.
         load_layers(engine, v1.upgraded(layers) if snapshot["version"] == 1 else layers)
     except BaseException as error:
         try:
@@ -85,6 +87,12 @@ def _outer_layers(layers: Layers) -> str:
     return ", ".join(name or "a view or a wrapper" for name in names) or "none"
 
 
+def _gained(layout: Layout, snapshot: Mapping[str, Any]) -> set[str]:
+    """A snapshot may lack a group's `regained` flags, and what transforms add to such a group."""
+    groups = {key[:-1] for key in layout.regained if show(key) not in snapshot["keys"]}
+    return {show(key) for key in layout.observed if key[:-1] in groups}.difference(snapshot["keys"])
+
+
 def _check(layout: Layout, snapshot: Any) -> None:
     if not isinstance(snapshot, Mapping) or snapshot.get("format") != FORMAT:
         raise InputError("This is no marl_envs snapshot. Pass what env.state_dict() returned.")
@@ -103,8 +111,9 @@ def _check(layout: Layout, snapshot: Any) -> None:
         raise InputError("The snapshot is damaged: its checksum is wrong. Use an earlier one.")
     mine = {"the number of rows": layout.batch_size.numel(), **row_forms(layout)}
     theirs = {"the number of rows": snapshot["rows"], **snapshot["keys"]}
+    gained = _gained(layout, snapshot)
     for name in {**mine, **theirs}:
-        if mine.get(name) != theirs.get(name):
+        if mine.get(name) != theirs.get(name) and name not in gained:
             raise InputError(
                 f"The snapshot is of another env: {name} is {theirs.get(name, 'absent')} there, "
                 f"and {mine.get(name, 'absent')} here."

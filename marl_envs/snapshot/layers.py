@@ -6,11 +6,14 @@ from fractions import Fraction
 from math import ceil, floor
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from marl_envs.core.engine import Engine, Layers
 from marl_envs.core.errors import InputError
+from marl_envs.core.keys import FLAGS, TimeStep
 from marl_envs.core.layout import Layout
+from marl_envs.core.masks import complete_flags
 from marl_envs.core.state import Rows
 from marl_envs.snapshot.load_objects import Restorer
 from marl_envs.snapshot.recut import Cut, Recut
@@ -116,7 +119,25 @@ class Span(NamedTuple):
             like = live[name].get(key, layout.outputs.get(key) if name == "current" else None)
             if like is not None and (like.shape, like.dtype) != (value.shape, value.dtype):
                 raise InputError(f"The snapshot's {key} doesn't have this env's shape and dtype.")
+        if layout.regained and self.was_reset:
+            return _with_regained(time_step, live[name], layout)
         return time_step
+
+
+def _with_regained(saved: TimeStep, live: TimeStep, layout: Layout) -> TimeStep:
+    """Gives a group the flags that a transform had dropped, and zeros for its other new entries."""
+    groups = {key[:-1] for key in layout.regained}
+    new = {
+        key for key in live.keys() - saved.keys() - layout.no_rewards.keys() if key[:-1] in groups
+    }
+    filled = {**saved, **{key: torch.zeros_like(live[key]) for key in new}}
+    for path in groups:
+        keys = [(*path, name) for name in FLAGS]
+        if keys[0] in saved and new.intersection(keys):
+            done, terminated, truncated = map(saved.get, keys)
+            flags = complete_flags(done, terminated, truncated, torch.zeros_like(saved[keys[0]]))
+            filled.update(zip(keys, flags, strict=True))
+    return filled
 
 
 def _with_own_options(saved: dict[Any, Tensor], own: dict[Any, Tensor]) -> dict[Any, Tensor]:

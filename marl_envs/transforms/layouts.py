@@ -9,7 +9,7 @@ from dataclasses import replace
 from torchrl.data import Composite
 from torchrl.envs import MultiAction, Transform
 
-from marl_envs.core.keys import DONE, ROOT, nested_key, show
+from marl_envs.core.keys import DONE, ROOT, Key, nested_key, show
 from marl_envs.core.layout import Layout
 from marl_envs.env import internals, specs
 from marl_envs.transforms.spawns import Memories
@@ -43,7 +43,7 @@ def transformed_layout(
         device = transform.transform_env_device(device)
         if memories is not None:
             memories.note(transform, outputs["full_observation_spec"])
-    outputs = _with_causes_kept(inner, outputs)
+    outputs, regained = _with_causes_kept(inner, outputs)
     layout = specs.read_layout(inputs, outputs, inner.batch_size, device)
 
     ends = specs.SpecReader(inner.batch_size).read(outputs["full_done_spec"])
@@ -63,6 +63,7 @@ def transformed_layout(
         lost=frozenset(
             {*inner.lost, *inner.outputs, *inner.actions} - {*layout.outputs, *layout.actions}
         ),
+        regained=inner.regained.union(regained),
         options=inner.options,
         whole_rows_only=inner.whole_rows_only | added,
         spawning=inner.spawning,
@@ -76,14 +77,15 @@ def transformed_layout(
     )
 
 
-def _with_causes_kept(inner: Layout, outputs: Composite) -> Composite:
+def _with_causes_kept(inner: Layout, outputs: Composite) -> tuple[Composite, list[Key]]:
     """A group that spawns keeps "terminated" and "truncated", as the root does."""
     shown = specs.SpecReader(inner.batch_size).read(outputs["full_observation_spec"])
     levels = (x for x in inner.tree.below if x.spawns and x.done in shown)
-    for key in [key for level in levels for key in level.causes if key not in shown]:
+    dropped = [key for level in levels for key in level.causes if key not in shown]
+    for key in dropped:
         outputs = outputs.clone()
         outputs["full_observation_spec"][key] = shown[*key[:-1], DONE].clone()
-    return outputs
+    return outputs, dropped
 
 
 def _warn_of_loose_flags(inner: Layout, layout: Layout) -> None:

@@ -1,10 +1,18 @@
 """A transform that renames or drops a key which others go by causes no silent change."""
 
+from pathlib import Path
+
 import pytest
 import torch
-from support import flat
+from support import flat, same
 from torchrl.data import Categorical, Unbounded
-from torchrl.envs import ActionMask, ExcludeTransform, RenameTransform, SelectTransform
+from torchrl.envs import (
+    ActionMask,
+    ExcludeTransform,
+    FrameSkipTransform,
+    RenameTransform,
+    SelectTransform,
+)
 
 from marl_envs import (
     Collector,
@@ -16,7 +24,13 @@ from marl_envs import (
     evaluate,
 )
 from marl_envs.testing import CountingEnv
-from marl_envs.transforms import FrameStack, NormalizeReward, PreviousAction, TeamReward
+from marl_envs.transforms import (
+    FrameStack,
+    NormalizeReward,
+    PreviousAction,
+    StepCounter,
+    TeamReward,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -85,6 +99,20 @@ def test_so_do_unlike_agents():
     data = TransformedEnv(Unlike(), ExcludeTransform(("agents", "truncated"))).rollout(3)
     assert data["agents", "alive"].all()
     assert flat(data["next", "agents"][0], "truncated") == [True, False] * 2 + [True, True]
+
+
+def test_a_stored_snapshot_that_lacks_the_flag_goes_on():
+    def make():
+        env = CountingEnv([7, 9], 2, lifetimes=[2, 9], respawn=True)
+        rename = RenameTransform([("agents", "terminated")], [("agents", "over")])
+        return TransformedEnv(env, [rename, FrameSkipTransform(2), StepCounter()])
+
+    env, unbroken = make(), make()
+    first = env.load_snapshot(Path(__file__).parents[1] / "data" / "dropped_flag_v1.pt")
+    got = env.rollout(5, auto_reset=False, tensordict=first, break_when_any_done=False)
+    expected = unbroken.rollout(7, break_when_any_done=False)[:, 2:]
+    uncompared = ("agents", "step_count"), ("agents", "observation")  # It had missed a respawn.
+    assert same(*(data["next"].exclude(*uncompared) for data in (got, expected)))
 
 
 def test_a_group_that_keeps_some_of_its_flags_gets_a_warning():
