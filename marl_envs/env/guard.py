@@ -47,6 +47,9 @@ class Guard(NotState):
         self._interrupted: Interrupted | None = None
         self.loan: Loan | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "is_moving": False}  # A hook may copy its env.
+
     def settle_loan(self) -> None:
         """Before anyone but that wrapper moves the engine."""
         if self.loan is not None:

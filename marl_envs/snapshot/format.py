@@ -37,7 +37,7 @@ def restore(engine: Engine, snapshot: Any) -> None:
         )
     try:
         layers = snapshot["layers"]
-        if _gained(engine.layout, snapshot):
+        if engine.layout.regained and snapshot["version"] == 1:
             engine.reset(None)  # Each layer then has the entries that the snapshot lacks.
         load_layers(engine, v1.upgraded(layers) if snapshot["version"] == 1 else layers)
     except BaseException as error:
@@ -88,7 +88,7 @@ def _outer_layers(layers: Layers) -> str:
 
 
 def _gained(layout: Layout, snapshot: Mapping[str, Any]) -> set[str]:
-    """A snapshot may lack a group's `regained` flags, and what transforms add to such a group."""
+    """Version 1 lacks a group's `regained` flags, and what transforms add to such a group."""
     groups = {key[:-1] for key in layout.regained if show(key) not in snapshot["keys"]}
     return {show(key) for key in layout.observed if key[:-1] in groups}.difference(snapshot["keys"])
 
@@ -111,7 +111,7 @@ def _check(layout: Layout, snapshot: Any) -> None:
         raise InputError("The snapshot is damaged: its checksum is wrong. Use an earlier one.")
     mine = {"the number of rows": layout.batch_size.numel(), **row_forms(layout)}
     theirs = {"the number of rows": snapshot["rows"], **snapshot["keys"]}
-    gained = _gained(layout, snapshot)
+    gained = _gained(layout, snapshot) if own["version"] == 1 else ()
     for name in {**mine, **theirs}:
         if mine.get(name) != theirs.get(name) and name not in gained:
             raise InputError(

@@ -51,7 +51,7 @@ class AgentTransform(GroupTransform):
 
     def _slots(self, layout: Layout) -> list[Slot]:
         slots, blank, packer = [], zeros(layout.observed), Packer(layout)
-        self._warn_of_lost(layout)
+        self._warn_of_lost_lives(layout)
         for path in self._paths(layout):
             size = layout.nodes[path]
             for name, value in self.on_reset(_group(packer, blank, path)).items():

@@ -57,8 +57,11 @@ def _shows_a_death(layout: Layout, key: Key) -> bool:
     level = layout.tree.owner(key)
     if level not in layout.tree.below or not level.has_alive or key in layout.states:
         return False
+    names = set(key[len(level.path) :])
+    if names & {INFO, INFO_VALID}:  # An episode's figures take them from its very last step.
+        return False
     if level.rewards_after_death:  # Any other entry may be a sum of that pay.
-        return not {OBSERVATION, INFO, INFO_VALID}.isdisjoint(key[len(level.path) :])
+        return OBSERVATION in names
     flags = level.alive, level.spawning, (*level.path, DEAD)
     return key not in (*flags, *layout.signals, *layout.shown_rewards)
 

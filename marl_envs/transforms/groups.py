@@ -54,26 +54,25 @@ class GroupTransform(Transform):
         }
         if not entries:
             raise InputError(f"{type(self).__name__} found no {name!r} in the env's groups.")
-        self._warn_of_lost(layout, name)
+        for path in self._paths(layout):
+            if not any(is_under(key, path) for key in entries):
+                self._warn_of_lost(layout, path, (name,), "leaves that group out")
         return entries
 
-    def _warn_of_lost(self, layout: Layout, name: str | None = None) -> None:
-        """It finds its entries, and the living, by their names."""
+    def _warn_of_lost_lives(self, layout: Layout) -> None:
         for path in self._paths(layout):
-            for key in sorted((x for x in layout.lost if is_under(x, path)), key=str):
-                own = _first_name(key[len(path) :])
-                if own in (ALIVE, *FLAGS):
-                    effect = "takes the dead for living"
-                elif own == name and (*path, own) not in layout.nodes:
-                    effect = "leaves that entry out"
-                else:
-                    continue
-                warnings.warn(
-                    f"A transform renames or drops {show(key)}, so {type(self).__name__} {effect}. "
-                    "Put that transform after it, or leave the group out with groups=.",
-                    stacklevel=1,
-                )
-                break
+            self._warn_of_lost(layout, path, (ALIVE, *FLAGS), "takes any dead agent for living")
+
+    def _warn_of_lost(self, layout: Layout, path: Key, names: tuple[str, ...], effect: str) -> None:
+        lost = (
+            x for x in layout.lost if is_under(x, path) and _first_name(x[len(path) :]) in names
+        )
+        for key in sorted(lost, key=str)[:1]:
+            warnings.warn(
+                f"A transform renames or drops {show(key)}, so {type(self).__name__} {effect}. "
+                "Put that transform after it, or leave the group out with groups=.",
+                stacklevel=1,
+            )
 
 
 def _first_name(key: Key) -> str | None:

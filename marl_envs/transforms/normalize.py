@@ -122,6 +122,7 @@ class NormalizeObservation(_Normalizer):
         super().__init__(clip, eps, groups)
 
     def _slots(self, layout: Layout) -> list[Slot]:
+        self._warn_of_lost_lives(layout)
         found = self._entries(layout, layout.observations, OBSERVATION)
         floats = {key: spec for key, spec in found.items() if spec.dtype.is_floating_point}
         if not floats:
@@ -189,6 +190,7 @@ class NormalizeReward(_Normalizer):
         self.declare_state(settings=["gamma"])
 
     def _slots(self, layout: Layout) -> list[Slot]:
+        self._warn_of_lost_lives(layout)
         whole = self._groups is None
         rewards: Specs = {k: x for k, x in layout.rewards.items() if whole and k == (REWARD,)}
         if not rewards or any(REWARD in key for key in layout.rewards.keys() - rewards.keys()):

@@ -37,6 +37,7 @@ class TeamReward(GroupTransform):
         self.declare_state(settings=["share", "reduce"])
 
     def _slots(self, layout: Layout) -> list[Slot]:
+        self._warn_of_lost_lives(layout)
         slots = []
         for key, spec in self._entries(layout, layout.rewards, REWARD).items():
             if row_dims(layout, key) == len(layout.batch_size):

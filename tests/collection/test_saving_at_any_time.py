@@ -4,6 +4,7 @@ import sys
 import time
 import warnings
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import partial
 
 import pytest
@@ -101,6 +102,18 @@ def test_nor_does_the_env_inside_a_wrapper():
     saved = []
     TransformedEnv(SavingFirst([3]), transforms.RewardSum()).rollout(2)
     assert len(saved) == 2
+
+
+def test_a_copy_from_within_a_step_takes_a_snapshot():
+    class Copying(CountingEnv):
+        def on_step(self, actions):
+            copies.append(deepcopy(self))
+            return super().on_step(actions)
+
+    env, copies = Copying([5]), []
+    env.rollout(2)
+    copies[0].load_state_dict(env.state_dict())
+    assert same(copies[0].current_input(), env.current_input())
 
 
 def test_a_load_within_a_batch_is_refused_and_one_in_a_hook_is_not():

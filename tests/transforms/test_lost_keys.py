@@ -8,6 +8,7 @@ from support import flat, same
 from torchrl.data import Categorical, Unbounded
 from torchrl.envs import (
     ActionMask,
+    CatTensors,
     ExcludeTransform,
     FrameSkipTransform,
     RenameTransform,
@@ -15,6 +16,7 @@ from torchrl.envs import (
 )
 
 from marl_envs import (
+    AgentsAsBatch,
     Collector,
     EpisodeStats,
     Group,
@@ -33,11 +35,14 @@ from marl_envs.transforms import (
 )
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+DATA = Path(__file__).parents[1] / "data"
 
 
 class Teams(MultiAgentEnv):
+    seen = Unbounded(1)
+
     def __init__(self):
-        group = Group(2, Unbounded(1), Categorical(3), action_mask=True)
+        group = Group(2, self.seen, Categorical(3), action_mask=True)
         super().__init__({"red": group, "blue": group}, 3, max_steps=4)
 
     def on_reset(self, mask):
@@ -108,11 +113,31 @@ def test_a_stored_snapshot_that_lacks_the_flag_goes_on():
         return TransformedEnv(env, [rename, FrameSkipTransform(2), StepCounter()])
 
     env, unbroken = make(), make()
-    first = env.load_snapshot(Path(__file__).parents[1] / "data" / "dropped_flag_v1.pt")
+    first = env.load_snapshot(DATA / "dropped_flag_v1.pt")
     got = env.rollout(5, auto_reset=False, tensordict=first, break_when_any_done=False)
     expected = unbroken.rollout(7, break_when_any_done=False)[:, 2:]
     uncompared = ("agents", "step_count"), ("agents", "observation")  # It had missed a respawn.
     assert same(*(data["next"].exclude(*uncompared) for data in (got, expected)))
+
+
+def test_also_behind_a_view():
+    env = CountingEnv([7, 9], 2, lifetimes=[2, 9], respawn=True)
+    env = AgentsAsBatch(TransformedEnv(env, ExcludeTransform(("agents", "truncated"))))
+    first = env.load_snapshot(DATA / "dropped_flag_in_view_v1.pt")
+    assert flat(env.step(env.rand_action(first))["next"], "observation")[1::2] == [2, 2]
+
+
+def test_joining_an_observations_parts_gets_no_warning():
+    class Parts(Teams):
+        seen = {"x": Unbounded(1), "y": Unbounded(2)}  # noqa: RUF012
+
+        def observe(self):
+            own = {**super().observe()["red"], "observation": {"x": 0.0, "y": 1.0}}
+            return {"red": own, "blue": own}
+
+    joining = CatTensors([("red", "observation", x) for x in "xy"], ("red", "observation"))
+    first = TransformedEnv(Parts(), [joining, FrameStack(2)]).reset()
+    assert first["red", "observation"][0, 0].tolist() == [0, 1, 1] * 2
 
 
 def test_a_group_that_keeps_some_of_its_flags_gets_a_warning():

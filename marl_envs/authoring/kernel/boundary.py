@@ -29,7 +29,7 @@ class KernelBoundary(Boundary):
         self._plans: dict[tuple[Key, ...], tuple[Builder, Builder]] = {}  # by the input's keys
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_plans": {}}
+        return {**super().__getstate__(), "_plans": {}}
 
     def step_and_reset(
         self, data: TensorDictBase, out: Destination | None = None
