@@ -300,6 +300,17 @@ class Env(internals.EnvHooks):
             boundary.engine.close()
         self.is_closed = True
 
+    def __copy__(self) -> Self:
+        """It runs the same episodes, so dropping just one of the two must not close them."""
+        twin: Self = type(self).__new__(type(self))
+        twin.__setstate__(self.__getstate__())
+        twin.__dict__["_original"] = self
+        return twin
+
+    def __del__(self) -> None:
+        if "_original" not in vars(self):
+            super().__del__()
+
     def __enter__(self) -> Self:
         return self
 
