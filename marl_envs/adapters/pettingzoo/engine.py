@@ -259,7 +259,11 @@ class ParallelEngine(_Engine):
 
 
 class TurnEngine(_Engine):
-    """A step is one move. The extra turns that PettingZoo gives finished agents are not steps."""
+    """A step is one move. The extra turns that PettingZoo gives finished agents are not steps.
+
+    If an agent comes back during those turns, it is shown as dead first. Nobody acts on the next
+    step, which only starts its new life.
+    """
 
     turn_based = True
 
@@ -270,10 +274,11 @@ class TurnEngine(_Engine):
     def _advance(self, arrays: Arrays, row: int, chosen: dict[Any, list[Any]]) -> None:
         env, account = self._envs[row], self._accounts.get(row)  # An old snapshot has none.
         mover, paid = self._agents[env.agent_selection], list(self._alive[row])
-        env.step(chosen[mover.id][row])
-        arrays[mover.group, ACTING][row, mover.place] = False
+        if moves := bool(arrays[mover.group, ACTING][row, mover.place]):
+            env.step(chosen[mover.id][row])
+            arrays[mover.group, ACTING][row, mover.place] = False
         # A wrapper that makes numbers of vectors does so in `last()` alone.
-        rewards = {} if self._made_scalar else env.rewards
+        rewards = env.rewards if moves and not self._made_scalar else {}
         earned = {id: self._agents[id].earned(rewards.get(id, 0.0)) for id in paid}
         for id, reward in earned.items() if account else ():
             accounts.note_paid(self._accounts[row], id, reward)
@@ -284,17 +289,24 @@ class TurnEngine(_Engine):
 
     def _settle(self, arrays: Arrays, row: int) -> None:
         env, alive, ended = self._envs[row], self._alive[row], set()
+        died: set[Any] = set()  # `ended` loses those that have had their extra turn
         over = all(env.terminations[id] or env.truncations[id] for id in env.agents)
         self._write_state(arrays, row, (), over)
         for _ in range(len(self._agents) + 1):
+            back = set()
             for id in env.agents:
                 flags = bool(env.terminations[id]), bool(env.truncations[id])
-                if (id in alive) == any(flags):
+                if id in died and not any(flags):
+                    back.add(id)
+                elif (id in alive) == any(flags):
                     self._set_life(arrays, row, id, *flags)
                     if any(flags):  # Its extra turn removes it, so it must look now.
                         self._look(arrays, row, id, acts=False)
                         ended.add(id)
+                        died.add(id)
             selected = env.agent_selection
+            if back and (selected in alive or selected in back):
+                break
             if selected in alive or (selected in ended and selected in env.agents):
                 self._note_turn(row, selected, env.last(observe=False)[1])
                 ended.discard(selected)
@@ -310,7 +322,7 @@ class TurnEngine(_Engine):
         self._require_present(row)
         for id in env.agents:
             if id in alive:
-                agent, acts = self._agents[id], id == env.agent_selection
+                agent, acts = self._agents[id], id == env.agent_selection and not back
                 self._look(arrays, row, id, acts)
                 arrays[agent.group, ACTING][row, agent.place] = acts
 

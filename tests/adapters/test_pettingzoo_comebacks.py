@@ -1,0 +1,126 @@
+"""Turn-based envs whose agents come back on the extra turn that follows their death."""
+
+from collections import defaultdict
+from functools import partial
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from pettingzoo import AECEnv
+from support import same
+
+import marl_envs as m
+from marl_envs.transforms import InitTracker
+
+
+class Tag(AECEnv):
+    """Each move pays everyone, and kills the next player once that has moved `lifetime` times."""
+
+    metadata, render_mode = {"name": "tag"}, None
+    possible_agents = ("a_0", "a_1", "a_2")
+
+    def __init__(self, length, lifetime, victim, stays_listed):
+        self.length, self.lifetime = length, lifetime
+        self.victim, self.stays_listed = victim, stays_listed
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 99, (1,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def observe(self, agent):
+        return np.float32([self.ages[agent]])
+
+    def reset(self, seed=None, options=None):
+        self.time, self.agents, self.ages, self.infos = 0, [], {}, {}
+        self.rewards, self._cumulative_rewards = {}, {}
+        self.terminations, self.truncations = {}, {}
+        for agent in self.possible_agents:
+            self._add(agent)
+        self.agent_selection = "a_0"
+
+    def _add(self, agent):
+        self.agents = sorted({*self.agents, agent})
+        self.ages[agent] = self.rewards[agent] = self._cumulative_rewards[agent] = 0
+        self.terminations[agent] = self.truncations[agent] = False
+        self.infos[agent] = {}
+
+    def step(self, action):
+        agent = self.agent_selection
+        if self.terminations[agent] or self.truncations[agent]:
+            if self.time == self.length or not self.stays_listed:
+                self._was_dead_step(action)
+            if self.time < self.length:
+                self._add(agent)
+                self.agent_selection = self.possible_agents[self.time % 3]
+            return
+        victim = self.possible_agents[(self.time + self.victim) % 3]
+        self.time += 1
+        self.ages[agent] += 1
+        self._cumulative_rewards[agent] = 0
+        self.rewards = {x: self.time + 100 * (x == agent) for x in self.agents}
+        self.terminations[victim] = self.ages[victim] >= self.lifetime
+        self.truncations = dict.fromkeys(self.agents, self.time == self.length)
+        self.agent_selection = self.possible_agents[self.time % 3]
+        self._accumulate_rewards()
+        self._deads_step_first()
+
+
+def lives_by_hand(env):
+    """Each agent's lives: what it saw on its moves and at its end, its pay, and if it died."""
+    env.reset()
+    lives, seen, paid = defaultdict(list), defaultdict(list), defaultdict(float)
+    for agent in env.agent_iter():
+        observation, reward, terminated, truncated, _ = env.last()
+        seen[agent].append(observation.item())
+        paid[agent] += reward
+        if terminated or truncated:
+            lives[agent].append((seen.pop(agent), paid.pop(agent), terminated))
+        env.step(None if terminated or truncated else 0)
+    return [lives[agent] for agent in env.possible_agents]
+
+
+def lives_in(steps):
+    lives, seen, paid = [], [], 0.0
+    for step in steps:
+        after = step["next"]
+        assert bool(step["is_init"] & step["alive"]) <= (not seen and not paid)
+        if step["alive"]:
+            seen += [step["observation"].item()] if step["acting"] else []
+            paid += after["reward"].item()
+            if after["done"]:
+                lives.append(
+                    ([*seen, after["observation"].item()], paid, bool(after["terminated"]))
+                )
+                seen, paid = [], 0.0
+    return lives
+
+
+@pytest.mark.parametrize("stays_listed", [False, True])
+@pytest.mark.parametrize("victim", [0, 1, 2], ids=["the mover", "the next", "the last"])
+def test_every_life_has_its_moves_its_pay_and_its_end(victim, stays_listed):
+    games = [partial(Tag, *own, victim, stays_listed) for own in [(13, 2), (8, 1), (17, 3)]]
+    env = m.TransformedEnv(m.from_pettingzoo(games), InitTracker())
+    data = env.rollout(80, break_when_any_done=False)
+    steps = data["a"].set("next", data["next", "a"])
+    for row, game in enumerate(games):
+        for place, expected in enumerate(lives_by_hand(game())):
+            assert len(expected) > 1
+            assert lives_in(steps[row, :, place])[: 3 * len(expected)] == 3 * expected
+
+
+def test_a_snapshot_between_a_death_and_the_comeback_resumes():
+    env, other = (m.from_pettingzoo(Tag(9, 1, 1, False)) for _ in range(2))
+
+    def policy(data):
+        return data.update(env.full_action_spec.zero())
+
+    assert not env.rollout(3, policy)[-1]["next", "a", "acting"].any()
+    other.load_state_dict(env.state_dict())
+    assert same(
+        *(
+            x.rollout(5, policy, auto_reset=False, tensordict=x.current_input())
+            for x in (env, other)
+        )
+    )
