@@ -13,8 +13,9 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from marl_envs.adapters.space_specs import spaces
+from marl_envs.core.alignment import align
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import ACTION, ACTION_MASK, FAULTED, TEAM_REWARD, TimeStep
+from marl_envs.core.keys import ACTING, ACTION, ACTION_MASK, FAULTED, TEAM_REWARD, TimeStep
 from marl_envs.core.masks import ended_rows
 from marl_envs.core.rules import and_not
 from marl_envs.core.validation import conform
@@ -236,6 +237,8 @@ def _present(role: Role, time_step: TimeStep) -> Tensor:
 
 def _infos(role: Role, time_step: TimeStep, before: TimeStep) -> dict[str, Any]:
     infos: dict[str, Any] = role.info.map(lambda part: part.tensor(time_step).clone())
+    if role.acting is not None:
+        infos[ACTING].masked_fill_(~align(_present(role, time_step), infos[ACTING].shape), False)
     if role.mask:
         infos[ACTION_MASK] = role.mask.map(lambda part: part.tensor(time_step).clone())
     if role.may_be_absent:
