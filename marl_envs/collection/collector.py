@@ -16,7 +16,7 @@ from marl_envs.collection.resuming import ResumableCollector
 from marl_envs.collection.trajectories import NumberingLoop
 from marl_envs.collection.turns import Turns
 from marl_envs.core.errors import CallOrderError, InputError
-from marl_envs.core.keys import ALIVE, Key, as_key, is_under, show
+from marl_envs.core.keys import ALIVE, MASK, STEP, Key, as_key, is_under, show
 from marl_envs.env.base import Env
 from marl_envs.env.columns import Room
 from marl_envs.env.internals import innermost
@@ -141,6 +141,7 @@ class Collector(ResumableCollector):
                 self._next_input = loop.data
                 if loop.counter is not None:
                     self._next_id.copy_(loop.counter)
+            _warn_of_unmarked_freezes(batch)
             return self._as_torchrls(batch)
 
     def _needs_torchrls_loop(self) -> str | None:
@@ -188,11 +189,21 @@ def _warn_of_unwritten_actions(env: Env, written: list[Key]) -> None:
             )
 
 
+def _warn_of_unmarked_freezes(data: TensorDictBase) -> None:
+    if STEP in data and MASK not in data:
+        warnings.warn(
+            "The policy writes '_step', which collectors leave out of their batches, so frozen "
+            "steps look like real ones. On every step, write that mask to 'mask' too.",
+            stacklevel=1,
+        )
+
+
 def _by_value(policy: Policy) -> Policy:
     """TorchRL's loop keeps the policy's tensors, and hands the stored ones on to its next call."""
 
     def act(data: TensorDictBase) -> TensorDictBase:
         result = policy(data.update(data.clone()))
+        _warn_of_unmarked_freezes(result)
         return data.update(result.clone()) if result is data else result.clone()
 
     return act

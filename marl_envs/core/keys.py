@@ -31,6 +31,7 @@ OBSERVATION_VALID = "observation_valid"  # false where a simulator has lost a la
 ACTING = "acting"
 ACTION = "action"
 ACTION_MASK = "action_mask"
+MASK = "mask"  # false on the steps of a batch that are padding or frozen
 INFO = "info"
 INFO_VALID = "info_valid"  # beside a simulator's "info": which entries it gave
 LIFE_ID = "life_id"

@@ -15,7 +15,7 @@ from torchrl.envs import EnvBase, ExplorationType
 
 from marl_envs.core.errors import InputError
 from marl_envs.core.internals import entries, put_rows
-from marl_envs.core.keys import NEXT, ROOT, Key, TimeStep, show, whole_number
+from marl_envs.core.keys import MASK, NEXT, ROOT, Key, TimeStep, show, whole_number
 from marl_envs.core.layout import Layout
 from marl_envs.core.non_tensors import moved
 from marl_envs.core.seeding import digest
@@ -23,7 +23,7 @@ from marl_envs.env.boundary import Boundary
 from marl_envs.env.loop import warn_if_replaced
 from marl_envs.env.packing import copied
 from marl_envs.env.threads import acting, callers_exploration
-from marl_envs.episodes.padding import MASK, finish_padding
+from marl_envs.episodes.padding import finish_padding
 from marl_envs.episodes.play import (
     DEFAULT_MAX_STEPS,
     IDLE,

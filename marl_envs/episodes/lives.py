@@ -13,9 +13,9 @@ from torch import Tensor
 from marl_envs.core import keys, rules
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.internals import leaves
-from marl_envs.core.keys import NEXT, ROOT, Key, as_key, nested_key, show
+from marl_envs.core.keys import MASK, NEXT, ROOT, Key, as_key, nested_key, show
 from marl_envs.core.non_tensors import Numbering, is_leaf
-from marl_envs.episodes.padding import MASK, finish_padding, steps_mask
+from marl_envs.episodes.padding import finish_padding, steps_mask
 from marl_envs.episodes.shapes import require_time_last
 from marl_envs.views.single_agents import name_beside
 

@@ -6,9 +6,7 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase
 from torch import Tensor
 
-from marl_envs.core.keys import ACTION_MASK
-
-MASK = "mask"
+from marl_envs.core.keys import ACTION_MASK, MASK
 
 
 def steps_mask(lengths: Tensor) -> Tensor:

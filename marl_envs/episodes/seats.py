@@ -22,6 +22,7 @@ from marl_envs.core.keys import (
     DONE,
     FAULTED,
     IS_INIT,
+    MASK,
     NEXT,
     STEP,
     nested_key,
@@ -33,7 +34,6 @@ from marl_envs.env.base import Env
 from marl_envs.env.row_notes import FollowsRows, NotesLink
 from marl_envs.episodes.dispatch import Dispatcher
 from marl_envs.episodes.lineups import Lineups
-from marl_envs.episodes.padding import MASK
 from marl_envs.episodes.play import IDLE, ByEpisode, Numbers, Policy, as_ours
 from marl_envs.episodes.player import Player
 from marl_envs.episodes.roster import POLICY, Roster

@@ -14,9 +14,18 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from marl_envs.core.errors import InputError
-from marl_envs.core.keys import FAULTED, IS_INIT, NEXT, OWN_FLAGS, ROOT, STEP, TimeStep, as_key
+from marl_envs.core.keys import (
+    FAULTED,
+    IS_INIT,
+    MASK,
+    NEXT,
+    OWN_FLAGS,
+    ROOT,
+    STEP,
+    TimeStep,
+    as_key,
+)
 from marl_envs.episodes.ledger import Array, Ledger, Steps
-from marl_envs.episodes.padding import MASK
 from marl_envs.episodes.play import ByEpisode, as_ours
 from marl_envs.episodes.results import Evaluation, Score
 from marl_envs.episodes.shapes import packer_for, require_time_last

@@ -1,5 +1,6 @@
 """A policy may write `_step`, in every loop that runs one."""
 
+import warnings
 from itertools import count
 
 import pytest
@@ -74,3 +75,20 @@ def test_a_collectors_batch_shows_it_under_mask():
         5,
     ]
     assert m.EpisodeStats(env)(batch)["length"] == 5
+
+
+@pytest.mark.parametrize("options", [{}, {"return_same_td": True}], ids=["ours", "torchrls"])
+def test_a_collector_says_that_it_drops_it_and_a_mask_mends_the_figures(options):
+    def batch(**names):
+        env = CountingEnv([3, 3, 3])
+        policy = hesitant(env, **names)
+        return env, next(iter(m.Collector(env, policy, frames_per_batch=36, **options)))
+
+    for always in True, False:
+        with pytest.warns(UserWarning, match="write that mask to 'mask' too"):
+            batch(always=always)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        env, data = batch(names=("_step", "mask"))
+    assert m.EpisodeStats(env)(data)["length"] == 3
+    assert m.split_lives(data[:1], "agents")["mask"].sum(1).tolist() == [3, 3]
