@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import tensordict
 import torch
 from support import flat, same
 from torchrl.data import Categorical, Unbounded
@@ -127,6 +128,10 @@ def test_also_behind_a_view():
     assert flat(env.step(env.rand_action(first))["next"], "observation")[1::2] == [2, 2]
 
 
+@pytest.mark.skipif(
+    tensordict.__version__.startswith("0.11."),
+    reason="there, CatTensors raises if it writes over the parent of its keys",
+)
 def test_joining_an_observations_parts_gets_no_warning():
     class Parts(Teams):
         seen = {"x": Unbounded(1), "y": Unbounded(2)}  # noqa: RUF012
