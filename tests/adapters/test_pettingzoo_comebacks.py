@@ -124,3 +124,74 @@ def test_a_snapshot_between_a_death_and_the_comeback_resumes():
             for x in (env, other)
         )
     )
+
+
+class Ledgered(Tag):
+    """Pays at random, and notes what each life has earned. `sums` says how it keeps its own."""
+
+    def __init__(self, seed, sums, comeback, bonus):
+        self.seed, self.sums, self.comeback, self.bonus = seed, sums, comeback, bonus
+
+    def reset(self, seed=None, options=None):
+        self.random, self.lives = np.random.default_rng(self.seed), defaultdict(list)
+        self.length = 20 + self.seed
+        super().reset()
+
+    def _add(self, agent):
+        old = self._cumulative_rewards.get(agent, 0) if "old sum" in self.comeback else 0
+        super()._add(agent)
+        self._cumulative_rewards[agent] = old
+        self.lives[agent].append(0)
+
+    def _pay(self, agent, reward):
+        self.rewards[agent] = reward
+        self.lives[agent][-1] += reward
+        self._cumulative_rewards[agent] += 0 if self.sums == "never adds" else reward
+
+    def step(self, action):
+        agent, goes_on = self.agent_selection, self.time < self.length - 4
+        if self.terminations[agent] or self.truncations[agent]:
+            if not (goes_on and self.comeback == "extra turn, old sum"):
+                self._was_dead_step(action)
+            if goes_on and self.comeback.startswith("extra turn"):
+                self._add(agent)
+                self.agent_selection = "a_0"
+            return
+        self.time += 1
+        if self.sums == "clears":
+            self._cumulative_rewards[agent] = 0
+        living = [x for x in self.agents if not self.terminations[x]]
+        self.rewards = dict.fromkeys(self.agents, 0)
+        for other in living:
+            self._pay(other, int(self.random.integers(-2, 4)))
+        for other in self.possible_agents if self.time < self.length else ():
+            if other not in living:
+                self._add(other)
+                self._pay(other, self.bonus)
+        if goes_on and self.random.random() < 0.5:
+            self.terminations[self.random.choice([x for x in living if x != "a_0"] or [""])] = True
+        self.truncations = dict.fromkeys(self.agents, self.time == self.length)
+        self.agent_selection = self.random.choice([x for x in living if not self.terminations[x]])
+        if not self.comeback.startswith("no extra turn"):
+            self._deads_step_first()
+
+
+@pytest.mark.parametrize(
+    "comeback",
+    ["later", "extra turn", "extra turn, old sum", "no extra turn", "no extra turn, old sum"],
+)
+@pytest.mark.parametrize(
+    ("sums", "bonus"),
+    [("clears", 0), ("clears", 0.5), ("never clears", 0), ("never clears", 0.5), ("never adds", 0)],
+)
+def test_each_life_is_paid_once_however_the_env_keeps_its_sums(sums, bonus, comeback):
+    games = [partial(Ledgered, seed, sums, comeback, bonus) for seed in range(4)]
+    env = m.TransformedEnv(m.from_pettingzoo(games), InitTracker())
+    data = env.rollout(130, break_when_any_done=False)
+    steps = data["a"].set("next", data["next", "a"])
+    for row, make in enumerate(games):
+        lives_by_hand(game := make())
+        assert sum(map(len, game.lives.values())) > 6
+        for place, agent in enumerate(game.possible_agents):
+            found = [paid for _, paid, _ in lives_in(steps[row, :, place])]
+            assert found[: 3 * len(game.lives[agent])] == 3 * game.lives[agent]

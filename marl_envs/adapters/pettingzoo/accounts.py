@@ -23,6 +23,26 @@ def note_paid(account: Account, id: Any, reward: Any) -> None:
         account[name][id] = account[name].get(id, 0.0) + reward
 
 
+def note_death(account: Account, id: Any, kept: Any) -> None:
+    """The env's sum has been paid. It may still hold it when the agent comes back."""
+    account.setdefault("at death", {})[id] = kept
+
+
+def note_extra_turn(account: Account, id: Any, kept: Any) -> None:
+    """`kept` is the env's sum after that turn, which PettingZoo's own deletes."""
+    held = account.get("at death", {})
+    if id in held and (kept is None or not _same(kept, held[id])):
+        del held[id]
+
+
+def note_birth(account: Account, id: Any, kept: Any, latest: Any) -> None:
+    """A life starts from the env's sum `kept`. `latest` is what the move paid it, if any."""
+    paid = account.get("at death", {}).pop(id, 0.0)
+    starts_anew = not _same(kept, paid + latest) and (_same(kept, latest) or _same(kept, 0.0))
+    account["since turn"][id] = account["in episode"][id] = kept
+    account["owed"][id] = kept if starts_anew else kept - paid
+
+
 def note_turn(account: Account, id: Any, shown: Any, kept: Any) -> None:
     """`shown` is the reward from `last()`, and `kept` the env's own sum, if it has one."""
     paid = account["since turn"].pop(id, 0.0)
