@@ -186,7 +186,7 @@ class Match:
 
     def _report(self, agent: str, time_step: TimeStep, reward: float) -> Report:
         role = self.roles[agent]
-        info = rows_of(role.info.read(time_step), 0)
+        info = rows_of(role.infos(time_step), 0)
         if role.mask and not _is_one_choice(role):
             info[ACTION_MASK] = _sampling_mask(role, time_step)
         flags = (bool(part.column(time_step).item()) for part in (role.terminated, role.truncated))

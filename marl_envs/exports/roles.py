@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from torchrl.data import Binary, NonTensor
 
@@ -75,6 +77,13 @@ class Role:
         """In which rows there is an agent, whose next step counts."""
         done = self.done.column(time_step)
         return ~done if self.alive is None else rules.lives_on(self.alive.column(time_step), done)
+
+    def infos(self, time_step: TimeStep) -> dict[str, Any]:
+        """New arrays."""
+        infos: dict[str, Any] = self.info.read(time_step)
+        if self.acting is not None:  # A turn may fall on the dead, or follow the last move.
+            infos[keys.ACTING][~self.present(time_step)] = False
+        return infos
 
     def has_joint_mask(self, at: Route) -> bool:
         """Whether that part's mask has an entry for each combination of its choices."""

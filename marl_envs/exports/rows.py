@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 
 from marl_envs.adapters.spaces import Array
 from marl_envs.core.errors import CallOrderError, InputError
-from marl_envs.core.keys import ACTING, ACTION_MASK, ROOT, TimeStep
+from marl_envs.core.keys import ACTION_MASK, ROOT, TimeStep
 from marl_envs.core.masks import Masks, ended_rows, requested_masks, spawn_masks
 from marl_envs.core.rules import and_not
 from marl_envs.exports.base import Export
@@ -46,9 +46,7 @@ class Rows:
     def infos(self, time_step: TimeStep, absent: Array | None = None) -> dict[str, Any]:
         """New arrays. "absent" is about the step that led to `time_step`, or else the next."""
         role = self.role
-        infos: dict[str, Any] = role.info.read(time_step)
-        if role.acting is not None:  # A turn may fall on the dead, or follow the last move.
-            infos[ACTING][~role.present(time_step)] = False
+        infos = role.infos(time_step)
         if role.mask:
             infos[ACTION_MASK] = role.mask.read(time_step)
         if role.may_be_absent:

@@ -90,7 +90,7 @@ class _SkrlEnv(Export):
         for name, role in self._roles.items():
             infos = _infos(role, shown, before)
             if role.info:
-                last = infos["final_info"] = role.info.map(lambda part: part.tensor(after).clone())
+                last = infos["final_info"] = _own_infos(role, after)
                 # These are about the step, and not about what is shown next.
                 infos.update({key: last[key] for key in (FAULTED, TEAM_REWARD) if key in last})
             infos["final_obs"] = _flat(role.observation, after)
@@ -235,10 +235,15 @@ def _present(role: Role, time_step: TimeStep) -> Tensor:
     return running if role.alive is None else running & _column(role.alive, time_step)
 
 
-def _infos(role: Role, time_step: TimeStep, before: TimeStep) -> dict[str, Any]:
+def _own_infos(role: Role, time_step: TimeStep) -> dict[str, Any]:
     infos: dict[str, Any] = role.info.map(lambda part: part.tensor(time_step).clone())
     if role.acting is not None:
         infos[ACTING].masked_fill_(~align(_present(role, time_step), infos[ACTING].shape), False)
+    return infos
+
+
+def _infos(role: Role, time_step: TimeStep, before: TimeStep) -> dict[str, Any]:
+    infos = _own_infos(role, time_step)
     if role.mask:
         infos[ACTION_MASK] = role.mask.map(lambda part: part.tensor(time_step).clone())
     if role.may_be_absent:

@@ -5,6 +5,7 @@ import torch
 from torchrl.data import Categorical, Unbounded
 
 import marl_envs
+from marl_envs.transforms import StepCounter
 
 
 def test_nobody_is_shown_as_acting_whose_action_is_ignored():
@@ -44,3 +45,19 @@ def test_a_turn_that_falls_on_the_dead_is_nobodys():
         assert gym.step(np.ones(3, int))[4]["acting"].ravel().tolist() == turn
         assert [x["acting"].item() for x in sb3.step(np.ones(3, int))[3]] == turn
         assert skrl.step(torch.ones(3, 1, dtype=torch.long))[4]["acting"].ravel().tolist() == turn
+
+
+def test_nobody_acts_once_a_limit_has_ended_the_game():
+    def game():
+        return marl_envs.TransformedEnv(marl_envs.make("games/connect_four", 1), StepCounter(2))
+
+    turns, skrl = (
+        marl_envs.to_pettingzoo(game()),
+        marl_envs.to_skrl(marl_envs.AgentsAsBatch(game())),
+    )
+    turns.reset(), skrl.reset()
+    for expected in [False, True], [False, False]:
+        turns.step(0)
+        assert [info["acting"].item() for info in turns.infos.values()] == expected
+        infos = skrl.step(torch.zeros(2, 1, dtype=torch.long))[4]
+        assert infos["final_info"]["acting"].ravel().tolist() == expected
