@@ -10,13 +10,14 @@ import torch
 from tensordict import TensorDictBase
 
 from marl_envs.collection import capture as graphs
+from marl_envs.collection import freezes
 from marl_envs.collection.bookmark import Bookmark
 from marl_envs.collection.capture import CapturedLoop, NotCapturable
 from marl_envs.collection.resuming import ResumableCollector
 from marl_envs.collection.trajectories import NumberingLoop
 from marl_envs.collection.turns import Turns
 from marl_envs.core.errors import CallOrderError, InputError
-from marl_envs.core.keys import ALIVE, MASK, STEP, Key, as_key, is_under, show
+from marl_envs.core.keys import ALIVE, Key, as_key, is_under, show
 from marl_envs.env.base import Env
 from marl_envs.env.columns import Room
 from marl_envs.env.internals import innermost
@@ -110,9 +111,10 @@ class Collector(ResumableCollector):
         at_random, theirs = self._acts_at_random, self._needs_torchrls_loop()
         try:
             with acting(self.exploration_type):
-                batch = (
-                    self._torchrls_rollout(_by_value) if theirs else self._own_rollout(at_random)
-                )
+                if theirs:
+                    batch = self._torchrls_rollout(self._by_value, self._random_policy())
+                else:
+                    batch = self._own_rollout(at_random)
         except BaseException:
             self._lose_batch()
             raise
@@ -127,7 +129,7 @@ class Collector(ResumableCollector):
             self._start_batch()
             data = self._next_input.exclude(*env.reset_keys).to(env.device)  # `reset` leaves them.
             counter = self._next_id.to(env.device) if self.track_traj_ids else None
-            policy = env.rand_action if at_random else self._beside_env(self._act)
+            policy = self._random_policy() if at_random else self._beside_env(self._act)
             loop = NumberingLoop(env, policy, data, counter)
             try:
                 if self._captured is None or at_random:
@@ -141,8 +143,23 @@ class Collector(ResumableCollector):
                 self._next_input = loop.data
                 if loop.counter is not None:
                     self._next_id.copy_(loop.counter)
-            _warn_of_unmarked_freezes(batch)
+            freezes.warn_if_unmarked(batch, env, like=None)
             return self._as_torchrls(batch)
+
+    def _random_policy(self) -> Policy:
+        env, like = self.env, self._first_step
+        return lambda data: freezes.mark_as_real(env.rand_action(data), env, like)
+
+    def _by_value(self, policy: Policy) -> Policy:
+        """TorchRL's loop keeps the policy's tensors, and hands the stored ones to its next call."""
+        env, like = self.env, self._first_step
+
+        def act(data: TensorDictBase) -> TensorDictBase:
+            result = policy(freezes.thaw(data.update(data.clone())))
+            freezes.warn_if_unmarked(result, env, like)
+            return data.update(result.clone()) if result is data else result.clone()
+
+        return act
 
     def _needs_torchrls_loop(self) -> str | None:
         """What our loop can't serve, if anything."""
@@ -187,23 +204,3 @@ def _warn_of_unwritten_actions(env: Env, written: list[Key]) -> None:
                 "repeats the last random one. Have it write that key.",
                 stacklevel=1,
             )
-
-
-def _warn_of_unmarked_freezes(data: TensorDictBase) -> None:
-    if STEP in data and MASK not in data:
-        warnings.warn(
-            "The policy writes '_step', which collectors leave out of their batches, so frozen "
-            "steps look like real ones. On every step, write that mask to 'mask' too.",
-            stacklevel=1,
-        )
-
-
-def _by_value(policy: Policy) -> Policy:
-    """TorchRL's loop keeps the policy's tensors, and hands the stored ones on to its next call."""
-
-    def act(data: TensorDictBase) -> TensorDictBase:
-        result = policy(data.update(data.clone()))
-        _warn_of_unmarked_freezes(result)
-        return data.update(result.clone()) if result is data else result.clone()
-
-    return act

@@ -129,13 +129,15 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
         self._frames += numel
         return bool(self._frames >= self.total_frames)
 
-    def _torchrls_rollout(self, wrap: Callable[[Policy], Policy]) -> TensorDictBase | None:
+    def _torchrls_rollout(
+        self, wrap: Callable[[Policy], Policy], at_random: Policy
+    ) -> TensorDictBase | None:
         if not self._has_whole_batch:
             self._final_rollout, self._has_whole_batch = self._final_rollout.clone(), True
         act = self._beside_env(partial(self._act_with, wrap(self._wrapped_policy)))
         changes = {
             "_wrapped_policy_maybe_compiled": lambda data: (
-                self.env.rand_action(data) if self._acts_at_random else act(data)
+                at_random(data) if self._acts_at_random else act(data)
             ),
             "_cast_to_policy_device": self._cast_to_policy_device and self.env_device is None,
             "no_cuda_sync": True,  # Its copies to the host then block. It may not wait for others.

@@ -6,6 +6,8 @@ from itertools import count
 import pytest
 import torch
 from support import same
+from torchrl.data import Composite, Unbounded
+from torchrl.envs import TensorDictPrimer
 
 import marl_envs as m
 from marl_envs.testing import CountingEnv
@@ -92,3 +94,63 @@ def test_a_collector_says_that_it_drops_it_and_a_mask_mends_the_figures(options)
         env, data = batch(names=("_step", "mask"))
     assert m.EpisodeStats(env)(data)["length"] == 3
     assert m.split_lives(data[:1], "agents")["mask"].sum(1).tolist() == [3, 3]
+
+
+LOOPS = pytest.mark.parametrize(
+    "options",
+    [{}, {"return_same_td": True}, {"max_frames_per_traj": 100}],
+    ids=["ours", "torchrls", "torchrls env"],
+)
+
+
+@LOOPS
+@pytest.mark.filterwarnings("ignore:max_frames_per_traj ends")
+def test_random_frames_are_marked_as_real(options):
+    env = CountingEnv([3, 3, 3])
+    policy, stats = hesitant(env, names=("_step", "mask")), m.EpisodeStats(env)
+    options = options | {"frames_per_batch": 12, "total_frames": 48, "init_random_frames": 12}
+    for at, batch in enumerate(m.Collector(env, policy, **options)):
+        assert bool(batch["mask"].all()) == (at == 0)
+        figures = stats(batch)
+        assert figures["episodes"] == batch["next", "done"].sum() > 0
+        assert figures["length"] == 3
+
+
+@LOOPS
+@pytest.mark.filterwarnings("ignore:max_frames_per_traj ends")
+def test_in_a_collector_it_holds_for_one_step(options):
+    env = CountingEnv([50, 50])
+
+    def policy(data):
+        moves = torch.tensor([[data["agents", "observation"][1, 0, 0] != 2], [True]])
+        if not moves.all():
+            data["_step"] = moves
+        return data.update(env.full_action_spec.zero()).set("mask", moves)
+
+    batch = next(iter(m.Collector(env, policy, frames_per_batch=12, **options)))
+    assert batch[SEEN][0, :, 0, 0].tolist() == [1, 2, 2, 3, 4, 5]
+    assert batch["mask"][0].flatten().tolist() == [1, 1, 0, 1, 1, 1]
+
+
+@LOOPS
+@pytest.mark.parametrize("when", [0, 2, 3])
+@pytest.mark.filterwarnings("ignore:max_frames_per_traj ends")
+def test_a_mask_that_is_written_only_with_a_freeze_gets_the_warning(when, options):
+    env, steps = CountingEnv([6, 6]), []
+
+    def policy(data):
+        if steps and steps.pop() == when:
+            data["_step"] = data["mask"] = torch.tensor([[False], [True]])
+        return data.update(env.full_action_spec.zero())
+
+    collector = m.Collector(env, policy, frames_per_batch=8, total_frames=8, **options)
+    steps += [3, 2, 1, 0]
+    with pytest.warns(UserWarning, match="On every step"):
+        list(collector)
+
+
+def test_an_envs_own_mask_is_no_mark():
+    primer = TensorDictPrimer(Composite(mask=Unbounded((3, 1), dtype=torch.bool), shape=(3,)))
+    env = m.TransformedEnv(CountingEnv([3, 3, 3]), primer)
+    with pytest.warns(UserWarning, match="rename the env's own 'mask'"):
+        next(iter(m.Collector(env, hesitant(env), frames_per_batch=12)))
