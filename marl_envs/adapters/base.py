@@ -37,6 +37,7 @@ class SimulatorEngine(Engine):
     STATE: ClassVar[dict[str, str]] = {}
     takes_options: ClassVar[bool] = False  # Its reset has Gymnasium's `options`.
     seeds_episodes: ClassVar[bool] = True
+    is_pure: ClassVar[bool] = False  # The simulator holds no episode, so envs may share it.
     seed_each_episode: bool | None = None  # None: if a trial shows that the simulator needs it
 
     def __init__(self, layout: Layout, seed: int | None) -> None:
@@ -150,6 +151,9 @@ class SimulatorEnv(Env):
     @property
     def simulator(self) -> Any:
         return self._engine.simulator
+
+    def _simulation(self) -> object:
+        return super()._simulation() if self._engine.is_pure else self.simulator
 
     def render(self, row: int = 0) -> Image:
         """The simulator's own picture of the row with this flat index, as RGB bytes."""

@@ -103,6 +103,8 @@ def _single(env: Any) -> tuple[Any, int | None]:
 class _BraxEngine(SimulatorEngine):
     """JAX's arrays never change, so time steps share their memory through DLPack."""
 
+    is_pure = True
+
     def __init__(self, env: Any, count: int, seed: int) -> None:
         self._jax = jax = require("jax", "brax")
         self.simulator = env

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marl_envs.batching.shard import EnvFactory, Shard
+from marl_envs.batching.shard import EnvFactory, Shard, require_distinct
 from marl_envs.core.engine import Outcome
 from marl_envs.core.errors import InputError, WorkerError
 from marl_envs.core.keys import Key, TimeStep
@@ -91,8 +91,7 @@ class LocalTransport(Transport):
         self._outcomes: dict[int, Outcome] = {}  # until they are received
         try:
             self._shards.extend(Shard(factory) for factory in factories)
-            if len({id(shard.env) for shard in self._shards}) < len(factories):
-                raise InputError("create_env_fn must make a new env each time; it gave one twice.")
+            require_distinct(self._shards)
         except BaseException:
             self.close()
             raise

@@ -302,10 +302,19 @@ class Env(internals.EnvHooks):
 
     def __copy__(self) -> Self:
         """It runs the same episodes, so dropping just one of the two must not close them."""
+        warnings.warn(
+            "copy.copy(env) shares the env's episodes, and they don't see the copy's attributes. "
+            "For an env of its own, use copy.deepcopy(env).",
+            stacklevel=3,
+        )
         twin: Self = type(self).__new__(type(self))
         twin.__setstate__(self.__getstate__())
         twin.__dict__["_original"] = self
         return twin
+
+    def _simulation(self) -> object:
+        """What holds the episodes. Two envs that share it would step each other's."""
+        return self._boundary
 
     def __del__(self) -> None:
         if "_original" not in vars(self):

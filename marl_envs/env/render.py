@@ -72,12 +72,17 @@ def as_rgb(name: str, drawn: Any) -> Image:
 
 def can_render(env: Any) -> bool:
     """Whether the envs inside all wrappers have a `render(row)`. Outside code's takes no row."""
-    while isinstance(inner := dict(env.named_children()).get("base_env"), EnvBase):
-        env = inner
+    env = without_wrappers(env)
     if hasattr(type(env), "_can_render"):  # A batch asks its envs.
         return bool(env._can_render())
     method = getattr(type(env), "render", None)
     return callable(method) and "row" in inspect.signature(method).parameters
+
+
+def without_wrappers(env: EnvBase) -> Any:
+    while isinstance(inner := dict(env.named_children()).get("base_env"), EnvBase):
+        env = inner
+    return env
 
 
 def without_transforms(env: EnvBase) -> EnvBase:

@@ -8,6 +8,8 @@ from marl_envs import ParallelEnv, SerialEnv, make
 from marl_envs.core.errors import CallOrderError
 from marl_envs.testing import CountingEnv
 
+pytestmark = pytest.mark.filterwarnings("ignore:copy.copy")
+
 ENVS = {
     "tensors": partial(CountingEnv, [3, 5]),
     "kernel": partial(make, "mpe/simple_spread", 2),
@@ -29,7 +31,8 @@ def test_dropping_an_env_or_its_shallow_copy_leaves_the_other_open(kind, dropped
 
 def test_closing_a_shallow_copy_closes_the_env():
     env = CountingEnv()
-    copy.copy(env).close()
+    with pytest.warns(UserWarning, match="use copy.deepcopy"):
+        copy.copy(env).close()
     with pytest.raises(CallOrderError, match="closed"):
         env.reset()
 

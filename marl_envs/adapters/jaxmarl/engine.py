@@ -30,6 +30,8 @@ _MOST_COPIED = 2**17  # elements; sharing an array through DLPack takes longer t
 
 
 class JaxEngine(SimulatorEngine):
+    is_pure = True
+
     def __init__(self, game: Game, seed: int) -> None:
         super().__init__(game.layout, seed)
         self.simulator, self._game = game.env, game

@@ -103,6 +103,9 @@ class VmasEnv(Env):
         self.categorical_actions = categorical
         self._attach(engine)
 
+    def _simulation(self) -> object:
+        return self.simulator
+
     def render(
         self,
         row: int | str = 0,

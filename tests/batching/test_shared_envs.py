@@ -1,0 +1,37 @@
+"""A factory that wraps one env again and again would have the rows step each other."""
+
+import copy
+from functools import partial
+
+import gymnasium
+import pytest
+import torchrl.envs
+from torchrl.envs.libs.gym import GymWrapper
+
+import marl_envs as m
+from marl_envs.testing import CountingEnv
+
+WRAPPERS = [m.TransformedEnv, torchrl.envs.TransformedEnv, m.AgentsAsBatch, m.FlatBatch, copy.copy]
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS)
+@pytest.mark.filterwarnings("ignore:copy.copy")
+def test_one_of_our_envs_is_refused_under_any_wrapper(wrap):
+    with pytest.raises(m.InputError, match="gave one twice"):
+        m.SerialEnv(3, partial(wrap, CountingEnv([9, 9])))
+    env = m.SerialEnv(3, lambda: wrap(CountingEnv([9, 9])))
+    assert env.rollout(2).shape[0] == 3
+
+
+def test_so_is_one_simulator():
+    with pytest.raises(m.InputError, match="gave one twice"):
+        m.SerialEnv(2, partial(m.from_gymnasium, gymnasium.make("CartPole-v1")))
+    simulator = gymnasium.make("CartPole-v1")
+    with pytest.raises(m.InputError, match="gave one twice"):
+        m.from_gymnasium(lambda: gymnasium.wrappers.TimeLimit(simulator, 5), num_envs=2)
+
+
+def test_a_plain_env_may_have_no_state_and_gets_a_warning():
+    plain = GymWrapper(gymnasium.make("CartPole-v1"))
+    with pytest.warns(UserWarning, match="the rows step each other"):
+        m.SerialEnv(2, partial(m.TransformedEnv, plain))
