@@ -237,6 +237,19 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
         if wanted:
             self._policy_w_state_dict.load_state_dict(state["policy_state_dict"], **kwargs)
 
+    def _maybe_fallback_update(
+        self, policy_or_weights: Any = None, *, model_id: str | None = None
+    ) -> None:
+        """TorchRL's offers to take a module or its `state_dict()`, and then fails on both."""
+        given = policy_or_weights
+        is_ours = model_id in (None, "policy") and self._has_policy_state
+        if is_ours and isinstance(given, torch.nn.Module | dict):
+            with self._put_back_on_error(with_transforms=False):
+                state = given if isinstance(given, dict) else given.state_dict()
+                self._policy_w_state_dict.load_state_dict(state)
+        else:
+            super()._maybe_fallback_update(given, model_id=model_id)
+
     def _act(self, data: TensorDictBase) -> TensorDictBase:
         with self._weight_update_lock:
             return self._act_with(self._wrapped_policy, data)

@@ -156,6 +156,22 @@ def test_new_weights_are_used():
     assert (collector.next()["walkers", "action"] == 2).all()
 
 
+@pytest.mark.parametrize("form", [lambda module: module, torch.nn.Module.state_dict])
+def test_new_weights_may_come_as_a_module_or_its_state(form):
+    (env, policy), (_, other) = walk(), walk()
+    collector = Collector(env, policy, frames_per_batch=12)
+    for action in 2, 1:
+        weights = TensorDict.from_module(other).data.zero_()
+        weights["module", "linear", "bias"][action] = 1
+        collector.update_policy_weights_(form(other))
+        assert (collector.next()["walkers", "action"] == action).all()
+    weights.zero_()
+    other.extra = torch.nn.Linear(1, 1)
+    with pytest.raises(RuntimeError, match="Unexpected key"):
+        collector.update_policy_weights_(form(other))
+    assert (collector.next()["walkers", "action"] == 1).all()
+
+
 def counting_up(rows):
     buffer = torch.zeros(rows, 1, dtype=torch.int64)
     return lambda data: data.set(ACTION, buffer.add_(1).remainder_(5))
