@@ -33,7 +33,8 @@ def restore(engine: Engine, snapshot: Any) -> None:
     if len(backup) != len(snapshot["layers"]):
         raise InputError(
             "The snapshot is of an env with other transforms or wrappers: it has "
-            f"{_outer_layers(snapshot['layers'])}, and this env has {_outer_layers(backup)}."
+            f"{_outer_layers(snapshot['layers'])}, and this env has {_outer_layers(backup)}. "
+            "Make it with the same ones. FlatBatch is such a view; workers and SerialEnv are not."
         )
     try:
         layers = snapshot["layers"]
