@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from pettingzoo import AECEnv
+from pettingzoo.utils import BaseWrapper
 from support import same
 
 import marl_envs as m
@@ -150,6 +151,8 @@ class Ledgered(Tag):
 
     def step(self, action):
         agent, goes_on = self.agent_selection, self.time < self.length - 4
+        if self.sums == "clears":
+            self._cumulative_rewards[agent] = 0
         if self.terminations[agent] or self.truncations[agent]:
             if not (goes_on and self.comeback == "extra turn, old sum"):
                 self._was_dead_step(action)
@@ -158,8 +161,6 @@ class Ledgered(Tag):
                 self.agent_selection = "a_0"
             return
         self.time += 1
-        if self.sums == "clears":
-            self._cumulative_rewards[agent] = 0
         living = [x for x in self.agents if not self.terminations[x]]
         self.rewards = dict.fromkeys(self.agents, 0)
         for other in living:
@@ -195,3 +196,55 @@ def test_each_life_is_paid_once_however_the_env_keeps_its_sums(sums, bonus, come
         for place, agent in enumerate(game.possible_agents):
             found = [paid for _, paid, _ in lives_in(steps[row, :, place])]
             assert found[: 3 * len(game.lives[agent])] == 3 * game.lives[agent]
+
+
+class Quartered(BaseWrapper):
+    """It scales what it shows, and leaves the env's own sums as they are."""
+
+    @property
+    def rewards(self):
+        return {agent: reward / 4 for agent, reward in self.env.rewards.items()}
+
+    def last(self, observe=True):
+        observation, reward, *rest = self.env.last(observe)
+        return observation, reward / 4, *rest
+
+
+@pytest.mark.parametrize("comeback", ["later", "extra turn", "no extra turn, old sum"])
+def test_no_step_shows_a_sum_from_beneath_a_wrapper(comeback):
+    def rewards(wrap):
+        games = [lambda seed=seed: wrap(Ledgered(seed, "clears", comeback, 8)) for seed in range(4)]
+        data = m.from_pettingzoo(games).rollout(70, break_when_any_done=False)
+        return data["next", "a", "reward"]
+
+    assert (rewards(Quartered) * 4).equal(rewards(lambda game: game))
+
+
+class Funded(Ledgered):
+    """Each life's sum starts at 2, which `rewards` never shows."""
+
+    def _add(self, agent):
+        super()._add(agent)
+        self._cumulative_rewards[agent] = self.lives[agent][-1] = 2
+
+
+@pytest.mark.parametrize("comeback", ["later", "extra turn"])
+def test_a_sum_that_starts_above_zero_is_paid_in_every_life(comeback):
+    for seed in range(6):
+        env = m.from_pettingzoo(Funded(seed, "clears", comeback, 0))
+        data = m.TransformedEnv(env, InitTracker()).rollout(99)
+        steps = data["a"].set("next", data["next", "a"])
+        for place, expected in enumerate(lives_by_hand(Funded(seed, "clears", comeback, 0))):
+            assert [x[1] for x in lives_in(steps[:, place])] == [x[1] for x in expected]
+
+
+def test_what_a_new_life_is_owed_goes_with_a_snapshot():
+    def make():
+        return m.from_pettingzoo(Ledgered(1, "never clears", "no extra turn, old sum", 0.5))
+
+    expected, env = make().rollout(20)["next", "a", "reward"], make()
+    env.reset()
+    for reward in expected:
+        state, env = env.state_dict(), make()
+        env.load_state_dict(state)
+        assert env.rand_step(env.current_input())["next", "a", "reward"].equal(reward)

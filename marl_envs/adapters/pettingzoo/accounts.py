@@ -23,39 +23,54 @@ def note_paid(account: Account, id: Any, reward: Any) -> None:
         account[name][id] = account[name].get(id, 0.0) + reward
 
 
+def note_birth(account: Account, id: Any, bonus: Any) -> None:
+    """`bonus` is the agent's reward on the move by which it joins."""
+    account.setdefault("born", {})[id] = [bonus, account["since turn"].pop(id, 0.0)]
+
+
 def note_death(account: Account, id: Any, kept: Any) -> None:
-    """The env's sum has been paid. It may still hold it when the agent comes back."""
-    account.setdefault("at death", {})[id] = kept
+    """For an agent whose extra turn comes later, when it can't be paid any more."""
+    if "reshapes" in account:  # The env's own sum is in other units, so `rewards` must do.
+        bonus, held = account.get("born", {}).pop(id, (0.0, 0.0))
+        _owe(account, id, bonus)
+        kept = held + bonus + account["since turn"].get(id, 0.0)
+    else:
+        note_turn(account, id, kept, kept)
+    account["since turn"][id] = kept  # The env still holds it, and may revive the agent.
 
 
-def note_extra_turn(account: Account, id: Any, kept: Any) -> None:
-    """`kept` is the env's sum after that turn, which PettingZoo's own deletes."""
-    held = account.get("at death", {})
-    if id in held and (kept is None or not _same(kept, held[id])):
-        del held[id]
-
-
-def note_birth(account: Account, id: Any, kept: Any, latest: Any) -> None:
-    """A life starts from the env's sum `kept`. `latest` is what the move paid it, if any."""
-    paid = account.get("at death", {}).pop(id, 0.0)
-    starts_anew = not _same(kept, paid + latest) and (_same(kept, latest) or _same(kept, 0.0))
-    account["since turn"][id] = account["in episode"][id] = kept
-    account["owed"][id] = kept if starts_anew else kept - paid
+def note_extra_turn(account: Account, id: Any) -> None:
+    account["since turn"].pop(id, None)
 
 
 def note_turn(account: Account, id: Any, shown: Any, kept: Any) -> None:
     """`shown` is the reward from `last()`, and `kept` the env's own sum, if it has one."""
-    paid = account["since turn"].pop(id, 0.0)
+    paid, total = account["since turn"].pop(id, 0.0), account["in episode"].get(id, 0.0)
     if "adds" not in account and not _same(shown, 0.0):
         account["adds"] = True
+    reshaped = kept is not None and np.size(kept) == np.size(shown) and not _same(shown, kept)
+    if reshaped:
+        account["reshapes"] = True
+    if born := account.get("born", {}).pop(id, None):
+        # A new life's sum starts anew, or goes on from the last turn's or the episode's.
+        bonus, held = born
+        starts = [paid, held + paid] + ([] if account["only last"] else [total])
+        if not reshaped and any(_same(shown, start + bonus) for start in starts):
+            account["in episode"][id] = shown
+            return _owe(account, id, bonus)
+        if reshaped and _same(shown, held + paid + bonus):
+            paid = held + paid
     if _same(shown, paid):
         return
     # Some envs never add to what `last()` shows, and some never clear it. They pay by `rewards`.
-    unkept = "adds" not in account or _same(shown, account["in episode"].get(id, 0.0))
-    reshaped = kept is not None and np.size(kept) == np.size(shown) and not _same(shown, kept)
+    unkept = "adds" not in account or _same(shown, total)
     if account["only last"] or reshaped or not unkept:
         account["only last"] = True
-        account["owed"][id] = account["owed"].get(id, 0.0) + shown - paid
+        _owe(account, id, shown - paid)
+
+
+def _owe(account: Account, id: Any, amount: Any) -> None:
+    account["owed"][id] = account["owed"].get(id, 0.0) + amount
 
 
 def _same(one: Any, other: Any) -> bool:

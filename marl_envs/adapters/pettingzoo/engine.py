@@ -269,7 +269,7 @@ class TurnEngine(_Engine):
 
     def _begin(self, arrays: Arrays, row: int, observations: Any, infos: Any) -> None:
         self._accounts[row] = accounts.new_account()
-        self._settle(arrays, row, {})
+        self._settle(arrays, row, None)
 
     def _advance(self, arrays: Arrays, row: int, chosen: dict[Any, list[Any]]) -> None:
         env, account = self._envs[row], self._accounts.get(row)  # An old snapshot has none.
@@ -287,9 +287,10 @@ class TurnEngine(_Engine):
             agent, owed = self._agents[id], account["owed"].pop(id, 0.0) if account else 0.0
             arrays[agent.reward][row, agent.place] = reward + owed
 
-    def _settle(self, arrays: Arrays, row: int, rewards: Mapping[Any, Any]) -> None:
-        """`rewards` are those of the move that has just been made."""
+    def _settle(self, arrays: Arrays, row: int, rewards: Mapping[Any, Any] | None) -> None:
+        """`rewards` are those of the move that has just been made; None after a reset."""
         env, alive, ended = self._envs[row], self._alive[row], set()
+        account = self._accounts.get(row)
         died: set[Any] = set()  # `ended` loses those that have had their extra turn
         over = all(env.terminations[id] or env.truncations[id] for id in env.agents)
         self._write_state(arrays, row, (), over)
@@ -305,7 +306,9 @@ class TurnEngine(_Engine):
                         self._look(arrays, row, id, acts=False)
                         ended.add(id)
                         died.add(id)
-                    self._note_life(row, id, rewards.get(id, 0.0))
+                    elif account and rewards is not None:
+                        bonus = self._agents[id].earned(rewards.get(id, 0.0))
+                        accounts.note_birth(account, id, bonus)
             selected = env.agent_selection
             if back and (selected in alive or selected in back):
                 break
@@ -317,13 +320,17 @@ class TurnEngine(_Engine):
             if selected in alive or not (alive or unread):
                 break
             env.step(None)
-            rewards = {}
-            if row in self._accounts:
-                accounts.note_extra_turn(self._accounts[row], selected, self._sum(row, selected))
+            rewards = rewards and {}
+            if account:
+                accounts.note_extra_turn(account, selected)
         else:
             raise ContractError("The env keeps selecting finished agents after their None step.")
-        for id in ended:  # Their extra turns come later, when they can't be paid any more.
-            self._note_turn(row, id, api.kept_sum(env, id))
+        for id in ended:
+            agent, kept = self._agents[id], api.kept_sum(env, id)
+            # A wrapper may have changed the number of objectives in `rewards`, and not in the sum.
+            fits = self._made_scalar or np.size(kept) == agent.objectives
+            if account and kept is not None and fits:
+                accounts.note_death(account, id, agent.earned(kept))
         self._require_present(row)
         for id in env.agents:
             if id in alive:
@@ -335,20 +342,6 @@ class TurnEngine(_Engine):
         env = self._envs[row]
         if (observation := env.observe(id)) is not None or acts:
             self._agents[id].write(arrays, row, observation, env.infos[id], acts)
-
-    def _sum(self, row: int, id: Any) -> Any:
-        """The env's own sum, if it keeps one in the form of our rewards."""
-        kept = None if self._made_scalar else api.kept_sum(self._envs[row], id)
-        return None if kept is None else self._agent(id).earned(kept)
-
-    def _note_life(self, row: int, id: Any, reward: Any) -> None:
-        """One that has just started or ended."""
-        if row not in self._accounts or (kept := self._sum(row, id)) is None:
-            return
-        if id in self._alive[row]:
-            accounts.note_birth(self._accounts[row], id, kept, self._agents[id].earned(reward))
-        else:
-            accounts.note_death(self._accounts[row], id, kept)
 
     def _note_turn(self, row: int, id: Any, shown: Any) -> None:
         if row in self._accounts and shown is not None:
