@@ -17,7 +17,7 @@ from marl_envs.collection.resuming import ResumableCollector
 from marl_envs.collection.trajectories import NumberingLoop
 from marl_envs.collection.turns import Turns
 from marl_envs.core.errors import CallOrderError, InputError
-from marl_envs.core.keys import ALIVE, Key, as_key, is_under, show
+from marl_envs.core.keys import ALIVE, MASK, Key, as_key, is_under, show
 from marl_envs.env.base import Env
 from marl_envs.env.columns import Room
 from marl_envs.env.internals import innermost
@@ -143,20 +143,22 @@ class Collector(ResumableCollector):
                 self._next_input = loop.data
                 if loop.counter is not None:
                     self._next_id.copy_(loop.counter)
-            freezes.warn_if_unmarked(batch, env, like=None)
+            freezes.warn_if_unmarked(batch, env)
             return self._as_torchrls(batch)
 
     def _random_policy(self) -> Policy:
         env, like = self.env, self._first_step
+        if like is None and self._acts_at_random and (MASK,) in self._written_keys:
+            with torch.no_grad():  # Only a trial shows the mask's shape.
+                like = self._beside_env(self._act)(self._next_input.clone())
         return lambda data: freezes.mark_as_real(env.rand_action(data), env, like)
 
     def _by_value(self, policy: Policy) -> Policy:
         """TorchRL's loop keeps the policy's tensors, and hands the stored ones to its next call."""
-        env, like = self.env, self._first_step
+        policy = freezes.watched(policy, self.env, self._first_step)
 
         def act(data: TensorDictBase) -> TensorDictBase:
-            result = policy(freezes.thaw(data.update(data.clone())))
-            freezes.warn_if_unmarked(result, env, like)
+            result = policy(data.update(data.clone()))
             return data.update(result.clone()) if result is data else result.clone()
 
         return act

@@ -6,38 +6,55 @@ import warnings
 
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl.envs import EnvBase
 
 from marl_envs.core.keys import MASK, STEP
+from marl_envs.env.loop import Policy
 
 
-def warn_if_unmarked(data: TensorDictBase, env: EnvBase, like: TensorDictBase | None) -> None:
-    """`data` is a step or a batch. Batches keep only the keys of the step `like`, if given."""
-    if (moves := data.get(STEP, None)) is None:
-        return
-    mask = data.get(MASK, None) if like is None or MASK in like else None
-    is_taken = _has_own_mask(env)
-    if is_taken or mask is None or not torch.equal(mask.flatten().bool(), moves.flatten()):
-        warnings.warn(
-            "The policy writes '_step', which collectors leave out of their batches, so frozen "
-            "steps look like real ones. On every step, write that mask to 'mask' too."
-            + (" First rename the env's own 'mask'." if is_taken else ""),
-            stacklevel=1,
-        )
+def warn_if_unmarked(batch: TensorDictBase, env: EnvBase) -> None:
+    if (moves := batch.get(STEP, None)) is not None:
+        _compare(moves, batch.get(MASK, None), env)
 
 
-def thaw(data: TensorDictBase) -> TensorDictBase:
-    """A mask is for one step, but TorchRL's envs carry it on to the next input."""
-    return data.set(STEP, torch.ones_like(data.get(STEP))) if STEP in data else data
+def watched(policy: Policy, env: EnvBase, like: TensorDictBase | None) -> Policy:
+    """For one batch of TorchRL's loop, which keeps only the keys of the step `like`, if given."""
+    has_gaps, freezes = like is not None and MASK not in like, False
+
+    def act(data: TensorDictBase) -> TensorDictBase:
+        nonlocal has_gaps, freezes
+        if STEP in data:  # It is for one step, but TorchRL's envs carry it on.
+            data.set(STEP, torch.ones_like(data.get(STEP)))
+        result = policy(data)
+        has_gaps, freezes = has_gaps or MASK not in result, freezes or STEP in result
+        if freezes:
+            _compare(result.get(STEP, None), None if has_gaps else result.get(MASK), env)
+        return result
+
+    return act
 
 
 def mark_as_real(data: TensorDictBase, env: EnvBase, like: TensorDictBase | None) -> TensorDictBase:
     """For a random step. Zeros would stand in for the masks that the policy wrote to `like`."""
     for name in (STEP,) if _has_own_mask(env) else (STEP, MASK):
         mask = None if like is None else like.get(name, None)
-        if isinstance(mask, torch.Tensor) and mask.numel() == data.numel():
+        if isinstance(mask, Tensor) and mask.numel() == data.numel():
             data.set(name, torch.ones_like(mask, device=env.device))
     return data
+
+
+def _compare(moves: Tensor | None, mask: Tensor | None, env: EnvBase) -> None:
+    if mask is not None and not _has_own_mask(env):
+        marks = mask.flatten().bool()
+        if marks.all() if moves is None else torch.equal(marks, moves.flatten()):
+            return
+    warnings.warn(
+        "The policy writes '_step', which collectors leave out of their batches, so frozen steps "
+        "look like real ones. On every step, write that mask to 'mask' too."
+        + (" First rename the env's own 'mask'." if _has_own_mask(env) else ""),
+        stacklevel=1,
+    )
 
 
 def _has_own_mask(env: EnvBase) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torchrl.collectors
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torch.distributions import Distribution
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -243,12 +243,16 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
         """TorchRL's offers to take a module or its `state_dict()`, and then fails on both."""
         given = policy_or_weights
         is_ours = model_id in (None, "policy") and self._has_policy_state
-        if is_ours and isinstance(given, torch.nn.Module | dict):
+        is_module = isinstance(given, torch.nn.Module) and not isinstance(given, TensorDictBase)
+        if is_ours and (is_module or isinstance(given, dict)):
             with self._put_back_on_error(with_transforms=False):
-                state = given if isinstance(given, dict) else given.state_dict()
-                self._policy_w_state_dict.load_state_dict(state)
-        else:
-            super()._maybe_fallback_update(given, model_id=model_id)
+                self._policy_w_state_dict.load_state_dict(
+                    given.state_dict() if is_module else given
+                )
+            if not is_module:
+                return
+            given = TensorDict.from_module(given)  # This has the buffers that a state leaves out.
+        super()._maybe_fallback_update(given, model_id=model_id)
 
     def _act(self, data: TensorDictBase) -> TensorDictBase:
         with self._weight_update_lock:

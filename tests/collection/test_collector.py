@@ -172,6 +172,15 @@ def test_new_weights_may_come_as_a_module_or_its_state(form):
     assert (collector.next()["walkers", "action"] == 1).all()
 
 
+@pytest.mark.parametrize("form", [lambda x: x, partial(TensorDict.from_module, as_module=True)])
+def test_new_weights_include_buffers_that_a_state_leaves_out(form):
+    (env, policy), (_, other) = walk(), walk()
+    for module, value in (policy, 0), (other, 7):
+        module.register_buffer("noise", torch.tensor(value), persistent=False)
+    Collector(env, policy, frames_per_batch=12).update_policy_weights_(form(other))
+    assert policy.noise == 7
+
+
 def counting_up(rows):
     buffer = torch.zeros(rows, 1, dtype=torch.int64)
     return lambda data: data.set(ACTION, buffer.add_(1).remainder_(5))

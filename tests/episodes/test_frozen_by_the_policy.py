@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 import torch
 from support import same
-from torchrl.data import Composite, Unbounded
+from torchrl.data import Composite, LazyTensorStorage, ReplayBuffer, Unbounded
 from torchrl.envs import TensorDictPrimer
 
 import marl_envs as m
@@ -154,3 +154,15 @@ def test_an_envs_own_mask_is_no_mark():
     env = m.TransformedEnv(CountingEnv([3, 3, 3]), primer)
     with pytest.warns(UserWarning, match="rename the env's own 'mask'"):
         next(iter(m.Collector(env, hesitant(env), frames_per_batch=12)))
+
+
+@pytest.mark.parametrize("extend", [True, False])
+@pytest.mark.filterwarnings("ignore:Using `add")
+def test_in_a_replay_buffer_only_the_frozen_steps_are_unmarked(extend):
+    env, buffer = CountingEnv([90, 90, 90]), ReplayBuffer(storage=LazyTensorStorage(99))
+    options = {"frames_per_batch": 12, "total_frames": 36, "init_random_frames": 3}
+    policy = hesitant(env, names=("_step", "mask"))
+    list(m.Collector(env, policy, replay_buffer=buffer, extend_buffer=extend, **options))
+    data = buffer[:]
+    moved = data[SEEN] != data[SEEN[1:]]
+    assert data["mask"].flatten().equal(moved.flatten()) and not moved.all()
