@@ -27,6 +27,7 @@ class State:
     defaults: dict[str, Any] = field(
         default_factory=dict
     )  # the reset options that it was made with
+    drawn: list[str] = field(default_factory=list)  # those that it draws for each episode
 
 
 class NotState:

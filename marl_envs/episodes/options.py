@@ -118,8 +118,7 @@ class _Options(Wrapper):
         }
         nodes = {**old.nodes, root: old.batch_size}
         super().__init__(inner, replace(old, nodes=nodes, observations=old.observations | specs))
-        # A load compares these: an option that is no longer drawn would keep its last draw.
-        self._sources = {name: "drawn" if name in samplers else "not drawn" for name in old.options}
+        self._drawn = sorted(samplers)
         self._every_row = ~old.step_mask_spec.zero()
         self._now = self._next = inner.next_options()
         self._waiting: list[tuple[dict[str, Tensor], Tensor]] = []  # values, and their busy rows
@@ -171,7 +170,7 @@ class _Options(Wrapper):
     def state(self) -> State:
         rows: Rows = {"current": self.current, "clock": self._draws.clock.state()}
         rows.update(options=self._now, next_options=self._next)
-        return State(rows, rows_are_independent=True, defaults=self._sources)
+        return State(rows, rows_are_independent=True, drawn=self._drawn)
 
     def load_state(self, rows: Rows, objects: dict[str, Any]) -> None:
         super().load_state(rows, objects)

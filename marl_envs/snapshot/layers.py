@@ -18,7 +18,12 @@ from marl_envs.core.state import Rows
 from marl_envs.snapshot.load_objects import Restorer
 from marl_envs.snapshot.recut import Cut, Recut
 from marl_envs.snapshot.save_objects import describe
-from marl_envs.snapshot.settings import plain_settings, require_same, warn_of_other_defaults
+from marl_envs.snapshot.settings import (
+    plain_settings,
+    require_same,
+    warn_of_last_draws,
+    warn_of_other_defaults,
+)
 
 SavedLayer = dict[str, Any]
 
@@ -52,6 +57,7 @@ def _save_part(engine: Engine, backup: bool) -> SavedLayer:
         "settings": plain_settings(state.settings),
         "agents": engine.layout.agents,
         "defaults": plain_settings(state.defaults),
+        **({"drawn": state.drawn} if state.drawn else {}),
         "rows": rows,
         "graph": describe(state.objects, state.ignored, backup),
     }
@@ -109,6 +115,7 @@ class Span(NamedTuple):
             Recut([part["graph"] for part in self.parts], cut, *arguments).run()
         engine.load_state(rows, objects)
         warn_of_other_defaults(first.get("defaults", {}), plain_settings(state.defaults))
+        warn_of_last_draws(first.get("drawn", []), state.drawn)
 
     def _frame(self, name: str, cut: Cut, layout: Layout, live: Rows) -> dict[Any, Tensor]:
         # A part has rewards only if its last call was a step. No later step reads them.

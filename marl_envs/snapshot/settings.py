@@ -88,6 +88,15 @@ def warn_of_other_defaults(saved: Mapping[str, Any], live: Mapping[str, Any]) ->
         )
 
 
+def warn_of_last_draws(saved: list[str], live: list[str]) -> None:
+    for name in sorted({*saved} - {*live}):
+        warnings.warn(
+            f"The snapshot's env drew the reset option {name!r}, and this one doesn't, so each row "
+            "keeps its last draw. To change that, call env.set_reset_options after loading.",
+            stacklevel=2,
+        )
+
+
 def _differences(
     saved: Mapping[str, Any], live: Mapping[str, Any]
 ) -> Iterator[tuple[str, Any, Any]]:

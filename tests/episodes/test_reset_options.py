@@ -143,15 +143,18 @@ def test_mistakes_are_named(env, samplers, message):
         ResetOptions(env(), samplers)
 
 
-def test_a_load_warns_if_other_options_are_drawn():
+def test_a_load_warns_if_an_option_is_no_longer_drawn():
     def drawing(names):
         env = CountingEnv([1, 1], options={"a": 0, "b": 0})
         return ResetOptions(env, dict.fromkeys(names, LENGTHS["length"]), seed=0)
 
     (old := drawing("ab")).rollout(3, break_when_any_done=False)
-    with pytest.warns(UserWarning, match="b='not drawn', and the snapshot's with b='drawn'"):
+    with pytest.warns(UserWarning, match="drew the reset option 'b', and this one doesn't"):
         (new := drawing("a")).load_state_dict(old.state_dict())
     new.set_reset_options({"b": 0})
     assert not new.rollout(4, break_when_any_done=False)["options", "b"].any()
-    with pytest.warns(UserWarning, match="b='drawn', and the snapshot's with b='not drawn'"):
-        old.load_state_dict(new.state_dict())
+    old.load_state_dict(new.state_dict())
+    drawn = old.rollout(
+        4, auto_reset=False, tensordict=old.current_input(), break_when_any_done=False
+    )
+    assert (drawn["options", "b"] > 0).tolist() == [[False, True, True, True]] * 2
