@@ -52,12 +52,8 @@ def in_this_process(make_engine: EngineMaker, factories: Sequence[Callable[[], A
         for factory in factories:
             simulators.append(factory())
             made.callback(getattr(simulators[-1], "close", lambda: None))
-        cores = [getattr(simulator, "unwrapped", simulator) for simulator in simulators]
-        if len(set(map(id, cores))) < len(cores):
-            raise InputError(
-                "The factory must make a new env each time, and all that it wraps; it gave one "
-                "twice."
-            )
+        if len(set(map(id, simulators))) < len(simulators):
+            raise InputError("The factory must make a new env each time; it gave one twice.")
         env = SimulatorEnv(make_engine(simulators, (len(simulators),)))
         made.pop_all()
     return env

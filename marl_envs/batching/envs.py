@@ -170,6 +170,9 @@ class BatchEnv(_Envs):
         self.__dict__["_factories"] = _Factories(factories)
         return engine
 
+    def _simulations(self) -> list[Any]:
+        return [*super()._simulations(), *self._batch.transport.simulations()]
+
     @property
     def _batch(self) -> BatchEngine:
         assert isinstance(self._caller, BatchEngine)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from marl_envs.core.masks import Masks
 from marl_envs.core.seeding import Seeding
 from marl_envs.env.base import Env, require_env
 from marl_envs.env.link import engine_of
-from marl_envs.env.render import can_render, renders_one_row, without_transforms, without_wrappers
+from marl_envs.env.render import can_render, renders_one_row, without_transforms
 from marl_envs.snapshot.layers import Span
 
 
@@ -104,22 +103,3 @@ class Shard:
     def _here(self, values: dict[Any, Tensor]) -> dict[Any, Tensor]:
         device = self.engine.layout.device
         return {key: x if x.device in (device, None) else x.to(device) for key, x in values.items()}
-
-
-def require_distinct(shards: Sequence[Shard]) -> None:
-    """Shards that wrap one env would each step it."""
-    problem = (
-        "create_env_fn must make a new env each time, and all that it wraps; it gave one twice."
-    )
-    cores = [without_wrappers(shard.env) for shard in shards]
-    ours = [core._simulation() for core in cores if isinstance(core, Env)]
-    if _repeats(ours) or _repeats([shard.env for shard in shards]):
-        raise InputError(problem)
-    if _repeats(cores):  # A plain TorchRL env may keep all its state in its TensorDicts.
-        warnings.warn(
-            f"{problem} Unless that has no state, the rows step each other.", stacklevel=1
-        )
-
-
-def _repeats(objects: list[object]) -> bool:
-    return len(set(map(id, objects))) < len(objects)

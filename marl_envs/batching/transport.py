@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marl_envs.batching.shard import EnvFactory, Shard, require_distinct
+from marl_envs.batching.shard import EnvFactory, Shard
 from marl_envs.core.engine import Outcome
 from marl_envs.core.errors import InputError, WorkerError
 from marl_envs.core.keys import Key, TimeStep
 from marl_envs.core.layout import Layout
+from marl_envs.env.sharing import require_apart, simulations_of
 
 # The arguments of one call, for each shard that takes part.
 Calls = dict[int, tuple[Any, ...]]
@@ -69,6 +70,10 @@ class Transport(ABC):
         """Those of a step that has raised, once every shard is through with it."""
         return {}
 
+    def simulations(self) -> list[Any]:
+        """Those that are in this process."""
+        return []
+
     def take_failures(self) -> dict[int, WorkerError]:
         """The shards that have failed, unless that was raised and has been dealt with."""
         return {}
@@ -91,7 +96,9 @@ class LocalTransport(Transport):
         self._outcomes: dict[int, Outcome] = {}  # until they are received
         try:
             self._shards.extend(Shard(factory) for factory in factories)
-            require_distinct(self._shards)
+            if len({id(shard.env) for shard in self._shards}) < len(factories):
+                raise InputError("create_env_fn must make a new env each time; it gave one twice.")
+            require_apart(self.simulations())
         except BaseException:
             self.close()
             raise
@@ -139,6 +146,9 @@ class LocalTransport(Transport):
         if any(outcome.masks for outcome in outcomes.values()):
             first = self._stack([engine.current for engine in engines], self.layout.observed)
         return self._stack(after, self.layout.outputs), first
+
+    def simulations(self) -> list[Any]:
+        return [x for shard in self._shards for x in simulations_of(shard.env)]
 
     def close(self) -> None:
         for shard in self._shards:

@@ -312,9 +312,9 @@ class Env(internals.EnvHooks):
         twin.__dict__["_original"] = self
         return twin
 
-    def _simulation(self) -> object:
-        """What holds the episodes. Two envs that share it would step each other's."""
-        return self._boundary
+    def _simulations(self) -> list[Any]:
+        """The objects that hold its episodes."""
+        return [self._boundary]
 
     def __del__(self) -> None:
         if "_original" not in vars(self):

@@ -1,6 +1,7 @@
 """A factory that wraps one env again and again would have the rows step each other."""
 
 import copy
+import warnings
 from functools import partial
 
 import gymnasium
@@ -23,12 +24,28 @@ def test_one_of_our_envs_is_refused_under_any_wrapper(wrap):
     assert env.rollout(2).shape[0] == 3
 
 
-def test_so_is_one_simulator():
+def test_so_is_one_inside_batches():
+    env = CountingEnv()
     with pytest.raises(m.InputError, match="gave one twice"):
-        m.SerialEnv(2, partial(m.from_gymnasium, gymnasium.make("CartPole-v1")))
+        m.SerialEnv(2, lambda: m.SerialEnv(1, lambda: env))
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        lambda make: m.from_gymnasium(make, num_envs=2),
+        lambda make: m.from_gymnasium(gymnasium.vector.SyncVectorEnv([make] * 2)),
+        lambda make: m.SerialEnv(2, lambda: m.from_gymnasium(make())),
+        lambda make: m.SerialEnv(2, lambda: m.from_gymnasium(make)),
+    ],
+)
+def test_one_simulator_under_many_wrappers_gets_a_warning(batch):
     simulator = gymnasium.make("CartPole-v1")
-    with pytest.raises(m.InputError, match="gave one twice"):
-        m.from_gymnasium(lambda: gymnasium.wrappers.TimeLimit(simulator, 5), num_envs=2)
+    with pytest.warns(UserWarning, match="If that CartPoleEnv has state"):
+        batch(lambda: gymnasium.wrappers.TimeLimit(simulator, 5))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The factory")
+        batch(partial(gymnasium.make, "CartPole-v1"))
 
 
 def test_a_plain_env_may_have_no_state_and_gets_a_warning():

@@ -103,8 +103,8 @@ class VmasEnv(Env):
         self.categorical_actions = categorical
         self._attach(engine)
 
-    def _simulation(self) -> object:
-        return self.simulator
+    def _simulations(self) -> list[Any]:
+        return [*super()._simulations(), self.simulator]
 
     def render(
         self,

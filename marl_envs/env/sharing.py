@@ -1,0 +1,36 @@
+"""Rows that share a simulation would each step it, as when a factory wraps one env many times."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from torchrl.envs import EnvBase
+
+from marl_envs.core.errors import InputError
+from marl_envs.env.base import Env
+from marl_envs.env.boundary import Boundary
+from marl_envs.env.render import without_wrappers
+
+_TWICE = "The factory must make a new env each time, and all that it wraps; it gave one twice."
+
+
+def simulations_of(env: EnvBase) -> list[Any]:
+    core = without_wrappers(env)
+    return core._simulations() if isinstance(core, Env) else [core]
+
+
+def require_apart(simulations: Iterable[Any]) -> None:
+    """Other libraries' envs get a warning, since they may hold no state."""
+    simulations = list(simulations)
+    uses = Counter(map(id, simulations))
+    shared = [x for x in simulations if uses[id(x)] > 1]
+    if any(isinstance(x, Boundary) for x in shared):
+        raise InputError(_TWICE)
+    if shared:
+        warnings.warn(
+            f"{_TWICE} If that {type(shared[0]).__name__} has state, the rows step each other.",
+            stacklevel=1,
+        )
