@@ -147,11 +147,11 @@ class Collector(ResumableCollector):
             return self._as_torchrls(batch)
 
     def _random_policy(self) -> Policy:
-        env, like = self.env, self._first_step
+        like = self._first_step
         if like is None and self._acts_at_random and (MASK,) in self._written_keys:
             with torch.no_grad():  # Only a trial shows the mask's shape.
                 like = self._beside_env(self._act)(self._next_input.clone())
-        return lambda data: freezes.mark_as_real(env.rand_action(data), env, like)
+        return freezes.random_policy(self.env, like)
 
     def _by_value(self, policy: Policy) -> Policy:
         """TorchRL's loop keeps the policy's tensors, and hands the stored ones to its next call."""

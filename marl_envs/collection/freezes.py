@@ -35,13 +35,21 @@ def watched(policy: Policy, env: EnvBase, like: TensorDictBase | None) -> Policy
     return act
 
 
-def mark_as_real(data: TensorDictBase, env: EnvBase, like: TensorDictBase | None) -> TensorDictBase:
-    """For a random step. Zeros would stand in for the masks that the policy wrote to `like`."""
+def random_policy(env: EnvBase, like: TensorDictBase | None) -> Policy:
+    """It marks its steps as real. Zeros would stand in for the masks that the step `like` has."""
+    masks = {}
     for name in (STEP,) if _has_own_mask(env) else (STEP, MASK):
         mask = None if like is None else like.get(name, None)
-        if isinstance(mask, Tensor) and mask.numel() == data.numel():
+        if isinstance(mask, Tensor) and mask.numel() == env.batch_size.numel():
+            masks[name] = mask
+
+    def act(data: TensorDictBase) -> TensorDictBase:
+        data = env.rand_action(data)
+        for name, mask in masks.items():
             data.set(name, torch.ones_like(mask, device=env.device))
-    return data
+        return data
+
+    return act
 
 
 def _compare(moves: Tensor | None, mask: Tensor | None, env: EnvBase) -> None:

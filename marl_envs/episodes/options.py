@@ -58,14 +58,14 @@ class Draws:
         for name in () if layout.any_options else options.keys() - layout.options.keys():
             raise InputError(f"Unknown reset option {name!r}. {suggest(name, layout.options)}")
         self._layout = layout
-        self._samplers = {name: x for name, x in options.items() if callable(x)}
+        self.samplers = {name: x for name, x in options.items() if callable(x)}
         self.fixed = read_options(layout, {k: x for k, x in options.items() if not callable(x)})
         self.clock = RowClock(layout.batch_size, layout.device, seed)
 
     def __call__(self) -> dict[str, Tensor]:
         layout = self._layout
         self.clock.enter(OPTIONS)
-        values = {name: draw(RowRandom(self.clock, name)) for name, draw in self._samplers.items()}
+        values = {name: draw(RowRandom(self.clock, name)) for name, draw in self.samplers.items()}
         for name, value in values.items():
             shape = (*layout.batch_size, *(() if layout.any_options else layout.options[name][0]))
             got = tuple(np.shape(value))
@@ -118,7 +118,6 @@ class _Options(Wrapper):
         }
         nodes = {**old.nodes, root: old.batch_size}
         super().__init__(inner, replace(old, nodes=nodes, observations=old.observations | specs))
-        self._drawn = sorted(samplers)
         self._every_row = ~old.step_mask_spec.zero()
         self._now = self._next = inner.next_options()
         self._waiting: list[tuple[dict[str, Tensor], Tensor]] = []  # values, and their busy rows
@@ -170,7 +169,7 @@ class _Options(Wrapper):
     def state(self) -> State:
         rows: Rows = {"current": self.current, "clock": self._draws.clock.state()}
         rows.update(options=self._now, next_options=self._next)
-        return State(rows, rows_are_independent=True, drawn=self._drawn)
+        return State(rows, rows_are_independent=True, drawn=sorted(self._draws.samplers))
 
     def load_state(self, rows: Rows, objects: dict[str, Any]) -> None:
         super().load_state(rows, objects)

@@ -320,7 +320,7 @@ class TurnEngine(_Engine):
             if selected in alive or not (alive or unread):
                 break
             env.step(None)
-            rewards = rewards and {}
+            rewards = None if rewards is None else {}  # An extra turn is no move.
             if account:
                 accounts.note_extra_turn(account, selected)
         else:
