@@ -21,8 +21,7 @@ from marl_envs.core.seeding import Seeding, checked_seed, digest, simulator_seed
 from marl_envs.core.state import Rows, State
 from marl_envs.env.base import Env
 from marl_envs.env.render import Image, row_to_render
-from marl_envs.env.sharing import require_apart
-from marl_envs.extras import loaded_classes
+from marl_envs.env.sharing import cores_of, require_apart
 from marl_envs.snapshot.objects import STATE
 from marl_envs.snapshot.row_arrays import walk
 
@@ -143,20 +142,6 @@ class SimulatorEngine(Engine):
         return list(seeds.values())
 
 
-def _innermost(simulator: Any) -> list[Any]:
-    """The envs inside lists, and inside Gymnasium's and PettingZoo's wrappers."""
-    wrappers = loaded_classes("gymnasium", "Wrapper")
-    wrappers += loaded_classes("gymnasium.vector", "VectorWrapper")
-    wrappers += loaded_classes("pettingzoo.utils.wrappers", "BaseWrapper", "BaseParallelWrapper")
-    while isinstance(simulator, wrappers) and "env" in vars(simulator):
-        simulator = vars(simulator)["env"]
-    if isinstance(simulator, loaded_classes("gymnasium.vector", "SyncVectorEnv")):
-        simulator = list(vars(simulator)["envs"])
-    if type(simulator) is list:
-        return [core for part in simulator for core in _innermost(part)]
-    return [simulator]
-
-
 class SimulatorEnv(Env):
     """An outside simulator under our rules. It is `env.simulator`."""
 
@@ -170,7 +155,7 @@ class SimulatorEnv(Env):
         return self._engine.simulator
 
     def _simulations(self) -> list[Any]:
-        own = [] if self._engine.is_pure else _innermost(self.simulator)
+        own = [] if self._engine.is_pure else cores_of(self.simulator)
         return [*super()._simulations(), *own]
 
     def render(self, row: int = 0) -> Image:

@@ -13,6 +13,7 @@ from marl_envs.batching.envs import ParallelEnv
 from marl_envs.core.errors import InputError
 from marl_envs.core.keys import whole_number
 from marl_envs.env.base import Env
+from marl_envs.env.sharing import require_new
 
 # Takes the simulators and the batch size.
 EngineMaker = Callable[[list[Any], tuple[int, ...]], SimulatorEngine]
@@ -52,8 +53,7 @@ def in_this_process(make_engine: EngineMaker, factories: Sequence[Callable[[], A
         for factory in factories:
             simulators.append(factory())
             made.callback(getattr(simulators[-1], "close", lambda: None))
-        if len(set(map(id, simulators))) < len(simulators):
-            raise InputError("The factory must make a new env each time; it gave one twice.")
+        require_new(simulators)
         env = SimulatorEnv(make_engine(simulators, (len(simulators),)))
         made.pop_all()
     return env

@@ -14,7 +14,7 @@ from marl_envs.core.engine import Outcome
 from marl_envs.core.errors import InputError, WorkerError
 from marl_envs.core.keys import Key, TimeStep
 from marl_envs.core.layout import Layout
-from marl_envs.env.sharing import require_apart, simulations_of
+from marl_envs.env.sharing import require_apart, require_new, simulations_of
 
 # The arguments of one call, for each shard that takes part.
 Calls = dict[int, tuple[Any, ...]]
@@ -96,8 +96,7 @@ class LocalTransport(Transport):
         self._outcomes: dict[int, Outcome] = {}  # until they are received
         try:
             self._shards.extend(Shard(factory) for factory in factories)
-            if len({id(shard.env) for shard in self._shards}) < len(factories):
-                raise InputError("create_env_fn must make a new env each time; it gave one twice.")
+            require_new([shard.env for shard in self._shards])
             require_apart(self.simulations())
         except BaseException:
             self.close()

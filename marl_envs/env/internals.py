@@ -18,7 +18,8 @@ import torchrl.envs.transforms
 from tensordict import TensorDictBase
 from tensordict.nn import probabilistic
 from torchrl.data import Composite
-from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
+from torchrl.envs import Compose, EnvBase, GymLikeEnv, Transform, TransformedEnv
+from torchrl.envs.libs import PettingZooWrapper, VmasWrapper
 from torchrl.envs.utils import _make_compatible_policy
 from torchrl.objectives.value import ValueEstimatorBase
 
@@ -51,6 +52,12 @@ def call_reset(env: EnvBase, data: TensorDictBase | None, **kwargs: Any) -> Tens
     if set_state is not None:
         kwargs["set_state"] = set_state
     return env._reset(data, **kwargs)
+
+
+def wrapped_simulator(env: EnvBase) -> Any:
+    """The simulator that holds the state of one of TorchRL's adapters; else `env` itself."""
+    has_one = isinstance(env, GymLikeEnv | PettingZooWrapper | VmasWrapper)
+    return env._env if has_one else env
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torchrl.envs import EnvBase
@@ -12,14 +12,36 @@ from torchrl.envs import EnvBase
 from marl_envs.core.errors import InputError
 from marl_envs.env.base import Env
 from marl_envs.env.boundary import Boundary
+from marl_envs.env.internals import wrapped_simulator
 from marl_envs.env.render import without_wrappers
+from marl_envs.extras import loaded_classes
 
 _TWICE = "The factory must make a new env each time, and all that it wraps; it gave one twice."
 
 
 def simulations_of(env: EnvBase) -> list[Any]:
     core = without_wrappers(env)
-    return core._simulations() if isinstance(core, Env) else [core]
+    return core._simulations() if isinstance(core, Env) else cores_of(wrapped_simulator(core))
+
+
+def cores_of(simulator: Any) -> list[Any]:
+    """The envs inside lists, and inside Gymnasium's and PettingZoo's wrappers."""
+    wrappers = loaded_classes("gymnasium", "Wrapper")
+    wrappers += loaded_classes("gymnasium.vector", "VectorWrapper")
+    wrappers += loaded_classes("pettingzoo.utils.wrappers", "BaseWrapper", "BaseParallelWrapper")
+    while isinstance(simulator, wrappers) and "env" in vars(simulator):
+        simulator = vars(simulator)["env"]
+    if isinstance(simulator, loaded_classes("gymnasium.vector", "SyncVectorEnv")):
+        simulator = list(vars(simulator)["envs"])
+    if type(simulator) is list:
+        return [core for part in simulator for core in cores_of(part)]
+    return [simulator]
+
+
+def require_new(made: Sequence[Any]) -> None:
+    """For what the factories have returned."""
+    if len(set(map(id, made))) < len(made):
+        raise InputError(_TWICE)
 
 
 def require_apart(simulations: Iterable[Any]) -> None:

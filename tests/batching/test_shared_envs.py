@@ -7,7 +7,9 @@ from functools import partial
 import gymnasium
 import pytest
 import torchrl.envs
-from torchrl.envs.libs.gym import GymWrapper
+import vmas
+from mpe2 import simple_spread_v4
+from torchrl.envs.libs import GymWrapper, PettingZooWrapper, VmasWrapper
 
 import marl_envs as m
 from marl_envs.testing import CountingEnv
@@ -52,3 +54,20 @@ def test_a_plain_env_may_have_no_state_and_gets_a_warning():
     plain = GymWrapper(gymnasium.make("CartPole-v1"))
     with pytest.warns(UserWarning, match="the rows step each other"):
         m.SerialEnv(2, partial(m.TransformedEnv, plain))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "make"),
+    [
+        (GymWrapper, partial(gymnasium.make, "CartPole-v1")),
+        (PettingZooWrapper, simple_spread_v4.parallel_env),
+        (VmasWrapper, partial(vmas.make_env, "simple_spread", num_envs=2)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:PettingZoo in TorchRL")
+def test_one_simulator_under_several_of_torchrls_adapters_gets_a_warning(wrap, make):
+    with pytest.warns(UserWarning, match="the rows step each other"):
+        m.SerialEnv(2, partial(wrap, make()))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The factory")
+        m.SerialEnv(2, lambda: wrap(make()))
