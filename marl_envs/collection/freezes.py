@@ -21,6 +21,7 @@ def warn_if_unmarked(batch: TensorDictBase, env: EnvBase) -> None:
 def watched(policy: Policy, env: EnvBase, like: TensorDictBase | None) -> Policy:
     """For one batch of TorchRL's loop, which keeps only the keys of the step `like`, if given."""
     has_gaps, freezes = like is not None and MASK not in like, False
+    stacked = None if like is None else like.get(STEP, None)
 
     def act(data: TensorDictBase) -> TensorDictBase:
         nonlocal has_gaps, freezes
@@ -30,6 +31,8 @@ def watched(policy: Policy, env: EnvBase, like: TensorDictBase | None) -> Policy
         has_gaps, freezes = has_gaps or MASK not in result, freezes or STEP in result
         if freezes:
             _compare(result.get(STEP, None), None if has_gaps else result.get(MASK), env)
+        if stacked is not None and STEP not in result:  # TorchRL's stack needs it in every step.
+            result.set(STEP, torch.ones_like(stacked, device=result.device))
         return result
 
     return act

@@ -166,3 +166,18 @@ def test_in_a_replay_buffer_only_the_frozen_steps_are_unmarked(extend):
     data = buffer[:]
     moved = data[SEEN] != data[SEEN[1:]]
     assert data["mask"].flatten().equal(moved.flatten()) and not moved.all()
+
+
+@LOOPS
+@pytest.mark.filterwarnings("ignore:max_frames_per_traj ends")
+def test_a_collectors_policy_may_write_it_on_its_first_call_and_seldom_after(options):
+    env, clock = CountingEnv(LENGTHS), count()
+
+    def policy(data):
+        data["mask"] = moves = torch.tensor([[True], [next(clock) % 3 != 0], [True]])
+        return env.rand_action(data if moves.all() else data.set("_step", moves))
+
+    for batch in m.Collector(env, policy, frames_per_batch=15, total_frames=45, **options):
+        moved = batch[SEEN] != batch["agents", "observation"]
+        assert torch.equal(moved.squeeze(-1), batch["mask"])
+        assert not batch["mask"].all()
