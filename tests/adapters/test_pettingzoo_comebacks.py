@@ -158,6 +158,7 @@ class Ledgered(Tag):
                 self._was_dead_step(action)
             if goes_on and self.comeback.startswith("extra turn"):
                 self._add(agent)
+                self._pay(agent, self.bonus)
                 self.agent_selection = "a_0"
             return
         self.time += 1
@@ -236,6 +237,26 @@ def test_a_sum_that_starts_above_zero_is_paid_in_every_life(comeback):
         steps = data["a"].set("next", data["next", "a"])
         for place, expected in enumerate(lives_by_hand(Funded(seed, "clears", comeback, 0))):
             assert [x[1] for x in lives_in(steps[:, place])] == [x[1] for x in expected]
+
+
+def test_a_starting_sum_is_paid_though_the_first_reward_cancels_it():
+    class Late(Tag):
+        def reset(self, seed=None, options=None):
+            super().reset()
+            self.agents.remove("a_2")
+
+        def step(self, action):
+            self.time += 1
+            self.rewards = dict.fromkeys(self.agents, 0)
+            if self.time == 1:
+                self._add("a_2")
+                self._cumulative_rewards["a_2"] = 1
+            self.rewards["a_2"] = -int(self.time == 2)
+            self.agent_selection = self.possible_agents[self.time % 3]
+            self._accumulate_rewards()
+
+    data = m.from_pettingzoo(Late(9, 9, 0, False)).rollout(4)
+    assert data["next", "a", "reward"][:, 2].sum() == 0
 
 
 def test_what_a_new_life_is_owed_goes_with_a_snapshot():

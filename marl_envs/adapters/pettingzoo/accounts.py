@@ -23,8 +23,10 @@ def note_paid(account: Account, id: Any, reward: Any) -> None:
         account[name][id] = account[name].get(id, 0.0) + reward
 
 
-def note_birth(account: Account, id: Any, bonus: Any) -> None:
-    """`bonus` is the agent's reward on the move by which it joins."""
+def note_birth(account: Account, id: Any, bonus: Any, kept: Any) -> None:
+    """`bonus` is the agent's reward on the move or the extra turn by which it joins."""
+    if kept is not None and not _same(kept, 0.0):
+        account["adds"] = True
     account.setdefault("born", {})[id] = [bonus, account["since turn"].pop(id, 0.0)]
 
 

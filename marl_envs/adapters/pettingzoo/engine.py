@@ -269,7 +269,7 @@ class TurnEngine(_Engine):
 
     def _begin(self, arrays: Arrays, row: int, observations: Any, infos: Any) -> None:
         self._accounts[row] = accounts.new_account()
-        self._settle(arrays, row, None)
+        self._settle(arrays, row, moved=False)
 
     def _advance(self, arrays: Arrays, row: int, chosen: dict[Any, list[Any]]) -> None:
         env, account = self._envs[row], self._accounts.get(row)  # An old snapshot has none.
@@ -282,16 +282,17 @@ class TurnEngine(_Engine):
         earned = {id: self._agents[id].earned(rewards.get(id, 0.0)) for id in paid}
         for id, reward in earned.items() if account else ():
             accounts.note_paid(self._accounts[row], id, reward)
-        self._settle(arrays, row, rewards)
+        self._settle(arrays, row, moves)
         for id, reward in earned.items():
             agent, owed = self._agents[id], account["owed"].pop(id, 0.0) if account else 0.0
             arrays[agent.reward][row, agent.place] = reward + owed
 
-    def _settle(self, arrays: Arrays, row: int, rewards: Mapping[Any, Any] | None) -> None:
-        """`rewards` are those of the move that has just been made; None after a reset."""
+    def _settle(self, arrays: Arrays, row: int, moved: bool) -> None:
+        """Take the extra turns that are due. Lives that start when nobody has `moved` are known."""
         env, alive, ended = self._envs[row], self._alive[row], set()
         account = self._accounts.get(row)
         died: set[Any] = set()  # `ended` loses those that have had their extra turn
+        comebacks: dict[Any, tuple[Any, Any]] = {}  # read at once, since extra turns clear rewards
         over = all(env.terminations[id] or env.truncations[id] for id in env.agents)
         self._write_state(arrays, row, (), over)
         for _ in range(len(self._agents) + 1):
@@ -300,15 +301,15 @@ class TurnEngine(_Engine):
                 flags = bool(env.terminations[id]), bool(env.truncations[id])
                 if id in died and not any(flags):
                     back.add(id)
+                    comebacks.setdefault(id, self._pay_at_birth(row, id))
                 elif (id in alive) == any(flags):
                     self._set_life(arrays, row, id, *flags)
                     if any(flags):  # Its extra turn removes it, so it must look now.
                         self._look(arrays, row, id, acts=False)
                         ended.add(id)
                         died.add(id)
-                    elif account and rewards is not None:
-                        bonus = self._agents[id].earned(rewards.get(id, 0.0))
-                        accounts.note_birth(account, id, bonus)
+                    elif account and moved:
+                        accounts.note_birth(account, id, *self._pay_at_birth(row, id))
             selected = env.agent_selection
             if back and (selected in alive or selected in back):
                 break
@@ -320,7 +321,6 @@ class TurnEngine(_Engine):
             if selected in alive or not (alive or unread):
                 break
             env.step(None)
-            rewards = None if rewards is None else {}  # An extra turn is no move.
             if account:
                 accounts.note_extra_turn(account, selected)
         else:
@@ -331,6 +331,8 @@ class TurnEngine(_Engine):
             fits = self._made_scalar or np.size(kept) == agent.objectives
             if account and kept is not None and fits:
                 accounts.note_death(account, id, agent.earned(kept))
+        for id in back if account else ():
+            accounts.note_birth(self._accounts[row], id, *comebacks[id])
         self._require_present(row)
         for id in env.agents:
             if id in alive:
@@ -342,6 +344,12 @@ class TurnEngine(_Engine):
         env = self._envs[row]
         if (observation := env.observe(id)) is not None or acts:
             self._agents[id].write(arrays, row, observation, env.infos[id], acts)
+
+    def _pay_at_birth(self, row: int, id: Any) -> tuple[Any, Any]:
+        """Its entry in `rewards`, and the env's own sum."""
+        env = self._envs[row]
+        bonus = 0.0 if self._made_scalar else env.rewards.get(id, 0.0)
+        return self._agents[id].earned(bonus), api.kept_sum(env, id)
 
     def _note_turn(self, row: int, id: Any, shown: Any) -> None:
         if row in self._accounts and shown is not None:
