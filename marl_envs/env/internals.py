@@ -55,9 +55,9 @@ def call_reset(env: EnvBase, data: TensorDictBase | None, **kwargs: Any) -> Tens
 
 
 def wrapped_simulator(env: EnvBase) -> Any:
-    """The simulator that holds the state of one of TorchRL's adapters; else `env` itself."""
+    """The simulator that holds the state of one of TorchRL's adapters, if `env` is such."""
     has_one = isinstance(env, GymLikeEnv | PettingZooWrapper | VmasWrapper)
-    return env._env if has_one else env
+    return env._env if has_one else None
 
 
 @contextlib.contextmanager

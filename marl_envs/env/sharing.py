@@ -21,7 +21,9 @@ _TWICE = "The factory must make a new env each time, and all that it wraps; it g
 
 def simulations_of(env: EnvBase) -> list[Any]:
     core = without_wrappers(env)
-    return core._simulations() if isinstance(core, Env) else cores_of(wrapped_simulator(core))
+    if isinstance(core, Env):
+        return core._simulations()
+    return [core] if (simulator := wrapped_simulator(core)) is None else cores_of(simulator)
 
 
 def cores_of(simulator: Any) -> list[Any]:
@@ -31,6 +33,8 @@ def cores_of(simulator: Any) -> list[Any]:
     wrappers += loaded_classes("pettingzoo.utils.wrappers", "BaseWrapper", "BaseParallelWrapper")
     while isinstance(simulator, wrappers) and "env" in vars(simulator):
         simulator = vars(simulator)["env"]
+    if not isinstance(simulator, wrappers):  # PettingZoo's conversions have no common class.
+        simulator = getattr(simulator, "unwrapped", simulator)
     if isinstance(simulator, loaded_classes("gymnasium.vector", "SyncVectorEnv")):
         simulator = list(vars(simulator)["envs"])
     if type(simulator) is list:

@@ -9,6 +9,7 @@ import pytest
 import torchrl.envs
 import vmas
 from mpe2 import simple_spread_v4
+from pettingzoo.utils.conversions import aec_to_parallel
 from torchrl.envs.libs import GymWrapper, PettingZooWrapper, VmasWrapper
 
 import marl_envs as m
@@ -48,6 +49,11 @@ def test_one_simulator_under_many_wrappers_gets_a_warning(batch):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "The factory")
         batch(partial(gymnasium.make, "CartPole-v1"))
+
+
+def test_so_does_one_under_pettingzoos_conversions():
+    with pytest.warns(UserWarning, match="the rows step each other"):
+        m.from_pettingzoo(partial(aec_to_parallel, simple_spread_v4.env()), num_envs=2)
 
 
 def test_a_plain_env_may_have_no_state_and_gets_a_warning():
