@@ -158,3 +158,13 @@ def test_a_load_warns_if_an_option_is_no_longer_drawn():
         4, auto_reset=False, tensordict=old.current_input(), break_when_any_done=False
     )
     assert (drawn["options", "b"] > 0).tolist() == [[False, True, True, True]] * 2
+
+
+def test_so_it_does_if_only_a_later_part_of_the_snapshot_drew_it():
+    def drawing(rows, names):
+        env = CountingEnv([1] * rows, options={"a": 0, "b": 0})
+        return ResetOptions(env, dict.fromkeys(names, LENGTHS["length"]), seed=0)
+
+    (old := SerialEnv(2, [partial(drawing, 2, names) for names in ("a", "ab")])).reset()
+    with pytest.warns(UserWarning, match="drew the reset option 'b'"):
+        SerialEnv(1, partial(drawing, 4, "a")).load_state_dict(old.state_dict())
