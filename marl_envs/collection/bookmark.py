@@ -27,12 +27,12 @@ class Bookmark:
             self._env._boundary.left_by = self._token if in_step else None
         self._places = [follower._place() for follower in self._followers]
 
-    def pass_over(self, batch: TensorDictBase | None) -> None:
-        """The env has gone on without the policy, which had no part in `batch`."""
+    def pass_over(self, step: TensorDictBase | None) -> None:
+        """The env goes on without the policy, which has no part in `step`."""
         for follower in self._followers:
             follower._return_to(follower._place(), np.ones(self._env.batch_size.numel(), bool))
-            if batch is not None:
-                follower._mark_absent(batch)
+            if step is not None:
+                follower._mark_absent(step)
 
     def reopen(self, data: TensorDictBase) -> NDArray[np.bool_]:
         """Make `data` the env's next input again. Returns the rows that others have moved."""

@@ -18,6 +18,7 @@ from marl_envs.collection.trajectories import NumberingLoop
 from marl_envs.collection.turns import Turns
 from marl_envs.core.errors import CallOrderError, InputError
 from marl_envs.core.keys import ALIVE, MASK, Key, as_key, is_under, show
+from marl_envs.core.lazy import cached_property
 from marl_envs.env.base import Env
 from marl_envs.env.columns import Room
 from marl_envs.env.internals import innermost
@@ -108,18 +109,15 @@ class Collector(ResumableCollector):
         if self._restarts:
             self.reset()
         self._catch_up()
-        at_random, theirs = self._acts_at_random, self._needs_torchrls_loop()
         try:
             with acting(self.exploration_type):
-                if theirs:
+                if self._needs_torchrls_loop():
                     batch = self._torchrls_rollout(self._by_value, self._random_policy())
                 else:
-                    batch = self._own_rollout(at_random)
+                    batch = self._own_rollout(self._acts_at_random)
         except BaseException:
             self._lose_batch()
             raise
-        if at_random:
-            self._bookmark.pass_over(batch)
         self._bookmark.set()
         return batch
 
@@ -149,9 +147,20 @@ class Collector(ResumableCollector):
     def _random_policy(self) -> Policy:
         like = self._first_step
         if like is None and self._acts_at_random and (MASK,) in self._written_keys:
-            with torch.no_grad():  # Only a trial shows the mask's shape.
-                like = self._beside_env(self._act)(self._next_input.clone())
-        return freezes.random_policy(self.env, like)
+            like = self._trial_step
+        policy = freezes.random_policy(self.env, like)
+
+        def act(data: TensorDictBase) -> TensorDictBase:
+            self._bookmark.pass_over(data := policy(data))
+            return data
+
+        return act
+
+    @cached_property
+    def _trial_step(self) -> TensorDictBase:
+        """Only a trial shows the shape of the policy's mask."""
+        with torch.no_grad(), torch.random.fork_rng(self._gpus()):
+            return self._beside_env(self._act)(self._next_input.clone())
 
     def _by_value(self, policy: Policy) -> Policy:
         """TorchRL's loop keeps the policy's tensors, and hands the stored ones to its next call."""

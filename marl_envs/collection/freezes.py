@@ -25,9 +25,7 @@ def watched(policy: Policy, env: EnvBase, like: TensorDictBase | None) -> Policy
 
     def act(data: TensorDictBase) -> TensorDictBase:
         nonlocal has_gaps, freezes
-        if STEP in data:  # It is for one step, but TorchRL's envs carry it on.
-            data.set(STEP, torch.ones_like(data.get(STEP)))
-        result = policy(data)
+        result = policy(_thawed(data))
         has_gaps, freezes = has_gaps or MASK not in result, freezes or STEP in result
         if freezes:
             _compare(result.get(STEP, None), None if has_gaps else result.get(MASK), env)
@@ -47,12 +45,17 @@ def random_policy(env: EnvBase, like: TensorDictBase | None) -> Policy:
             masks[name] = mask
 
     def act(data: TensorDictBase) -> TensorDictBase:
-        data = env.rand_action(data)
+        data = env.rand_action(_thawed(data))
         for name, mask in masks.items():
             data.set(name, torch.ones_like(mask, device=env.device))
         return data
 
     return act
+
+
+def _thawed(data: TensorDictBase) -> TensorDictBase:
+    """A `_step` is for one step, but TorchRL's envs carry it on."""
+    return data.set(STEP, torch.ones_like(data.get(STEP))) if STEP in data else data
 
 
 def _compare(moves: Tensor | None, mask: Tensor | None, env: EnvBase) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torchrl.collectors
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torch import Tensor
 from torch.distributions import Distribution
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -249,10 +249,10 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
                 self._policy_w_state_dict.load_state_dict(
                     given.state_dict() if is_module else given
                 )
-            if not is_module:
-                return
-            given = TensorDict.from_module(given)  # This has the buffers that a state leaves out.
-        super()._maybe_fallback_update(given, model_id=model_id)
+                if is_module:
+                    _copy_buffers(self._policy_w_state_dict, given)
+        else:
+            super()._maybe_fallback_update(given, model_id=model_id)
 
     def _act(self, data: TensorDictBase) -> TensorDictBase:
         with self._weight_update_lock:
@@ -310,6 +310,16 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
     @property
     def _fills_buffer(self) -> bool:
         return self.replay_buffer is not None and not self._ignore_rb
+
+
+@torch.no_grad()
+def _copy_buffers(target: torch.nn.Module, source: torch.nn.Module) -> None:
+    """Those that a state leaves out. One of another shape is a cache for another batch size."""
+    given = dict(source.named_buffers(remove_duplicate=False))
+    for name, own in target.named_buffers():
+        new = given.get(name, own).to(own)
+        if new.shape == own.shape and not own.equal(new):  # An expanded constant takes no write.
+            own.copy_(new)
 
 
 def _has_masks(env: Any) -> bool:

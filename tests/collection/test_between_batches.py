@@ -443,6 +443,15 @@ def test_a_state_that_is_refused_changes_nothing(other):
     assert same(*batches)
 
 
+@pytest.mark.filterwarnings("ignore:init_random_frames", "ignore:Using `add")
+def test_random_frames_may_end_within_a_batch_that_is_stored_step_by_step():
+    env, buffer = counting([90, 90, 90]), ReplayBuffer(storage=LazyTensorStorage(12))
+    options = {"replay_buffer": buffer, "extend_buffer": False, "init_random_frames": 2}
+    list(Collector(env, seated(env, "ab"), frames_per_batch=12, total_frames=36, **options))
+    who = buffer[:][WHO]
+    assert (who[:2] == -1).all() and (who[2] >= 0).all() and (who[2:] == who[2]).all()
+
+
 def test_seats_go_back_to_a_state_from_the_random_frames():
     env = counting([2, 3, 2])
     collector = Collector(env, seated(env), frames_per_batch=12, init_random_frames=12)

@@ -181,6 +181,16 @@ def test_new_weights_include_buffers_that_a_state_leaves_out(form):
     assert policy.noise == 7
 
 
+@pytest.mark.parametrize("rows", [3, 64], ids=["expanded", "for another batch size"])
+def test_new_weights_pass_over_buffers_that_take_no_copy(rows):
+    (env, policy), (_, other) = walk(), walk()
+    for module, size in (policy, 3), (other, rows):
+        module.register_buffer("places", torch.arange(4).expand(size, 4), persistent=False)
+    TensorDict.from_module(other)["module", "linear", "bias"].data.fill_(9)
+    Collector(env, policy, frames_per_batch=12).update_policy_weights_(other)
+    assert (policy.module.linear.bias == 9).all() and policy.places.shape == (3, 4)
+
+
 def counting_up(rows):
     buffer = torch.zeros(rows, 1, dtype=torch.int64)
     return lambda data: data.set(ACTION, buffer.add_(1).remainder_(5))

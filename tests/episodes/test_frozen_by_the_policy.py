@@ -6,6 +6,7 @@ from itertools import count
 import pytest
 import torch
 from support import same
+from tensordict.nn import TensorDictModule
 from torchrl.data import Composite, LazyTensorStorage, ReplayBuffer, Unbounded
 from torchrl.envs import TensorDictPrimer
 
@@ -114,6 +115,31 @@ def test_random_frames_are_marked_as_real(options):
         figures = stats(batch)
         assert figures["episodes"] == batch["next", "done"].sum() > 0
         assert figures["length"] == 3
+
+
+@LOOPS
+@pytest.mark.filterwarnings("ignore:max_frames_per_traj ends")
+def test_every_row_moves_in_several_batches_of_random_frames(options):
+    env = CountingEnv([5, 7, 90])
+    options = options | {"frames_per_batch": 12, "total_frames": 48, "init_random_frames": 48}
+    for batch in m.Collector(env, hesitant(env, names=("_step", "mask")), **options):
+        assert torch.equal(batch[SEEN], batch["agents", "observation"] + 1)
+
+
+def test_a_trial_for_the_masks_shape_changes_no_random_frame():
+    def actions(name):
+        torch.manual_seed(0)
+        env, buffer = CountingEnv(LENGTHS, seed=0), ReplayBuffer(storage=LazyTensorStorage(60))
+        policy = TensorDictModule(
+            lambda x: (torch.randint(2, (3, 1)), torch.ones(3, 1, dtype=torch.bool)),
+            [("agents", "observation")],
+            [("agents", "action"), name],
+        )
+        options = {"replay_buffer": buffer, "init_random_frames": 36, "total_frames": 60}
+        list(m.Collector(env, policy, frames_per_batch=12, **options))
+        return buffer[:]["agents", "action"]
+
+    assert torch.equal(actions("mask"), actions("other"))
 
 
 @LOOPS
