@@ -13,7 +13,7 @@ from torch import Tensor
 from marl_envs.core import keys, rules
 from marl_envs.core.errors import InputError, suggest
 from marl_envs.core.internals import leaves
-from marl_envs.core.keys import MASK, NEXT, ROOT, Key, as_key, nested_key, show
+from marl_envs.core.keys import MASK, NEXT, ROOT, Key, as_key, as_keys, is_under, nested_key, show
 from marl_envs.core.non_tensors import Numbering, is_leaf
 from marl_envs.episodes.padding import finish_padding, steps_mask
 from marl_envs.episodes.shapes import require_time_last
@@ -21,7 +21,11 @@ from marl_envs.views.single_agents import name_beside
 
 
 def split_lives(
-    data: TensorDictBase, group: Any = None, *, rewards_after_death: bool = True
+    data: TensorDictBase,
+    group: Any = None,
+    *,
+    rewards_after_death: bool = True,
+    reward_keys: Any = None,
 ) -> TensorDictBase:
     """One group's lives in a rollout or a collected batch, as a padded `[life, time]` TensorDict.
 
@@ -44,6 +48,7 @@ def split_lives(
         data: transitions, with time as the last batch dimension.
         group: the group's name, if there are several.
         rewards_after_death: False drops what is paid after a death.
+        reward_keys: the env's, if it has rewards by other names than "reward".
     """
     if not isinstance(data, TensorDictBase) or NEXT not in data.keys() or not data.ndim:  # noqa: SIM118
         raise InputError(
@@ -55,7 +60,8 @@ def split_lives(
             "The data's last dimension is not named 'time', so it may run across rows. If it is "
             "time, pass data.refine_names(..., 'time')."
         )
-    path = _group_in(data, group)
+    declared = None if reward_keys is None else as_keys(reward_keys)
+    path = _group_in(data, group, declared or [])
     done = (*path, keys.DONE)
     if data.get(done, None) is not None and data.get((NEXT, *done), None) is None:
         warnings.warn(
@@ -63,7 +69,7 @@ def split_lives(
             "episode. Pass it as it was collected, and leave compact_obs off the collector.",
             stacklevel=2,
         )
-    device = data[NEXT, *path, keys.REWARD].device
+    device = data[NEXT, *_paid_groups(data, declared or [])[path]].device
     if (ids := data.get(("collector", "traj_ids"), None)) is not None and ids.device != device:
         data = data.to(device)  # TorchRL's loop keeps them on the CPU.
     if ids is not None and data.names[-1] != "time" and _runs_across_rows(ids):
@@ -75,12 +81,16 @@ def split_lives(
     numberings: dict[Key, Numbering] = {}
     steps = _by_agent(data, path, numberings)
     counted, life = _lives(steps)
-    if rewards_after_death:
-        _credit_the_dead(steps, counted)
+    rewards = _rewards(steps, path, declared or [])
+    dead = _after_deaths(steps, counted) if rewards_after_death else None
+    if declared is None:
+        _warn_of_other_rewards(steps, rewards, dead)
+    if dead is not None:
+        _credit_the_dead(steps, rewards, *dead)
     index = counted.flatten().nonzero().squeeze(-1)
     steps, life = steps.reshape(-1)[index], life.flatten()[index]
     if keys.ACTING in steps.keys():  # noqa: SIM118
-        steps, life = _moves(steps, life)
+        steps, life = _moves(steps, life, rewards)
     lengths = torch.unique_consecutive(life, return_counts=True)[1]
     last = lengths.cumsum(0) - 1
     ended = steps[NEXT, keys.DONE][last, 0]
@@ -97,15 +107,29 @@ def split_lives(
     return padded
 
 
-def _group_in(data: TensorDictBase, group: Any) -> Key:
+def _paid_groups(data: TensorDictBase, declared: list[Key]) -> dict[Key, Key]:
+    """One reward of each group."""
     nodes = [as_key(key) for key in data[NEXT].keys(include_nested=True)]
-    groups = [key[:-1] for key in nodes if key[-1] == keys.REWARD and len(key) > 1]
-    groups = [path for path in groups if keys.INFO not in path or (*path, keys.DONE) in nodes]
+    for key in (x for x in declared if x not in nodes):
+        raise InputError(f"reward_keys has {show(key)}, and the data's 'next' doesn't.")
+    named = [key for key in nodes if key[-1] == keys.REWARD and keys.INFO not in key[:-1]]
+    others = [key for key in nodes if key[-1] == keys.REWARD or key in declared]
+    found = named + [key for key in others if (*key[:-1], keys.DONE) in nodes]
+    return {key[:-1]: key for key in found if len(key) > 1}
+
+
+def _group_in(data: TensorDictBase, group: Any, declared: list[Key]) -> Key:
+    groups = list(_paid_groups(data, declared))
     names = [str(nested_key(path)) for path in groups]
+    if not groups:
+        raise InputError(
+            "The data has no group with a 'reward'. If it has another name, pass "
+            "reward_keys=env.reward_keys."
+        )
     if group is None and len(groups) != 1:
         raise InputError(f"Say which group to split. {suggest('', names)}")
     if group is not None and as_key(group) not in groups:
-        raise InputError(f"The data has no group {group!r}. {suggest(group, names)}")
+        raise InputError(f"The data has no group {group!r} with a reward. {suggest(group, names)}")
     return groups[0] if group is None else as_key(group)
 
 
@@ -203,20 +227,45 @@ def _runs_across_rows(ids: Tensor) -> bool:
     return bool(ids.diff(dim=-1).all() and not ids.diff(dim=0).all())
 
 
-def _credit_the_dead(steps: TensorDictBase, counted: Tensor) -> None:
-    """Add the rewards of each step that a place spends dead to the last step of its life."""
+def _after_deaths(steps: TensorDictBase, counted: Tensor) -> tuple[Tensor, Tensor]:
+    """The steps that a place spends dead, and for each step the last that counted."""
     time = torch.arange(counted.shape[-1], device=counted.device)
     last, begun = (torch.where(x, time, -1).cummax(-1).values for x in (counted, steps["_begins"]))
-    dead = steps["_stepped"] & ~counted & (last >= begun)
+    return steps["_stepped"] & ~counted & (last >= begun), last
+
+
+def _credit_the_dead(steps: TensorDictBase, rewards: list[Key], dead: Tensor, last: Tensor) -> None:
+    """Add the rewards of each `dead` step to the `last` of its life."""
     row, agent, when = dead.nonzero(as_tuple=True)
-    for key in _rewards(steps):
+    for key in rewards:
         reward = steps[key].clone(memory_format=torch.contiguous_format)
         places = row, agent, last[row, agent, when]
         steps[key] = reward.index_put_(places, reward[dead], accumulate=True)
 
 
-def _rewards(steps: TensorDictBase) -> list[Key]:
-    return [(NEXT, name) for name in (keys.REWARD, keys.TEAM_REWARD) if name in steps[NEXT]]
+def _rewards(steps: TensorDictBase, group: Key, declared: list[Key]) -> list[Key]:
+    """Their keys in `steps`."""
+    own = [key[len(group) :] for key in declared if is_under(key, group)]
+    root = [key for key in declared if len(key) == 1]
+    names = dict.fromkeys([(keys.REWARD,), (keys.TEAM_REWARD,), *own, *root])
+    return [(NEXT, *name) for name in names if name in steps[NEXT].keys(True, True)]
+
+
+def _warn_of_other_rewards(
+    steps: TensorDictBase, rewards: list[Key], dead: tuple[Tensor, Tensor] | None
+) -> None:
+    """Data has no specs, but rewards are all that an env writes under "next" alone."""
+    left_out = torch.zeros_like(steps["_stepped"]) if dead is None else dead[0]
+    if keys.ACTING in steps.keys():  # noqa: SIM118
+        left_out = left_out | steps["_stepped"]
+    for key, value in leaves(steps[NEXT]):
+        is_new = (NEXT, *key) not in rewards and steps.get(key, None) is None
+        if is_new and value.is_floating_point() and value[left_out].any():
+            warnings.warn(
+                f"If {show(key)} is a reward, it loses what is paid out of turn or after a death. "
+                "Pass reward_keys=env.reward_keys, which says what to add up.",
+                stacklevel=3,
+            )
 
 
 def _lives(steps: TensorDictBase) -> tuple[Tensor, Tensor]:
@@ -229,7 +278,9 @@ def _lives(steps: TensorDictBase) -> tuple[Tensor, Tensor]:
     return counted, begins.flatten().cumsum(0).view(steps.shape)
 
 
-def _moves(steps: TensorDictBase, life: Tensor) -> tuple[TensorDictBase, Tensor]:
+def _moves(
+    steps: TensorDictBase, life: Tensor, rewards: list[Key]
+) -> tuple[TensorDictBase, Tensor]:
     """Fold the steps on which an agent waited into its move before them."""
     acting = steps[keys.ACTING].flatten()
     opens = acting.clone()
@@ -240,7 +291,7 @@ def _moves(steps: TensorDictBase, life: Tensor) -> tuple[TensorDictBase, Tensor]
     last = torch.cat([first[1:], first.new_tensor([len(acting)])])[: len(first)] - 1
     moves, after = steps[first], steps[NEXT][last]
     moves[NEXT] = after
-    for key in _rewards(steps):
+    for key in rewards:
         moves[key] = torch.zeros_like(moves[key]).index_add_(0, run, steps[key])
     settled = acting[first] & (after[keys.DONE] | after[keys.ACTING]).flatten()
     return moves[settled], life[first][settled]
