@@ -75,8 +75,14 @@ def cross_play(
                 pass
             sums.append(tally.sums)
     returns = partial(tally.ledger.agent_returns, np.concatenate(sums), chosen)
-    by_agent = returns(team_reward)
-    if not by_agent.any() and returns(True).any():
+    by_agent, lacking = returns(team_reward)
+    if lacking.any():
+        warnings.warn(
+            f"The rewards of {lacking.sum()} agents have no objective {chosen}, so those agents "
+            "count as earning 0. Choose an objective that all have.",
+            stacklevel=2,
+        )
+    elif not by_agent.any() and returns(True)[0].any():
         warnings.warn(
             "The agents' own rewards are all 0, and the team's are not. Pass team_reward=True.",
             stacklevel=2,

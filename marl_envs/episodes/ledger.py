@@ -239,19 +239,24 @@ class Ledger:
             seated,
         )
 
-    def agent_returns(self, sums: Array, objective: int, team: bool) -> Array:
-        """`[episode, seat]`. An agent that lacks the objective has that of the place above it.
+    def agent_returns(self, sums: Array, objective: int, team: bool) -> tuple[Array, Array]:
+        """`[episode, seat]`, and the seats whose rewards all lack the objective.
 
-        With `team`, all have the root's.
+        An agent that lacks it has that of the place above it. With `team`, all have the root's.
         """
         assert self._roster is not None
-        returns = np.zeros((len(sums), self._roster.size))
-        for account in sorted(self._accounts, key=lambda x: len(x.key)):
+        returns, lacking = (
+            np.zeros((len(sums), self._roster.size)),
+            np.zeros(self._roster.size, bool),
+        )
+        accounts = sorted(self._accounts, key=lambda x: (objective < x.objectives, len(x.key)))
+        for account in accounts:
             seats = self._roster.under(account.key[:-1])
-            fits = objective < account.objectives and len(account.agents) in (1, len(seats))
-            if fits and not (team and account.key[:-1]):
-                returns[:, seats] = account.part(sums)[..., objective]
-        return returns
+            if len(account.agents) in (1, len(seats)) and not (team and account.key[:-1]):
+                lacking[seats] = objective >= account.objectives
+                if objective < account.objectives:
+                    returns[:, seats] = account.part(sums)[..., objective]
+        return returns, lacking
 
     @property
     def objectives(self) -> int:

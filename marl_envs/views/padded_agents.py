@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -70,6 +71,7 @@ class _Padded(Wrapper):
         self._base.update({key: spec.zero() for key, spec in flags.items()})
         observations, actions = self._padded(old.observations), self._padded(old.actions)
         rewards = self._padded(old.rewards)
+        self._warn_of_renamed_rewards()
         flags = {**self._padded(old.flags), **flags}
         _require_one_form([*observations, *actions, *rewards])
         observations.update(self._masks(observations, actions))
@@ -202,6 +204,17 @@ class _Padded(Wrapper):
             dtype = torch.int64 if isinstance(spec, NonTensor) else spec.dtype  # for `moved`
             self._base[name] = torch.full(spec.shape, always, dtype=dtype, device=self._old.device)
         return padded
+
+    def _warn_of_renamed_rewards(self) -> None:
+        paid = [part.key for part in self._parts.get((*_GROUP, keys.REWARD), [])]
+        for path in self._spans if paid else ():
+            own = [key for key in self._old.rewards if is_under(key, path)]
+            if own and not any(key in paid for key in own):
+                warnings.warn(
+                    f"{show(own[0])} isn't called 'reward', as other groups' are. So its agents' "
+                    "padded 'reward' is 0, and so is their return. Give all the rewards one name.",
+                    stacklevel=1,
+                )
 
     def _action_names(self) -> set[Key]:
         spans = filter(None, map(self._span, self._old.actions))

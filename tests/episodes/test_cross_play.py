@@ -1,6 +1,7 @@
 """`cross_play`, against pairings that are played one at a time."""
 
 import json
+import warnings
 from itertools import product
 
 import numpy as np
@@ -67,8 +68,11 @@ def test_sides_of_several_agents_and_a_choice_of_objective():
     assert gain.flatten().tolist() == pytest.approx(
         (lengths[:, None] * torch.tensor([6, 2])).flatten().tolist()
     )
-    result = cross_play(Raid(2), {"a": None}, 1, objective=1, options={"length": 3})
+    with pytest.warns(UserWarning, match="2 agents have no objective 1"):
+        result = cross_play(Raid(2), {"a": None}, 1, objective=1, options={"length": 3})
     assert result.returns[0, 0, 0, 1] == 30
+    with warnings.catch_warnings(action="error"):
+        cross_play(Raid(2), {"a": None}, 1, objective=0)
 
 
 def games(chances, count=1000):

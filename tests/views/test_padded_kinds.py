@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.authored_envs import Scripted
+from support.two_teams import TwoTeams
 from torchrl.data import Binary, Categorical, Unbounded
 from torchrl.envs import RenameTransform, StepCounter
 
@@ -118,3 +119,9 @@ def test_the_elements_of_a_choice_share_the_paddings_mask():
     assert data["action_mask"][0, 0].int().tolist() == [[1, 1, 0, 0]] * 2 + [[1] * 4]
     assert data["action"].amax((0, 1)).tolist() == [[1, 1], [1, 1], [3, 3]]
     assert (data["action"][..., 0] != data["action"][..., 1]).any()
+
+
+def test_a_group_whose_reward_has_another_name_gets_a_warning():
+    env = TwoTeams({"red": [2, 3], "blue": [4]})
+    with pytest.warns(UserWarning, match="'pay'.* isn't called 'reward'"):
+        PaddedAgents(TransformedEnv(env, RenameTransform([("red", "reward")], [("red", "pay")])))
