@@ -136,17 +136,24 @@ def _refuse_misspelt_mask(layout: Layout, given: TimeStep) -> None:
             )
 
 
+def require_options(layout: Layout, given: Mapping[str, Any]) -> None:
+    for name in () if layout.any_options else (x for x in given if x not in layout.options):
+        fix = suggest(name, layout.options)
+        if layout.foreign and not layout.options:
+            fix += " TorchRL's own wrappers and batches hide those of an env inside, so use ours."
+        raise InputError(f"Unknown reset option {name!r}. {fix}")
+
+
 def read_options(layout: Layout, options: Any) -> dict[str, Any]:
     """Each option as one value per row. A single row's value goes to every row."""
     if not isinstance(options, Mapping):
         raise InputError(f"Reset options are a dict by name; got {type(options).__name__}.")
+    require_options(layout, options)
     values: dict[str, Any] = {}
     for name, value in options.items():
         if layout.any_options:
             values[name] = _for_each_row(layout, value)
             continue
-        if name not in layout.options:
-            raise InputError(f"Unknown reset option {name!r}. {suggest(name, layout.options)}")
         one_row, dtype = layout.options[name]
         every_row = torch.Size((*layout.batch_size, *one_row))
         shape = one_row if len(np.shape(value)) == len(one_row) else every_row

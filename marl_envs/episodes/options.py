@@ -15,14 +15,14 @@ from torchrl.envs import EnvBase
 from marl_envs.authoring.streams import RowClock, RowRandom
 from marl_envs.core.alignment import align, may_be_set
 from marl_envs.core.engine import NO_ARGS, Engine, Outcome, ResetArgs
-from marl_envs.core.errors import InputError, suggest
+from marl_envs.core.errors import InputError
 from marl_envs.core.keys import TimeStep
 from marl_envs.core.layout import Layout, flag_spec
 from marl_envs.core.masks import Masks
 from marl_envs.core.seeding import Seeding
 from marl_envs.core.state import Rows, State
 from marl_envs.core.wrapper import Wrapper
-from marl_envs.env.inputs import read_options
+from marl_envs.env.inputs import read_options, require_options
 from marl_envs.views.flat_batch import View
 
 OPTIONS = "options"
@@ -55,8 +55,7 @@ class Draws:
         """`options` has samplers, and values that are the same in every episode."""
         if not isinstance(options, Mapping):
             raise InputError(f"Reset options are a dict by name; got {type(options).__name__}.")
-        for name in () if layout.any_options else options.keys() - layout.options.keys():
-            raise InputError(f"Unknown reset option {name!r}. {suggest(name, layout.options)}")
+        require_options(layout, options)
         self._layout = layout
         self.samplers = {name: x for name, x in options.items() if callable(x)}
         self.fixed = read_options(layout, {k: x for k, x in options.items() if not callable(x)})

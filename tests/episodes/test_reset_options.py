@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+import torchrl.envs
 from support import run, same
 from support.raid_env import Raid
 from torchrl.data import Categorical, Unbounded
@@ -168,3 +169,8 @@ def test_so_it_does_if_only_a_later_part_of_the_snapshot_drew_it():
     (old := SerialEnv(2, [partial(drawing, 2, names) for names in ("a", "ab")])).reset()
     with pytest.warns(UserWarning, match="drew the reset option 'b'"):
         SerialEnv(1, partial(drawing, 4, "a")).load_state_dict(old.state_dict())
+
+
+def test_torchrls_wrapper_is_named_as_what_hides_the_options():
+    with pytest.raises(InputError, match="TorchRL's own wrappers"):
+        evaluate(torchrl.envs.TransformedEnv(Raid(2)), None, 2, options={"length": 3})
