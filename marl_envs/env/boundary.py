@@ -213,7 +213,9 @@ class Boundary(Guard):
         # Most steps have no ending to pass down, and most endings are gone after the reset.
         lasting = stepping is not None or self.layout.tree.has_middle
         after, first, masks = self._run(self.step_then_reset, inputs, stepping, step_mask)
-        may_be_done = lasting or masks.ends_episodes()
+        if ends := masks.ends_episodes():
+            self.notes.note_reset(masks)
+        may_be_done = lasting or ends
         engine, own = self.engine, NO_KEYS
         donated = engine.donates_next and stepping is None and first is not after
         if engine.spare and not lasting and first is not after:
@@ -268,6 +270,7 @@ class Boundary(Guard):
     def _reset(self, masks: Masks | None, args: ResetArgs, mended: Iterable[int]) -> TimeStep:
         first = self.run(self.engine.reset, masks, args)
         self.mark_healthy()
+        self.notes.note_reset(masks)
         self.workers.failed.difference_update(mended)
         return first
 
@@ -291,6 +294,7 @@ class Boundary(Guard):
     ) -> TensorDictBase:
         """The next input, once `masks`, if there are any, have been reset."""
         time_step = self.run(self.engine.reset, masks) if masks else self.engine.current
+        self.notes.note_reset(masks)
         return self.next_input(time_step, given, may_be_done)
 
     def set_options(self, options: Any, mask: Any) -> None:

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from marl_envs.core.masks import Masks
+
 _MOST_SAVED = 64  # An env that only stores copies never settles them.
 
 
@@ -49,6 +51,16 @@ class RowNotes:
     def note_load(self, checksum: str) -> None:
         """A load undoes the copies that were made after its snapshot."""
         self.copies = dict(self._saved.get(checksum, {}))
+
+    def note_reset(self, masks: Masks | None) -> None:
+        """A copy's notes end with its episode."""
+        if len(self.copies) == 0:  # torch 2.11 can't compile `bool` of a dict.
+            return
+        if masks is None:
+            self.copies = {}
+        elif masks:
+            ended = masks.whole_rows().flatten().tolist()
+            self.copies = {row: x for row, x in self.copies.items() if not ended[row]}
 
     def copy(self, source: RowNotes, rows: Tensor, to: Tensor) -> None:
         if any(x.kept is not None or x.copies for x in (self, source)):

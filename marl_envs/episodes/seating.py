@@ -45,9 +45,10 @@ def with_copies(
         places = [own.names.index(x) if x in own.names else NOBODY for x in source.names]
         theirs = np.array([*places, NOBODY])[source.policies[rows]]  # The last is for -1.
         known = (theirs != NOBODY).all(1)
-        if not known.all() and any(player.states for player in players):
+        strange = ~known & (source.policies[rows] != NOBODY).all(1)
+        if strange.any() and any(player.states for player in players):
             raise InputError(
-                f"Row {to[~known][0]} was copied from a game among {source.names}, and the "
+                f"Row {to[strange][0]} was copied from a game among {source.names}, and the "
                 f"recurrent policies of these Seats, {own.names}, have no memory of it. Give both "
                 "Seats the same names, or reset that row."
             )

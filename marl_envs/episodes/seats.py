@@ -166,7 +166,7 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode, FollowsRows):
     def get_extra_state(self) -> dict[str, Any]:
         """The episodes under way, for `state_dict`, so that a collector can resume them."""
         seating = self._dispatcher.seating
-        if self._link.notes.copies and self._dispatcher.seated.any():
+        if self._link.notes.copies:
             seating = self._with_copies(self._link.notes.copies)
         return {
             "names": self.names,
@@ -180,8 +180,9 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode, FollowsRows):
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         _require_order(state.get("modules", []), self._owners_of_modules())
-        # From Seats that has never played, or has on another env, only the weights are of use.
-        if len(state["upcoming"]) == self._rows and state["upcoming"].max() >= self._rows:
+        # From Seats that has no seats yet, or has them in another env, only the weights are of use.
+        has_seats = state["upcoming"].max() >= self._rows or (state["policies"] != NOBODY).any()
+        if len(state["upcoming"]) == self._rows and has_seats:
             if len(state["memories"]) > len(self._players):
                 raise InputError(
                     f"The saved Seats had {len(state['memories'])} policies, and this one has "

@@ -29,6 +29,7 @@ from marl_envs import (
     TransformedEnv,
     collect_episodes,
     evaluate,
+    make,
     split_lives,
     transforms,
 )
@@ -287,6 +288,47 @@ def test_a_row_that_no_seats_played_starts_with_no_memory(pool):
     stored.rollout(2)
     data = seats(env.copy_rows(0, [1], source=stored))
     assert data["agents", "recurrent_state"].flatten(1).any(1).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("ending", ["reset", "reset_rows", "maybe_reset", "autoreset"])
+@pytest.mark.parametrize("kind", ["tensor", "kernel"])
+def test_a_stored_rows_seats_end_with_its_episode(ending, kind):
+    def count(data):
+        group = data["agent"]
+        group["calls"] = group.get("calls", torch.zeros(*group.shape, 1)) + 1
+        return base.rand_action(data)
+
+    def build():
+        name = "mpe/simple_spread" + "_tensor" * (kind == "tensor")
+        return make(name, 2, seed=0, max_steps=6)
+
+    env, stored = tracked(base := build()), tracked(inner := build())
+    seats = Seats(env, {"a": count})
+    rollout(env, seats, 4)
+    stored.reset()
+    stored.copy_rows(0, [0], source=env)
+    if ending == "reset":
+        stored.reset()
+    elif ending == "reset_rows":
+        stored.reset_rows([0])
+    for _ in range(2 * (ending == "autoreset")):
+        inner.step_and_maybe_reset(inner.rand_action(inner.current_input()))
+    for _ in range(2 * (ending == "maybe_reset")):
+        stored.maybe_reset(stored.rand_step(stored.current_input())["next"])
+    stored.rand_step(stored.current_input())
+    assert (seats(env.copy_rows(0, [1], source=stored))["agent", "calls"][1] == 1).all()
+
+
+def test_stored_rows_are_saved_with_a_seats_that_never_plays(pool):
+    (env, seats, _), stored, loaded = staggered(pool), game([9, 9]), game([9, 9])
+    keeper = Seats(stored, pool)
+    stored.rollout(2)
+    stored.copy_rows(1, [0], source=env)
+    loaded.load_state_dict(stored.state_dict())
+    Seats(loaded, pool).load_state_dict(keeper.state_dict())
+    got = play_on(env, seats, env.copy_rows([0, 0, 1], [0, 1, 2], source=loaded), 3)[0]
+    assert_close(got[:2], expected_rows(pool, [1, 1]))
+    assert (got[2]["policy"] >= 0).all()  # No Seats had played that row.
 
 
 def test_only_stock_modules_go_without_the_keys_that_they_dont_declare():

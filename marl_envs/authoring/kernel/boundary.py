@@ -38,7 +38,8 @@ class KernelBoundary(Boundary):
             with leaving_inference():
                 return self.step_and_reset(data, out)
         engine, given = self.engine, self._unpack_step(data)
-        if not engine.started or self.closed or self.workers.pending or self.loan:
+        is_plain = not (self.closed or self.workers.pending or self.loan or self.notes.copies)
+        if not (engine.started and is_plain):
             return super().step_and_reset(data, out)  # It knows what to say or do.
         wait_for_actions(self.layout, given)
         step_mask = take_step_mask(self.layout, given)
