@@ -14,7 +14,7 @@ from marl_envs.collection import freezes
 from marl_envs.collection.bookmark import Bookmark
 from marl_envs.collection.capture import CapturedLoop, NotCapturable
 from marl_envs.collection.resuming import ResumableCollector
-from marl_envs.collection.trajectories import NumberingLoop
+from marl_envs.collection.trajectories import NumberingLoop, SharedNumberingLoop
 from marl_envs.collection.turns import Turns
 from marl_envs.core.errors import CallOrderError, InputError
 from marl_envs.core.keys import ALIVE, MASK, Key, as_key, is_under, show
@@ -61,6 +61,7 @@ class Collector(ResumableCollector):
             raise InputError(f"frames_per_batch must be above 0; got {kwargs['frames_per_batch']}.")
         self._turns = Turns()
         outside_inference(super().__init__)(create_env_fn, policy, **kwargs)
+        outside_inference(self._widen_ids)()
         self.capture, self._memory = capture, Memory()
         self._captured: CapturedLoop | None = None
         self._bookmark = Bookmark(self.env, self.policy)
@@ -77,6 +78,10 @@ class Collector(ResumableCollector):
             try:
                 if obstacle := self._needs_torchrls_loop():
                     raise NotCapturable(f"{obstacle} needs TorchRL's own loop")
+                if self.track_traj_ids and self._id_lock:
+                    raise NotCapturable(
+                        "other processes share its ids, unless track_traj_ids=False"
+                    )
                 if self._policy_is_elsewhere:
                     raise NotCapturable("the policy is on another device")
                 self._captured = CapturedLoop(self.env, self.policy, self.frames_per_batch)
@@ -126,9 +131,13 @@ class Collector(ResumableCollector):
         with torch.no_grad():
             self._start_batch()
             data = self._next_input.exclude(*env.reset_keys).to(env.device)  # `reset` leaves them.
-            counter = self._next_id.to(env.device) if self.track_traj_ids else None
+            counter, lock = self._next_id if self.track_traj_ids else None, self._id_lock
             policy = self._random_policy() if at_random else self._beside_env(self._act)
-            loop = NumberingLoop(env, policy, data, counter)
+            if counter is not None and lock is not None:
+                loop: NumberingLoop = SharedNumberingLoop(env, policy, data, counter, lock)
+            else:
+                own = None if counter is None else counter.to(env.device)
+                loop = NumberingLoop(env, policy, data, own)
             try:
                 if self._captured is None or at_random:
                     room = Room(self._memory, env._boundary.engine.scatter)
@@ -139,7 +148,7 @@ class Collector(ResumableCollector):
                     batch = self._captured.record(loop, self._go_on_eagerly)
             finally:
                 self._next_input = loop.data
-                if loop.counter is not None:
+                if loop.counter is not None and lock is None:
                     self._next_id.copy_(loop.counter)
             freezes.warn_if_unmarked(batch, env)
             return self._as_torchrls(batch)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
 from functools import partial
 from inspect import GEN_CLOSED, getgeneratorstate, signature
@@ -276,6 +276,16 @@ class CollectorHooks(torchrl.collectors.Collector, _Older):
         """The next trajectory id, which may be written to."""
         counter: Tensor = self._traj_pool._traj_id
         return counter
+
+    @property
+    def _id_lock(self) -> AbstractContextManager[Any] | None:
+        """To hold while `_next_id` advances, if other processes share it."""
+        return self._traj_pool.lock if self._next_id.is_shared() else None  # type: ignore[no-untyped-call]
+
+    def _widen_ids(self) -> None:
+        """TorchRL counts in 32 bits, which millions of episodes a second soon use up."""
+        if self._id_lock is None:
+            self._traj_pool._traj_id = self._next_id.long()
 
     @property
     def _acts_at_random(self) -> bool:

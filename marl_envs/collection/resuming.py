@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
+from contextlib import nullcontext
 from copy import deepcopy
 from typing import Any
 
@@ -91,7 +92,11 @@ class ResumableCollector(CollectorHooks):
         self._start_iterating_anew()
         if "next_input" in state and not self._holds_episodes_back:
             self._next_input = restored_input(self.env, state, self._first_step)
-            self._next_id.fill_(state["next_id"])
+            if (lock := self._id_lock) is None:
+                self._next_id.fill_(state["next_id"])
+            else:
+                with lock:  # Another process may have saved a later one.
+                    self._next_id.clamp_(min=state["next_id"])
             self._restarts = state.get("restarts", False)
             generators = state["generators"]
             torch.set_rng_state(generators["cpu"].cpu())
@@ -153,7 +158,8 @@ class ResumableCollector(CollectorHooks):
         if self._holds_episodes_back:  # It gives whole episodes only.
             super().reset(torch.from_numpy(moved).view(self.env.batch_size))
         elif self.track_traj_ids:
-            renumber(self._next_input, moved, self._next_id)
+            with self._id_lock or nullcontext():
+                renumber(self._next_input, moved, self._next_id)
 
     def _lose_batch(self) -> None:
         """The policy may have seen a step that the env never took, and statistics have a gap."""

@@ -32,9 +32,22 @@ MOST_RESETS = 100
 Layers = list[list[dict[str, Any]]]
 
 
-# Takes contiguous `[rows, length, ...]` tensors on the CPU, and those two numbers. What it returns
-# copies a value into each at some time, and checks nothing: the values must be contiguous and fit.
-Scatter = Callable[[list[Tensor], int, int], Callable[[int, Sequence[Tensor]], None]]
+class Scatter(Protocol):
+    """Machine code for a batch's contiguous `[rows, length, ...]` tensors on the CPU.
+
+    The functions that it makes take a time first, and check nothing: all that they are given must
+    be contiguous and fit.
+    """
+
+    def copier(
+        self, columns: list[Tensor], rows: int, length: int
+    ) -> Callable[[int, Sequence[Tensor]], None]:
+        """Copies a value into each of the columns."""
+
+    def renumberer(
+        self, ended: Tensor, rows: int, length: int, counter: Tensor
+    ) -> Callable[[int, Tensor], Tensor]:
+        """Copies int64 ids, with the next from `counter` where `ended`, `(*B, length, 1)`, is."""
 
 
 class SavePart(Protocol):

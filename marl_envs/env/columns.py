@@ -88,4 +88,4 @@ class Columns:
         assert self._scatter is not None
         likes = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in self._likes]
         rows = likes[0].shape[: self._rank].numel()
-        return exactly_like(likes), self._scatter(self.all, rows, self._length)
+        return exactly_like(likes), self._scatter.copier(self.all, rows, self._length)

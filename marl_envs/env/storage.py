@@ -88,6 +88,7 @@ class Destination:
         likes = [Like(x.shape, x.dtype, layout.device) for x in layout.outputs.values()]
         self._columns = Columns(likes, len(layout.batch_size), length, room)
         self.columns = self._columns.all  # contiguous, and in the order of `layout.outputs`
+        self.scatter = room.scatter
         self._flags: dict[Key, NDArray[np.bool_]] = {}
 
     def write(self, time_step: TimeStep) -> None:
@@ -95,14 +96,17 @@ class Destination:
         if not self._columns.try_scatter(self.at, values):
             self._columns.write(self.at, values)
 
+    def column(self, key: Key) -> Tensor:
+        return self.columns[self._places[key]]
+
     def values(self, key: Key) -> Tensor:
-        return self.columns[self._places[key]].select(len(self._layout.batch_size), self.at)
+        return self.column(key).select(len(self._layout.batch_size), self.at)
 
     def rows_with(self, key: Key) -> NDArray[np.bool_]:
         """On the CPU: for each row, by flat index, whether any of its flags at `key` is set."""
         if key not in self._flags:
             shape = self._layout.batch_size.numel(), self.length, -1
-            self._flags[key] = self.columns[self._places[key]].numpy().reshape(shape)
+            self._flags[key] = self.column(key).numpy().reshape(shape)
         flags = self._flags[key]
         return flags[:, self.at, 0] if flags.shape[2] == 1 else np.any(flags[:, self.at], axis=1)
 

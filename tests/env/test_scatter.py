@@ -20,7 +20,7 @@ def test_rows_of_every_size_land_in_their_place_alone(rows, length):
     rooms = [torch.full((rows + 2, length, size), 7, dtype=torch.uint8) for size in sizes]
     expected, scatter = (
         [x.clone() for x in rooms],
-        CompiledScatter([x[1:-1] for x in rooms], rows, length),
+        CompiledScatter.copier([x[1:-1] for x in rooms], rows, length),
     )
     for at in reversed(range(length)):
         values = [
@@ -79,10 +79,44 @@ def test_a_rollout_is_the_same_whatever_the_strides_of_what_the_policy_writes(st
         torch.testing.assert_close(ours[key], value)
 
 
+def spied(monkeypatch, name):
+    """The times at which the functions that this method makes are called."""
+    times, make = [], getattr(CompiledScatter, name)
+
+    def spy(*arguments):
+        call = make(*arguments)
+        return lambda at, values: times.append(at) or call(at, values)
+
+    monkeypatch.setattr(CompiledScatter, name, staticmethod(spy))
+    return times
+
+
+@pytest.mark.parametrize("rows", [(), (5,), (2, 3), (5, 5)])
+@pytest.mark.parametrize("stack", STACKS.values(), ids=STACKS)
+def test_rows_get_the_next_ids_in_the_order_in_which_they_end(stack, rows, monkeypatch):
+    env = stack(type(make(SPREAD))(rows, seed=0, max_steps=4))
+    count, times = env.batch_size.numel(), spied(monkeypatch, "renumberer")
+
+    def policy(data):
+        data["seen"] = data["collector", "traj_ids"].clone()
+        return data.update(env.full_action_spec.zero())
+
+    collector = Collector(env, policy, frames_per_batch=5 * count)
+    for phase in range(2):
+        env.rand_step()
+        env.reset_rows(range(phase, count, 3))
+    steps = torch.cat([collector.next().reshape(count, 5) for _ in range(3)], 1).unbind(1)
+    ids = steps[0]["seen"].tolist()
+    for step in steps:
+        assert step["seen"].tolist() == step["collector", "traj_ids"].tolist() == ids
+        for row in step["next", "done"].nonzero()[:, 0]:
+            ids[row] = max(ids) + 1
+    assert times == [1, 2, 3, 4] * 3 and min(ids) >= 3 * count
+
+
 @pytest.mark.parametrize("stack", STACKS.values(), ids=STACKS)
 def test_a_collector_stores_by_machine_code(stack, monkeypatch):
-    times, call = [], CompiledScatter.__call__
-    monkeypatch.setattr(CompiledScatter, "__call__", lambda *x: times.append(x[1]) or call(*x))
+    times = spied(monkeypatch, "copier")
     envs = [stack(make(SPREAD, 3, seed=0, max_steps=4)) for _ in range(2)]
     act = lambda data: data.update(envs[0].full_action_spec.zero())  # noqa: E731
     batch = Collector(envs[0], act, frames_per_batch=18).next()

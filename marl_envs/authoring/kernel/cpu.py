@@ -41,7 +41,7 @@ class _WorkArea:
 
 class CpuBackend(Backend):
     takes_columns = takes_unkept = True
-    scatter = CompiledScatter
+    scatter = CompiledScatter()
 
     def __init__(self, code: Code, rows: int) -> None:
         super().__init__(code, rows)

@@ -1,6 +1,6 @@
-"""Copies all of a step's tensors into `[rows, time]` ones, in one call of machine code.
+"""A `Scatter`: it stores a step, and numbers its trajectories, in one call of machine code each.
 
-For a small batch, torch's calls take several times as long as the copies.
+For a small batch, torch's and NumPy's calls take several times as long as the work.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from struct import Struct
 from typing import Any
 
 import numpy as np
+import torch
 from llvmlite import ir
 from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
@@ -19,6 +20,7 @@ from numba.core.registry import cpu_target
 from torch import Tensor
 
 from marl_envs.authoring.kernel.compiler.emit import ADDRESS, WORD, move_bytes, prefetch
+from marl_envs.core.internals import empty_on_cpu
 from marl_envs.env.memory import CACHE_LINE
 
 _HEAD = 3  # words of the table: the numbers of columns, rows and steps
@@ -28,38 +30,77 @@ _address = Tensor.data_ptr
 
 
 class CompiledScatter:
-    """A `Scatter`. After its head, the table has each column's size, address and source."""
+    @staticmethod
+    def copier(
+        columns: list[Tensor], rows: int, length: int
+    ) -> Callable[[int, Sequence[Tensor]], None]:
+        """After its head, the table has each column's size, address and source."""
+        sizes = [x.nbytes // (rows * length) for x in columns]
+        head = [len(columns), rows, length, *sizes, *map(_address, columns)]
+        return _Call("scatter", head, len(columns), columns).run
 
-    def __init__(self, columns: list[Tensor], rows: int, length: int) -> None:
-        count, sizes = len(columns), [x.nbytes // (rows * length) for x in columns]
-        words = [count, rows, length, *sizes, *map(_address, columns), *[0] * count]
-        self._columns, self._table = columns, np.array(words, np.int64)
-        start = self._table[-count:].data
-        self._point_to = partial(Struct(f"{count}q").pack_into, start, 0)
-        self._copy = partial(_compiled()[0], self._table.ctypes.data)
+    @staticmethod
+    def renumberer(
+        ended: Tensor, rows: int, length: int, counter: Tensor
+    ) -> Callable[[int, Tensor], Tensor]:
+        head, shape = [rows, length, _address(ended), _address(counter)], tuple(ended.shape[:-2])
+        run = _Call("renumber", head, 2, [ended, counter]).run
+        strides = torch.empty(shape, device="meta").stride()
 
-    def __call__(self, at: int, values: Sequence[Tensor]) -> None:
-        self._point_to(*map(_address, values))
-        self._copy(at)
+        def renumbered(at: int, ids: Tensor) -> Tensor:
+            new: Tensor = empty_on_cpu(shape, strides, torch.int64)
+            run(at, (ids, new))
+            return new
+
+        return renumbered
+
+
+class _Call:
+    """Of a `function(table, time)`. The table ends with the addresses of `count` tensors."""
+
+    def __init__(self, function: str, head: list[int], count: int, kept: list[Tensor]) -> None:
+        self._kept, self._table = kept, np.array([*head, *[0] * count], np.int64)
+        self._point_to = partial(Struct(f"{count}q").pack_into, self._table[-count:].data, 0)
+        kind = ctypes.PYFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
+        self._function = partial(kind(_compiled()[0][function]), self._table.ctypes.data)
+
+    def run(self, at: int, tensors: Sequence[Tensor]) -> None:
+        self._point_to(*map(_address, tensors))
+        self._function(at)
 
 
 @cache
-def _compiled() -> tuple[Callable[[int, int], None], Any]:
-    """The function, and the library that keeps it."""
+def _compiled() -> tuple[dict[str, int], Any]:
+    """The functions' addresses, and the library that keeps them."""
+    emitters = {"scatter": _emit_copy, "renumber": _emit_renumbering}
     with global_compiler_lock:
         library = cpu_target.target_context.codegen().create_library("scatter")
         module = library.create_ir_module("scatter")
-        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [WORD, WORD]), "scatter")
-        function.attributes.add("optsize")  # Unrolling would only take time to compile.
-        _emit(ir.IRBuilder(function.append_basic_block()), *function.args)
+        for name, emit in emitters.items():
+            function = ir.Function(module, ir.FunctionType(ir.VoidType(), [WORD, WORD]), name)
+            function.attributes.add("optsize")  # Unrolling would only take time to compile.
+            builder, (table, time) = ir.IRBuilder(function.append_basic_block()), function.args
+            emit(builder, builder.inttoptr(table, WORD.as_pointer()), time)
+            builder.ret_void()
         library.add_ir_module(module)
-        address = library.get_pointer_to_function("scatter")
-    return ctypes.PYFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(address), library
+        return {name: library.get_pointer_to_function(name) for name in emitters}, library
 
 
-def _emit(builder: Any, table: Any, time: Any) -> None:
+def _emit_renumbering(builder: Any, table: Any, time: Any) -> None:
+    rows, length, *addresses = (builder.load(builder.gep(table, [WORD(at)])) for at in range(6))
+    ended = builder.gep(builder.inttoptr(addresses[0], ADDRESS), [time])
+    counter, old, new = (builder.inttoptr(x, WORD.as_pointer()) for x in addresses[1:])
+    with cgutils.for_range(builder, rows) as row:
+        flag = builder.load(builder.gep(ended, [builder.mul(row.index, length)]))
+        flag, fresh = cgutils.is_not_null(builder, flag), builder.load(counter)
+        kept = builder.load(builder.gep(old, [row.index]))
+        builder.store(builder.select(flag, fresh, kept), builder.gep(new, [row.index]))
+        builder.store(builder.add(fresh, builder.zext(flag, WORD)), counter)
+
+
+def _emit_copy(builder: Any, table: Any, time: Any) -> None:
     def word(at: Any) -> Any:
-        return builder.load(builder.gep(builder.inttoptr(table, WORD.as_pointer()), [at]))
+        return builder.load(builder.gep(table, [at]))
 
     count, rows, length = (word(WORD(at)) for at in range(_HEAD))
     with cgutils.for_range(builder, count) as column:
@@ -75,7 +116,6 @@ def _emit(builder: Any, table: Any, time: Any) -> None:
                 to = builder.gep(target, [builder.mul(row.index, pitch)])
                 origin = builder.gep(source, [builder.mul(row.index, size)])
                 _move_row(builder, to, origin, size, width, builder.mul(pitch, WORD(_AHEAD)))
-    builder.ret_void()
 
 
 def _move_row(builder: Any, target: Any, source: Any, size: Any, width: int, ahead: Any) -> None:
