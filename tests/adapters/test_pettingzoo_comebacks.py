@@ -259,6 +259,18 @@ def test_a_starting_sum_is_paid_though_the_first_reward_cancels_it():
     assert data["next", "a", "reward"][:, 2].sum() == 0
 
 
+def test_a_gift_is_paid_though_it_makes_the_sum_the_episodes_total():
+    class Gifted(Tag):
+        def step(self, action):
+            super().step(action)
+            if self.time == 9 and action is not None:
+                self._cumulative_rewards["a_0"] += 106 + 115  # what its earlier turns showed
+
+    data = m.from_pettingzoo(Gifted(12, 99, 0, False)).rollout(99)
+    expected = [lives[0][1] for lives in lives_by_hand(Gifted(12, 99, 0, False))]
+    assert data["next", "a", "reward"].sum((0, 2)).tolist() == expected
+
+
 def test_what_a_new_life_is_owed_goes_with_a_snapshot():
     def make():
         return m.from_pettingzoo(Ledgered(1, "never clears", "no extra turn, old sum", 0.5))

@@ -63,9 +63,11 @@ def note_turn(account: Account, id: Any, shown: Any, kept: Any) -> None:
         if reshaped and _same(shown, held + paid + bonus):
             paid = held + paid
     if _same(shown, paid):
+        if "clears" not in account and not (born or _same(shown, 0.0) or _same(shown, total)):
+            account["clears"] = True
         return
     # Some envs never add to what `last()` shows, and some never clear it. They pay by `rewards`.
-    unkept = "adds" not in account or _same(shown, total)
+    unkept = "adds" not in account or ("clears" not in account and _same(shown, total))
     if account["only last"] or reshaped or not unkept:
         account["only last"] = True
         _owe(account, id, shown - paid)
