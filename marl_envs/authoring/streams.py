@@ -130,10 +130,13 @@ class RowRandom(NotState):
     def uniform(
         self, low: float | Tensor = 0.0, high: float | Tensor = 1.0, shape: int | Sequence[int] = ()
     ) -> Tensor:
-        """Floats from `low` up to `high`."""
+        """Floats from `low` up to, but without, `high`."""
         low, high = self._as_tensor(low), self._as_tensor(high)
         unit = (self._bits(shape, low, high) & (2**24 - 1)).to(torch.float32) * 2.0**-24
-        return unit * (_widened(high) - _widened(low)) + low
+        span = _widened(high) - _widened(low)
+        # Rounding takes half a step's share from `low`, and gives it to `high`.
+        rounded_up = (unit * span + low >= high) & (span > 0)
+        return unit.masked_fill(rounded_up, 0) * span + low
 
     def normal(
         self, mean: float | Tensor = 0.0, std: float | Tensor = 1.0, shape: int | Sequence[int] = ()

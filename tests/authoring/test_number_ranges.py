@@ -7,6 +7,7 @@ from support import flat
 from torchrl.data import Bounded, Categorical, Unbounded
 
 from marl_envs import ContractError, Group, InputError, MultiAgentEnv, PaddedAgents, cross_play
+from marl_envs.testing import CountingEnv
 
 SEEN = ("a", "observation")
 
@@ -77,3 +78,11 @@ def test_cross_play_says_that_nan_returns_have_no_winner():
     env = Shows(actions={"a": Categorical(2), "b": Categorical(2)}, reward=float("nan"))
     with pytest.warns(UserWarning, match="Some returns are NaN"):
         cross_play(env, {"x": None, "y": None}, episodes=2)
+
+
+@pytest.mark.parametrize("form", [float, torch.tensor])
+def test_uniform_never_gives_its_upper_bound(form):
+    random = CountingEnv([1, 1], seed=0).random
+    drawn = random.uniform(form(2.0**20), form(2.0**20 + 1), shape=4000) - 2**20
+    counts = (drawn * 8).long().flatten().bincount()  # float32 has 8 values there
+    assert len(counts) == 8 and counts.min() > 880
