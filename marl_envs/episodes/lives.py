@@ -81,7 +81,7 @@ def split_lives(
     numberings: dict[Key, Numbering] = {}
     steps = _by_agent(data, path, numberings)
     counted, life = _lives(steps)
-    rewards = _rewards(steps, path, declared or [])
+    rewards = _rewards(steps, data, path, declared or [])
     dead = _after_deaths(steps, counted) if rewards_after_death else None
     if declared is None:
         _warn_of_other_rewards(steps, rewards, dead)
@@ -113,9 +113,14 @@ def _paid_groups(data: TensorDictBase, declared: list[Key]) -> dict[Key, Key]:
     for key in (x for x in declared if x not in nodes):
         raise InputError(f"reward_keys has {show(key)}, and the data's 'next' doesn't.")
     named = [key for key in nodes if key[-1] == keys.REWARD and keys.INFO not in key[:-1]]
-    others = [key for key in nodes if key[-1] == keys.REWARD or key in declared]
-    found = named + [key for key in others if (*key[:-1], keys.DONE) in nodes]
-    return {key[:-1]: key for key in found if len(key) > 1}
+    named += [key for key in nodes if key[-1] == keys.REWARD and (*key[:-1], keys.DONE) in nodes]
+    found = {key[:-1]: key for key in named}
+    for key in declared:
+        above = (key[:end] for end in range(len(key) - 1, 0, -1))
+        found.setdefault(
+            next((x for x in above if x in found or (*x, keys.DONE) in nodes), ROOT), key
+        )
+    return {path: key for path, key in found.items() if path}
 
 
 def _group_in(data: TensorDictBase, group: Any, declared: list[Key]) -> Key:
@@ -243,10 +248,14 @@ def _credit_the_dead(steps: TensorDictBase, rewards: list[Key], dead: Tensor, la
         steps[key] = reward.index_put_(places, reward[dead], accumulate=True)
 
 
-def _rewards(steps: TensorDictBase, group: Key, declared: list[Key]) -> list[Key]:
+def _rewards(
+    steps: TensorDictBase, data: TensorDictBase, group: Key, declared: list[Key]
+) -> list[Key]:
     """Their keys in `steps`."""
     own = [key[len(group) :] for key in declared if is_under(key, group)]
-    root = [key for key in declared if len(key) == 1]
+    taken = [key for key, _ in leaves(data[NEXT, *group])] if declared else []
+    shown = (key for key, _ in _root_entries(data[NEXT], group) if key in declared)
+    root = filter(None, (name_beside(key, taken) for key in shown))
     names = dict.fromkeys([(keys.REWARD,), (keys.TEAM_REWARD,), *own, *root])
     return [(NEXT, *name) for name in names if name in steps[NEXT].keys(True, True)]
 

@@ -47,16 +47,18 @@ def test_they_are_added_up_if_declared_and_get_a_warning_if_not(make, expected):
         split_lives(data)
 
 
-def test_so_is_one_at_the_root():
-    data, keys = played(Heirs(), RewardScaling(0, 3, in_keys=["reward"], out_keys=["other"]))
+@pytest.mark.parametrize("name", ["other", ("info", "other")])
+def test_so_is_one_at_the_root(name):
+    data, keys = played(Heirs(), RewardScaling(0, 3, in_keys=["reward"], out_keys=[name]))
     lives = split_lives(data, reward_keys=keys)
-    assert returns(lives, "other") == [150, 150] and returns(lives, "team_reward") == [50, 50]
+    assert returns(lives, name) == [150, 150] and returns(lives, "team_reward") == [50, 50]
 
 
-def test_a_renamed_reward_needs_declaring():
-    data, keys = played(Game([5]), RenameTransform([REWARD], [OTHER]))
+@pytest.mark.parametrize("name", [("other",), ("pay", "main")])
+def test_a_renamed_reward_needs_declaring(name):
+    data, keys = played(Game([5]), RenameTransform([REWARD], [("players", *name)]))
     with pytest.raises(InputError, match=r"reward_keys=env\.reward_keys"):
         split_lives(data)
-    assert returns(split_lives(data, reward_keys=keys), "other") == [1, -1]
+    assert returns(split_lives(data, reward_keys=keys), name) == [1, -1]
     with pytest.raises(InputError, match="'next' doesn't"):
         split_lives(data, reward_keys=[REWARD])
