@@ -328,7 +328,8 @@ def _copy_buffers(target: torch.nn.Module, source: torch.nn.Module) -> None:
     given = dict(source.named_buffers(remove_duplicate=False))
     for name, own in target.named_buffers():
         new = given.get(name, own).to(own)
-        if new.shape == own.shape and not own.equal(new):  # An expanded constant takes no write.
+        # An expanded constant takes no write, and a sparse one no comparison.
+        if new.shape == own.shape and not (own.layout == torch.strided and own.equal(new)):
             own.copy_(new)
 
 

@@ -191,6 +191,14 @@ def test_new_weights_pass_over_buffers_that_take_no_copy(rows):
     assert (policy.module.linear.bias == 9).all() and policy.places.shape == (3, 4)
 
 
+def test_new_weights_may_have_a_sparse_buffer():
+    (env, policy), (_, other) = walk(), walk()
+    for module, value in (policy, 1), (other, 7):
+        module.register_buffer("edges", (torch.eye(2) * value).to_sparse(), persistent=False)
+    Collector(env, policy, frames_per_batch=12).update_policy_weights_(other)
+    assert policy.edges.sum() == 14
+
+
 def counting_up(rows):
     buffer = torch.zeros(rows, 1, dtype=torch.int64)
     return lambda data: data.set(ACTION, buffer.add_(1).remainder_(5))
