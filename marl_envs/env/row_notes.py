@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -44,6 +45,12 @@ class RowNotes:
         self.kept, self.copies, self._saved = kept, {}, {}
 
     def note_save(self, checksum: str) -> None:
+        if self.kept is None and any(kept is not None for kept, _ in self.copies.values()):
+            warnings.warn(
+                "This env stores rows that a Seats has played, and a snapshot has no seats. Loaded "
+                "into another env than this one, those rows get new lineups and no memory.",
+                stacklevel=1,
+            )
         if self.copies:
             self._saved = dict([*self._saved.items()][1 - _MOST_SAVED :])
             self._saved[checksum] = dict(self.copies)

@@ -166,7 +166,7 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode, FollowsRows):
     def get_extra_state(self) -> dict[str, Any]:
         """The episodes under way, for `state_dict`, so that a collector can resume them."""
         seating = self._dispatcher.seating
-        if self._link.notes.copies:
+        if self._link.notes.copies and self._dispatcher.seated.any():
             seating = self._with_copies(self._link.notes.copies)
         return {
             "names": self.names,
@@ -180,9 +180,8 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode, FollowsRows):
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         _require_order(state.get("modules", []), self._owners_of_modules())
-        # From Seats that has no seats yet, or has them in another env, only the weights are of use.
-        has_seats = state["upcoming"].max() >= self._rows or (state["policies"] != NOBODY).any()
-        if len(state["upcoming"]) == self._rows and has_seats:
+        # From Seats that has never played, or has on another env, only the weights are of use.
+        if len(state["upcoming"]) == self._rows and state["upcoming"].max() >= self._rows:
             if len(state["memories"]) > len(self._players):
                 raise InputError(
                     f"The saved Seats had {len(state['memories'])} policies, and this one has "
@@ -207,6 +206,7 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode, FollowsRows):
             self._link.notes.kept = self._dispatcher.seating
 
     def _mark_absent(self, batch: TensorDictBase) -> None:
+        self._link.notes.settle(self._dispatcher.seating)  # Copies' memories would have a gap too.
         device = batch.device or self._env_device
         for path in self._roster.columns:
             group = batch.get(nested_key(path)) if path else batch

@@ -319,16 +319,22 @@ def test_a_stored_rows_seats_end_with_its_episode(ending, kind):
     assert (seats(env.copy_rows(0, [1], source=stored))["agent", "calls"][1] == 1).all()
 
 
-def test_stored_rows_are_saved_with_a_seats_that_never_plays(pool):
-    (env, seats, _), stored, loaded = staggered(pool), game([9, 9]), game([9, 9])
-    keeper = Seats(stored, pool)
-    stored.rollout(2)
+def test_an_env_that_only_stores_rows_says_that_its_snapshot_has_no_seats(pool):
+    env, stored = staggered(pool)[0], game([9])
+    stored.reset()
     stored.copy_rows(1, [0], source=env)
-    loaded.load_state_dict(stored.state_dict())
-    Seats(loaded, pool).load_state_dict(keeper.state_dict())
-    got = play_on(env, seats, env.copy_rows([0, 0, 1], [0, 1, 2], source=loaded), 3)[0]
-    assert_close(got[:2], expected_rows(pool, [1, 1]))
-    assert (got[2]["policy"] >= 0).all()  # No Seats had played that row.
+    with pytest.warns(UserWarning, match="a snapshot has no seats"):
+        stored.state_dict()
+
+
+def test_copies_get_no_memory_from_before_or_from_random_frames(pool):
+    source, env = staggered(pool)[0], game()
+    collector = Collector(env, Seats(env, pool), frames_per_batch=6, init_random_frames=6)
+    env.copy_rows(0, [0], source=source)
+    collector.next()
+    env.copy_rows(1, [2])
+    memory = collector.next()["agents", "recurrent_state"]
+    assert not memory[:, 0].any() and memory[:, 1].any()
 
 
 def test_only_stock_modules_go_without_the_keys_that_they_dont_declare():
