@@ -135,7 +135,7 @@ class RowRandom(NotState):
         unit = (self._bits(shape, low, high) & (2**24 - 1)).to(torch.float32) * 2.0**-24
         span = _widened(high) - _widened(low)
         # Rounding takes half a step's share from `low`, and gives it to `high`.
-        rounded_up = (unit * span + low >= high) & (span > 0)
+        rounded_up = (unit * span + low >= high) * span > 0
         return unit.masked_fill(rounded_up, 0) * span + low
 
     def normal(

@@ -80,7 +80,7 @@ def test_cross_play_says_that_nan_returns_have_no_winner():
         cross_play(env, {"x": None, "y": None}, episodes=2)
 
 
-@pytest.mark.parametrize("form", [float, torch.tensor])
+@pytest.mark.parametrize("form", [float, np.float32, np.float64, torch.tensor])
 def test_uniform_never_gives_its_upper_bound(form):
     random = CountingEnv([1, 1], seed=0).random
     drawn = random.uniform(form(2.0**20), form(2.0**20 + 1), shape=4000) - 2**20
