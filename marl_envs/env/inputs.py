@@ -136,8 +136,11 @@ def _refuse_misspelt_mask(layout: Layout, given: TimeStep) -> None:
             )
 
 
-def require_options(layout: Layout, given: Mapping[str, Any]) -> None:
-    for name in () if layout.any_options else (x for x in given if x not in layout.options):
+def require_options(layout: Layout, options: Any) -> None:
+    """A dict, with no name that the env lacks."""
+    if not isinstance(options, Mapping):
+        raise InputError(f"Reset options are a dict by name; got {type(options).__name__}.")
+    for name in () if layout.any_options else (x for x in options if x not in layout.options):
         fix = suggest(name, layout.options)
         if layout.foreign and not layout.options:
             fix += " TorchRL's own wrappers and batches hide those of an env inside, so use ours."
@@ -146,8 +149,6 @@ def require_options(layout: Layout, given: Mapping[str, Any]) -> None:
 
 def read_options(layout: Layout, options: Any) -> dict[str, Any]:
     """Each option as one value per row. A single row's value goes to every row."""
-    if not isinstance(options, Mapping):
-        raise InputError(f"Reset options are a dict by name; got {type(options).__name__}.")
     require_options(layout, options)
     values: dict[str, Any] = {}
     for name, value in options.items():

@@ -28,8 +28,8 @@ class FollowsRows(ABC):
         """Go on from there, and start afresh in the rows that have `moved` without it."""
 
     @abstractmethod
-    def _mark_absent(self, batch: TensorDictBase) -> None:
-        """Say in a batch of random actions that it had no part in them."""
+    def _mark_absent(self, step: TensorDictBase) -> None:
+        """Say in a random step that it has no part in it, and drop the notes of copied rows."""
 
 
 class RowNotes:

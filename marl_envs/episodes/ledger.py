@@ -245,18 +245,16 @@ class Ledger:
         An agent that lacks it has that of the place above it. With `team`, all have the root's.
         """
         assert self._roster is not None
-        returns, lacking = (
-            np.zeros((len(sums), self._roster.size)),
-            np.zeros(self._roster.size, bool),
-        )
-        accounts = sorted(self._accounts, key=lambda x: (objective < x.objectives, len(x.key)))
-        for account in accounts:
+        returns = np.zeros((len(sums), self._roster.size))
+        has_reward, has_objective = np.zeros((2, self._roster.size), bool)
+        for account in sorted(self._accounts, key=lambda x: len(x.key)):
             seats = self._roster.under(account.key[:-1])
             if len(account.agents) in (1, len(seats)) and not (team and account.key[:-1]):
-                lacking[seats] = objective >= account.objectives
+                has_reward[seats] = True
                 if objective < account.objectives:
+                    has_objective[seats] = True
                     returns[:, seats] = account.part(sums)[..., objective]
-        return returns, lacking
+        return returns, has_reward & ~has_objective
 
     @property
     def objectives(self) -> int:

@@ -60,8 +60,9 @@ def split_lives(
             "The data's last dimension is not named 'time', so it may run across rows. If it is "
             "time, pass data.refine_names(..., 'time')."
         )
-    declared = None if reward_keys is None else as_keys(reward_keys)
-    path = _group_in(data, group, declared or [])
+    declared = [] if reward_keys is None else as_keys(reward_keys)
+    paid = _paid_groups(data, declared)
+    path = _group_among(list(paid), group)
     done = (*path, keys.DONE)
     if data.get(done, None) is not None and data.get((NEXT, *done), None) is None:
         warnings.warn(
@@ -69,7 +70,7 @@ def split_lives(
             "episode. Pass it as it was collected, and leave compact_obs off the collector.",
             stacklevel=2,
         )
-    device = data[NEXT, *_paid_groups(data, declared or [])[path]].device
+    device = data[NEXT, *paid[path]].device
     if (ids := data.get(("collector", "traj_ids"), None)) is not None and ids.device != device:
         data = data.to(device)  # TorchRL's loop keeps them on the CPU.
     if ids is not None and data.names[-1] != "time" and _runs_across_rows(ids):
@@ -81,9 +82,9 @@ def split_lives(
     numberings: dict[Key, Numbering] = {}
     steps = _by_agent(data, path, numberings)
     counted, life = _lives(steps)
-    rewards = _rewards(steps, data, path, declared or [])
+    rewards = _rewards(steps, data, path, declared)
     dead = _after_deaths(steps, counted) if rewards_after_death else None
-    if declared is None:
+    if reward_keys is None:
         _warn_of_other_rewards(steps, rewards, dead)
     if dead is not None:
         _credit_the_dead(steps, rewards, *dead)
@@ -112,9 +113,8 @@ def _paid_groups(data: TensorDictBase, declared: list[Key]) -> dict[Key, Key]:
     nodes = [as_key(key) for key in data[NEXT].keys(include_nested=True)]
     for key in (x for x in declared if x not in nodes):
         raise InputError(f"reward_keys has {show(key)}, and the data's 'next' doesn't.")
-    named = [key for key in nodes if key[-1] == keys.REWARD and keys.INFO not in key[:-1]]
-    named += [key for key in nodes if key[-1] == keys.REWARD and (*key[:-1], keys.DONE) in nodes]
-    found = {key[:-1]: key for key in named}
+    named = {key[:-1]: key for key in nodes if key[-1] == keys.REWARD}
+    found = {x: key for x, key in named.items() if keys.INFO not in x or (*x, keys.DONE) in nodes}
     for key in declared:
         above = (key[:end] for end in range(len(key) - 1, 0, -1))
         found.setdefault(
@@ -123,8 +123,7 @@ def _paid_groups(data: TensorDictBase, declared: list[Key]) -> dict[Key, Key]:
     return {path: key for path, key in found.items() if path}
 
 
-def _group_in(data: TensorDictBase, group: Any, declared: list[Key]) -> Key:
-    groups = list(_paid_groups(data, declared))
+def _group_among(groups: list[Key], group: Any) -> Key:
     names = [str(nested_key(path)) for path in groups]
     if not groups:
         raise InputError(

@@ -53,8 +53,6 @@ class Draws:
 
     def __init__(self, layout: Layout, options: Any, seed: int | None) -> None:
         """`options` has samplers, and values that are the same in every episode."""
-        if not isinstance(options, Mapping):
-            raise InputError(f"Reset options are a dict by name; got {type(options).__name__}.")
         require_options(layout, options)
         self._layout = layout
         self.samplers = {name: x for name, x in options.items() if callable(x)}

@@ -205,11 +205,11 @@ class Seats(internals.OwnsRecurrentState, nn.Module, ByEpisode, FollowsRows):
             self._dispatcher.load(policies, seating.memories)
             self._link.notes.kept = self._dispatcher.seating
 
-    def _mark_absent(self, batch: TensorDictBase) -> None:
+    def _mark_absent(self, step: TensorDictBase) -> None:
         self._link.notes.settle(self._dispatcher.seating)  # Copies' memories would have a gap too.
-        device = batch.device or self._env_device
+        device = step.device or self._env_device
         for path in self._roster.columns:
-            group = batch.get(nested_key(path)) if path else batch
+            group = step.get(nested_key(path)) if path else step
             group.set(POLICY, torch.full((*group.shape, 1), NOBODY, device=device))
 
     def _require_own_modules(self) -> None:

@@ -114,8 +114,9 @@ class Span(NamedTuple):
         else:
             Recut([part["graph"] for part in self.parts], cut, *arguments).run()
         engine.load_state(rows, objects)
+        defaults = plain_settings(state.defaults)
         for part in self.parts:
-            warn_of_other_defaults(part.get("defaults", {}), plain_settings(state.defaults))
+            warn_of_other_defaults(part.get("defaults", {}), defaults)
             warn_of_last_draws(part.get("drawn", []), state.drawn)
 
     def _frame(self, name: str, cut: Cut, layout: Layout, live: Rows) -> dict[Any, Tensor]:

@@ -20,8 +20,7 @@ from numba.core.registry import cpu_target
 from torch import Tensor
 
 from marl_envs.authoring.kernel.compiler.emit import ADDRESS, WORD, move_bytes, prefetch
-from marl_envs.core.internals import empty_on_cpu
-from marl_envs.env.memory import CACHE_LINE
+from marl_envs.env.memory import CACHE_LINE, cpu_allocator
 
 _HEAD = 3  # words of the table: the numbers of columns, rows and steps
 _WIDTHS = 1, 2, 4, 8, 16, 32, CACHE_LINE  # A row moves as the widest of these that fits in it.
@@ -43,12 +42,12 @@ class CompiledScatter:
     def renumberer(
         ended: Tensor, rows: int, length: int, counter: Tensor
     ) -> Callable[[int, Tensor], Tensor]:
-        head, shape = [rows, length, _address(ended), _address(counter)], tuple(ended.shape[:-2])
+        head = [rows, length, _address(ended), _address(counter)]
         run = _Call("renumber", head, 2, [ended, counter]).run
-        strides = torch.empty(shape, device="meta").stride()
+        allocate = cpu_allocator([(ended.shape[:-2], torch.int64)])
 
         def renumbered(at: int, ids: Tensor) -> Tensor:
-            new: Tensor = empty_on_cpu(shape, strides, torch.int64)
+            (new,) = allocate()
             run(at, (ids, new))
             return new
 
