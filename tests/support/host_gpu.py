@@ -87,7 +87,7 @@ class HostDriver:
 
         run() if HostDriver.graph is None else HostDriver.graph.append(run)
         if meanwhile is not None:
-            meanwhile()
+            meanwhile(0)
 
 
 def _one_by_one(function, values):

@@ -5,8 +5,7 @@ from __future__ import annotations
 import linecache
 import pickle
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -20,13 +19,15 @@ from marl_envs.core.layout import Specs
 from marl_envs.env.memory import Allocator
 
 _MOST_AHEAD = 2**24  # bytes. Larger outputs take the GPU much longer than they take to allocate.
+_STEPS_HELD = 2  # A loop holds a step's results while it takes the next two.
 
 
 @dataclass(slots=True)
 class _Stock:
     forms: list[TensorForm]
     ready: list[Tensor] | None = None
-    stream: int | None = None
+    stream: int | None = None  # on which those were made
+    given: list[list[Tensor]] = field(default_factory=list)  # in the last calls
 
 
 class CudaBackend(Backend):
@@ -54,17 +55,22 @@ class CudaBackend(Backend):
         self._stocks: list[_Stock] = []
 
     def allocator(self, specs: Specs, device: torch.device) -> Allocator:
-        """The next call's tensors are made while the GPU works, since that takes as long."""
+        """While the GPU works, the next call's tensors are made and old ones are freed."""
         plain = super().allocator(specs, device)
         likes = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in specs.values()]
         if sum(x.nbytes for x in likes) > _MOST_AHEAD:
             return plain
         self._stocks.append(stock := _Stock([(tuple(x.shape), x.stride(), x.dtype) for x in likes]))
 
+        eager_stream = self._driver.eager_stream
+
         def allocate() -> list[Tensor]:
             ready, stock.ready = stock.ready, None
             # Memory belongs to the stream on which it was made, and a graph needs its own.
-            return ready if ready and stock.stream == self._eager_stream() else plain()
+            if not ready or self.defers or stock.stream != eager_stream():
+                return plain()
+            stock.given.append(ready)
+            return ready
 
         return allocate
 
@@ -76,7 +82,7 @@ class CudaBackend(Backend):
     ) -> Fault | None:
         self._table.point_to(inputs, outputs, mode & STEP)
         self._words[kernels.MODE] = mode
-        if self._eager_stream() is None:
+        if self.defers or self._driver.eager_stream() is None:
             self._words[kernels.ALARM], self.was_captured = 0, True
             self._driver.launch(None)
             return None
@@ -85,7 +91,7 @@ class CudaBackend(Backend):
         return self.take_fault() if self._alarm[0] else None
 
     def take_fault(self) -> Fault | None:
-        if self._eager_stream() is None:
+        if self.defers or self._driver.eager_stream() is None:
             return None
         self._alarm[0] = 0
         if (status := self._status.tolist()) == kernels.SOUND:
@@ -103,13 +109,11 @@ class CudaBackend(Backend):
             )
         return Fault(row, error)
 
-    def _eager_stream(self) -> int | None:
-        """The current stream, if a call may wait for it."""
-        return None if self.defers else self._driver.eager_stream()
-
-    def _restock(self) -> None:
-        for stock in self._stocks:
-            if stock.ready is None:
-                stock.stream = self._eager_stream()
-                with suppress(torch.OutOfMemoryError):  # It would cost the step that is under way.
-                    stock.ready = self._driver.new_tensors(stock.forms)
+    def _restock(self, stream: int) -> None:
+        try:
+            for stock in self._stocks:
+                if stock.ready is None:
+                    del stock.given[:-_STEPS_HELD]
+                    stock.ready, stock.stream = self._driver.new_tensors(stock.forms), stream
+        except torch.OutOfMemoryError:  # It would cost the step that is under way.
+            pass

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from marl_envs.authoring.kernel.calls import Code
-from marl_envs.authoring.kernel.cuda.internals import current_stream, empty_on_gpu
+from marl_envs.authoring.kernel.cuda.internals import current_gpu, current_stream, empty_on_gpu
 from marl_envs.authoring.kernel.cuda.kernels import CHECK_THREADS
 from marl_envs.authoring.kernel.cuda.ptx import KERNELS, arch_for, form_for, ptx_of
 from marl_envs.authoring.kernel.cuda.staging import staging_of
@@ -41,6 +41,8 @@ class Driver:
             early.value.programmaticStreamSerializationAllowed = 1
             run.attrs, run.numAttrs = [early], 1
         self._launches = (check, functions["check"]), (run, functions["run"])
+        self._stream: Any = None
+        self._handle: int | None = None
 
     def new_alarm(self) -> Tensor:
         """A byte of the host's memory that a kernel can write to."""
@@ -48,28 +50,34 @@ class Driver:
 
     def new_tensors(self, forms: Iterable[TensorForm]) -> list[Tensor] | None:
         """Quickly, or else not at all."""
-        is_current = torch.cuda.current_device() == self._index
-        return [*starmap(empty_on_gpu, forms)] if is_current else None
+        return [*starmap(empty_on_gpu, forms)] if current_gpu() == self._index else None
 
     def eager_stream(self) -> int | None:
         """The current stream, unless it is being captured. The default one, 0, never is."""
         stream = current_stream(self._index)
         return None if stream and _checked(self._api.cuStreamIsCapturing(stream)) else stream
 
-    def launch(self, meanwhile: Callable[[], None] | None) -> None:
+    def launch(self, meanwhile: Callable[[int], None] | None) -> None:
         """Start the kernels, in order. With work for `meanwhile`, do it and then wait for them."""
-        api, stream = self._api, current_stream(self._index)
+        api, handle = self._api, current_stream(self._index)
+        if handle != self._handle:
+            self._stream = api.CUstream(handle)
+            for config, _ in self._launches:
+                config.hStream = self._stream
+            self._handle = handle
         # The calling thread may have another GPU's context, or none yet.
-        _checked(api.cuCtxPushCurrent(self._context))
+        if status := api.cuCtxPushCurrent(self._context)[0]:
+            raise _failure(status)
         try:
             for config, function in self._launches:
-                config.hStream = stream
-                _checked(api.cuLaunchKernelEx(config, function, self._arguments, 0))
+                if status := api.cuLaunchKernelEx(config, function, self._arguments, 0)[0]:
+                    raise _failure(status)
             if meanwhile is not None:
-                meanwhile()
-                _checked(api.cuStreamSynchronize(stream))
+                meanwhile(handle)
+                if status := api.cuStreamSynchronize(self._stream)[0]:
+                    raise _failure(status)
         finally:
-            _checked(api.cuCtxPopCurrent())
+            api.cuCtxPopCurrent()
 
 
 def _config(api: Any, blocks: int, threads: int) -> Any:
@@ -93,9 +101,13 @@ def _loaded(api: Any, text: str, index: int) -> tuple[Any, dict[str, Any]]:
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
-    if result[0] != 0:
-        raise RuntimeError(
-            f"The CUDA driver answered {result[0].name}. Kernels need a driver for CUDA 12.1 or "
-            "later, and a cuda-bindings package that is no newer than the driver."
-        )
+    if result[0]:
+        raise _failure(result[0])
     return result[-1]
+
+
+def _failure(status: Any) -> RuntimeError:
+    return RuntimeError(
+        f"The CUDA driver answered {status.name}. Kernels need a driver for CUDA 12.1 or later, "
+        "and a cuda-bindings package that is no newer than the driver."
+    )

@@ -10,6 +10,10 @@ from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-def
 empty_on_gpu = _empty_strided_cuda
 
 
+def current_gpu() -> int:
+    return torch._C._cuda_getDevice()
+
+
 def current_stream(index: int) -> int:
     """The handle of torch's stream on that GPU, at a twentieth of the cost of the public way."""
     return torch._C._cuda_getCurrentRawStream(index)

@@ -116,11 +116,17 @@ def _retargeted(front: FrontEnd, code: Code, arch: str, form: Form, step: Librar
     for value in *module.functions, *module.global_variables:
         if not (value.is_declaration or value.name in KERNELS or value.name.startswith("llvm.")):
             value.linkage = "internal"
+    _optimise(module, machine)
+    _refuse_host_code(front, module, step.all_needs())
+    # Loops are unrolled late, so only a second round spares them loading what they have just stored.
+    module = llvm.parse_assembly(with_wide_clears(str(module)))
+    _optimise(module, machine)
+    return Ptx(machine.emit_assembly(module), errors)
+
+
+def _optimise(module: Any, machine: Any) -> None:
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(3))
     builder.getModulePassManager().run(module, builder)
-    _refuse_host_code(front, module, step.all_needs())
-    module = llvm.parse_assembly(with_wide_clears(str(module)))
-    return Ptx(machine.emit_assembly(module), errors)
 
 
 def _with_libdevice_math(text: str, known: set[str]) -> str:
