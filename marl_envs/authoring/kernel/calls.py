@@ -42,6 +42,14 @@ class Fault(NamedTuple):
     error: BaseException | None
 
 
+class Allocators(NamedTuple):
+    """Each makes new tensors for a call to write to."""
+
+    after: Allocator  # a step's results
+    first: Allocator  # a reset's
+    both: Allocator  # in that order
+
+
 class Backend(ABC):
     """Runs the phases over all rows. The engine vouches for each tensor's form and device."""
 
@@ -54,8 +62,11 @@ class Backend(ABC):
     def __init__(self, code: Code, rows: int) -> None:
         self.code, self.rows = code, rows
 
-    def allocator(self, specs: Specs, device: torch.device) -> Allocator:
-        """What makes new tensors of these specs' forms, for a call to write to."""
+    def allocators(self, after: Specs, first: Specs, device: torch.device) -> Allocators:
+        one, other = self._allocator(after, device), self._allocator(first, device)
+        return Allocators(one, other, lambda: one() + other())
+
+    def _allocator(self, specs: Specs, device: torch.device) -> Allocator:
         likes = [torch.empty(x.shape, dtype=x.dtype, device=device) for x in specs.values()]
         return lambda: [*map(torch.empty_like, likes)]
 
@@ -69,8 +80,8 @@ class Backend(ABC):
     ) -> Fault | None:
         """`inputs` are for the first slots. `outputs` are the destinations of each phase in `mode`.
 
-        Both are contiguous. With `UNKEPT`, `inputs` may stop after the actions: the masks are then
-        those of the call before. A fault may be deferred to `take_fault`.
+        Both are contiguous. `inputs` may stop after the actions: the masks are then those of the
+        call before. A fault may be deferred to `take_fault`.
         """
 
     def take_fault(self) -> Fault | None:
@@ -87,7 +98,7 @@ class Table:
         self.address = self.words.ctypes.data
         # These take half as long as NumPy does to store a list.
         self._writers = [Struct(f"{count}q").pack_into for count in range(self.size + 1)]
-        self._bytes = self.words.data
+        self._bytes = self.words.data.cast("B")
         self._first_of_reset = self.first_output + len(program.outputs[0])
         self._memory: dict[int, Tensor] = {}  # keeps what the addresses point to
 
@@ -99,6 +110,12 @@ class Table:
         first = self.first_output if steps else self._first_of_reset
         self._writers[len(inputs)](self._bytes, 0, *map(_address, inputs))
         self._writers[len(outputs)](self._bytes, 8 * first, *map(_address, outputs))
+
+    def point_to_known(self, inputs: Sequence[Tensor], outputs: bytes, steps: int) -> None:
+        """The same, for outputs whose addresses are at hand."""
+        start = 8 * (self.first_output if steps else self._first_of_reset)
+        self._writers[len(inputs)](self._bytes, 0, *map(_address, inputs))
+        self._bytes[start : start + len(outputs)] = outputs
 
 
 def on_stack(program: Program) -> set[int]:

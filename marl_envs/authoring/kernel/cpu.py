@@ -55,7 +55,7 @@ class CpuBackend(Backend):
         self._seconds = [0.0, 0.0]  # that the last reset and step would have taken on one thread
         self._check_seconds = 0.0  # likewise, for a step's check when it ran apart
 
-    def allocator(self, specs: Specs, device: torch.device) -> Allocator:
+    def _allocator(self, specs: Specs, device: torch.device) -> Allocator:
         return cpu_allocator((spec.shape, spec.dtype) for spec in specs.values())
 
     def bind(self, memory: dict[int, Tensor]) -> None:

@@ -147,10 +147,10 @@ class KernelEngine(Engine):
         return self._copy
 
     def step_and_reset(self, inputs: TimeStep, step_mask: Tensor | None) -> Outcome:
-        values, firsts = self._new_after(), self._new_first()
-        self._call_for_caller(STEP | AUTORESET, self._actions(inputs), step_mask, values + firsts)
-        after = dict(zip(self._after, values, strict=True))
-        self.current = dict(zip(self._first, firsts, strict=True))
+        values = self._new_both()
+        self._call_for_caller(STEP | AUTORESET, self._actions(inputs), step_mask, values)
+        after = dict(zip(self._after, values, strict=False))
+        self.current = dict(zip(self._first, values[len(after) :], strict=True))
         return Outcome(after, self._copy, automatic_masks(self.layout.tree, after, step_mask))
 
     def let_go(self, keys: frozenset[Key]) -> frozenset[Key]:
@@ -171,12 +171,12 @@ class KernelEngine(Engine):
     ) -> list[Tensor]:
         """A step and its reset, with no layer above: values of `outputs`, and then of `observed`.
 
-        The actions need only be contiguous, in their specs' forms. The engine keeps no result.
+        The actions need only be contiguous, in their specs' forms. Nobody changes the list.
         """
         if out is not None and self._backend.takes_columns:
             values, place, out = out.columns + self._new_first(), (out.length, out.at), None
         else:
-            values, place = self._new_after() + self._new_first(), ONE_STEP
+            values, place = self._new_both(), ONE_STEP
         self._call_for_caller(_FOR_CALLER, actions, step_mask, values, place)
         if out is not None:
             out.write(dict(zip(self._after, values, strict=False)))
@@ -198,7 +198,7 @@ class KernelEngine(Engine):
 
     def bare_step(self, actions: TimeStep) -> Callable[[], object]:
         """The compiled call of `step_for_caller` alone, into fixed destinations, for benchmarks."""
-        given, outputs = self._actions(actions), self._new_after() + self._new_first()
+        given, outputs = self._actions(actions), self._new_both()
         for _ in range(2):
             self._call_for_caller(_FOR_CALLER, given, None, outputs)
         mode, inputs = _FOR_CALLER | UNKEPT * self._out_of_date, self._inputs(given, None)
@@ -271,8 +271,8 @@ class KernelEngine(Engine):
         # On a GPU copies are cheap, and a graph would fetch these again in every step.
         self.spare = all_but_flags(layout) if self._backend.takes_unkept else NO_KEYS
         self.scatter = self._backend.scatter
-        self._new_after = self._backend.allocator(layout.outputs, layout.device)
-        self._new_first = self._backend.allocator(layout.observed, layout.device)
+        allocators = self._backend.allocators(layout.outputs, layout.observed, layout.device)
+        self._new_after, self._new_first, self._new_both = allocators
         self._unread_actions = [spec.zero().contiguous() for spec in layout.actions.values()]
         self._variables = list(self._tensors(program.VARIABLE).values())
         self._addresses = list(map(_address, self._variables))
@@ -310,11 +310,11 @@ class KernelEngine(Engine):
     ) -> None:
         """A run starts after one such step, which leaves no row waiting with an old observation."""
         if step_mask is None and self._in_a_run:
-            self._out_of_date = True
-            self._run(mode | UNKEPT, actions, outputs, place)  # The masks are as they were.
+            self._out_of_date = unkept = self._backend.takes_unkept
+            self._run(mode | UNKEPT * unkept, actions, outputs, place)  # with the same masks
         else:
             self._call(mode, self._inputs(actions, step_mask), outputs, place)
-            self._in_a_run = step_mask is None and self._may_skip and self._backend.takes_unkept
+            self._in_a_run = step_mask is None and self._may_skip
 
     def _end_run(self) -> None:
         self._in_a_run = False
@@ -387,4 +387,5 @@ class KernelEngine(Engine):
         self._addresses = list(map(_address, self._variables))
 
 
-_CONNECTED = "_backend", "_new_after", "_new_first", "_unread_actions", "_variables", "_addresses"
+_CONNECTED = {"_backend", "_unread_actions", "_variables", "_addresses"}
+_CONNECTED |= {"_new_after", "_new_first", "_new_both"}

@@ -36,7 +36,7 @@ class PlainBackend(Backend):
         self, mode: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor], place: Place
     ) -> Fault | None:
         """Tensors on another device are copied to the CPU and back."""
-        given = {**self._memory, **dict(enumerate(inputs))}
+        given = self._memory = self._memory | dict(enumerate(inputs))
         tensors, results = {at: x.cpu() for at, x in given.items()}, [x.cpu() for x in outputs]
         fault = self._run(mode, tensors, results)
         written = [(given[at], x) for at, x in tensors.items() if self._home(at) is Home.STATE]

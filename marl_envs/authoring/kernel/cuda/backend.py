@@ -4,30 +4,20 @@ from __future__ import annotations
 
 import linecache
 import pickle
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
+from torchrl.data import TensorSpec
 
-from marl_envs.authoring.kernel.calls import Backend, Code, Fault, Place, Table
+from marl_envs.authoring.kernel.calls import Allocators, Backend, Code, Fault, Place, Table
 from marl_envs.authoring.kernel.cuda import kernels, staging
-from marl_envs.authoring.kernel.cuda.driver import Driver, TensorForm
+from marl_envs.authoring.kernel.cuda.driver import Driver
+from marl_envs.authoring.kernel.cuda.stock import MOST_BYTES, Outputs, Stock
 from marl_envs.authoring.kernel.phases import STEP
 from marl_envs.core.layout import Specs
 from marl_envs.env.memory import Allocator
-
-_MOST_AHEAD = 2**24  # bytes. Larger outputs take the GPU much longer than they take to allocate.
-_STEPS_HELD = 2  # A loop holds a step's results while it takes the next two.
-
-
-@dataclass(slots=True)
-class _Stock:
-    forms: list[TensorForm]
-    ready: list[Tensor] | None = None
-    stream: int | None = None  # on which those were made
-    given: list[list[Tensor]] = field(default_factory=list)  # in the last calls
 
 
 class CudaBackend(Backend):
@@ -52,27 +42,12 @@ class CudaBackend(Backend):
         table.bind({kernels.STATUS: self._status, kernels.SPILL: spill})
         table.words[kernels.ROWS] = rows
         self._words = table.words.data
-        self._stocks: list[_Stock] = []
+        self._refill: Callable[[int], None] = _nothing  # of the stock that this call draws on
 
-    def allocator(self, specs: Specs, device: torch.device) -> Allocator:
-        """While the GPU works, the next call's tensors are made and old ones are freed."""
-        plain = super().allocator(specs, device)
-        likes = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in specs.values()]
-        if sum(x.nbytes for x in likes) > _MOST_AHEAD:
-            return plain
-        self._stocks.append(stock := _Stock([(tuple(x.shape), x.stride(), x.dtype) for x in likes]))
-
-        eager_stream = self._driver.eager_stream
-
-        def allocate() -> list[Tensor]:
-            ready, stock.ready = stock.ready, None
-            # Memory belongs to the stream on which it was made, and a graph needs its own.
-            if not ready or self.defers or stock.stream != eager_stream():
-                return plain()
-            stock.given.append(ready)
-            return ready
-
-        return allocate
+    def allocators(self, after: Specs, first: Specs, device: torch.device) -> Allocators:
+        plain = super().allocators(after, first, device)
+        kinds = [*after.values()], [*first.values()], [*after.values(), *first.values()]
+        return Allocators(*map(self._stocked, kinds, plain))
 
     def bind(self, memory: dict[int, Tensor]) -> None:
         self._table.bind(memory)
@@ -80,14 +55,18 @@ class CudaBackend(Backend):
     def run(
         self, mode: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor], place: Place
     ) -> Fault | None:
-        self._table.point_to(inputs, outputs, mode & STEP)
+        if type(outputs) is Outputs:
+            self._table.point_to_known(inputs, outputs.addresses, mode & STEP)
+        else:
+            self._table.point_to(inputs, outputs, mode & STEP)
         self._words[kernels.MODE] = mode
         if self.defers or self._driver.eager_stream() is None:
             self._words[kernels.ALARM], self.was_captured = 0, True
             self._driver.launch(None)
             return None
         self._words[kernels.ALARM] = self._alarm_address
-        self._driver.launch(self._restock)
+        refill, self._refill = self._refill, _nothing
+        self._driver.launch(refill)
         return self.take_fault() if self._alarm[0] else None
 
     def take_fault(self) -> Fault | None:
@@ -109,11 +88,19 @@ class CudaBackend(Backend):
             )
         return Fault(row, error)
 
-    def _restock(self, stream: int) -> None:
-        try:
-            for stock in self._stocks:
-                if stock.ready is None:
-                    del stock.given[:-_STEPS_HELD]
-                    stock.ready, stock.stream = self._driver.new_tensors(stock.forms), stream
-        except torch.OutOfMemoryError:  # It would cost the step that is under way.
-            pass
+    def _stocked(self, specs: list[TensorSpec], plain: Allocator) -> Allocator:
+        likes = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in specs]
+        if sum(x.nbytes for x in likes) > MOST_BYTES:
+            return plain
+        stock, eager_stream = Stock(likes, self._driver), self._driver.eager_stream
+
+        def allocate() -> list[Tensor]:
+            if self.defers or (stream := eager_stream()) is None:  # A graph needs its own memory.
+                return plain()
+            self._refill = stock.refill
+            return stock.take(stream) or plain()
+
+        return allocate
+
+
+def _nothing(stream: int) -> None: ...

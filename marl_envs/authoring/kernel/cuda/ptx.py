@@ -118,7 +118,7 @@ def _retargeted(front: FrontEnd, code: Code, arch: str, form: Form, step: Librar
             value.linkage = "internal"
     _optimise(module, machine)
     _refuse_host_code(front, module, step.all_needs())
-    # Loops are unrolled late, so only a second round spares them loading what they have just stored.
+    # Loops are unrolled late, so only a second round drops their loads of what they just stored.
     module = llvm.parse_assembly(with_wide_clears(str(module)))
     _optimise(module, machine)
     return Ptx(machine.emit_assembly(module), errors)
