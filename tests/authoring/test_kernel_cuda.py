@@ -2,6 +2,7 @@
 
 import math
 import subprocess
+import weakref
 from importlib import metadata
 from unittest import mock
 
@@ -225,6 +226,30 @@ def test_a_step_needs_no_memory_for_the_next(monkeypatch):
     monkeypatch.setattr(HostDriver, "new_tensors", mock.Mock(side_effect=torch.OutOfMemoryError))
     for count in 1, 2, 3:
         assert env.step_and_maybe_reset(data)[1]["a", "observation"].eq(count).all()
+
+
+@pytest.mark.parametrize("rows", [1, 35])
+def test_results_that_were_made_ahead_are_the_callers_own(rows):
+    cpu = marl_envs.make("games/connect_four", rows, seed=0, max_steps=3)
+    with host_gpu():
+        gpu = marl_envs.make("games/connect_four", rows, seed=0, max_steps=3)
+    expected, got = [cpu.reset()], [gpu.reset()]
+    for _ in range(10):
+        action = cpu.rand_action(expected[-1].copy()).select(*cpu.action_keys)
+        for env, run in (cpu, expected), (gpu, got):
+            step, following = env.step_and_maybe_reset(run[-1].copy().update(action))
+            run += step["next"], following
+    for mine, theirs in zip(got, expected, strict=True):
+        for key, value in mine.items(True, True):
+            assert torch.equal(value, theirs[key]) and value.data_ptr() % 16 == 0
+            value.fill_(1)  # which no later value may show
+
+
+def test_the_env_holds_few_results():
+    (env, data), seen = trapped(), []
+    for _ in range(9):
+        seen.append(weakref.ref(env.step_and_maybe_reset(data)[1]["a", "observation"]))
+    assert [x() for x in seen[:-2]] == [None] * 7
 
 
 class Operations(TorchDispatchMode):
