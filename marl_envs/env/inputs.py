@@ -178,8 +178,8 @@ def wait_for_actions(layout: Layout, given: TimeStep) -> None:
 
     TorchRL's collectors make such copies, and wait for them only if they are given `env_device`.
     """
-    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        return
-    actions = map(given.get, layout.actions)
-    if any(isinstance(x, Tensor) and x.is_cpu and x.is_pinned() for x in actions):
-        torch.cuda.synchronize()
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        for action in map(given.get, layout.actions):
+            if isinstance(action, Tensor) and action.is_cpu and action.is_pinned():
+                torch.cuda.synchronize()
+                return

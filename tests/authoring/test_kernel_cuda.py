@@ -241,7 +241,9 @@ def test_results_that_were_made_ahead_are_the_callers_own(rows):
             run += step["next"], following
     for mine, theirs in zip(got, expected, strict=True):
         for key, value in mine.items(True, True):
-            assert torch.equal(value, theirs[key]) and value.data_ptr() % 16 == 0
+            assert (
+                torch.equal(value, theirs[key]) and value.untyped_storage().nbytes() == value.nbytes
+            )
             value.fill_(1)  # which no later value may show
 
 
@@ -250,6 +252,31 @@ def test_the_env_holds_few_results():
     for _ in range(9):
         seen.append(weakref.ref(env.step_and_maybe_reset(data)[1]["a", "observation"]))
     assert [x() for x in seen[:-2]] == [None] * 7
+    env.close()
+    assert [x() for x in seen] == [None] * 9
+
+
+def marks(row):
+    for i in range(3):
+        seen = row.a.observation[i]
+        seen[row.random.integers(len(seen))] = 1 + row.steps
+
+
+@pytest.mark.parametrize("width", [11, 32, slow(22), slow(333)])
+def test_optimised_code_clears_each_observation_and_no_more(width):
+    def build():
+        groups = {"a": Group(3, Unbounded(width), Categorical(3))}
+        return small(observe=marks, size=5, groups=groups, seed=0, max_steps=4)
+
+    with host_gpu(optimised=True):
+        gpu = build()
+    cpu = build()
+    data, _ = cpu.reset(), gpu.reset()
+    for _ in range(20):
+        data = cpu.rand_action(data).set("_step", torch.rand(5) < 0.8)
+        ours = gpu.step_and_maybe_reset(data.clone())
+        step, data = cpu.step_and_maybe_reset(data)
+        assert (ours[0] == step).all() and (ours[1] == data).all()
 
 
 class Operations(TorchDispatchMode):

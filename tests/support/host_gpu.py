@@ -8,6 +8,7 @@ import ctypes
 import re
 import threading
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import llvmlite.binding as llvm
@@ -31,10 +32,19 @@ def _barrier(_):
     REGISTERS["tid"].value = thread
 
 
-def _build(front, code):
+def _portable(text):
+    text = re.sub(r'^target .*|"target-(cpu|features)"="[^"]*"', "", text, flags=re.M)
+    text = re.sub(r"(?:tail )?call [^@\n]*(i32 @llvm\.nvvm\.read[\w.]+\(\)).*", r"call \1", text)
+    return text.replace("internal unnamed_addr addrspace", "internal addrspace")
+
+
+def _build(front, code, optimised):
     with front.compiling() as step, mock.patch.object(staging, "WARP", 2):
         text, errors = ptx.linked(code, kernels.Form(RUN_THREADS, overlaps=False), step)
-    text = clears.with_wide_clears(text)
+        if optimised:
+            text = _portable(str(ptx.retargeted(front, text, ptx.machine_for("sm_90"), step)))
+        else:
+            text = clears.with_wide_clears(text)
     text = re.sub(r"^declare .*@llvm\.nvvm.*", "", text, flags=re.M)
     text = re.sub(
         r"call i32 @llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x\(\)", r"load i32, ptr @gpu_\1", text
@@ -56,13 +66,13 @@ def _build(front, code):
 class HostDriver:
     graph = None  # a list, while launches are captured
 
-    def __init__(self, code, device, rows, arguments):
+    def __init__(self, code, device, rows, arguments, optimised=False):
         runs = staging.staging_of(code.program).blocks(rows)
         self._blocks = {"check": -(-rows // kernels.CHECK_THREADS), "run": runs}
         self._arguments = arguments
-        front = FrontEnd(code, "a stand-in for a GPU", on_cpu=False)
+        front = FrontEnd(code, ("a stand-in for a GPU", optimised), on_cpu=False)
         if front.key not in _built:
-            _built[front.key] = _build(front, code)
+            _built[front.key] = _build(front, code, optimised)
         _, self._functions, self.errors = _built[front.key]
 
     def eager_stream(self):
@@ -111,8 +121,11 @@ def _in_turns(function, values):
 
 
 @contextmanager
-def host_gpu(enabled=True):
-    """Envs that are made within this use the CUDA back end, on the CPU's tensors."""
+def host_gpu(enabled=True, optimised=False):
+    """Envs that are made within this use the CUDA back end, on the CPU's tensors.
+
+    With `optimised` they run the very code from which PTX is made, which must need no libdevice.
+    """
     if not enabled:
         yield
         return
@@ -121,7 +134,7 @@ def host_gpu(enabled=True):
         return backend.CudaBackend(code, rows, device)
 
     with (
-        mock.patch.object(backend, "Driver", HostDriver),
+        mock.patch.object(backend, "Driver", partial(HostDriver, optimised=optimised)),
         mock.patch.object(kernel_env, "compiled_backend", cuda_backend),
     ):
         yield

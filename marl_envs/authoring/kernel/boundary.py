@@ -26,7 +26,6 @@ class KernelBoundary(Boundary):
         super().__init__(engine)
         layout = self.layout
         self._forms = [(key, form_of(spec, layout.device)) for key, spec in layout.actions.items()]
-        self._is_on_host = layout.device.type == "cpu"
         self._plans: dict[tuple[Key, ...], tuple[Builder, Builder]] = {}  # by the input's keys
 
     def __getstate__(self) -> dict[str, Any]:
@@ -42,8 +41,7 @@ class KernelBoundary(Boundary):
         is_plain = not (self.closed or self.workers.pending or self.loan or self.notes.copies)
         if not (engine.started and is_plain):
             return super().step_and_reset(data, out)  # It knows what to say or do.
-        if self._is_on_host:  # A copy to a GPU is ordered by its stream.
-            wait_for_actions(self.layout, given)
+        wait_for_actions(self.layout, given)
         step_mask = take_step_mask(self.layout, given)
         if (plan := self._plans.get(keys := tuple(given))) is None:
             if not self.layout.actions.keys() <= given.keys():

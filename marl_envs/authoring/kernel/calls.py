@@ -87,6 +87,9 @@ class Backend(ABC):
     def take_fault(self) -> Fault | None:
         return None
 
+    def release(self) -> None:  # noqa: B027
+        """Let go of the outputs that were made ahead, or are still held."""
+
 
 class Table:
     """The one argument of compiled code: the address of each slot, and of each destination."""

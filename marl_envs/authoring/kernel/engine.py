@@ -190,6 +190,7 @@ class KernelEngine(Engine):
     @contextmanager
     def deferring_faults(self) -> Iterator[None]:
         """Within this, no call waits for the device. A fault is raised by the first read after."""
+        self._backend.release()  # An audit must see each output allocated.
         self._backend.defers = True
         try:
             yield
@@ -239,6 +240,9 @@ class KernelEngine(Engine):
         self._store(program.OPTION, rows["options"])
         self._store(program.NEXT_OPTION, rows["next_options"])
         self.started, self._copy = bool(current), {}
+
+    def close(self) -> None:
+        self._backend.release()
 
     def _allocate(self, built: program.Builder, options: dict[str, Tensor]) -> dict[Any, Tensor]:
         layout, size, device = self.layout, self.layout.batch_size, self.layout.device
@@ -387,5 +391,5 @@ class KernelEngine(Engine):
         self._addresses = list(map(_address, self._variables))
 
 
-_CONNECTED = {"_backend", "_unread_actions", "_variables", "_addresses"}
-_CONNECTED |= {"_new_after", "_new_first", "_new_both"}
+_ALLOCATORS = "_new_after", "_new_first", "_new_both"
+_CONNECTED = "_backend", *_ALLOCATORS, "_unread_actions", "_variables", "_addresses"

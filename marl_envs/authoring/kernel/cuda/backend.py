@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import linecache
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
-from torchrl.data import TensorSpec
 
 from marl_envs.authoring.kernel.calls import Allocators, Backend, Code, Fault, Place, Table
 from marl_envs.authoring.kernel.cuda import kernels, staging
 from marl_envs.authoring.kernel.cuda.driver import Driver
-from marl_envs.authoring.kernel.cuda.stock import MOST_BYTES, Outputs, Stock
+from marl_envs.authoring.kernel.cuda.stock import Outputs, Stock
 from marl_envs.authoring.kernel.phases import STEP
 from marl_envs.core.layout import Specs
-from marl_envs.env.memory import Allocator
 
 
 class CudaBackend(Backend):
@@ -42,12 +40,12 @@ class CudaBackend(Backend):
         table.bind({kernels.STATUS: self._status, kernels.SPILL: spill})
         table.words[kernels.ROWS] = rows
         self._words = table.words.data
-        self._refill: Callable[[int], None] = _nothing  # of the stock that this call draws on
+        self._stock = Stock(self._driver)
 
     def allocators(self, after: Specs, first: Specs, device: torch.device) -> Allocators:
         plain = super().allocators(after, first, device)
         kinds = [*after.values()], [*first.values()], [*after.values(), *first.values()]
-        return Allocators(*map(self._stocked, kinds, plain))
+        return Allocators(*map(self._stock.allocator, kinds, plain))
 
     def bind(self, memory: dict[int, Tensor]) -> None:
         self._table.bind(memory)
@@ -60,17 +58,16 @@ class CudaBackend(Backend):
         else:
             self._table.point_to(inputs, outputs, mode & STEP)
         self._words[kernels.MODE] = mode
-        if self.defers or self._driver.eager_stream() is None:
+        if not self._may_wait():
             self._words[kernels.ALARM], self.was_captured = 0, True
             self._driver.launch(None)
             return None
         self._words[kernels.ALARM] = self._alarm_address
-        refill, self._refill = self._refill, _nothing
-        self._driver.launch(refill)
+        self._driver.launch(self._stock.refill)
         return self.take_fault() if self._alarm[0] else None
 
     def take_fault(self) -> Fault | None:
-        if self.defers or self._driver.eager_stream() is None:
+        if not self._may_wait():
             return None
         self._alarm[0] = 0
         if (status := self._status.tolist()) == kernels.SOUND:
@@ -88,19 +85,8 @@ class CudaBackend(Backend):
             )
         return Fault(row, error)
 
-    def _stocked(self, specs: list[TensorSpec], plain: Allocator) -> Allocator:
-        likes = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in specs]
-        if sum(x.nbytes for x in likes) > MOST_BYTES:
-            return plain
-        stock, eager_stream = Stock(likes, self._driver), self._driver.eager_stream
+    def release(self) -> None:
+        self._stock.clear()
 
-        def allocate() -> list[Tensor]:
-            if self.defers or (stream := eager_stream()) is None:  # A graph needs its own memory.
-                return plain()
-            self._refill = stock.refill
-            return stock.take(stream) or plain()
-
-        return allocate
-
-
-def _nothing(stream: int) -> None: ...
+    def _may_wait(self) -> bool:
+        return not self.defers and self._driver.eager_stream() is not None

@@ -61,7 +61,7 @@ class Driver:
         """Start the kernels, in order. With work for `meanwhile`, do it and then wait for them."""
         api, handle = self._api, current_stream(self._index)
         if handle != self._handle:
-            self._stream = api.CUstream(handle)
+            self._handle, self._stream = None, api.CUstream(handle)  # in case of an interrupt
             for config, _ in self._launches:
                 config.hStream = self._stream
             self._handle = handle
@@ -77,7 +77,7 @@ class Driver:
                 if status := api.cuStreamSynchronize(self._stream)[0]:
                     raise _failure(status)
         finally:
-            api.cuCtxPopCurrent()
+            _checked(api.cuCtxPopCurrent())
 
 
 def _config(api: Any, blocks: int, threads: int) -> Any:

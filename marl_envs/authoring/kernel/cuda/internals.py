@@ -1,18 +1,13 @@
-"""The private names of torch that a launch needs. Most work only in its CUDA builds."""
+"""The private names of torch that a launch needs. They work only in its CUDA builds."""
 
 from __future__ import annotations
 
 import torch
-from torch._C._dynamo.guards import (  # type: ignore[attr-defined]
-    _empty_strided_cuda,
-    _reinterpret_tensor,
-)
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 # Takes a shape and strides as tuples, and a dtype. It costs half of `torch.empty_like`, but uses
 # the current GPU, and no dispatch mode sees it.
 empty_on_gpu = _empty_strided_cuda
-# Takes a tensor, a shape, strides and an offset. Autograd doesn't take the result for a view.
-part_of = _reinterpret_tensor
 
 
 def current_gpu() -> int:

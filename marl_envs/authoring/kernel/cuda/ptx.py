@@ -63,7 +63,9 @@ def ptx_of(code: Code, arch: str, form: Form) -> Ptx:
         stored = disk.load(front.key)
         if stored is None:
             with front.compiling() as step:
-                stored = pickle.dumps(tuple(_retargeted(front, code, arch, form, step)))
+                machine, (text, errors) = machine_for(arch), linked(code, form, step)
+                module = retargeted(front, text, machine, step)
+                stored = pickle.dumps((machine.emit_assembly(module), errors))
             disk.store(front.key, stored)
         _MADE[front.key] = Ptx(*pickle.loads(stored))
     return _MADE[front.key]
@@ -97,12 +99,15 @@ def _bytes_of(literal: str) -> bytes:
     return re.sub(rb"\\(\\|[0-9A-F]{2})", unescaped, literal.encode())
 
 
-def _retargeted(front: FrontEnd, code: Code, arch: str, form: Form, step: Library) -> Ptx:
+def machine_for(arch: str) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple("nvptx64-nvidia-cuda")
-    machine = target.create_target_machine(arch, _PTX_VERSION, opt=3)
-    text, errors = linked(code, form, step)
+    return target.create_target_machine(arch, _PTX_VERSION, opt=3)
+
+
+def retargeted(front: FrontEnd, text: str, machine: Any, step: Library) -> Any:
+    """The linked code as an optimised module for that GPU."""
     library = llvm.parse_bitcode(
         Path(str(_libdevice_package().locate_file(_LIBDEVICE[1]))).read_bytes()
     )
@@ -121,7 +126,7 @@ def _retargeted(front: FrontEnd, code: Code, arch: str, form: Form, step: Librar
     # Loops are unrolled late, so only a second round drops their loads of what they just stored.
     module = llvm.parse_assembly(with_wide_clears(str(module)))
     _optimise(module, machine)
-    return Ptx(machine.emit_assembly(module), errors)
+    return module
 
 
 def _optimise(module: Any, machine: Any) -> None:

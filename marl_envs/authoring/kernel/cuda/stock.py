@@ -6,20 +6,16 @@ For a small step, that takes as long as the step itself.
 from __future__ import annotations
 
 from collections import deque
-from functools import partial
-from itertools import starmap
-from operator import itemgetter
 from struct import Struct
 
 import torch
 from torch import Tensor
+from torchrl.data import TensorSpec
 
-from marl_envs.authoring.kernel.calls import aligned
 from marl_envs.authoring.kernel.cuda.driver import Driver, TensorForm
-from marl_envs.authoring.kernel.cuda.internals import part_of
+from marl_envs.env.memory import Allocator
 
-MOST_BYTES = 2**24  # Larger outputs take the GPU much longer than they take to allocate.
-_MOST_SHARED = 2**16  # bytes of a mask that has no memory of its own
+_MOST_BYTES = 2**24  # Larger outputs take the GPU much longer than they take to allocate.
 _CALLS_HELD = 2  # By then a loop has dropped a call's results, so it is we who free them.
 
 
@@ -28,41 +24,51 @@ class Outputs(list[Tensor]):
     addresses: bytes  # as a table has them
 
 
+class _Shelf:
+    """For one kind of call."""
+
+    def __init__(self, likes: list[Tensor]) -> None:
+        self.forms: list[TensorForm] = [(tuple(x.shape), x.stride(), x.dtype) for x in likes]
+        self.pack = Struct(f"{len(likes)}q").pack
+        self.ready: tuple[int, Outputs] | None = None  # with the stream on which they were made
+
+
 class Stock:
-    """The outputs of the next call of one kind. Their small masks share one allocation."""
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._shelves: list[_Shelf] = []
+        self._emptied: _Shelf | None = None
+        self._given: deque[Outputs] = deque()
 
-    def __init__(self, likes: list[Tensor], driver: Driver) -> None:
-        self._driver, self._pack = driver, Struct(f"{len(likes)}q").pack
-        self._forms: list[TensorForm] = []
-        self._parts: list[tuple[tuple[int, ...], tuple[int, ...], int]] = []
-        own, shared, end = [], [], 0
-        for at, like in enumerate(likes):
-            if like.dtype == torch.bool and like.nbytes <= _MOST_SHARED:
-                shared.append(at)
-                self._parts.append((tuple(like.shape), like.stride(), end))
-                end += aligned(like.nbytes)
-            else:
-                own.append(at)
-                self._forms.append((tuple(like.shape), like.stride(), like.dtype))
-        self._forms.append(((end,), (1,), torch.bool))
-        self._in_order = itemgetter(*map([*own, *shared].index, range(len(likes))))
-        self._held: deque[Outputs] = deque(maxlen=_CALLS_HELD + 1)
-        self._stream: int | None = None  # on which the last was made, until it is taken
+    def allocator(self, specs: list[TensorSpec], plain: Allocator) -> Allocator:
+        likes = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in specs]
+        if sum(x.nbytes for x in likes) > _MOST_BYTES:
+            return plain
+        self._shelves.append(shelf := _Shelf(likes))
 
-    def take(self, stream: int) -> Outputs | None:
-        """Memory belongs to the stream on which it was made."""
-        made_on, self._stream = self._stream, None
-        return self._held[-1] if made_on == stream else None
+        def allocate() -> list[Tensor]:
+            ready, shelf.ready, self._emptied = shelf.ready, None, shelf
+            # Memory belongs to the stream on which it was made, and a graph needs its own.
+            if ready is None or ready[0] != self._driver.eager_stream():
+                return plain()
+            self._given.append(ready[1])
+            return ready[1]
+
+        return allocate
 
     def refill(self, stream: int) -> None:
+        shelf, self._emptied = self._emptied, None
+        while len(self._given) > _CALLS_HELD:
+            self._given.popleft()
         try:
-            tensors = self._driver.new_tensors(self._forms)
+            if shelf and (tensors := self._driver.new_tensors(shelf.forms)):
+                outputs = Outputs(tensors)
+                outputs.addresses = shelf.pack(*map(Tensor.data_ptr, tensors))
+                shelf.ready = stream, outputs
         except torch.OutOfMemoryError:  # It would cost the step that is under way.
-            self._held.clear()
-            return
-        if tensors is not None:
-            tensors += starmap(partial(part_of, tensors.pop()), self._parts)
-            outputs = Outputs(self._in_order(tensors))
-            outputs.addresses = self._pack(*map(Tensor.data_ptr, outputs))
-            self._held.append(outputs)
-            self._stream = stream
+            self.clear()
+
+    def clear(self) -> None:
+        self._given.clear()
+        for shelf in self._shelves:
+            shelf.ready = None
