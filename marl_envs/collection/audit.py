@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,11 +21,12 @@ _READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 class Audit:
     """Two steps with equal `trace`s ran the same operations, on the same numbers and memory."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, stand_ins: Mapping[int, int] | None = None) -> None:
+        """`stand_ins` has, for the address of some memory, the address that it counts as."""
         self.trace: list[Any] = []
         self.obstacle: str | None = None
         self.watcher = Watcher(self._note)
-        self._device = device
+        self._device, self._stand_ins = device, stand_ins or {}
         self._made: dict[int, int] = {}  # by address: the place in the trace that allocated it
         self._kept: list[Tensor] = []  # so that no address is used twice
 
@@ -45,22 +46,25 @@ class Audit:
 
     def finish(self) -> None:
         """Let go of what the step itself has made."""
-        self._kept = [x for x in self._kept if _base(x) not in self._made]
+        self._kept = [x for x in self._kept if base_of(x) not in self._made]
 
     def _note(self, operation: Any, arguments: list[Any], results: list[Any]) -> None:
         given = [x for x in arguments if isinstance(x, Tensor)]
         made = [x for x in results if isinstance(x, Tensor)]
+        if not all(map(is_dense, given + made)):
+            self.obstacle = self.obstacle or "it uses a sparse or nested tensor"
+            return
         self.obstacle = self.obstacle or self._obstacle(operation, given, made)
         if operation is _aten.lift_fresh.default:  # a number that Python has just made a tensor
             self.trace.append(made[0].tolist())
             old: set[int] = set()
         else:
             self.trace.append((operation, *map(self._describe, arguments)))
-            old = set(map(_base, given))
+            old = set(map(base_of, given))
             old.update(x.data_ptr() for x in arguments if isinstance(x, torch.UntypedStorage))
         for result in made:
-            if _base(result) not in old:
-                self._made[_base(result)] = len(self.trace)
+            if base_of(result) not in old:
+                self._made[base_of(result)] = len(self.trace)
         self._kept += given + made
 
     def _describe(self, value: Any) -> Any:
@@ -70,7 +74,8 @@ class Audit:
             return value if isinstance(value, torch.Generator) else repr(value)
         if value.device != self._device:
             return value.tolist()  # A graph keeps the value that it had.
-        place = self._made.get(_base(value), -_base(value)) if value.numel() else 0
+        base = base_of(value)
+        place = self._made.get(base, -self._stand_ins.get(base, base)) if value.numel() else 0
         return place, value.storage_offset(), value.shape, value.stride(), value.dtype
 
     def _obstacle(self, operation: Any, given: list[Tensor], made: list[Tensor]) -> str | None:
@@ -95,5 +100,9 @@ class Audit:
         )
 
 
-def _base(tensor: Tensor) -> int:
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def base_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()

@@ -19,7 +19,8 @@ from marl_envs.authoring.kernel.engine import KernelEngine
 from marl_envs.authoring.lives import LivesEngine
 from marl_envs.collection.audit import Audit
 from marl_envs.collection.fixed_state import FixedState
-from marl_envs.collection.internals import unvalidated_distributions
+from marl_envs.collection.internals import as_in_a_capture
+from marl_envs.collection.reading import Reading
 from marl_envs.collection.tape import Tape
 from marl_envs.collection.trajectories import NumberingLoop
 from marl_envs.core.engine import Engine
@@ -31,7 +32,7 @@ from marl_envs.env.storage import Storage
 from marl_envs.transforms.base import OwnWrapper
 
 # State settles into its buffers within a few steps.
-_MOST_TRIES = 8
+_MOST_TRIES = 10
 
 
 class NotCapturable(Exception):
@@ -73,7 +74,7 @@ class CapturedLoop:
         if not has_graphs(env.device):
             raise NotCapturable(f"the env is on {env.device}, and not on CUDA")
         self._env, self._length, self._device = env, length, env.device
-        self._others = [policy] if isinstance(policy, torch.nn.Module) else []
+        self._policy = policy
         self._connect()
 
     def record(
@@ -82,22 +83,17 @@ class CapturedLoop:
         """As `loop.record`. It calls `refuse` if it finds that the step can't be captured."""
         if self._env._boundary is not self._boundary:  # A transform has been added.
             self._connect()
-        if not self._has_started(loop):
+        if self._length == 1 or not self._has_started(loop):
             return loop.record(Storage(self._length), self._length)
-        tape, done, reason = self._tape, 0, None
-        tape.rewind()
-        while done < self._length and reason is None:
-            with self._deferring():
-                reason, replay = self._audited_step(loop)
-            done += 1
-            if replay is not None and done < self._length:
-                with self._stopping_at_a_bad_action(loop, done, self._length):
-                    for _ in range(done, self._length):
-                        replay()
-                done = self._length
+        try:
+            done, reason = self._play(loop)
+            self._state.release()
+        except BaseException:
+            self._state.abandon()
+            raise
         for kernel in self._kernels:
             kernel.state()  # It raises what a hook has raised.
-        batch = tape.read(0, done)
+        batch = self._tape.read(0, done)
         loop.data, loop.counter = self._carried["input"].clone(), self._carried.get("counter")
         if reason is not None:
             refuse(NotCapturable(reason))
@@ -106,11 +102,26 @@ class CapturedLoop:
                 batch = torch.cat([batch, later], batch.ndim - 1)
         return batch
 
+    def _play(self, loop: NumberingLoop) -> tuple[int, str | None]:
+        """How many steps the tape has, and why it can have no more."""
+        self._tape.rewind()
+        for done in range(1, self._length + 1):
+            with self._deferring():
+                reason, replay = self._audited_step(loop)
+            if reason is not None:
+                return done, reason
+            if replay is not None and done < self._length:
+                with self._stopping_at_a_bad_action(loop, done, self._length):
+                    for _ in range(done, self._length):
+                        replay()
+                break
+        return self._length, None
+
     def _connect(self) -> None:
         self._boundary, layers = self._env._boundary, _layers_of(self._env)
         self._kernels = [layer for layer in layers if isinstance(layer, KernelEngine)]
         self._carried: dict[str, Any] = {}  # from one step to the next, beside the env's state
-        self._state = FixedState(layers, [self._carried, *self._others])
+        self._state = FixedState(partial(Reading, layers, self._carried, self._policy))
         self._tape = Tape(self._length, self._device)
         self._fault = torch.zeros((), dtype=torch.bool, device=self._device)
         self._last: Audit | None = None
@@ -123,10 +134,10 @@ class CapturedLoop:
         ended = boundary.ended_rows(boundary.require_reset("step"))
         if ended is not None and ended.any():
             return False
-        given = {"input": loop.data, **({} if loop.counter is None else {"counter": loop.counter})}
+        carried["input"] = loop.data
+        if loop.counter is not None:  # A step changes it in place.
+            carried.setdefault("counter", loop.counter.clone()).copy_(loop.counter)
         self._state.begin()
-        carried.update({name: value.clone() for name, value in given.items()})
-        self._state.commit()
         return True
 
     def _step(self, loop: NumberingLoop, audit: Audit | None = None) -> str | None:
@@ -155,7 +166,7 @@ class CapturedLoop:
 
     def _audited_step(self, loop: NumberingLoop) -> tuple[str | None, Callable[[], object] | None]:
         """Why the step will never be captured, if that is known; and its graph, if it has one."""
-        audit, last = Audit(self._device), self._last
+        audit, last = Audit(self._device, self._state.stand_ins), self._last
         with audit.watcher:
             problem = self._step(loop, audit)
         if self._tape.loose is not None:
@@ -164,11 +175,10 @@ class CapturedLoop:
         audit.finish()
         problem, self._last = audit.obstacle or problem, audit
         if problem is None and (self._graph is None or audit.trace != self._graph[0].trace):
-            self._graph = None
             if last is None or audit.trace != last.trace:
                 problem = "its operations or their numbers differ from step to step"
             else:
-                unbind = self._state.checkpoint(values=False)
+                self._graph, unbind = None, self._state.checkpoint(values=False)
                 try:
                     self._graph = audit, graph_of(partial(self._captured_step, loop), self._device)
                 except RuntimeError as error:
@@ -190,6 +200,7 @@ class CapturedLoop:
         yield
         if self._take_bad_action():
             go_back()
+            self._state.release()
             steps = self._tape.read(start, stop)
             for step in steps.unbind(steps.ndim - 1):
                 loop.data = step.exclude(NEXT)
@@ -211,7 +222,7 @@ class CapturedLoop:
     @contextmanager
     def _deferring(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(unvalidated_distributions())
+            stack.enter_context(as_in_a_capture())
             for kernel in self._kernels:
                 stack.enter_context(kernel.deferring_faults())
             self._boundary.fault = self._fault

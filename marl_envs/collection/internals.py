@@ -16,6 +16,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.distributions import Distribution
 from torch.utils._python_dispatch import TorchDispatchMode
+from torchrl.modules.distributions import continuous
 
 from marl_envs.collection.turns import Turns
 from marl_envs.core.errors import InputError
@@ -368,11 +369,16 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 @contextmanager
-def unvalidated_distributions() -> Iterator[None]:
-    """By default, each of torch's distributions waits for the device to check its parameters."""
-    before = Distribution._validate_args
+def as_in_a_capture() -> Iterator[None]:
+    """Distributions would wait for the device to check their parameters.
+
+    TorchRL's `TanhNormal` doesn't in a capture, so it must not in the step that is audited either.
+    """
+    before = Distribution._validate_args, continuous.safe_is_current_stream_capturing
     Distribution.set_default_validate_args(False)
+    continuous.safe_is_current_stream_capturing = lambda: True
     try:
         yield
     finally:
-        Distribution.set_default_validate_args(before)
+        Distribution.set_default_validate_args(before[0])
+        continuous.safe_is_current_stream_capturing = before[1]

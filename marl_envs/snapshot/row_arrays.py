@@ -81,13 +81,19 @@ def locate(root: Any, path: Path, like: Any) -> tuple[Any, Any] | None:
     return (container, name) if same_kind and value.shape == like.shape else None
 
 
+def can_rebind(container: Any, name: Any) -> bool:
+    is_locked = isinstance(container, TensorDictBase) and container.is_locked
+    is_fixed = is_locked or isinstance(container, tuple)
+    return not (is_fixed or isinstance(container[name], torch.nn.Parameter))
+
+
 def replace_array(container: Any, name: Any, value: Any) -> None:
     """Rebind where possible: the old array may be a broadcast view, or be shared."""
-    if isinstance(container, tuple) or isinstance(container[name], torch.nn.Parameter):
+    if can_rebind(container, name):
+        container[name] = value
+    else:
         with torch.no_grad():
             container[name][...] = value
-    else:
-        container[name] = value
 
 
 class RowArrays:

@@ -31,6 +31,32 @@ def test_changes_between_batches_are_seen(graphs):
     assert graphs.replays > 3 * cases.STEPS
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        cases.attributes_are_as_eager_steps_leave_them,
+        cases.a_cache_of_weights_follows_them,
+        cases.a_tanh_normal_policy_is_captured,
+    ],
+)
+def test_one_graph_serves_all_batches(case, graphs):
+    case("cpu")
+    assert graphs.made == 1 and graphs.replays > cases.STEPS
+
+
+@pytest.mark.parametrize("steps", [1, 2, 12])
+def test_a_reset_before_each_batch_needs_no_new_graph(steps, graphs):
+    captured, eager = (
+        Collector(
+            *CAPTURED["tensors"](), frames_per_batch=6 * steps, reset_at_each_iter=True, capture=x
+        )
+        for x in (True, False)
+    )
+    for _ in range(12):
+        cases.assert_next_alike(captured, eager)
+    assert graphs.made == (steps > 1)
+
+
 @pytest.mark.parametrize("name", cases.CHANGES_OF_TENSORS)
 def test_a_policy_may_change_its_inputs_tensors(name, graphs):
     cases.a_policy_may_change_its_inputs_tensors(name, "cpu")

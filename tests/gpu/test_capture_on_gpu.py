@@ -24,6 +24,18 @@ def test_changes_between_batches_are_seen(device):
     cases.changes_between_batches_are_seen(device)
 
 
+def test_attributes_are_as_eager_steps_leave_them(device):
+    cases.attributes_are_as_eager_steps_leave_them(device)
+
+
+def test_a_cache_of_weights_follows_them(device):
+    cases.a_cache_of_weights_follows_them(device)
+
+
+def test_a_tanh_normal_policy_is_captured(device):
+    cases.a_tanh_normal_policy_is_captured(device)
+
+
 @pytest.mark.parametrize("name", cases.CHANGES_OF_TENSORS)
 def test_a_policy_may_change_its_inputs_tensors(name, device):
     cases.a_policy_may_change_its_inputs_tensors(name, device)

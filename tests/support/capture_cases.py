@@ -1,13 +1,17 @@
 """What a captured collector must do. These run on a GPU, and on the CPU with a stand-in graph."""
 
+import itertools
 import random
 
 import numpy as np
 import pytest
 import torch
 import torchrl.envs
+from tensordict import TensorDict
+from tensordict.nn import NormalParamExtractor, TensorDictModule
+from torchrl.modules import ProbabilisticActor, TanhNormal
 
-from marl_envs import Collector, InputError, TransformedEnv
+from marl_envs import Collector, InputError, TransformedEnv, make
 from support import Walk
 from support.collected import CAPTURED, assert_same_batch, greedy, sampling
 
@@ -56,6 +60,78 @@ def changes_between_batches_are_seen(device):
             elif change == "load":
                 collector.load_state_dict(snapshot)
         assert_next_alike(*both)
+
+
+class Shares(Walk):
+    """It has a view that each step makes anew, and an alias that only the first step makes."""
+
+    def __init__(self, *args, **settings):
+        super().__init__(*args, **settings)
+        self.wind, self.known_wind = torch.ones(1, device=self.device), None
+        self.declare_state(shared=["wind", "known_wind"])
+
+    def on_reset(self, mask):
+        super().on_reset(mask)
+        self.first = self.position[..., :1]
+
+    def on_step(self, actions):
+        if self.known_wind is None:
+            self.known_wind = self.wind.view(1)
+        self.position = self.position + self.known_wind
+        return super().on_step(actions)
+
+
+def attributes_are_as_eager_steps_leave_them(device):
+    both = list(collectors(lambda: plain(Shares(3, seed=1, max_steps=5, device=device))))
+    kept = []
+    for _ in range(4):
+        assert_next_alike(*both)
+        for collector in both:
+            collector.env.wind.mul_(-0.5)
+            collector.env.first.zero_()
+        kept.append([collector.env.position for collector in both])
+    for positions in kept:
+        torch.testing.assert_close(*positions)
+
+
+def a_cache_of_weights_follows_them(device):
+    def case():
+        env, policy = CAPTURED["recurrent"](device)
+        policy.copies = TensorDict.from_module(policy).data.clone()
+        return env, policy
+
+    both = list(collectors(case))
+    for _ in range(4):
+        losses = []
+        for policy in (collector.policy for collector in both):
+            with policy.copies.to_module(policy), torch.no_grad():  # as a target network does
+                policy(both[1].env.current_input())
+            losses.append(sum(x.square().sum() for x in policy.parameters()))
+        assert_next_alike(*both)
+        for loss, collector in zip(losses, both, strict=True):
+            loss.backward()  # This fails if anything has written to the weights.
+            torch.optim.SGD(collector.policy.parameters(), 0.1).step()
+
+
+def a_tanh_normal_policy_is_captured(device):
+    env = make("mpe/simple_spread", 16, seed=0, continuous_actions=True, device=device)
+    key, box = env.action_key, env.full_action_spec_unbatched[env.action_key].space
+    network = torch.nn.Sequential(torch.nn.Linear(18, 10), NormalParamExtractor()).to(device)
+    policy = ProbabilisticActor(
+        TensorDictModule(network, [("agent", "observation")], ["loc", "scale"]),
+        ["loc", "scale"],
+        [key],
+        distribution_class=TanhNormal,
+        distribution_kwargs={"low": box.low, "high": box.high},
+        return_log_prob=True,
+        log_prob_key="score",
+    )
+    collector = Collector(env, policy, frames_per_batch=16 * STEPS, capture=True)
+    for _ in range(2):
+        batch = collector.rollout()
+        scores = TanhNormal(batch["loc"], batch["scale"], low=0, high=1).log_prob(batch[key])
+        torch.testing.assert_close(batch["score"], scores, atol=0.05, rtol=0.01)
+        assert (batch[key][:, -1] != batch[key][:, -2]).all()
 
 
 def _takes_a_gradient(data):
@@ -144,6 +220,38 @@ class Views(Walk):
         return super().on_step(actions)
 
 
+class Logs(Walk):
+    def __init__(self, *args, **settings):
+        super().__init__(*args, **settings)
+        self.log = []
+        self.declare_state(ignored=["log"])
+
+    def on_step(self, actions):
+        self.log.append(self.position.mean())
+        return super().on_step(actions)
+
+
+class Locks(Walk):
+    def on_step(self, actions):
+        self.before = TensorDict(position=self.position + 0).lock_()
+        return super().on_step(actions)
+
+
+class Agent:
+    def __init__(self, env):
+        self.policy, self.calls = greedy(env, "walkers"), itertools.count()
+
+    def act(self, data):
+        return self.policy(data).set("late", data["state"] * (next(self.calls) > 17))
+
+
+def sparse(env):
+    policy = greedy(env, "walkers")
+    policy.register_buffer("links", torch.eye(3, device=env.device).to_sparse())
+    policy.register_forward_hook(lambda _, __, x: x.set("mixed", policy.links @ x["state"]))
+    return env, policy
+
+
 def drifting(env):
     policy, numbers = greedy(env, "walkers"), iter(range(999))
     return env, lambda data: policy(data).set("drift", data["state"] + next(numbers))
@@ -192,6 +300,10 @@ def plain(env):
 EAGER = {
     "Counts.calls changes in a step": lambda **own: plain(Counts(3, **own)),
     "waits for values from the device": lambda **own: plain(Looks(3, **own)),
+    "Logs.log changes": lambda **own: plain(Logs(3, **own)),
+    "Agent.calls changes": lambda **own: (env := Walk(3, **own), Agent(env).act),
+    "locked TensorDict": lambda **own: plain(Locks(3, **own)),
+    "a sparse or nested tensor": lambda **own: sparse(Walk(3, **own)),
     "is a view": lambda **own: plain(Views(3, **own)),
     "differ from step to step": lambda **own: drifting(Walk(3, **own)),
     "Gambles.luck changes": lambda **own: plain(Gambles(3, **own)),
