@@ -243,6 +243,6 @@ def _layers_of(env: Env) -> list[Engine]:
     if isinstance(engine, LivesEngine | KernelEngine):
         return [*layers, engine]
     raise NotCapturable(
-        "that takes a KernelEnv or a MultiAgentEnv under marl_envs' own transforms, "
+        "that takes a KernelEnv or a MultiAgentEnv under nothing but marl_envs' own transforms, "
         f"and this is a {env._title()}"
     )
