@@ -21,12 +21,12 @@ _READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 class Audit:
     """Two steps with equal `trace`s ran the same operations, on the same numbers and memory."""
 
-    def __init__(self, device: torch.device, stand_ins: Mapping[int, int] | None = None) -> None:
-        """`stand_ins` has, for the address of some memory, the address that it counts as."""
+    def __init__(self, device: torch.device, labels: Mapping[int, Any] | None = None) -> None:
+        """Memory whose address is in `labels` is known by its label."""
         self.trace: list[Any] = []
         self.obstacle: str | None = None
         self.watcher = Watcher(self._note)
-        self._device, self._stand_ins = device, stand_ins or {}
+        self._device, self._labels = device, labels or {}
         self._made: dict[int, int] = {}  # by address: the place in the trace that allocated it
         self._kept: list[Tensor] = []  # so that no address is used twice
 
@@ -75,7 +75,7 @@ class Audit:
         if value.device != self._device:
             return value.tolist()  # A graph keeps the value that it had.
         base = base_of(value)
-        place = self._made.get(base, -self._stand_ins.get(base, base)) if value.numel() else 0
+        place = self._made.get(base, self._labels.get(base, -base)) if value.numel() else 0
         return place, value.storage_offset(), value.shape, value.stride(), value.dtype
 
     def _obstacle(self, operation: Any, given: list[Tensor], made: list[Tensor]) -> str | None:

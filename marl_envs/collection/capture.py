@@ -10,7 +10,7 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
@@ -18,21 +18,22 @@ from tensordict import TensorDictBase
 from marl_envs.authoring.kernel.engine import KernelEngine
 from marl_envs.authoring.lives import LivesEngine
 from marl_envs.collection.audit import Audit
-from marl_envs.collection.fixed_state import FixedState
+from marl_envs.collection.fixed_state import Buffers, FixedState
 from marl_envs.collection.internals import as_in_a_capture
-from marl_envs.collection.reading import Reading
+from marl_envs.collection.reading import Layer, Reading
 from marl_envs.collection.tape import Tape
 from marl_envs.collection.trajectories import NumberingLoop
-from marl_envs.core.engine import Engine
 from marl_envs.core.keys import NEXT
+from marl_envs.core.state import NotState, Rows, State
 from marl_envs.core.validation import BadAction
 from marl_envs.env.base import Env
 from marl_envs.env.link import Link
 from marl_envs.env.storage import Storage
 from marl_envs.transforms.base import OwnWrapper
 
-# State settles into its buffers within a few steps.
+# What a step does settles within a few steps.
 _MOST_TRIES = 10
+_LEAST_STEPS = 3  # In a shorter batch, the audit would cost more than a replay saves.
 
 
 class NotCapturable(Exception):
@@ -69,12 +70,17 @@ def _captured(step: Callable[[], object], device: torch.device) -> torch.cuda.CU
     return graph
 
 
-class CapturedLoop:
+class _Graph(NamedTuple):
+    audit: Audit  # of an eager step that did the same
+    buffers: Buffers
+    replay: Callable[[], object]
+
+
+class CapturedLoop(NotState):
     def __init__(self, env: Env, policy: Any, length: int) -> None:
         if not has_graphs(env.device):
             raise NotCapturable(f"the env is on {env.device}, and not on CUDA")
-        self._env, self._length, self._device = env, length, env.device
-        self._policy = policy
+        self._env, self._policy, self._length, self._device = env, policy, length, env.device
         self._connect()
 
     def record(
@@ -83,18 +89,13 @@ class CapturedLoop:
         """As `loop.record`. It calls `refuse` if it finds that the step can't be captured."""
         if self._env._boundary is not self._boundary:  # A transform has been added.
             self._connect()
-        if self._length == 1 or not self._has_started(loop):
+        if self._length < _LEAST_STEPS or not self._has_started(loop):
             return loop.record(Storage(self._length), self._length)
-        try:
-            done, reason = self._play(loop)
-            self._state.release()
-        except BaseException:
-            self._state.abandon()
-            raise
+        done, reason = self._play(loop)
         for kernel in self._kernels:
             kernel.state()  # It raises what a hook has raised.
         batch = self._tape.read(0, done)
-        loop.data, loop.counter = self._carried["input"].clone(), self._carried.get("counter")
+        loop.data, loop.counter = self._carried["input"], self._carried.get("counter")
         if reason is not None:
             refuse(NotCapturable(reason))
             if rest := self._length - done:
@@ -102,30 +103,15 @@ class CapturedLoop:
                 batch = torch.cat([batch, later], batch.ndim - 1)
         return batch
 
-    def _play(self, loop: NumberingLoop) -> tuple[int, str | None]:
-        """How many steps the tape has, and why it can have no more."""
-        self._tape.rewind()
-        for done in range(1, self._length + 1):
-            with self._deferring():
-                reason, replay = self._audited_step(loop)
-            if reason is not None:
-                return done, reason
-            if replay is not None and done < self._length:
-                with self._stopping_at_a_bad_action(loop, done, self._length):
-                    for _ in range(done, self._length):
-                        replay()
-                break
-        return self._length, None
-
     def _connect(self) -> None:
-        self._boundary, layers = self._env._boundary, _layers_of(self._env)
-        self._kernels = [layer for layer in layers if isinstance(layer, KernelEngine)]
+        self._boundary, self._layers = self._env._boundary, _layers_of(self._env)
+        self._kernels = [layer for layer in self._layers if isinstance(layer, KernelEngine)]
         self._carried: dict[str, Any] = {}  # from one step to the next, beside the env's state
-        self._state = FixedState(partial(Reading, layers, self._carried, self._policy))
+        self._state = FixedState(partial(Reading, self._layers, self._carried, self._policy))
         self._tape = Tape(self._length, self._device)
         self._fault = torch.zeros((), dtype=torch.bool, device=self._device)
         self._last: Audit | None = None
-        self._graph: tuple[Audit, Callable[[], object]] | None = None
+        self._graph: _Graph | None = None
         self._tries = 0
 
     def _has_started(self, loop: NumberingLoop) -> bool:
@@ -138,13 +124,26 @@ class CapturedLoop:
         if loop.counter is not None:  # A step changes it in place.
             carried.setdefault("counter", loop.counter.clone()).copy_(loop.counter)
         self._state.begin()
+        self._tape.rewind()
+        self._fault.zero_()
         return True
 
-    def _step(self, loop: NumberingLoop, audit: Audit | None = None) -> str | None:
-        # A policy may keep its input, and the buffers are written to. The audit refuses one that
-        # reads it later, so a graph needs no copy: only new tensors, for the policy to change.
+    def _play(self, loop: NumberingLoop) -> tuple[int, str | None]:
+        """How many steps the tape has, and why it can have no more."""
+        for done in range(1, self._length + 1):
+            with self._deferring():
+                reason, graph = self._audited_step(loop)
+            if reason is not None:
+                return done, reason
+            if graph is not None and done < self._length:
+                self._replay(graph, loop, done)
+                break
+        return self._length, None
+
+    def _step(self, loop: NumberingLoop, audit: Audit | None = None) -> None:
+        # The policy may change its input's tensors themselves, as `unsqueeze_` does.
         given, loop.counter = self._carried["input"], self._carried.get("counter")
-        loop.data = given.apply(lambda x: x.data) if audit is None else given.clone()
+        loop.data = given.apply(lambda x: x.data)
         data, boundary = loop.act(), self._boundary
         if audit is not None:
             with audit.paused():  # An eager step can refuse a bad action at once.
@@ -157,51 +156,60 @@ class CapturedLoop:
             with audit.paused():
                 written = self._tape.write(transition)
                 audit.note_use(self._tape.place, written)
-        self._carried["input"] = loop.data
-        return self._state.commit()
+        # A copy, so that every entry moves and shares no memory, as in a graph.
+        self._carried["input"] = loop.data if audit is None else loop.data.clone()
 
-    def _captured_step(self, loop: NumberingLoop) -> None:
-        if problem := self._step(loop):
-            raise RuntimeError(problem)
-
-    def _audited_step(self, loop: NumberingLoop) -> tuple[str | None, Callable[[], object] | None]:
+    def _audited_step(self, loop: NumberingLoop) -> tuple[str | None, _Graph | None]:
         """Why the step will never be captured, if that is known; and its graph, if it has one."""
-        audit, last = Audit(self._device, self._state.stand_ins), self._last
+        audit, last, self._last = Audit(self._device, self._state.labels), self._last, None
         with audit.watcher:
-            problem = self._step(loop, audit)
+            self._step(loop, audit)
         if self._tape.loose is not None:
             return "the policy writes text, a tensorclass or a lazy stack", None
-        audit.trace.append(self._state.addresses)
+        problem = self._state.survey(audit)
         audit.finish()
-        problem, self._last = audit.obstacle or problem, audit
-        if problem is None and (self._graph is None or audit.trace != self._graph[0].trace):
+        problem = audit.obstacle or problem
+        if problem is None and (self._graph is None or audit.trace != self._graph.audit.trace):
             if last is None or audit.trace != last.trace:
                 problem = "its operations or their numbers differ from step to step"
-            else:
-                self._graph, unbind = None, self._state.checkpoint(values=False)
-                try:
-                    self._graph = audit, graph_of(partial(self._captured_step, loop), self._device)
-                except RuntimeError as error:
-                    unbind()
-                    self._boundary.mark_healthy()
-                    return str(error).partition("\n")[0], None
-        if problem is not None or self._graph is None:
+                self._state.renew()
+                self._last = audit
+            elif failure := self._capture(loop, audit):
+                return failure, None
+        if problem is not None:
             self._tries += 1
             return problem if self._tries == _MOST_TRIES else None, None
         self._tries = 0
-        return None, self._graph[1]
+        return None, self._graph
 
-    @contextmanager
-    def _stopping_at_a_bad_action(
-        self, loop: NumberingLoop, start: int, stop: int
-    ) -> Iterator[None]:
-        """If these steps had one, go back, and step with the usual checks until they raise."""
+    def _capture(self, loop: NumberingLoop, audit: Audit) -> str | None:
+        """Why it failed, if it did."""
+        self._graph, buffers = None, self._state.new_buffers()
+
+        def step() -> None:
+            self._step(loop)
+            self._state.commit(buffers)
+
+        try:
+            with self._state.capturing(buffers):
+                self._graph = _Graph(audit, buffers, graph_of(step, self._device))
+        except RuntimeError as error:
+            self._boundary.mark_healthy()
+            for layer in self._layers:
+                if isinstance(layer, _Shown):
+                    layer.link.env._boundary.mark_healthy()
+            return str(error).partition("\n")[0]
+        return None
+
+    def _replay(self, graph: _Graph, loop: NumberingLoop, start: int) -> None:
+        """After a bad action, go back, and step with the usual checks until they raise."""
         go_back = self._state.checkpoint()
-        yield
+        with self._state.replaying(graph.buffers):
+            for _ in range(start, self._length):
+                graph.replay()
         if self._take_bad_action():
             go_back()
-            self._state.release()
-            steps = self._tape.read(start, stop)
+            steps = self._tape.read(start, self._length)
             for step in steps.unbind(steps.ndim - 1):
                 loop.data = step.exclude(NEXT)
                 transition, loop.data = self._env.step_and_maybe_reset(step.copy())
@@ -210,14 +218,12 @@ class CapturedLoop:
 
     def _take_bad_action(self) -> bool:
         """A kernel with no layer above it checks the actions itself."""
-        found = bool(self._fault)
-        self._fault.zero_()
         try:
             for kernel in self._kernels:
                 kernel.state()
         except BadAction:
             return True
-        return found
+        return bool(self._fault)
 
     @contextmanager
     def _deferring(self) -> Iterator[None]:
@@ -230,7 +236,20 @@ class CapturedLoop:
             yield
 
 
-def _layers_of(env: Env) -> list[Engine]:
+class _Shown:
+    """A link keeps the time step of the env inside it, which is no part of a snapshot."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+
+    def state(self) -> State:
+        return State({"current": self.link.current})
+
+    def load_state(self, rows: Rows, objects: dict[str, Any]) -> None:
+        self.link.current = rows["current"]
+
+
+def _layers_of(env: Env) -> list[Layer]:
     """From the outside in."""
     if not all(map(env._is_stock, ("step", "reset", "step_and_maybe_reset"))):
         raise NotCapturable(f"{type(env).__name__} overrides a step or a reset")
@@ -239,7 +258,7 @@ def _layers_of(env: Env) -> list[Engine]:
         layers.append(engine)
         engine = engine.inner
     if isinstance(engine, Link):
-        return layers + _layers_of(engine.env)
+        return [*layers, _Shown(engine), *_layers_of(engine.env)]
     if isinstance(engine, LivesEngine | KernelEngine):
         return [*layers, engine]
     raise NotCapturable(

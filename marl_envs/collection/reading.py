@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterable
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -18,8 +18,7 @@ from torch.nn.parameter import is_lazy
 from torchrl.envs import EnvBase
 
 from marl_envs.collection.audit import is_dense
-from marl_envs.core.engine import Engine
-from marl_envs.core.state import DeclaresState, State, declared_roles
+from marl_envs.core.state import DeclaresState, Rows, State, declared_roles
 from marl_envs.snapshot.objects import STATE, generator_state
 from marl_envs.snapshot.row_arrays import can_rebind, replace_array, walk
 
@@ -28,25 +27,31 @@ _BY_REPR = int, float, str, np.number, itertools.count
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState
 
 
+class Layer(Protocol):
+    def state(self) -> State: ...
+    def load_state(self, rows: Rows, objects: dict[str, Any]) -> None: ...
+
+
 class Reading:
     """What `layers` declare, and what is held by their objects, `carried` and `policy`."""
 
-    def __init__(self, layers: list[Engine], carried: Any, policy: Any) -> None:
+    def __init__(self, layers: list[Layer], carried: Any, policy: Any) -> None:
         self.tensors: dict[Place, Tensor] = {}
         self.plain: dict[Place, Any] = {
             ("random",): random.getstate(),
             ("np.random",): pickle.dumps(np.random.get_state()),
         }
         self.containers: dict[Place, tuple[Any, Any]] = {}  # of the tensors that are attributes
+        self.aside: set[Place] = set()  # those that are no state, and may be large
         self._layers = layers
         self._states: list[State] = [layer.state() for layer in layers]
         for at, state in enumerate(self._states):
             for name, own in state.rows.items():
                 self.tensors.update({(at, name, key): x for key, x in own.items()})
         roots = [*(x for state in self._states for x in state.objects.values()), carried]
-        if isinstance(owner := _owner_of(policy), torch.nn.Module):
-            roots += [] if _is_env(owner) else [owner]
-        else:
+        if isinstance(policy, torch.nn.Module):
+            roots.append(policy)
+        elif not _is_env(owner := _owner_of(policy)):
             own = getattr(owner, "__dict__", {})
             self._glance((type(owner).__name__,), own, own)
         for at, root in enumerate(roots):
@@ -60,10 +65,14 @@ class Reading:
             replace_array(*self.containers[place], values[place])
         self.tensors.update(values)
         for at in {place[0] for place in values.keys() - self.containers.keys()}:
-            self.load(at)
+            self._load(at)
 
-    def load(self, at: int) -> None:
-        """Give that layer the tensors that this reading has for it."""
+    def load_all(self) -> None:
+        """Give each layer the tensors that this reading has for it."""
+        for at in range(len(self._layers)):
+            self._load(at)
+
+    def _load(self, at: int) -> None:
         state = self._states[at]
         rows = {
             name: {key: self.tensors[at, name, key] for key in own}
@@ -93,6 +102,7 @@ class Reading:
                 self.plain[*start, name] = len(value)
             else:
                 self._note((*start, name), attributes, name, value)
+                self.aside.add((*start, name))
 
     def _note(self, place: Place, container: Any, name: Any, value: Any) -> None:
         if isinstance(value, Tensor):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -83,7 +84,7 @@ def locate(root: Any, path: Path, like: Any) -> tuple[Any, Any] | None:
 
 def can_rebind(container: Any, name: Any) -> bool:
     is_locked = isinstance(container, TensorDictBase) and container.is_locked
-    is_fixed = is_locked or isinstance(container, tuple)
+    is_fixed = is_locked or isinstance(container, tuple | MappingProxyType)
     return not (is_fixed or isinstance(container[name], torch.nn.Parameter))
 
 

@@ -44,7 +44,7 @@ def test_one_graph_serves_all_batches(case, graphs):
     assert graphs.made == 1 and graphs.replays > cases.STEPS
 
 
-@pytest.mark.parametrize("steps", [1, 2, 12])
+@pytest.mark.parametrize("steps", [2, 3, 12])
 def test_a_reset_before_each_batch_needs_no_new_graph(steps, graphs):
     captured, eager = (
         Collector(
@@ -54,7 +54,7 @@ def test_a_reset_before_each_batch_needs_no_new_graph(steps, graphs):
     )
     for _ in range(12):
         cases.assert_next_alike(captured, eager)
-    assert graphs.made == (steps > 1)
+    assert graphs.made == (steps > 2)
 
 
 @pytest.mark.parametrize("name", cases.CHANGES_OF_TENSORS)
@@ -94,6 +94,38 @@ def test_a_capture_that_fails_inside_the_env_goes_on_eagerly(name, graphs):
     with pytest.warns(UserWarning, match="not permitted"):
         for _ in range(3):
             cases.assert_next_alike(*both)
+
+
+def test_a_capture_that_fails_in_a_hook_beneath_a_transform_goes_on_eagerly(graphs):
+    class Syncs(Walk):
+        def observe(self):
+            if HostDriver.graph is not None:
+                raise RuntimeError("not permitted when stream is capturing")
+            return super().observe()
+
+    def case():
+        return cases.plain(TransformedEnv(Syncs(3, seed=1), StepCounter(4)))
+
+    both = list(cases.collectors(case, "auto"))
+    with pytest.warns(UserWarning, match="not permitted"):
+        for _ in range(3):
+            cases.assert_next_alike(*both)
+
+
+def test_what_a_trainer_keeps_beside_its_policy_needs_no_new_graph(graphs):
+    class Trainer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            env, self.policy = cases.plain(Walk(3, seed=1))
+            self.collector = Collector(env, self.act, frames_per_batch=36, capture=True)
+
+        def act(self, data):
+            return self.policy(data)
+
+    trainer = Trainer()
+    for _ in range(5):
+        trainer.score = trainer.collector.next()["next", "walkers", "reward"].mean()
+    assert graphs.made == 1 and graphs.replays > 45
 
 
 def trapped(row):

@@ -77,7 +77,7 @@ class Shares(Walk):
     def on_step(self, actions):
         if self.known_wind is None:
             self.known_wind = self.wind.view(1)
-        self.position = self.position + self.known_wind
+        self.before, self.position = self.position, self.position + self.known_wind
         return super().on_step(actions)
 
 
@@ -288,6 +288,30 @@ def remembering(env):
     return env, act
 
 
+def spying(env):
+    """The policy reads the env's state through a name of its own."""
+    policy, observe, seen = greedy(env, "walkers"), env.observe, env.position
+
+    def remember():
+        nonlocal seen
+        seen = env.position
+        return observe()
+
+    env.observe = remember
+    return env, lambda data: policy(data).set("seen", seen + 0)
+
+
+def lagging(env):
+    policy, last = greedy(env, "walkers"), env.position
+
+    def act(data):
+        nonlocal last
+        change, last = env.position - last, env.position
+        return policy(data).set("change", change)
+
+    return env, act
+
+
 def talking(env):
     policy = greedy(env, "walkers")
     return env, lambda data: policy(data).set_non_tensor("says", "hello")
@@ -309,6 +333,8 @@ EAGER = {
     "Gambles.luck changes": lambda **own: plain(Gambles(3, **own)),
     "random changes in a step": lambda **own: exploring(Walk(3, **own)),
     "their numbers differ": lambda **own: remembering(Walk(3, **own)),
+    "or their numbers": lambda **own: spying(Walk(3, **own)),
+    "numbers differ from": lambda **own: lagging(Walk(3, **own)),
     "the host's data": lambda **own: uploading(Walk(3, **own)),
     "own transforms": lambda **own: plain(TransformedEnv(Walk(3, **own), torchrl.envs.RewardSum())),
 }

@@ -75,6 +75,7 @@ def spread(device=None, id="mpe/simple_spread", parts=()):
 
 CAPTURED = {
     "tensors": walk,
+    "an empty wrapper": lambda device=None: (TransformedEnv((x := walk(device))[0]), x[1]),
     "no batch": lambda device=None: walk(device, ()),
     "lives and transforms": lives,
     "recurrent": recurrent,
