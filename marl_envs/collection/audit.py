@@ -28,7 +28,8 @@ class Audit:
         self.watcher = Watcher(self._note)
         self._device, self._labels = device, labels or {}
         self._made: dict[int, int] = {}  # by address: the place in the trace that allocated it
-        self._kept: list[Tensor] = []  # so that no address is used twice
+        # So that no address is used twice. A tensor would let go of its memory on `x.data = y`.
+        self._kept: list[torch.UntypedStorage] = []
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -42,11 +43,11 @@ class Audit:
     def note_use(self, work: object, values: list[Tensor]) -> None:
         """For `work` that is not watched, and that is the same whenever these values are."""
         self.trace.append((work, *map(self._describe, values)))
-        self._kept += values
+        self._kept += map(Tensor.untyped_storage, values)
 
     def finish(self) -> None:
         """Let go of what the step itself has made."""
-        self._kept = [x for x in self._kept if base_of(x) not in self._made]
+        self._kept = [x for x in self._kept if x.data_ptr() not in self._made]
 
     def _note(self, operation: Any, arguments: list[Any], results: list[Any]) -> None:
         given = [x for x in arguments if isinstance(x, Tensor)]
@@ -65,7 +66,7 @@ class Audit:
         for result in made:
             if base_of(result) not in old:
                 self._made[base_of(result)] = len(self.trace)
-        self._kept += given + made
+        self._kept += map(Tensor.untyped_storage, given + made)
 
     def _describe(self, value: Any) -> Any:
         if isinstance(value, torch.UntypedStorage):  # as of cuDNN's weights; `repr` would read it

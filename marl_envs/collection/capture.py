@@ -18,11 +18,12 @@ from tensordict import TensorDictBase
 from marl_envs.authoring.kernel.engine import KernelEngine
 from marl_envs.authoring.lives import LivesEngine
 from marl_envs.collection.audit import Audit
-from marl_envs.collection.fixed_state import Buffers, FixedState
+from marl_envs.collection.fixed_state import Buffers, FixedState, HalfAStep
 from marl_envs.collection.internals import as_in_a_capture
 from marl_envs.collection.reading import Layer, Reading
 from marl_envs.collection.tape import Tape
 from marl_envs.collection.trajectories import NumberingLoop
+from marl_envs.core.errors import ContractError
 from marl_envs.core.keys import NEXT
 from marl_envs.core.state import NotState, Rows, State
 from marl_envs.core.validation import BadAction
@@ -193,6 +194,12 @@ class CapturedLoop(NotState):
         try:
             with self._state.capturing(buffers):
                 self._graph = _Graph(audit, buffers, graph_of(step, self._device))
+        except HalfAStep as changed:
+            self._boundary.note_error(changed)
+            raise ContractError(
+                f"Capturing the collector's step in a CUDA graph has left {changed} changed. Make "
+                "the env and the policy anew, and pass capture=False."
+            ) from changed
         except RuntimeError as error:
             self._boundary.mark_healthy()
             for layer in self._layers:

@@ -23,6 +23,10 @@ from marl_envs.snapshot.internals import writes_to
 Buffers = dict[Place, Tensor]
 
 
+class HalfAStep(Exception):
+    """A capture has failed at a point where it can't be undone. Its text names what has changed."""
+
+
 class FixedState:
     def __init__(self, read: Callable[[], Reading]) -> None:
         self._read = read
@@ -57,18 +61,17 @@ class FixedState:
 
     @contextmanager
     def capturing(self, buffers: Buffers) -> Iterator[None]:
-        """Within this, the buffers are bound. All is as before afterwards, even after a failure."""
+        """Within this, the buffers are bound. Afterwards all is as before, or else this raises."""
         held, eager = self._held, dict(self._held.tensors)
         held.bind(buffers)
         try:
             yield
-        finally:
-            held.tensors = eager
-            held.load_all()
-            now = self._read()
-            changed = (at for at, x in eager.items() if now.tensors.get(at, x) is not x)
-            now.bind({at: eager[at] for at in changed if now.can_bind(at)})
-            self._hold(now)
+        except BaseException as error:
+            now = self._put_back(eager)
+            for place in (*(now.tensors.keys() ^ eager.keys()), *_plain_changes(held, now)):
+                raise HalfAStep(name_of(place)) from error
+            raise
+        self._put_back(eager)
 
     def commit(self, buffers: Buffers) -> None:
         """The end of a graph's step: its new state goes into the buffers."""
@@ -110,6 +113,15 @@ class FixedState:
         self._held = reading
         self._writes = {place: writes_to(x) for place, x in reading.tensors.items()}
 
+    def _put_back(self, tensors: dict[Place, Tensor]) -> Reading:
+        self._held.tensors = tensors
+        self._held.load_all()  # A step that fails leaves layers with no time step.
+        now = self._read()
+        changed = (at for at, x in tensors.items() if now.tensors.get(at, x) is not x)
+        now.bind({at: tensors[at] for at in changed if now.can_bind(at)})
+        self._hold(now)
+        return now
+
     def _bind_copies(self, values: dict[Place, Tensor]) -> None:
         """They are views of each other just as the last eager step's tensors are."""
         copies = _copies_of(values)
@@ -145,7 +157,7 @@ class FixedState:
     def _problems(self, now: Reading, before: Container[Place]) -> Iterator[str]:
         """Each buffer is memory of its own, so it is cut off from whatever shared that memory."""
         held = self._held
-        for place, _ in now.plain.items() ^ held.plain.items():
+        for place in _plain_changes(held, now):
             yield f"{name_of(place)} changes in a step, and is no tensor"
         for group in self._views(now):
             known = filter(held.tensors.__contains__, group)
@@ -161,10 +173,18 @@ class FixedState:
                 yield f"{name_of(place)} is replaced in some steps only"
 
 
+def _plain_changes(before: Reading, after: Reading) -> list[Place]:
+    return [place for place, _ in before.plain.items() ^ after.plain.items()]
+
+
 def _copies_of(values: dict[Place, Tensor]) -> dict[int, Tensor]:
-    """By the id of each tensor."""
+    """By the id of each tensor. A slice stays one, or `contiguous()` would no longer copy it."""
     own = {id(x): x for x in values.values()}
-    return dict(zip(own, clone_all(tuple(own.values())), strict=True))
+    copies = dict(zip(own, clone_all(tuple(own.values())), strict=True))
+    for key, x in own.items():
+        if copies[key].stride() != x.stride() and aliases.is_writable(x):
+            copies[key] = x.new_empty_strided(x.shape, x.stride()).copy_(x)
+    return copies
 
 
 def _where(tensor: Tensor) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ from support.host_gpu import HostDriver, host_gpu
 from support.host_graph import host_graphs
 from support.small_kernel import small
 
-from marl_envs import Collector, TransformedEnv
+from marl_envs import Collector, ContractError, TransformedEnv
 from marl_envs.transforms import AgentTransform, NormalizeObservation, StepCounter
 
 
@@ -110,6 +110,21 @@ def test_a_capture_that_fails_in_a_hook_beneath_a_transform_goes_on_eagerly(grap
     with pytest.warns(UserWarning, match="not permitted"):
         for _ in range(3):
             cases.assert_next_alike(*both)
+
+
+def test_a_capture_that_fails_with_half_a_change_made_raises(graphs):
+    class Delays(Walk):
+        def on_step(self, actions):
+            self.queue.append(self.position + 0)
+            if HostDriver.graph is not None:
+                raise RuntimeError("not permitted when stream is capturing")
+            self.position = self.queue.pop(0)
+            return super().on_step(actions)
+
+    env, policy = cases.plain(Delays(3, seed=1))
+    env.queue = [torch.zeros(3, 3)]
+    with pytest.raises(ContractError, match=r"Delays.queue.1 changed.*capture=False"):
+        Collector(env, policy, frames_per_batch=36).rollout()
 
 
 def test_what_a_trainer_keeps_beside_its_policy_needs_no_new_graph(graphs):

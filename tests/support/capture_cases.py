@@ -78,6 +78,7 @@ class Shares(Walk):
         if self.known_wind is None:
             self.known_wind = self.wind.view(1)
         self.before, self.position = self.position, self.position + self.known_wind
+        self.position = self.position + self.first.contiguous().add_(1) - self.first
         return super().on_step(actions)
 
 
@@ -312,6 +313,17 @@ def lagging(env):
     return env, act
 
 
+def assigning(env):
+    policy, count = greedy(env, "walkers"), torch.zeros(3, 100, device=env.device)
+
+    def act(data):
+        count.data = count + 1
+        count.data = count.clamp(max=1_000)
+        return policy(data).set("count", count + 0)
+
+    return env, act
+
+
 def talking(env):
     policy = greedy(env, "walkers")
     return env, lambda data: policy(data).set_non_tensor("says", "hello")
@@ -335,6 +347,7 @@ EAGER = {
     "their numbers differ": lambda **own: remembering(Walk(3, **own)),
     "or their numbers": lambda **own: spying(Walk(3, **own)),
     "numbers differ from": lambda **own: lagging(Walk(3, **own)),
+    "numbers differ from step": lambda **own: assigning(Walk(3, **own)),
     "the host's data": lambda **own: uploading(Walk(3, **own)),
     "own transforms": lambda **own: plain(TransformedEnv(Walk(3, **own), torchrl.envs.RewardSum())),
 }
