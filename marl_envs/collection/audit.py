@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from marl_envs.collection.internals import Watcher
+from marl_envs.core.alignment import is_strided
 
 _aten = torch.ops.aten
 _PUTTING = {_aten.index_put.default, _aten.index_put_.default}
@@ -52,7 +53,7 @@ class Audit:
     def _note(self, operation: Any, arguments: list[Any], results: list[Any]) -> None:
         given = [x for x in arguments if isinstance(x, Tensor)]
         made = [x for x in results if isinstance(x, Tensor)]
-        if not all(map(is_dense, given + made)):
+        if not all(map(is_strided, given + made)):
             self.obstacle = self.obstacle or "it uses a sparse or nested tensor"
             return
         self.obstacle = self.obstacle or self._obstacle(operation, given, made)
@@ -99,10 +100,6 @@ class Audit:
         return (
             f"{name} works on the host's data, as `torch.tensor(...)` does" if from_host else None
         )
-
-
-def is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested
 
 
 def base_of(tensor: Tensor) -> int:

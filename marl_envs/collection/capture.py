@@ -123,7 +123,7 @@ class CapturedLoop(NotState):
             return False
         carried["input"] = loop.data
         if loop.counter is not None:  # A step changes it in place.
-            carried.setdefault("counter", loop.counter.clone()).copy_(loop.counter)
+            carried.setdefault("counter", torch.empty_like(loop.counter)).copy_(loop.counter)
         self._state.begin()
         self._tape.rewind()
         self._fault.zero_()

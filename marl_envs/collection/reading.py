@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torchrl.envs import EnvBase
 
-from marl_envs.collection.audit import is_dense
+from marl_envs.core.alignment import is_strided
 from marl_envs.core.state import DeclaresState, Rows, State, declared_roles
 from marl_envs.snapshot.objects import STATE, generator_state
 from marl_envs.snapshot.row_arrays import can_rebind, replace_array, walk
@@ -106,9 +106,8 @@ class Reading:
 
     def _note(self, place: Place, container: Any, name: Any, value: Any) -> None:
         if isinstance(value, Tensor):
-            if not is_lazy(value) and is_dense(
-                value
-            ):  # The audit refuses a step that uses another.
+            # The audit refuses a step that uses any other.
+            if not is_lazy(value) and is_strided(value):
                 self.tensors[place], self.containers[place] = value, (container, name)
         elif isinstance(value, _BY_REPR):
             self.plain[place] = repr(value)

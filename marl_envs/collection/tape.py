@@ -33,7 +33,9 @@ class Tape:
     @property
     def place(self) -> object:
         """Equal for two writes that put the same keys in the same memory."""
-        return self._forms and (self._bytes.data_ptr(), self._padding.data_ptr(), *self._forms)
+        if not self._forms:
+            return None
+        return self._bytes.data_ptr(), self._padding.data_ptr(), *self._forms
 
     def write(self, step: TensorDictBase) -> list[Tensor]:
         """Returns the tensors that it has read."""

@@ -144,3 +144,8 @@ def _alignment(have: torch.Size, want: torch.Size) -> tuple[int | None, tuple[in
 
 
 _known_alignment = lru_cache(maxsize=4096)(_alignment)
+
+
+def is_strided(tensor: Tensor) -> bool:
+    """Neither sparse nor nested, so it has one storage and strides."""
+    return tensor.layout == torch.strided and not tensor.is_nested

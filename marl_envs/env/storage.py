@@ -13,6 +13,7 @@ from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import NonTensor
 
+from marl_envs.core.alignment import is_strided
 from marl_envs.core.internals import entries, plain_entries, unchecked_tensordict
 from marl_envs.core.keys import NEXT, STEP, Key, TimeStep
 from marl_envs.core.layout import Layout
@@ -170,6 +171,6 @@ def _forms(values: list[Any]) -> list[Any]:
 def _is_plain(data: Any) -> bool:
     if type(data) is Tensor:
         # Writing into one tensor would chain every step's gradient through all the others.
-        return data.layout == torch.strided and not (data.is_nested or data.requires_grad)
+        return is_strided(data) and not data.requires_grad
     unnamed = type(data) is TensorDict and not any(data.names)
     return unnamed and all(map(_is_plain, entries(data).values()))

@@ -123,10 +123,14 @@ def test_staged_rows_of_any_number_and_size_give_what_the_cpu_gives(
         gpu = marl_envs.make(id, rows, seed=0, max_steps=9, **options)
     plan = staging.staging_of(gpu._lives.code.program)
     assert (plan.rows, bool(plan.spilled)) == (rows_a_block, spills)
+    assert_play_alike(cpu, gpu, 45)
+
+
+def assert_play_alike(cpu, gpu, steps):
     data = cpu.reset()
     assert (gpu.reset() == data).all()
-    for _ in range(45):
-        data = cpu.rand_action(data).set("_step", torch.rand(rows) < 0.8)
+    for _ in range(steps):
+        data = cpu.rand_action(data).set("_step", torch.rand(cpu.batch_size) < 0.8)
         ours = gpu.step_and_maybe_reset(data.clone())
         step, data = cpu.step_and_maybe_reset(data)
         assert (ours[0] == step).all() and (ours[1] == data).all()
@@ -270,13 +274,7 @@ def test_optimised_code_clears_each_observation_and_no_more(width):
 
     with host_gpu(optimised=True):
         gpu = build()
-    cpu = build()
-    data, _ = cpu.reset(), gpu.reset()
-    for _ in range(20):
-        data = cpu.rand_action(data).set("_step", torch.rand(5) < 0.8)
-        ours = gpu.step_and_maybe_reset(data.clone())
-        step, data = cpu.step_and_maybe_reset(data)
-        assert (ours[0] == step).all() and (ours[1] == data).all()
+    assert_play_alike(build(), gpu, 20)
 
 
 class Operations(TorchDispatchMode):

@@ -78,46 +78,49 @@ def test_what_cannot_be_captured_says_why_and_runs_eagerly(reason, graphs):
     assert not graphs.made
 
 
+def sync():
+    if HostDriver.graph is not None:
+        raise RuntimeError("not permitted when stream is capturing")
+
+
+def assert_goes_on_eagerly(case):
+    both = list(cases.collectors(case, "auto"))
+    with pytest.warns(UserWarning, match="not permitted"):
+        for _ in range(3):
+            cases.assert_next_alike(*both)
+
+
 @pytest.mark.parametrize("name", ["lives and transforms", "kernel"])
 def test_a_capture_that_fails_inside_the_env_goes_on_eagerly(name, graphs):
     class Syncs(AgentTransform):
         def on_step(self, agents, last):
-            if HostDriver.graph is not None:
-                raise RuntimeError("not permitted when stream is capturing")
+            sync()
             return {}
 
     def case():
         env, policy = CAPTURED[name]()
         return TransformedEnv(env, Syncs()), policy
 
-    both = list(cases.collectors(case, "auto"))
-    with pytest.warns(UserWarning, match="not permitted"):
-        for _ in range(3):
-            cases.assert_next_alike(*both)
+    assert_goes_on_eagerly(case)
 
 
 def test_a_capture_that_fails_in_a_hook_beneath_a_transform_goes_on_eagerly(graphs):
     class Syncs(Walk):
         def observe(self):
-            if HostDriver.graph is not None:
-                raise RuntimeError("not permitted when stream is capturing")
+            sync()
             return super().observe()
 
     def case():
         return cases.plain(TransformedEnv(Syncs(3, seed=1), StepCounter(4)))
 
-    both = list(cases.collectors(case, "auto"))
-    with pytest.warns(UserWarning, match="not permitted"):
-        for _ in range(3):
-            cases.assert_next_alike(*both)
+    assert_goes_on_eagerly(case)
 
 
 def test_a_capture_that_fails_with_half_a_change_made_raises(graphs):
     class Delays(Walk):
         def on_step(self, actions):
             self.queue.append(self.position + 0)
-            if HostDriver.graph is not None:
-                raise RuntimeError("not permitted when stream is capturing")
+            sync()
             self.position = self.queue.pop(0)
             return super().on_step(actions)
 

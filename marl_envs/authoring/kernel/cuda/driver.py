@@ -66,16 +66,13 @@ class Driver:
                 config.hStream = self._stream
             self._handle = handle
         # The calling thread may have another GPU's context, or none yet.
-        if status := api.cuCtxPushCurrent(self._context)[0]:
-            raise _failure(status)
+        _checked(api.cuCtxPushCurrent(self._context))
         try:
             for config, function in self._launches:
-                if status := api.cuLaunchKernelEx(config, function, self._arguments, 0)[0]:
-                    raise _failure(status)
+                _checked(api.cuLaunchKernelEx(config, function, self._arguments, 0))
             if meanwhile is not None:
                 meanwhile(handle)
-                if status := api.cuStreamSynchronize(self._stream)[0]:
-                    raise _failure(status)
+                _checked(api.cuStreamSynchronize(self._stream))
         finally:
             _checked(api.cuCtxPopCurrent())
 
@@ -102,12 +99,8 @@ def _loaded(api: Any, text: str, index: int) -> tuple[Any, dict[str, Any]]:
 
 def _checked(result: tuple[Any, ...]) -> Any:
     if result[0]:
-        raise _failure(result[0])
+        raise RuntimeError(
+            f"The CUDA driver answered {result[0].name}. Kernels need a driver for CUDA 12.1 or "
+            "later, and a cuda-bindings package that is no newer than the driver."
+        )
     return result[-1]
-
-
-def _failure(status: Any) -> RuntimeError:
-    return RuntimeError(
-        f"The CUDA driver answered {status.name}. Kernels need a driver for CUDA 12.1 or later, "
-        "and a cuda-bindings package that is no newer than the driver."
-    )
